@@ -1,0 +1,1 @@
+"""The same step on every layout, and a resume anywhere."""

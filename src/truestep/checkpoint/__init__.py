@@ -1,0 +1,1 @@
+"""One on-disk format for every engine."""

@@ -1,0 +1,1 @@
+"""What to compile, whether it pays, and what happened."""

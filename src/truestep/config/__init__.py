@@ -1,0 +1,1 @@
+"""Typed, frozen settings, and the sources that resolve into them."""

@@ -1,0 +1,79 @@
+"""The rest of a `truestep train` job: the model, the data, and the run's bookkeeping."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from truestep.config.fields import Count, Fraction, Natural, Positive, Settings, setting
+from truestep.config.layout import Layout
+from truestep.config.recipe import Recipe
+
+Task = Literal["classification", "causal-lm", "sft"]
+Strategy = Literal["no", "steps", "epoch"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings(Settings):
+    """The model to fine-tune."""
+
+    model_name_or_path: str | None = setting(None, "A Hugging Face model's name, or its folder.")
+    trust_remote_code: bool = setting(False, "Allow the model's repository to run its own code.")
+    lora_r: Natural = setting(0, "Train LoRA adapters of this rank. 0 trains the whole model.")
+    lora_alpha: Positive | None = setting(None, "LoRA's scale. Default: twice the rank.")
+    lora_dropout: Fraction = setting(0.0, "Dropout on the adapters' input.")
+    lora_target_modules: tuple[str, ...] = setting((), "The modules to adapt. Default: all linear layers but the head.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataSettings(Settings):
+    """The examples, and how rows become them."""
+
+    task: Task | None = setting(None, "Default: inferred, where the columns leave no doubt.")
+    train_file: str | None = setting(None, "The training data: a file, a folder or a glob.")
+    validation_file: str | None = setting(None, "The evaluation data.")
+    dataset_name: str | None = setting(None, "A data set on the Hugging Face Hub.")
+    dataset_config_name: str | None = setting(None, "Its configuration.")
+    task_name: str | None = setting(None, "A GLUE task, such as mrpc.")
+    text_columns: tuple[str, ...] = setting((), "The text's column, or two for a pair: names or 0-based positions.")
+    label_column: str | None = setting(None, "The label's column.")
+    prompt_column: str | None = setting(None, "The prompt's column.")
+    completion_column: str | None = setting(None, "The completion's column.")
+    max_seq_length: Count | None = setting(None, "Tokens in an example at most. Default: the model's limit, to 1024.")
+    max_train_samples: Count | None = setting(None, "Use only the first so many training examples.")
+    max_eval_samples: Count | None = setting(None, "Use only the first so many evaluation examples.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings(Settings):
+    """Where a run is kept, and when it reports, evaluates and saves."""
+
+    output_dir: str | None = setting(None, "The run's folder.")
+    overwrite_output_dir: bool = setting(False, "Start afresh, removing what truestep wrote in the folder.")
+    resume_from_checkpoint: str | None = setting(None, "A checkpoint or a run's folder. Default: the output folder.")
+    do_train: bool = setting(True, "false only evaluates.")
+    do_eval: bool | None = setting(None, "Evaluate at the end. Default: where there is evaluation data.")
+    logging_steps: Count = setting(10, "Steps between printed lines and points on the curves.")
+    eval_strategy: Strategy | None = setting(None, "When to evaluate in training. Default: by eval_steps, else no.")
+    eval_steps: Count | None = setting(None, "Steps between evaluations.")
+    eval_on_start: bool = setting(False, "Evaluate before the first step too.")
+    save_strategy: Strategy = setting("steps", "When to save in training. A run always saves when it ends or stops.")
+    save_steps: Count = setting(500, "Steps between checkpoints.")
+    save_total_limit: Count | None = setting(None, "Keep this many checkpoints, and always the best and the last.")
+    metric_for_best_model: str | None = setting(None, "The evaluation metric that picks the best checkpoint.")
+    greater_is_better: bool | None = setting(None, "Default: true, except for losses, perplexity and errors.")
+    load_best_model_at_end: bool = setting(False, "Make the best checkpoint the final model.")
+    report_to: tuple[Literal["none", "tensorboard", "wandb", "mlflow"], ...] = setting(
+        ("tensorboard",), "Where curves go."
+    )
+    max_restarts: Natural = setting(0, "Restart from the last checkpoint this many times after a failure.")
+    profile: bool = setting(False, "Write a torch profiler trace of a few steps.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """Everything that `truestep train` was told."""
+
+    model: ModelSettings = field(default_factory=ModelSettings)
+    data: DataSettings = field(default_factory=DataSettings)
+    recipe: Recipe = field(default_factory=Recipe)
+    layout: Layout = field(default_factory=Layout)
+    run: RunSettings = field(default_factory=RunSettings)

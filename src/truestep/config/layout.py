@@ -1,0 +1,66 @@
+"""The layout: how a step is computed."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+import pydantic
+
+from truestep.config.fields import Count, Natural, Settings, setting
+from truestep.errors import UsageError
+
+Offload = Literal["none", "cpu", "nvme"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout(Settings):
+    """How a step is computed. A layout changes speed and memory, never the result."""
+
+    num_processes: Count | None = setting(None, "Ranks, over all hosts. Default: the launcher's count, else 1.")
+    engine: Literal["auto", "torch", "fsdp", "deepspeed"] = setting(
+        "auto", "auto is deepspeed where a ZeRO setting is given, else torch (one process, or DDP)."
+    )
+    zero_stage: Annotated[int, pydantic.Field(ge=0, le=3)] | None = setting(
+        None, "DeepSpeed's ZeRO stage, 0 to 3. Default on that engine: 2, or 3 with parameter or NVMe offload."
+    )
+    deepspeed: str | dict[str, Any] | None = setting(None, "A DeepSpeed JSON config.")
+    offload_optimizer_device: Offload = setting("none", "Where ZeRO keeps the optimizer's state.")
+    offload_param_device: Offload = setting("none", "Where ZeRO-3 keeps the parameters.")
+    nvme_path: str | None = setting(None, "The folder for NVMe offload.")
+    per_device_train_batch_size: Count | None = setting(None, "At most this many examples in a micro-batch.")
+    per_device_eval_batch_size: Count | None = setting(None, "The same in evaluation. Default: as in training.")
+    gradient_accumulation_steps: Count | None = setting(None, "Cut a rank's share into at least this many parts.")
+    micro_batch_tokens: Count | None = setting(
+        None, "At most this many tokens in a micro-batch, or one example. Default: chosen for the device."
+    )
+    packing: bool = setting(True, "Run a micro-batch as one row without padding, where the model allows.")
+    gradient_checkpointing: bool = setting(False, "Recompute each block's activations in the backward pass.")
+    attn_implementation: str | None = setting(None, "transformers' attention (eager, sdpa...) for padded batches.")
+    compile: str = setting("auto", "auto (compile where it pays), off, or a Dynamo backend such as inductor.")
+    compile_mode: Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = setting(
+        "default", "torch.compile's mode."
+    )
+    compile_fullgraph: bool = setting(False, "Make a graph break inside a block an error.")
+    compile_dynamic: bool = setting(True, "One graph for all lengths. false compiles one for each shape.")
+    mixed_precision: Literal["auto", "no", "bf16", "fp16"] = setting(
+        "auto", "auto is bf16 on a GPU that has it, else fp32. Master weights are always fp32."
+    )
+    tf32: bool | None = setting(None, "Allow TF32 matmuls on CUDA. Default: torch's setting.")
+    dataloader_num_workers: Natural = setting(0, "Processes for each rank that load windows ahead of the step.")
+    ddp_timeout: Count = setting(1800, "Seconds without progress after which a rank counts as hung.")
+
+    def _check(self) -> None:
+        offloads = (self.offload_optimizer_device, self.offload_param_device)
+        if self.engine in ("torch", "fsdp") and self._has_zero_settings:
+            raise UsageError(
+                f"--engine {self.engine} cannot use --zero_stage, --deepspeed or offload, which are DeepSpeed's. "
+                "Drop those, or use --engine deepspeed."
+            )
+        if self.zero_stage == 0 and self.offload_optimizer_device != "none":
+            raise UsageError("--offload_optimizer_device needs --zero_stage 1, 2 or 3, not 0.")
+        if self.zero_stage not in (None, 3) and (self.offload_param_device != "none" or "nvme" in offloads):
+            raise UsageError(f"Parameter offload and NVMe offload need --zero_stage 3, not {self.zero_stage}.")
+
+    @property
+    def _has_zero_settings(self) -> bool:
+        offloads = (self.offload_optimizer_device, self.offload_param_device)
+        return self.zero_stage is not None or self.deepspeed is not None or offloads != ("none", "none")

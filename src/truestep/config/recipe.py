@@ -1,0 +1,45 @@
+"""The recipe: what is learned."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from truestep.config.fields import Count, Fraction, Natural, NonNegative, Positive, Settings, setting
+from truestep.errors import UsageError
+
+Optimizer = Literal["adamw", "adam", "sgd", "adagrad", "rmsprop", "adafactor"]
+Schedule = Literal[
+    "linear", "cosine", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup", "inverse_sqrt"
+]
+
+# The settings that only the recipe's own optimizer and schedule read.
+OPTIMIZER_FIELDS = ("optim", "optim_args", "learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
+SCHEDULE_FIELDS = ("lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "warmup_ratio")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe(Settings):
+    """What is learned. Two runs with one recipe take the same steps, whatever their layouts."""
+
+    global_batch_size: Count | None = setting(
+        None, "Examples in one optimizer step. Default: per-device batch (8) x accumulation x processes."
+    )
+    learning_rate: NonNegative = setting(5e-5, "The peak learning rate.")
+    optim: Optimizer = setting("adamw", "The optimizer.")
+    optim_args: dict[str, Any] | None = setting(None, "More arguments for the optimizer, such as momentum=0.9.")
+    weight_decay: NonNegative = setting(0.0, "Weight decay, on everything but biases and norms.")
+    adam_beta1: Fraction = setting(0.9, "Adam's first beta.")
+    adam_beta2: Fraction = setting(0.999, "Adam's second beta.")
+    adam_epsilon: Positive = setting(1e-8, "Adam's epsilon.")
+    max_grad_norm: NonNegative = setting(1.0, "Clip the global gradient norm to this. 0 is off.")
+    lr_scheduler_type: Schedule = setting("linear", "The learning-rate schedule.")
+    lr_scheduler_kwargs: dict[str, Any] | None = setting(None, "More arguments for the schedule, as JSON.")
+    warmup_steps: Natural = setting(0, "Optimizer steps of warm-up.")
+    warmup_ratio: Fraction = setting(0.0, "Warm-up as a share of all steps.")
+    num_train_epochs: Positive | None = setting(None, "Passes over the data. Default for `truestep train`: 3.")
+    max_steps: Count | None = setting(None, "Optimizer steps in all. Wins over num_train_epochs.")
+    shuffle: bool = setting(True, "Shuffle each epoch. false keeps the data's order.")
+    seed: Natural = setting(42, "Seeds the order, new weights and dropout.")
+
+    def _check(self) -> None:
+        if self.warmup_steps and self.warmup_ratio:
+            raise UsageError("--warmup_steps and --warmup_ratio are both set. Give one of them.")

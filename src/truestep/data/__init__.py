@@ -1,0 +1,1 @@
+"""Files, row formats, tokenizing, order and planning."""

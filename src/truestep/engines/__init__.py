@@ -1,0 +1,1 @@
+"""The ways to compute a step: torch, FSDP2 and DeepSpeed."""

@@ -1,0 +1,1 @@
+"""The one training loop, and what users hand to it."""

@@ -1,0 +1,1 @@
+"""Loading, packed attention and heads for Hugging Face models."""
