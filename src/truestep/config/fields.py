@@ -1,14 +1,19 @@
 """What every group of settings shares: help beside the field, and validation on construction."""
 
 import dataclasses
+import difflib
 import functools
 import os
+import types
 import typing
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
 import pydantic
+import yaml
 
+from truestep.config.files import load_yaml
 from truestep.errors import UsageError
 
 Count = Annotated[int, pydantic.Field(gt=0)]
@@ -29,13 +34,53 @@ def _adapters(group: type) -> dict[str, pydantic.TypeAdapter[Any]]:
     return {field.name: pydantic.TypeAdapter(hints[field.name], config=config) for field in dataclasses.fields(group)}
 
 
-def coerce(group: type, name: str, value: Any) -> Any:
+@functools.cache
+def kinds(group: type, name: str) -> frozenset[Any]:
+    """What the setting can be, without parameters: `tuple[str, ...] | None` gives {tuple, NoneType}."""
+    hint = typing.get_type_hints(group)[name]
+    members = typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
+    return frozenset(typing.get_origin(member) or member for member in members)
+
+
+def coerce(group: type, name: str, value: Any, origin: str | None = None) -> Any:
     """`value`, from Python, YAML or the command line, as the type of the setting `name`."""
+    refusal = f"{origin or '--' + name} cannot be {value!r}"
+    allowed = kinds(group, name)
+    if isinstance(value, Path):
+        value = os.fspath(value)
+    elif isinstance(value, bool) and allowed & {int, float}:
+        raise UsageError(f"{refusal}: it should be a number.")
+    if tuple in allowed and isinstance(value, str | int):
+        value = (value,)
+    elif dict in allowed and isinstance(value, str) and (str not in allowed or value.lstrip().startswith("{")):
+        value = _parse_mapping(value, refusal)
     try:
-        return _adapters(group)[name].validate_python(os.fspath(value) if isinstance(value, Path) else value)
+        return _adapters(group)[name].validate_python(value)
     except pydantic.ValidationError as error:
-        reason = error.errors()[0]["msg"].replace("Input should", "it should")
-        raise UsageError(f"--{name} cannot be {value!r}: {reason}.") from None
+        raise UsageError(f"{refusal}: {reason(error)}.") from None
+
+
+def reason(error: pydantic.ValidationError) -> str:
+    return error.errors()[0]["msg"].replace("Input should", "it should")
+
+
+def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:
+    """A sentence that offers the known word nearest to `word`, or nothing."""
+    nearest = difflib.get_close_matches(word.lower(), list(known), n=1, cutoff=0.7)
+    return f" Did you mean {prefix}{nearest[0]}?" if nearest else ""
+
+
+def _parse_mapping(text: str, refusal: str) -> Any:
+    """JSON, or Hugging Face's `key=value,key=value`."""
+    if not text.lstrip().startswith("{"):
+        text = "{" + text.replace("=", ": ") + "}"
+    try:
+        mapping = load_yaml(text)
+    except yaml.YAMLError:
+        mapping = None
+    if not isinstance(mapping, dict) or (mapping and ":" not in text):
+        raise UsageError(f"{refusal}: it should be a JSON object, or key=value pairs with commas between them.")
+    return mapping
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

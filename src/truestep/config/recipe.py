@@ -6,10 +6,11 @@ from typing import Any, Literal
 from truestep.config.fields import Count, Fraction, Natural, NonNegative, Positive, Settings, setting
 from truestep.errors import UsageError
 
-Optimizer = Literal["adamw", "adam", "sgd", "adagrad", "rmsprop", "adafactor"]
+Optimizer = Literal["adamw", "adam", "sgd", "adagrad", "rmsprop", "lion", "adafactor", "lamb"]
 Schedule = Literal[
-    "linear", "cosine", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup", "inverse_sqrt"
-]
+    "linear", "cosine", "cosine_with_restarts", "cosine_with_min_lr", "polynomial", "constant", "constant_with_warmup",
+    "inverse_sqrt", "warmup_stable_decay", "WarmupLR", "WarmupDecayLR", "WarmupCosineLR", "OneCycle", "LRRangeTest",
+]  # fmt: skip
 
 # The settings that only the recipe's own optimizer and schedule read.
 OPTIMIZER_FIELDS = ("optim", "optim_args", "learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
@@ -31,7 +32,7 @@ class Recipe(Settings):
     adam_beta2: Fraction = setting(0.999, "Adam's second beta.")
     adam_epsilon: Positive = setting(1e-8, "Adam's epsilon.")
     max_grad_norm: NonNegative = setting(1.0, "Clip the global gradient norm to this. 0 is off.")
-    lr_scheduler_type: Schedule = setting("linear", "The learning-rate schedule.")
+    lr_scheduler_type: Schedule = setting("linear", "The learning-rate schedule: transformers', or DeepSpeed's.")
     lr_scheduler_kwargs: dict[str, Any] | None = setting(None, "More arguments for the schedule, as JSON.")
     warmup_steps: Natural = setting(0, "Optimizer steps of warm-up.")
     warmup_ratio: Fraction = setting(0.0, "Warm-up as a share of all steps.")

@@ -1,0 +1,167 @@
+"""The flag parser that every command shares, derived from the settings' dataclasses.
+
+    parser = FlagParser("export", "Write a checkpoint as a model folder.", [ExportSettings])
+    parser.add_argument("checkpoint")
+    stated, options = parser.parse(argv)
+    settings = stated.build(ExportSettings)  # and options.checkpoint, options.json
+
+A command that takes a whole job passes `JOB_GROUPS`, and gives `stated` to `resolve_job`.
+"""
+
+import argparse
+import dataclasses
+import typing
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from truestep.config import hugging_face
+from truestep.config.fields import Settings, kinds, suggestion
+from truestep.config.files import read_yaml
+from truestep.config.stated import Stated
+from truestep.errors import UsageError
+
+_BOOLEANS = ("true", "false", "yes", "no", "1", "0")
+
+
+class FlagParser(argparse.ArgumentParser):
+    def __init__(
+        self,
+        command: str,
+        description: str,
+        groups: Sequence[type[Settings]],
+        *,
+        usage: str | None = None,
+        common_flags: bool = True,
+    ) -> None:
+        super().__init__(prog=f"truestep {command}", description=description, usage=usage, allow_abbrev=False)
+        self.groups = tuple(groups)
+        self._switches: set[str] = set()
+        self._names: list[str] = []
+        if common_flags:
+            self.add_argument("--config", metavar="FILE", help="A YAML file of these settings. Flags override it.")
+            self.add_argument("--json", type=_is_true, default=False, metavar="[BOOL]", help="Print one JSON object.")
+            self._switches.add("json")
+        for group in groups:
+            section = self.add_argument_group((group.__doc__ or "").partition(".")[0])
+            for field in dataclasses.fields(group):
+                if field.name not in self._names:
+                    self._add_setting(section, group, field)
+        for name in hugging_face.other_names(Stated(groups)):
+            self.add_hidden(name)
+
+    def _add_setting(self, section: Any, group: type[Settings], field: dataclasses.Field[Any]) -> None:
+        allowed = kinds(group, field.name)
+        if bool in allowed:
+            self._switches.add(field.name)
+        self._names.append(field.name)
+        section.add_argument(
+            f"--{field.name}",
+            default=argparse.SUPPRESS,
+            nargs="+" if tuple in allowed else None,
+            metavar=value_hint(group, field.name).replace("...", ""),
+            help=describe(group, field).replace("%", "%%"),
+        )
+
+    def add_hidden(self, name: str) -> None:
+        """Another tool's flag, bare or with a value."""
+        self._names.append(name)
+        if name in hugging_face.SWITCHES and name != "fsdp":
+            self._switches.add(name)
+        self.add_argument(f"--{name}", nargs="?", const="true", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
+
+    def format_usage(self) -> str:
+        return f"usage: {self.usage or self.prog + ' [flags]'}\n"
+
+    def format_help(self) -> str:
+        positionals = [
+            str(action.metavar or action.dest).upper() for action in self._actions if not action.option_strings
+        ]
+        self.usage = self.usage or " ".join([self.prog, *positionals, "[flags]"])
+        return super().format_help()
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
+
+    def parse(self, argv: Sequence[str]) -> tuple[Stated, argparse.Namespace]:
+        """The settings that the flags and `--config` state, and the arguments that the command added itself."""
+        given, options = self.parse_raw(argv)
+        stated, flags = Stated(self.groups), Stated(self.groups)
+        if path := getattr(options, "config", None):
+            in_file = {key.replace("-", "_"): value for key, value in read_yaml(path).items()}
+            hugging_face.state_all(stated, in_file, lambda name: f"{name} in {path}")
+        hugging_face.state_all(flags, given, lambda name: f"--{name}")
+        for name in ("bf16", "fp16"):
+            if stated.values.get("mixed_precision") == name and name in given:
+                stated.drop("mixed_precision")  # so that `--bf16 false` overrides the file too
+        stated.override(flags)
+        return stated, options
+
+    def parse_raw(self, argv: Sequence[str]) -> tuple[dict[str, Any], argparse.Namespace]:
+        options, unknown = self.parse_known_args(self._normalised(argv))
+        known = [option[2:] for action in self._actions for option in action.option_strings if option.startswith("--")]
+        flags = [word.partition("=")[0] for word in unknown if word.startswith("-")]
+        if flags:
+            lines = [f"Unknown flag {flag}.{suggestion(flag.lstrip('-'), known, '--')}" for flag in flags]
+            raise UsageError(f"{' '.join(lines)} See `{self.prog} --help`.")
+        if unknown:
+            self.error(f"unexpected argument {unknown[0]!r}: it belongs to no flag")
+        given = {name: vars(options).pop(name) for name in list(vars(options)) if name in self._names}
+        return given, options
+
+    def split_at_command(self, argv: Sequence[str]) -> tuple[list[str], list[str]]:
+        """For a launcher: its own flags, and the rest from the first word that is no flag's value."""
+        takes_value = {flag for action in self._actions if action.nargs != 0 for flag in action.option_strings}
+        index = 0
+        while index < len(argv) and argv[index].startswith("-"):
+            flag = _canonical(argv[index])
+            following = argv[index + 1] if index + 1 < len(argv) else "--"
+            if flag[2:] in self._switches:
+                index += following.lower() in _BOOLEANS
+            elif flag in takes_value:
+                index += not following.startswith("--")
+            index += 1
+        return list(argv[:index]), list(argv[index:])
+
+    def _normalised(self, argv: Sequence[str]) -> list[str]:
+        """With underscores in flags, and a value for each bare switch, which would else swallow a positional."""
+        words = [_canonical(word) for word in argv]
+        for index, (word, following) in enumerate(zip(words, [*words[1:], ""], strict=False)):
+            if word.startswith("--") and word[2:] in self._switches and following.lower() not in _BOOLEANS:
+                words[index] = f"{word}=true"
+        return words
+
+
+def value_hint(group: type[Settings], name: str) -> str:
+    allowed = kinds(group, name)
+    hints: dict[Any, str] = {bool: "[BOOL]", tuple: "WORD...", int: "N", float: "X", str: "TEXT", dict: "JSON"}
+    return next((hint for kind, hint in hints.items() if kind in allowed), "CHOICE")
+
+
+def describe(group: type[Settings], field: dataclasses.Field[Any]) -> str:
+    """A setting's help, with its choices and default."""
+    text = field.metadata["help"]
+    if choices := _choices(typing.get_type_hints(group)[field.name]):
+        text += f" One of: {', '.join(choices)}."
+    if field.default not in (None, ()) and field.default is not False:
+        default = " ".join(field.default) if isinstance(field.default, tuple) else str(field.default).lower()
+        text += f" Default: {default}."
+    return text
+
+
+def _choices(hint: Any) -> list[str]:
+    if typing.get_origin(hint) is typing.Literal:
+        return [str(choice) for choice in typing.get_args(hint)]
+    return [choice for member in typing.get_args(hint) for choice in _choices(member)]
+
+
+def _canonical(word: str) -> str:
+    if not word.startswith("--") or " " in word.partition("=")[0]:
+        return word
+    name, equals, value = word[2:].partition("=")
+    return f"--{name.replace('-', '_')}{equals}{value}"
+
+
+def _is_true(word: str) -> bool:
+    if word.lower() not in _BOOLEANS:
+        raise argparse.ArgumentTypeError("it should be true or false")
+    return word.lower() in ("true", "yes", "1")

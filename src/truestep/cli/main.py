@@ -1,0 +1,53 @@
+"""The `truestep` command: finds the subcommand, and turns a deliberate error into one message."""
+
+import importlib
+import signal
+import sys
+from collections.abc import Sequence
+
+from truestep.errors import Interrupted, TruestepError, UsageError
+from truestep.launch.failures import report
+
+# Each is a module of this package with `run(argv) -> int`, imported only when it is called.
+COMMANDS = {
+    "train": "Fine-tune a Hugging Face model, or resume a run.",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        return _dispatch(list(sys.argv[1:] if argv is None else argv))
+    except TruestepError as error:
+        return report(error)
+    except KeyboardInterrupt:
+        return report(Interrupted("Interrupted.", signal.SIGINT))
+
+
+def _dispatch(argv: list[str]) -> int:
+    # The deepspeed launcher and torch.distributed.launch put this first. They export it too.
+    if argv and argv[0].startswith(("--local_rank=", "--local-rank=")):
+        argv = argv[1:]
+    if not argv or argv[0] in ("-h", "--help"):
+        print(_help(), file=sys.stdout if argv else sys.stderr)
+        return 0 if argv else UsageError.exit_code
+    if argv[0] == "--version":
+        from importlib.metadata import version
+
+        print(f"truestep {version('truestep')}")
+        return 0
+    if argv[0] not in COMMANDS:
+        from truestep.config.fields import suggestion
+
+        hint = suggestion(argv[0], COMMANDS)
+        raise UsageError(f"Unknown command {argv[0]!r}.{hint} The commands are {', '.join(COMMANDS)}.")
+    return importlib.import_module(f"truestep.cli.{argv[0]}").run(argv[1:])
+
+
+def _help() -> str:
+    commands = "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items())
+    return (
+        "usage: truestep COMMAND [flags]\n\n"
+        "A PyTorch trainer that takes the same step on every layout, and resumes anywhere.\n\n"
+        f"commands:\n{commands}\n\n"
+        "`truestep COMMAND --help` lists a command's flags."
+    )

@@ -1,0 +1,41 @@
+"""Keeps standard output for a command's one JSON object."""
+
+import contextlib
+import json
+import math
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+
+@contextlib.contextmanager
+def stdout_reserved(reserved: bool = True) -> Iterator[None]:
+    """Sends to standard error whatever is printed inside, also by native code and child processes."""
+    if not reserved:
+        yield
+        return
+    stdout = sys.stdout
+    stdout.flush()
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        stdout.flush()
+        os.dup2(original, 1)
+        os.close(original)
+
+
+def print_json(summary: dict[str, Any]) -> None:
+    print(json.dumps(_finite(summary), default=str), flush=True)
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,97 @@
+"""`truestep train`: resolves the job, then starts its ranks or is one."""
+
+import dataclasses
+import glob
+import os
+import sys
+from pathlib import Path
+
+from truestep.cli.flags import FlagParser
+from truestep.cli.output import print_json, stdout_reserved
+from truestep.config.fields import Settings, setting
+from truestep.config.job import Job
+from truestep.config.resolve import JOB_GROUPS, resolve_job
+from truestep.config.stated import Stated
+from truestep.launch.environment import put_scripts_on_path, read_placement
+from truestep.launch.failures import reporting_failures
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CommandSettings(Settings):
+    """This command."""
+
+    dry_run: bool = setting(False, "Show every resolved setting and where it came from, and stop.")
+    use_cpu: bool = setting(False, "Leave the GPUs unused.")
+
+
+def build_parser() -> FlagParser:
+    description = "Fine-tune a Hugging Face model. The same command again resumes. Trainer's spellings work too."
+    return FlagParser("train", description, [*JOB_GROUPS, CommandSettings])
+
+
+def run(argv: list[str]) -> int:
+    stated, options = build_parser().parse(argv)
+    placement = read_placement()
+    is_chief = placement is None or placement.rank == 0
+    job = resolve_job(stated, placement.world_size if placement else None)
+    command = stated.build(CommandSettings)
+    if command.dry_run:
+        if is_chief:
+            _show(job, stated, options.json)
+        return 0
+    _refuse_missing(job, stated)
+    if command.use_cpu:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    put_scripts_on_path()
+
+    if placement is None and (job.layout.num_processes != 1 or job.run.max_restarts):
+        from truestep.launch.ranks import run_ranks
+
+        rank_command = [sys.executable, "-m", "truestep", "train", *argv]
+        return run_ranks(rank_command, job.layout.num_processes or 1, max_restarts=job.run.max_restarts)
+    if job.run.max_restarts > int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
+        stated.notices.append("--max_restarts is set aside: under a launcher, give it to the launcher.")
+
+    with reporting_failures(), stdout_reserved(options.json):
+        from truestep.loop import signals
+
+        signals.install()  # before the slow imports, so that a signal during them only asks for a stop
+        from truestep.tasks.train import train
+
+        summary = train(job, stated.notices, quiet=options.json)
+    if options.json and is_chief:
+        print_json(summary)
+    return 0
+
+
+def _refuse_missing(job: Job, stated: Stated) -> None:
+    """The mistakes that can be seen without starting a rank."""
+    data = job.data
+    if job.model.model_name_or_path is None:
+        stated.problems.append("--model_name_or_path is missing. Give a Hugging Face model's name, or its folder.")
+    if job.run.output_dir is None:
+        stated.problems.append("--output_dir is missing. Name a folder for the run.")
+    elif Path(job.run.output_dir).is_file():
+        stated.problems.append(f"--output_dir {job.run.output_dir} is a file. Name a folder.")
+    if not (data.train_file or data.dataset_name or data.task_name) and job.run.do_train:
+        stated.problems.append("There is no training data. Give --train_file, --dataset_name or --task_name.")
+    for name in ("train_file", "validation_file"):
+        if stated[name] is not None:
+            path = Path(stated[name]).expanduser()
+            if not path.exists() and not glob.glob(str(path), recursive=True):  # noqa: PTH207 (it may be absolute)
+                stated.problems.append(f"{stated.origins[name]}: {stated[name]} does not exist. Check the path.")
+    stated.raise_problems()
+
+
+def _show(job: Job, stated: Stated, as_json: bool) -> None:
+    groups = dataclasses.asdict(job)
+    origins = {name: stated.origins.get(name, "the default") for values in groups.values() for name in values}
+    if as_json:
+        print_json({**groups, "origins": origins, "notices": stated.notices})
+        return
+    for group, values in groups.items():
+        print(group)
+        for name, value in values.items():
+            print(f"  {name:<30}{'-' if value in (None, ()) else value!s:<24} {origins[name]}")
+    for notice in stated.notices:
+        print(f"Note: {notice}")

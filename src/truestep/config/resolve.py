@@ -1,0 +1,156 @@
+"""Resolves every source of settings, once.
+
+Flags win over a `--config` file, and both over what a launcher exported. A DeepSpeed config's literal values must
+agree with all of those. Defaults fill the rest.
+"""
+
+import dataclasses
+import os
+from pathlib import Path
+
+from truestep.config import accelerate
+from truestep.config.deepspeed_file import state_deepspeed_config
+from truestep.config.fields import suggestion
+from truestep.config.job import DataSettings, Job, ModelSettings, RunSettings
+from truestep.config.layout import Layout
+from truestep.config.recipe import Recipe
+from truestep.config.stated import Stated
+
+JOB_GROUPS = (ModelSettings, DataSettings, Recipe, Layout, RunSettings)
+_OFFLOADS = ("offload_optimizer_device", "offload_param_device")
+_WELL_KNOWN_BACKENDS = ("auto", "off", "inductor", "eager", "aot_eager", "cudagraphs", "nvfuser")
+
+
+def resolve_job(stated: Stated, world_size: int | None) -> Job:
+    """`world_size` is the launcher's, if there is one. Origins and notices are left in `stated`."""
+    _resolve_recipe_and_layout(stated, world_size)
+    if stated["max_steps"] is None:
+        stated.fill("num_train_epochs", 3, "the default")
+    _resolve_evaluation(stated)
+    return Job(
+        model=stated.build(ModelSettings),
+        data=stated.build(DataSettings),
+        recipe=stated.build(Recipe),
+        layout=stated.build(Layout),
+        run=stated.build(RunSettings),
+    )
+
+
+def resolve_for_script(
+    recipe: Recipe | None, layout: Layout | None, world_size: int
+) -> tuple[Recipe, Layout, list[str]]:
+    """The same for the Python API, where a field counts as stated if it is not at its default."""
+    stated = Stated((Recipe, Layout))
+    for given in filter(None, (recipe, layout)):
+        for field in dataclasses.fields(given):
+            if (value := getattr(given, field.name)) != field.default:
+                stated.state(field.name, value, f"{type(given).__name__}({field.name}=...)")
+    _resolve_recipe_and_layout(stated, world_size)
+    return stated.build(Recipe), stated.build(Layout), stated.notices
+
+
+def check_backend(stated: Stated, name: str = "compile") -> None:
+    if stated[name] in (None, *_WELL_KNOWN_BACKENDS):
+        return
+    import torch  # slow, so only for names that are not well known
+
+    if stated[name] not in torch.compiler.list_backends(exclude_tags=()):
+        choices = list(dict.fromkeys([*_WELL_KNOWN_BACKENDS, *torch.compiler.list_backends()]))
+        stated.problems.append(
+            f"{stated.origins[name]} cannot be {stated[name]!r}: no such backend is registered. "
+            f"The choices are {', '.join(choices)}.{suggestion(stated[name], choices)}"
+        )
+
+
+def _resolve_recipe_and_layout(stated: Stated, world_size: int | None) -> None:
+    exported = accelerate.read_exports(os.environ, stated)
+    stated.problems += exported.problems
+    stated.notices += exported.notices
+    launcher_defaults = [name for name, value in accelerate.DEFAULTS.items() if exported.values.get(name) == value]
+    for name, value in exported.values.items():
+        if name not in launcher_defaults:
+            stated.fill(name, value, exported.origins[name])
+            if stated[name] != value:
+                stated.notices.append(f"{stated.describe(name)} wins over {value} from {exported.origins[name]}.")
+    if stated["deepspeed"] is not None:
+        state_deepspeed_config(stated)
+    for name in launcher_defaults:
+        stated.fill(name, exported[name], exported.origins[name])
+    _resolve_processes(stated, world_size)
+    _resolve_engine(stated)
+    _check_batch(stated)
+    _check_nvme(stated)
+    check_backend(stated)
+
+
+def _resolve_processes(stated: Stated, world_size: int | None) -> None:
+    if world_size is None:
+        stated.fill("num_processes", 1, "the default")
+    elif stated["num_processes"] in (None, world_size):
+        stated.replace("num_processes", world_size, "the launcher")
+    else:
+        stated.problems.append(
+            f"{stated.describe('num_processes')} contradicts the {world_size} that were started. "
+            f"Drop it, or start them with `truestep launch --num_processes {stated['num_processes']}`."
+        )
+
+
+def _resolve_engine(stated: Stated) -> None:
+    optimizer_device, param_device = (stated[name] for name in _OFFLOADS)
+    needs_stage_3 = param_device != "none" or optimizer_device == "nvme"
+    reasons = [name for name in ("deepspeed", "zero_stage", *_OFFLOADS) if stated[name] not in (None, "none")]
+    if stated["engine"] == "auto" and reasons:
+        stated.replace("engine", "deepspeed", stated.origins[reasons[0]])
+    elif stated["engine"] == "auto":
+        stated.replace("engine", "torch", "the default")
+    if stated["engine"] == "deepspeed" and stated["zero_stage"] is None:
+        stated.replace("zero_stage", 3 if needs_stage_3 else 2, "the default")
+
+
+def _check_batch(stated: Stated) -> None:
+    """Beside a global batch, one other number is only a limit; but a DeepSpeed config keeps its meaning."""
+    parts = [name for name in ("per_device_train_batch_size", "gradient_accumulation_steps") if stated[name]]
+    total = stated["global_batch_size"]
+    if total is None or not parts:
+        return
+    product = stated["num_processes"]
+    for name in parts:
+        product *= stated[name]
+    is_deepspeeds = stated.origins["global_batch_size"].startswith("train_batch_size")
+    if total != product if len(parts) == 2 else is_deepspeeds and total % product:
+        factors = " x ".join(f"({stated.describe(name)})" for name in (*parts, "num_processes"))
+        stated.problems.append(
+            f"The batch sizes do not multiply out: {stated.describe('global_batch_size')}, but {factors} = {product}. "
+            "Give the global batch alone, or make them agree."
+        )
+
+
+def _check_nvme(stated: Stated) -> None:
+    if "nvme" not in (stated[name] for name in _OFFLOADS):
+        if stated["nvme_path"] is not None:
+            stated.notices.append(f"{stated.origins['nvme_path']} is set aside: nothing is offloaded to nvme.")
+            stated.drop("nvme_path")
+    elif stated["nvme_path"] is None:
+        stated.problems.append("Offload to nvme needs --nvme_path, a folder on that drive.")
+    elif not Path(stated["nvme_path"]).absolute().parent.is_dir():
+        stated.problems.append(
+            f"NVMe offload needs a drive that this machine lacks: {stated.describe('nvme_path')} is on no mounted "
+            "folder. Name a folder that exists."
+        )
+
+
+def _resolve_evaluation(stated: Stated) -> None:
+    if stated["eval_strategy"] == "steps":
+        stated.fill("eval_steps", stated["logging_steps"], "logging_steps")
+    for kind in ("eval", "save"):
+        if f"{kind}_steps" in stated and stated[f"{kind}_strategy"] in ("no", "epoch"):
+            stated.notices.append(
+                f"{stated.origins[kind + '_steps']} is unused: {stated.describe(kind + '_strategy')}."
+            )
+            stated.drop(f"{kind}_steps")
+    if stated["do_eval"] and "do_train" not in stated:
+        # In Hugging Face's scripts, --do_eval alone only evaluates.
+        if any(stated[name] for name in ("train_file", "dataset_name", "task_name")):
+            stated.notices.append("This run trains, then evaluates. To evaluate only, add --do_train false.")
+        else:
+            stated.state("do_train", False, f"{stated.origins['do_eval']} without training data")

@@ -1,0 +1,137 @@
+"""How a rank's error reaches the user once: through truestep's launcher where there is one. Imports no torch."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import os
+import re
+import signal
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from types import TracebackType
+
+from truestep.errors import Interrupted, RestartNeeded, TruestepError, UsageError
+
+# The launcher's folder for its ranks' records.
+RECORDS_VARIABLE = "TRUESTEP_FAILURE_RECORDS"
+
+# What a rank sees when the fault is another rank's.
+_LOST_PEER = re.compile(
+    r"Connection (reset|closed) by (remote )?peer|Connection was likely closed|Broken pipe|Connection refused"
+    r"|remote process exited|ncclRemoteError|Failed to recv|gloo/transport"
+)
+_STARTED = time.time()
+
+
+@dataclasses.dataclass(frozen=True)
+class Failure:
+    rank: int
+    time: float
+    exit_code: int
+    message: str
+    kind: str  # usage, restart, interrupted, deliberate, exception, lost_peer or died
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        if isinstance(error, KeyboardInterrupt):
+            error = Interrupted("Interrupted.", signal.SIGINT)
+        rank = int(os.environ.get("RANK", 0))
+        if isinstance(error, TruestepError):
+            kinds = {UsageError: "usage", RestartNeeded: "restart", Interrupted: "interrupted"}
+            kind = next((name for base, name in kinds.items() if isinstance(error, base)), "deliberate")
+            return cls(rank, time.time(), error.exit_code, str(error), kind)
+        kind = "lost_peer" if isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)) else "exception"
+        return cls(rank, time.time(), 1, "".join(traceback.format_exception(error)).rstrip(), kind)
+
+    def dumps(self) -> str:
+        return json.dumps(dataclasses.asdict(self))
+
+    @classmethod
+    def loads(cls, text: str | bytes) -> "Failure":
+        return cls(**json.loads(text))
+
+
+@contextlib.contextmanager
+def reporting_failures() -> Iterator[None]:
+    """Wraps a rank's whole body. An error still propagates; if no caller handles it, it is shown once."""
+    try:
+        yield
+    except (Exception, KeyboardInterrupt) as error:
+        if _record(error) or isinstance(error, TruestepError):
+            _report_if_unhandled(error)
+        raise
+
+
+def report(error: BaseException) -> int:
+    """Has the error that ends this process shown once for the job, and gives the exit code."""
+    exit_code = Failure.of(error).exit_code
+    if _record(error):
+        _exit_now(exit_code)
+    if _is_first_on_host(str(error)):
+        print(str(error) if isinstance(error, Interrupted) else f"Error: {error}", file=sys.stderr, flush=True)
+    return exit_code
+
+
+def read_record(folder: Path, pid: int) -> Failure | None:
+    path = folder / f"{pid}.json"
+    return Failure.loads(path.read_text()) if path.exists() else None
+
+
+def _record(error: BaseException) -> bool:
+    """Leaves the error for truestep's launcher, if that started this very process."""
+    launcher, _, folder = os.environ.get(RECORDS_VARIABLE, "").partition(":")
+    if launcher != str(os.getppid()):
+        return False
+    if getattr(error, "_truestep_recorded", False):
+        return True
+    draft = Path(folder) / f"{os.getpid()}.draft"
+    try:
+        draft.write_text(Failure.of(error).dumps())
+        draft.replace(draft.with_suffix(".json"))
+    except OSError:  # a full disk, say: the rank then prints its error itself
+        return False
+    error._truestep_recorded = True  # type: ignore[attr-defined]
+    return True
+
+
+def _report_if_unhandled(error: BaseException) -> None:
+    previous = sys.excepthook
+
+    def hook(kind: type[BaseException], unhandled: BaseException, trace: TracebackType | None) -> None:
+        if unhandled is not error:
+            previous(kind, unhandled, trace)
+        else:
+            _exit_now(report(error))  # a hook has no other way to choose the exit code
+
+    sys.excepthook = hook
+
+
+def _exit_now(exit_code: int) -> None:
+    """Skips the interpreter's shutdown, which can wait for ever on a collective that the other ranks have left."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(exit_code)
+
+
+def _is_first_on_host(message: str) -> bool:
+    """Under another launcher the ranks may share no process group yet, so the first to create a file speaks."""
+    if os.environ.get("LOCAL_WORLD_SIZE", os.environ.get("WORLD_SIZE", os.environ.get("SLURM_NTASKS", "1"))) == "1":
+        return True
+    job = (os.getuid(), os.getppid(), os.environ.get("MASTER_PORT"), os.environ.get("TORCHELASTIC_RESTART_COUNT"))
+    marker = Path(tempfile.gettempdir()) / f"truestep-{hashlib.sha256(repr((job, message)).encode()).hexdigest()[:24]}"
+    try:
+        marker.touch(exist_ok=False)
+    except FileExistsError:
+        # Ranks start within moments of each other: a much older marker is an earlier job's.
+        if marker.stat().st_mtime > _STARTED - 2:
+            return False
+        marker.touch()
+    except OSError:
+        pass
+    return True
