@@ -8,6 +8,7 @@ from truestep.config.layout import Layout
 from truestep.config.recipe import Recipe
 
 Task = Literal["classification", "causal-lm", "sft"]
+FileFormat = Literal["csv", "tsv", "json", "jsonl", "parquet", "xlsx", "text"]
 Strategy = Literal["no", "steps", "epoch"]
 
 
@@ -40,6 +41,13 @@ class DataSettings(Settings):
     max_seq_length: Count | None = setting(None, "Tokens in an example at most. Default: the model's limit, to 1024.")
     max_train_samples: Count | None = setting(None, "Use only the first so many training examples.")
     max_eval_samples: Count | None = setting(None, "Use only the first so many evaluation examples.")
+    regression: bool | None = setting(None, "Are the labels numbers to predict? Default: where one is fractional.")
+    file_format: FileFormat | None = setting(None, "Default: detected, like the five settings below.")
+    encoding: str | None = setting(None, "The files' text encoding, such as cp1251.")
+    delimiter: str | None = setting(None, "The character between a table's cells, or the word tab.")
+    quoting: bool | None = setting(None, "Do double quotes enclose cells? false keeps them as text.")
+    header_line: Natural | None = setting(None, "The line with the column names, from 1. 0 says there is none.")
+    sheet_name: str | None = setting(None, "The workbook's sheet.")
 
 
 @dataclass(frozen=True, kw_only=True)
