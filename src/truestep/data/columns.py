@@ -37,7 +37,9 @@ class Schema:
         return self.inputs if self.target is None else (*self.inputs, self.target)
 
     def describe(self, table: Table) -> str:
-        used = [column for column in self.inputs if column in table.columns]
+        if table.documents:
+            return f"{self.task} from plain text."
+        used = [column for column in (*self.inputs, *self.extras.values()) if column in table.columns]
         target = f" to {excerpt(self.target)}" if self.target in table.columns else ""
         unused = [c for c in table.columns if c not in (*self.columns, *self.extras.values())]
         return f"{self.task} from {listing(used)}{target}" + (f"; not used: {listing(unused)}." if unused else ".")
@@ -125,7 +127,7 @@ def _label_by_content(table: Table, settings: DataSettings) -> str | None:
         return others[0]
     if len(others) != (1 if texts else 2):
         return None
-    samples = {column: list(map(str, _sample(table, column))) for column in others}
+    samples = {column: [fold(str(value)) for value in _sample(table, column)] for column in others}
     repeating = [c for c, v in samples.items() if v and len(set(v)) * 2 <= len(v) and max(map(len, v)) <= 60]
     return repeating[0] if len(repeating) == 1 else None
 

@@ -82,6 +82,8 @@ def open_text(path: str, encoding: str | None = None) -> TextFile:
     with open_bytes(path) as content:
         head = content.read(4096)
     stated = _known(encoding) if encoding else _wide_encoding(head)
+    if stated in ("utf-16", "utf-32") and not head.startswith(tuple(_MARKS)):
+        stated = _wide_encoding(head) or f"{stated}-le"  # these two decoders insist on a mark
     if stated is None and len(re.findall(rb"[\x00-\x08\x0e-\x1a]", head)) > max(8, len(head) // 20):
         raise UsageError(f"{path} is not text. Save the data as CSV, TSV, JSON, JSONL, Parquet, xlsx or plain text.")
     fault = _first_fault(path, stated or "utf-8")

@@ -13,7 +13,7 @@ from truestep.data.binary import read_parquet, read_workbook
 from truestep.data.decoding import COMPRESSED_SUFFIXES, TextFile, open_bytes, open_text
 from truestep.data.delimited import read_delimited
 from truestep.data.json_rows import read_json
-from truestep.data.table import BLANK, Row, Table, Tally, fold, listing, plural
+from truestep.data.table import BLANK, Row, Table, Tally, empty, fold, listing, plural
 from truestep.errors import UsageError
 
 FORMATS = {
@@ -88,6 +88,8 @@ def named_format(file: str) -> str | None:
 def _open_file(path: str, settings: DataSettings) -> Table:
     with open_bytes(path) as content:
         magic = content.read(32)
+    if not magic:
+        raise empty(path)
     named = settings.file_format or named_format(path)
     for start, what in _UNREADABLE.items():
         if magic.startswith(start):
@@ -149,7 +151,7 @@ def _read_plain(file: TextFile) -> Table:
                 yield row
 
     if all(chunk.isspace() for chunk in file.chunks()):
-        raise UsageError(f"{file.path} is empty. Check that it is the right file, and that it was written to its end.")
+        raise empty(file.path)
     notes = ["line ends are read as LF."] if "\r" in file.head() else []
     return Table(file.path, "text", ["text"], read, notes, documents=[file.chunks])
 

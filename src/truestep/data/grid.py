@@ -8,7 +8,7 @@ from typing import Any
 
 from truestep.config.job import DataSettings
 from truestep.data import names
-from truestep.data.table import BLANK, SAMPLE_ROWS, Row, Table, Tally, fold, listing, plural
+from truestep.data.table import BLANK, SAMPLE_ROWS, Row, Table, Tally, empty, fold, listing, plural
 from truestep.errors import UsageError
 
 Record = tuple[int, list[Any]]  # the line it starts on, and its cells
@@ -26,7 +26,7 @@ def expected_names(settings: DataSettings) -> frozenset[str]:
 def grid_table(path: str, form: str, records: Callable[[Tally], Iterator[Record]], settings: DataSettings) -> Table:
     sample = _sample(records(Tally()), settings.header_line or 0)
     if not sample:
-        raise UsageError(f"{path} is empty. Check that it is the right file, and that it was written to its end.")
+        raise empty(path)
     unit = "row" if form == "xlsx" else "line"
     top = _find_header(path, sample, settings)
     notes = []
@@ -117,8 +117,10 @@ def _find_header(path: str, sample: list[Record], settings: DataSettings) -> int
     expected = expected_names(settings)
     known = [len(expected.intersection(row)) for row in rows[:MAX_TITLE_ROWS]]
     for index, count in enumerate(known):
-        if count >= 2 or (count == filled[index] == 1 and index == 0 and usual == 1):
+        if count >= 2:
             return index
+    if known[0] == filled[0] == 1 and len(rows[0]) >= usual:
+        return 0  # the only column, or the only one with a name
 
     # A title has fewer cells than the table. A header may lack one name: that of an index column.
     first = next(

@@ -9,7 +9,18 @@ from typing import Any
 
 from truestep.data import names
 from truestep.data.decoding import TextFile
-from truestep.data.table import BLANK, MAX_ROW_CHARACTERS, SAMPLE_ROWS, Row, Table, Tally, excerpt, fold, too_long
+from truestep.data.table import (
+    BLANK,
+    MAX_ROW_CHARACTERS,
+    SAMPLE_ROWS,
+    Row,
+    Table,
+    Tally,
+    empty,
+    excerpt,
+    fold,
+    too_long,
+)
 from truestep.errors import UsageError
 
 MAX_DEPTH = 64
@@ -32,7 +43,8 @@ def read_json(file: TextFile, form: str) -> Table:
     first, _, rest = head.partition("\n")
     # A whole object on the first line, or a broken one with another below it.
     by_line = head.startswith("{") and (first.rstrip().endswith("}") or rest.startswith("{"))
-    by_line |= form == "jsonl" and not head.startswith("[") and first.strip() != "{"
+    by_line |= form == "jsonl" and not head.startswith("[")
+    by_line &= not first.rstrip().endswith(("{", "["))
 
     def values(tally: Tally) -> Iterator[tuple[int, Any]]:
         return _lines(file, tally) if by_line else _Stream(file).values()
@@ -58,11 +70,11 @@ def read_json(file: TextFile, form: str) -> Table:
                 _add_columns(row, columns, spelling)
             row.values = {spelling[key]: item for key, item in value.items()}
             if len(row.values) < len(value):
-                raise row.error("two keys differ only in case or spacing from each other's column. Rename one.")
+                raise row.error("two keys spell one column's name, in different case or spacing. Rename one.")
             yield row
 
     if not sum(1 for _ in itertools.islice(read(Tally()), SAMPLE_ROWS)):
-        raise UsageError(f"{file.path} is empty. Check that it is the right file, and that it was written to its end.")
+        raise empty(file.path)
     return Table(file.path, "jsonl" if by_line else "json", columns, read, notes)
 
 
@@ -92,11 +104,17 @@ def _lines(file: TextFile, tally: Tally) -> Iterator[tuple[int, Any]]:
             tally.add(BLANK, Row({}, file.path, number))
             continue
         try:
-            value = _DECODER.decode(line.lstrip("\ufeff"))  # files joined by cat keep their marks
-            _check_depth(value, line)
+            value = parse_json(line.lstrip("\ufeff"))  # files joined by cat keep their marks
         except (ValueError, RecursionError) as error:
             raise _broken(file.path, number, error) from None
         yield number, value
+
+
+def parse_json(text: str) -> Any:
+    """Raises ValueError for a broken text, and RecursionError for one nested past the limit."""
+    value = _DECODER.decode(text)
+    _check_depth(value, text)
+    return value
 
 
 def _check_depth(value: Any, source: str) -> None:

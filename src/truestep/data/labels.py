@@ -115,11 +115,6 @@ class LabelCensus:
                     self.notes.append(f"the labels 0, 1... are read as the model's {listing(known)}.")
                     return numbered
                 return model
-        if len(own.names or ()) < 2:
-            raise UsageError(
-                f"{self.name}: every row has the label {listing(self.counts)}, and a classifier needs two. "
-                "Add the other classes' rows, or check --label_column."
-            )
         return own
 
     def _fits(self, labels: Labels) -> bool:
@@ -184,4 +179,4 @@ def _kind(text: str) -> str:
     if "," in text and with_comma is not None:
         return "comma or thousands" if not text.lstrip("+-").startswith("0") else "comma"
     # 1.234 counts as a point: beside decimal commas it is refused, not taken for a thousand.
-    return "whole" if with_point.is_integer() and "." not in text else "point"
+    return "whole" if with_point.is_integer() and not re.search("[.,]", text) else "point"

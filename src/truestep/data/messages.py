@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from truestep.data.json_rows import parse_json
 from truestep.data.table import Row, excerpt
 
 MAX_TURNS = 1000
@@ -63,7 +64,7 @@ def _message(row: Row, number: int, turn: Message) -> Message:
         content, calls = "", _json_or_text(content)
     if content is None and not calls:
         raise row.error(f"turn {number} has no content. Fill it in, or remove the turn.")
-    message = {"role": _ROLES[speaker], "content": _content(row, number, content, _ROLES[speaker])}
+    message: Message = {"role": _ROLES[speaker], "content": _content(row, number, content, _ROLES[speaker])}
     if calls:
         message["tool_calls"] = [_call(row, number, call) for call in (calls if isinstance(calls, list) else [calls])]
     return message | {key: value for key, value in turn.items() if key not in _READ_HERE}
@@ -81,7 +82,7 @@ def _content(row: Row, number: int, content: Any, role: str) -> str:
 
 def _json_or_text(value: Any) -> Any:
     try:
-        return json.loads(value) if isinstance(value, str) else value
+        return parse_json(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
         return value
 

@@ -20,7 +20,7 @@ from truestep.data.records import read_records
 from truestep.data.sources import Source, find_sources
 from truestep.data.store import TokenStore, write_store
 from truestep.data.survey import PROGRESS_ROWS, Progress, Survey, survey
-from truestep.data.table import Table, plural
+from truestep.data.table import Table, listing, plural
 from truestep.errors import UsageError
 
 T = TypeVar("T")
@@ -142,6 +142,11 @@ class SplitBuilder:
             training=training,
             progress=self.progress,
         )
+        if found.labels and found.labels.names and len(found.labels.names) < 2:
+            raise UsageError(
+                f"{table.name}: every row has the label {listing(found.labels.names)}, and a classifier needs two. "
+                "Add the other classes' rows, or check --label_column."
+            )
         tally = table.new_tally()
         encoder = Encoder(self.tokenizer, self.max_length, self.vocab_size, tally)
         examples = itertools.islice(self._examples(table, schema, found, encoder, limit), limit)
@@ -157,12 +162,9 @@ class SplitBuilder:
         if len(store) == limit:
             notes.append(f"only the first {plural(limit, 'example')} used, as asked.")
         return {
-            "format": table.format,
-            "columns": table.columns,
-            "rows": found.rows,
+            **found.outline(table),
             "schema": dataclasses.asdict(schema),
             "labels": found.labels and dataclasses.asdict(found.labels),
-            "label_counts": found.label_counts,
             "lengths": _percentiles(encoder.full_lengths),
             "truncated": encoder.truncated,
             "without_labelled_tokens": tally.counts[NO_LABELLED_TOKEN],
@@ -177,7 +179,7 @@ class SplitBuilder:
             advance = self._counter(table, found.characters, step=1)
             return (block for text in table.documents for block in encoder.plain_text(_counted(text(), advance, len)))
         rows = itertools.islice(read_records(table, schema, table.new_tally()), limit)
-        advance = self._counter(table, min(found.rows, limit or found.rows), step=PROGRESS_ROWS)
+        advance = self._counter(table, found.rows, step=PROGRESS_ROWS)
         records = _counted(rows, advance, lambda _: 1)
         if schema.kind == "labelled":
             return encoder.labelled(records, found.target)

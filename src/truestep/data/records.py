@@ -9,11 +9,12 @@ import numpy as np
 
 from truestep.data.columns import Schema
 from truestep.data.example import IGNORED
+from truestep.data.json_rows import parse_json
 from truestep.data.labels import label_text
 from truestep.data.messages import Conversation, read_conversation
 from truestep.data.table import MAX_ROW_CHARACTERS, Row, Table, Tally, excerpt, listing, too_long
 
-NO_LABEL = "skipped for having no label"
+EMPTY_TEXT = "kept with an empty text"
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,21 +43,26 @@ def read_records(table: Table, schema: Schema, tally: Tally) -> Iterator[Record]
         if schema.task == "classification" and schema.target is not None:
             label = label_text(row, schema.target, table.class_names.get(schema.target))
             if label is None:
-                tally.add(NO_LABEL, row)
+                tally.add("skipped for having no label", row)
                 continue
         content: Any
         if schema.kind == "tokens":
             content = _tokens(row, schema, tally)
         elif schema.kind in ("conversations", "completions"):
             content = _exchange(row, schema, tally)
-        elif schema.kind == "documents" and row.values.get(schema.inputs[0], "?") in (None, ""):
+        elif schema.kind == "documents" and _is_empty(row, schema.inputs[0]):
             tally.add("skipped for having no text", row)
             continue
         else:
             content = read_texts(row, schema.inputs)
             if not all(map(str.strip, content)):
-                tally.add("kept with an empty text", row)
+                tally.add(EMPTY_TEXT, row)
         yield Record(row, content, label)
+
+
+def _is_empty(row: Row, column: str) -> bool:
+    """A missing key is more likely a mistake, which `_value` reports."""
+    return column in row.values and not str("" if row.values[column] is None else row.values[column]).strip()
 
 
 def read_texts(row: Row, columns: tuple[str, ...]) -> tuple[str, ...]:
@@ -97,7 +103,7 @@ def _optional(row: Row, schema: Schema, role: str) -> Any:
 def _parsed(row: Row, column: str, value: Any) -> Any:
     """Lists and objects arrive as JSON text in a CSV cell."""
     try:
-        return json.loads(value) if isinstance(value, str) else value
+        return parse_json(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
         raise row.error(f"{excerpt(column)} holds {excerpt(value)}, not a JSON list. Write it as one.") from None
 

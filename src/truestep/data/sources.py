@@ -98,6 +98,8 @@ def _split_source(dataset_name: str, split: str, dataset: Any) -> Source:
 
     def table() -> Table:
         notes = ["used for evaluation, as there is no validation split."] if split == "test" else []
+        if dataset.info.builder_name == "csv":
+            notes.append("the datasets library reads a cell such as NA as missing. --train_file keeps it as text.")
         return Table(name, "dataset", list(dataset.column_names), read, notes, classes)
 
     return Source(name, [file["filename"] for file in dataset.cache_files], [split, len(dataset), classes], table)

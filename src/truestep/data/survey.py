@@ -4,13 +4,14 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from truestep.config.job import DataSettings
 from truestep.data.columns import Schema
 from truestep.data.labels import LabelCensus, Labels, parse_number
-from truestep.data.records import Record, read_records
+from truestep.data.records import EMPTY_TEXT, Record, read_records
 from truestep.data.sources import glue_task
-from truestep.data.table import Table, excerpt
+from truestep.data.table import Table, empty, excerpt, plural
 from truestep.errors import UsageError
 
 Progress = Callable[[str, int, int | None], None]  # the stage, how much is done, and of how much
@@ -25,6 +26,10 @@ class Survey:
     labels: Labels | None = None
     label_counts: dict[str, int] = field(default_factory=dict)
     decimal_comma: bool = False
+
+    def outline(self, table: Table) -> dict[str, Any]:
+        counts = self.label_counts if self.labels and self.labels.names else None
+        return {"format": table.format, "rows": self.rows, "columns": table.columns, "label_counts": counts}
 
     def target(self, record: Record) -> float:
         """A class's index or a regression's value. The survey has refused any label without one."""
@@ -53,19 +58,22 @@ def survey(
     tally, census, rows = table.new_tally(), LabelCensus(table.name), 0
     records = read_records(table, schema, tally)
     stage = f"Reading {table.name}"
+    used = census.counts
     for rows, record in enumerate(itertools.islice(records, None if classifying and labels is None else limit), 1):
         if record.label is not None:
             census.add(record.label, record.row)
+        if rows == limit:
+            used = census.counts.copy()
         if progress and rows % PROGRESS_ROWS == 0:
             progress(stage, rows, None)
-    if not rows:
-        if tally.counts:
-            column = excerpt(schema.columns[-1])
-            raise UsageError(f"{table.name}: {column} is empty in every row. Fill it in, or name another column.")
-        raise UsageError(f"{table.name} has no rows. Check that it is the right file, and was written to its end.")
+    if not rows and not tally.counts:
+        raise empty(table.name)
+    if not rows or tally.counts[EMPTY_TEXT] == rows:
+        column = " or ".join(map(excerpt, schema.inputs if rows else schema.columns[-1:]))
+        raise UsageError(f"{table.name}: {column} is empty in every row. Fill it in, or name another column.")
     if progress:
         progress(stage, rows, rows)
-    result = Survey(rows, table.all_notes + tally.notes())
+    result = Survey(min(rows, limit or rows), table.all_notes + tally.notes())
     if classifying:
         if labels is None:
             glue = glue_task(settings)
@@ -74,11 +82,13 @@ def survey(
             labels = census.decide(regression, declared, known_labels, training)
         census.check(labels)
         counts: Counter[int | None] = Counter()
-        for text, count in census.counts.items():
+        for text, count in used.items():
             counts[labels.index(text)] += count
         result.labels, result.decimal_comma = labels, census.decimal_comma
         result.label_counts = {name: counts[index] for index, name in enumerate(labels.names or ())}
         result.notes += census.notes
+        if labels.names and len(counts) < max(2, len(labels.names)) and training:
+            result.notes.append(f"the rows in use have {len(counts):,} of {plural(len(labels.names), 'label')}.")
     return result
 
 

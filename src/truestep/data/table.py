@@ -104,5 +104,9 @@ def listing(values: Iterable[Any], limit: int = 20) -> str:
     return ", ".join(map(excerpt, items[:limit])) + (f" and {len(items) - limit:,} more" if len(items) > limit else "")
 
 
+def empty(name: str) -> UsageError:
+    return UsageError(f"{name} is empty: it has no rows. Check that it is the right file, and was written to its end.")
+
+
 def too_long(file: str, line: int, remedy: str = "Split it, or check the file's format and line ends.") -> UsageError:
     return UsageError(f"{file}, line {line}: the row is over the limit of {MAX_ROW_CHARACTERS:,} characters. {remedy}")

@@ -1,0 +1,137 @@
+"""`truestep data`: shows what training would see."""
+
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from truestep.cli.flags import FlagParser
+from truestep.cli.output import print_json, stdout_reserved
+from truestep.config.fields import Settings, setting
+from truestep.config.job import DataSettings
+from truestep.errors import UsageError
+
+if TYPE_CHECKING:
+    from truestep.data.survey import Progress
+
+SHOWN_LABELS = 20
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TokenizerSettings(Settings):
+    """The model, for lengths and an example."""
+
+    model_name_or_path: str | None = setting(None, "The model whose tokenizer to use: its name, or its folder.")
+    trust_remote_code: bool = setting(False, "Allow the model's repository to run its own code.")
+
+
+def run(argv: list[str]) -> int:
+    parser = FlagParser("data", "Show what training would see of the data.", [DataSettings, TokenizerSettings])
+    parser.add_argument("file", nargs="?", help="A file, a folder or a glob: the same as --train_file.")
+    stated, options = parser.parse(argv)
+    if options.file is not None:
+        stated.state("train_file", options.file, "the FILE argument")
+    settings, model = stated.build(DataSettings), stated.build(TokenizerSettings)
+    if not (settings.train_file or settings.dataset_name or settings.task_name):
+        raise UsageError("There is no data to show. Give a file, --dataset_name or --task_name.")
+    if settings.max_seq_length and not model.model_name_or_path:
+        stated.notices.append("--max_seq_length is set aside: it needs --model_name_or_path, to count tokens.")
+
+    with stdout_reserved(options.json), _progress_bar() as progress:
+        summary = _summarize(settings, model, progress)
+    summary["notices"] += stated.notices
+    if options.json:
+        print_json(summary)
+    else:
+        encoding = sys.stdout.encoding or "utf-8"
+        for line in _lines(summary):
+            print(_printable(line).encode(encoding, "backslashreplace").decode(encoding))
+    return 0
+
+
+def _summarize(settings: DataSettings, model: TokenizerSettings, progress: "Progress | None") -> dict[str, Any]:
+    from truestep.data.prepare import SplitBuilder
+    from truestep.data.sources import find_sources
+    from truestep.data.summary import summarize_rows, summarize_tokens
+
+    train, evaluation = find_sources(settings, need_train=True)
+    assert train is not None
+    if model.model_name_or_path is None:
+        return summarize_rows(train, evaluation, settings, progress)
+
+    from truestep.models.loading import load_config, load_tokenizer, resolve_max_length
+
+    config = load_config(model.model_name_or_path, model.trust_remote_code)
+    tokenizer = load_tokenizer(model.model_name_or_path, model.trust_remote_code)
+    max_length = resolve_max_length(settings.max_seq_length, config, tokenizer)
+    vocab_size = getattr(config.get_text_config(), "vocab_size", None)
+    builder = SplitBuilder(settings, tokenizer, max_length, vocab_size, progress=progress)
+    return summarize_tokens(train, evaluation, builder)
+
+
+@contextlib.contextmanager
+def _progress_bar() -> Iterator["Progress | None"]:
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    columns = (
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.TimeRemainingColumn(),
+    )
+    with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        tasks: dict[str, progress.TaskID] = {}
+
+        def update(stage: str, done: int, total: int | None) -> None:
+            if stage not in tasks:
+                tasks[stage] = bar.add_task(_printable(stage), total=total)
+            bar.update(tasks[stage], completed=done, total=total)
+
+        yield update
+
+
+def _printable(text: str) -> str:
+    """With control characters spelt out, so that the data cannot steer the terminal."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+
+
+def _lines(summary: dict[str, Any]) -> Iterator[str]:
+    yield from _split_lines(summary)
+    if "validation" in summary:
+        yield ""
+        yield from _split_lines(summary["validation"])
+    if "first_row" in summary:
+        yield from ("", "First row")
+        yield from (f"  {column}: {value}" for column, value in summary["first_row"].items())
+    if example := summary.get("example"):
+        yield from ("", "Example" if example["label"] is not None else "Example, with the labelled tokens in [[ ]]")
+        text = "".join(f"[[{part['text']}]]" if part["labelled"] else part["text"] for part in example["segments"])
+        yield from (f"  {line}" for line in text.split("\n"))
+        if example["label"] is not None:
+            yield f"  label: {example['label']}"
+    if summary["notices"]:
+        yield ""
+        yield from (f"Note: {notice}" for notice in summary["notices"])
+
+
+def _split_lines(split: dict[str, Any]) -> Iterator[str]:
+    facts = {"format": split["format"], "rows": f"{split['rows']:,}", "columns": ", ".join(split["columns"])}
+    if "task" in split:
+        facts["task"] = "regression" if split.get("regression") else split["task"] or "unclear"
+    if counts := split["label_counts"]:
+        shown = [f"{name} ({count:,})" for name, count in list(counts.items())[:SHOWN_LABELS]]
+        more = [f"and {len(counts) - SHOWN_LABELS:,} more"] if len(counts) > SHOWN_LABELS else []
+        facts["labels"] = ", ".join(shown + more)
+    if "examples" in split:
+        labelled = "" if split["labelled_tokens"] is None else f", of which {split['labelled_tokens']:,} are labelled"
+        facts["examples"] = f"{split['examples']:,}"
+        facts["tokens"] = f"{split['tokens']:,}{labelled}"
+        facts["lengths"] = ", ".join(f"{name} {length:,}" for name, length in split["lengths"].items())
+        facts["truncated"] = f"{split['truncated']:,}"
+    yield split["name"]
+    yield from (f"  {name:<11}{value}" for name, value in facts.items())
