@@ -11,7 +11,7 @@ A command that takes a whole job passes `JOB_GROUPS`, and gives `stated` to `res
 import argparse
 import dataclasses
 import typing
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from truestep.config import hugging_face
@@ -21,6 +21,12 @@ from truestep.config.stated import Stated
 from truestep.errors import UsageError
 
 _BOOLEANS = ("true", "false", "yes", "no", "1", "0")
+
+
+class HelpShown(SystemExit):
+    def __init__(self, parser: "FlagParser") -> None:
+        super().__init__(0)
+        self.parser = parser
 
 
 class FlagParser(argparse.ArgumentParser):
@@ -47,7 +53,7 @@ class FlagParser(argparse.ArgumentParser):
                 if field.name not in self._names:
                     self._add_setting(section, group, field)
         for name in hugging_face.other_names(Stated(groups)):
-            self.add_hidden(name)
+            self.add_hidden(name, is_switch=name in hugging_face.SWITCHES and name != "fsdp")
 
     def _add_setting(self, section: Any, group: type[Settings], field: dataclasses.Field[Any]) -> None:
         allowed = kinds(group, field.name)
@@ -62,15 +68,12 @@ class FlagParser(argparse.ArgumentParser):
             help=describe(group, field).replace("%", "%%"),
         )
 
-    def add_hidden(self, name: str) -> None:
+    def add_hidden(self, name: str, *, is_switch: bool) -> None:
         """Another tool's flag, bare or with a value."""
         self._names.append(name)
-        if name in hugging_face.SWITCHES and name != "fsdp":
+        if is_switch:
             self._switches.add(name)
         self.add_argument(f"--{name}", nargs="?", const="true", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
-
-    def format_usage(self) -> str:
-        return f"usage: {self.usage or self.prog + ' [flags]'}\n"
 
     def format_help(self) -> str:
         positionals = [
@@ -78,6 +81,9 @@ class FlagParser(argparse.ArgumentParser):
         ]
         self.usage = self.usage or " ".join([self.prog, *positionals, "[flags]"])
         return super().format_help()
+
+    def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
+        raise HelpShown(self)
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
@@ -108,19 +114,19 @@ class FlagParser(argparse.ArgumentParser):
         given = {name: vars(options).pop(name) for name in list(vars(options)) if name in self._names}
         return given, options
 
-    def split_at_command(self, argv: Sequence[str]) -> tuple[list[str], list[str]]:
+    def split_at_command(self, argv: Sequence[str], short: Mapping[str, str]) -> tuple[list[str], list[str]]:
         """For a launcher: its own flags, and the rest from the first word that is no flag's value."""
         takes_value = {flag for action in self._actions if action.nargs != 0 for flag in action.option_strings}
         index = 0
         while index < len(argv) and argv[index].startswith("-"):
-            flag = _canonical(argv[index])
+            flag = _canonical(short.get(argv[index], argv[index]))
             following = argv[index + 1] if index + 1 < len(argv) else "--"
             if flag[2:] in self._switches:
                 index += following.lower() in _BOOLEANS
             elif flag in takes_value:
                 index += not following.startswith("--")
             index += 1
-        return list(argv[:index]), list(argv[index:])
+        return [short.get(word, word) for word in argv[:index]], list(argv[index:])
 
     def _normalised(self, argv: Sequence[str]) -> list[str]:
         """With underscores in flags, and a value for each bare switch, which would else swallow a positional."""

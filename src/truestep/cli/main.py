@@ -11,6 +11,7 @@ from truestep.launch.failures import report
 # Each is a module of this package with `run(argv) -> int`, imported only when it is called.
 COMMANDS = {
     "train": "Fine-tune a Hugging Face model, or resume a run.",
+    "launch": "Start a script on several processes or hosts, with accelerate launch's flags.",
 }
 
 

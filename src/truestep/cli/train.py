@@ -5,6 +5,7 @@ import glob
 import os
 import sys
 from pathlib import Path
+from typing import Any
 
 from truestep.cli.flags import FlagParser
 from truestep.cli.output import print_json, stdout_reserved
@@ -12,6 +13,7 @@ from truestep.config.fields import Settings, setting
 from truestep.config.job import Job
 from truestep.config.resolve import JOB_GROUPS, resolve_job
 from truestep.config.stated import Stated
+from truestep.errors import RestartNeeded
 from truestep.launch.environment import put_scripts_on_path, read_placement
 from truestep.launch.failures import reporting_failures
 
@@ -44,24 +46,36 @@ def run(argv: list[str]) -> int:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     put_scripts_on_path()
 
+    rank_command = [sys.executable, "-m", "truestep", "train", *argv]
     if placement is None and (job.layout.num_processes != 1 or job.run.max_restarts):
         from truestep.launch.ranks import run_ranks
 
-        rank_command = [sys.executable, "-m", "truestep", "train", *argv]
         return run_ranks(rank_command, job.layout.num_processes or 1, max_restarts=job.run.max_restarts)
     if job.run.max_restarts > int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
         stated.notices.append("--max_restarts is set aside: under a launcher, give it to the launcher.")
 
-    with reporting_failures(), stdout_reserved(options.json):
+    environment = dict(os.environ)
+    try:
+        summary = _train(job, stated.notices, quiet=options.json)
+    except RestartNeeded as error:
+        if placement is not None:
+            raise
+        print(f"{error}\nRestarting.", file=sys.stderr, flush=True)
+        # A lone process has no launcher, and only a new program gets all of its memory back.
+        os.execve(sys.executable, rank_command, environment | {"TORCHELASTIC_RESTART_COUNT": "1"})
+    if options.json and is_chief:
+        print_json(summary)
+    return 0
+
+
+def _train(job: Job, notices: list[str], *, quiet: bool) -> dict[str, Any]:
+    with reporting_failures(), stdout_reserved(quiet):
         from truestep.loop import signals
 
         signals.install()  # before the slow imports, so that a signal during them only asks for a stop
         from truestep.tasks.train import train
 
-        summary = train(job, stated.notices, quiet=options.json)
-    if options.json and is_chief:
-        print_json(summary)
-    return 0
+        return train(job, notices, quiet=quiet)
 
 
 def _refuse_missing(job: Job, stated: Stated) -> None:

@@ -20,7 +20,7 @@ VARIABLES = {
     "ACCELERATE_DYNAMO_USE_DYNAMIC": "compile_dynamic",
 }
 _PATHS = ("deepspeed", "nvme_path")
-_BACKENDS = {"no": "off", "aot_ts_nvfuser": "nvfuser", "nvprims_nvfuser": "nvfuser"}
+BACKENDS = {"no": "off", "aot_ts_nvfuser": "nvfuser", "nvprims_nvfuser": "nvfuser"}
 _UNSUPPORTED = {
     "ACCELERATE_USE_MEGATRON_LM": "Drop --use_megatron_lm.",
     "ACCELERATE_USE_PARALLELISM_CONFIG": "Drop --use_parallelism_config: truestep's layouts are data parallel.",
@@ -40,7 +40,7 @@ def read_exports(environ: Mapping[str, str], like: Stated) -> Stated:
     for variable, name in VARIABLES.items():
         value = environ.get(variable, "") if name in _PATHS else environ.get(variable, "").lower()
         if value not in ("", "auto") and (value != "none" or name.startswith("offload")):
-            exported.state(name, _BACKENDS.get(value, value) if name == "compile" else value, variable)
+            exported.state(name, BACKENDS.get(value, value) if name == "compile" else value, variable)
     for variable, name, meaning in (
         ("ACCELERATE_USE_DEEPSPEED", "engine", "deepspeed"),
         ("ACCELERATE_USE_FSDP", "engine", "fsdp"),
@@ -50,6 +50,8 @@ def read_exports(environ: Mapping[str, str], like: Stated) -> Stated:
         if is_on(variable) and name in exported.homes:
             exported.state(name, meaning, variable)
     exported.problems += [f"{name} is not supported. {remedy}" for name, remedy in _UNSUPPORTED.items() if is_on(name)]
+    if exported["zero_stage"] == 3 and environ.get("ACCELERATE_DEEPSPEED_ZERO3_INIT", "").lower() == "false":
+        exported.notices.append("zero3_init_flag false is set aside: on ZeRO-3 a model is always built in shards.")
     if is_on("ACCELERATE_USE_FSDP"):
         for variable in ("FSDP_SHARDING_STRATEGY", "FSDP_RESHARD_AFTER_FORWARD"):
             if environ.get(variable, "true").lower() not in ("true", "full_shard", "1"):

@@ -11,7 +11,7 @@ import pydantic
 from truestep.config import deepspeed_keys as keys
 from truestep.config.deepspeed_keys import ZERO
 from truestep.config.deepspeed_recipe import state_optimizer_and_schedule
-from truestep.config.fields import reason
+from truestep.config.fields import is_off, reason
 from truestep.config.files import read_json
 from truestep.config.stated import Stated
 
@@ -76,7 +76,7 @@ class _Config:
 
     def _modernised(self, values: dict[str, Any]) -> dict[str, Any]:
         for old, (new_keys, meaning) in keys.LEGACY.items():
-            if old not in values or (meaning and _is_off(values[old])):
+            if old not in values or (meaning and is_off(values[old])):
                 continue
             value = values[old] if meaning is None or values[old] == "auto" else meaning
             self.stated.notices.append(f"{self.origin(old)} is an old key: read as {new_keys[0]} = {value}.")
@@ -88,7 +88,7 @@ class _Config:
     def _refuse_or_set_aside(self) -> None:
         set_aside = defaultdict(list)
         for key, value in self.literals.items():
-            if _is_off(value) or (key, value) in (("gradient_allreduce_op", "mean"), (ZERO + "mics_shard_size", -1)):
+            if is_off(value) or (key, value) in (("gradient_allreduce_op", "mean"), (ZERO + "mics_shard_size", -1)):
                 continue
             if key in keys.REFUSED:
                 self.stated.problems.append(f"{self.origin(key)} cannot be used: {keys.REFUSED[key]}. Remove it.")
@@ -141,8 +141,8 @@ class _Config:
     def _state_compile(self) -> None:
         if not any(f"compile.{name}" in self.literals for name in ("enabled", "disable", "backend", "kwargs")):
             return
-        is_off = self._checked("compile.disable", bool) or self._checked("compile.enabled", bool) is False
-        backend = "off" if is_off else self.literals.get("compile.backend", "inductor")
+        is_disabled = self._checked("compile.disable", bool) or self._checked("compile.enabled", bool) is False
+        backend = "off" if is_disabled else self.literals.get("compile.backend", "inductor")
         self.stated.notices.append(f"{self.origin('compile')} is an old block: read as --compile {backend}.")
         self.stated.state("compile", backend, self.origin("compile"))
         for name, value in (self._checked("compile.kwargs", dict[str, Any]) or {}).items():
@@ -177,9 +177,3 @@ class _Config:
         except pydantic.ValidationError as error:
             self.stated.problems.append(f"{self.origin(key)} cannot be {self.literals[key]!r}: {reason(error)}.")
             return None
-
-
-def _is_off(value: Any) -> bool:
-    if isinstance(value, Mapping):
-        return "enabled" in value and _is_off(value["enabled"])
-    return not value or str(value).lower() == "false"

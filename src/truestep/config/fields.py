@@ -6,7 +6,7 @@ import functools
 import os
 import types
 import typing
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -35,11 +35,15 @@ def _adapters(group: type) -> dict[str, pydantic.TypeAdapter[Any]]:
 
 
 @functools.cache
-def kinds(group: type, name: str) -> frozenset[Any]:
+def _hints(group: type) -> dict[str, Any]:
+    return typing.get_type_hints(group)
+
+
+def kinds(group: type, name: str) -> set[Any]:
     """What the setting can be, without parameters: `tuple[str, ...] | None` gives {tuple, NoneType}."""
-    hint = typing.get_type_hints(group)[name]
+    hint = _hints(group)[name]
     members = typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
-    return frozenset(typing.get_origin(member) or member for member in members)
+    return {typing.get_origin(member) or member for member in members}
 
 
 def coerce(group: type, name: str, value: Any, origin: str | None = None) -> Any:
@@ -68,6 +72,13 @@ def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:
     """A sentence that offers the known word nearest to `word`, or nothing."""
     nearest = difflib.get_close_matches(word.lower(), list(known), n=1, cutoff=0.7)
     return f" Did you mean {prefix}{nearest[0]}?" if nearest else ""
+
+
+def is_off(value: Any) -> bool:
+    """Whether another tool's setting is switched off, in any of its spellings."""
+    if isinstance(value, Mapping) and "enabled" in value:
+        return is_off(value["enabled"])
+    return not value or str(value).lower() in ("false", "no", "none", "off", "0", "0.0")
 
 
 def _parse_mapping(text: str, refusal: str) -> Any:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from truestep.config.fields import suggestion
+from truestep.config.fields import is_off, suggestion
 from truestep.config.stated import Stated
 
 RENAMED = {
@@ -71,6 +71,9 @@ UNSUPPORTED = {
     "Use --optim adafactor.": "adafactor",
     "Several hosts need a shared filesystem.": "save_on_each_node",
     "Drop it.": (
+        "dataloader_in_order dataloader_multiprocessing_context ddp_broadcast_buffers ddp_static_graph "
+        "enable_jit_checkpoint eval_do_concat_batches eval_use_gather_object liger_kernel_config project "
+        "restore_callback_states_from_checkpoint trackio_bucket_id trackio_space_id trackio_static_space_id "
         "accelerator_config batch_eval_metrics debug eval_delay full_determinism include_for_metrics "
         "keep_linebreaks optim_target_modules parallelism_config prediction_loss_only"
     ),
@@ -108,7 +111,7 @@ def state_all(stated: Stated, given: Mapping[str, Any], origin: Callable[[str], 
             _state(stated, RENAMED[name], value, origin(name))
         elif name in _WHY_SET_ASIDE:
             stated.notices.append(f"{origin(name)} is set aside: {_WHY_SET_ASIDE[name]}.")
-        elif name in _REMEDIES and not _is_off(value):
+        elif name in _REMEDIES and not is_off(value):
             stated.problems.append(f"{origin(name)} is not supported. {_REMEDIES[name]}")
     for name in SWITCHES:
         if name in others and given.get(name) is not None:
@@ -122,7 +125,7 @@ def _state(stated: Stated, name: str, value: Any, origin: str) -> None:
     text = str(value).lower()
     if name == "optim":
         value = _OPTIMIZERS.get(text, text)
-    elif name == "compile" and _is_off(value):
+    elif name == "compile" and is_off(value):
         value = "off"
     elif name == "warmup_steps" and 0 < _number(value) < 1:
         name = "warmup_ratio"
@@ -136,7 +139,7 @@ def _state(stated: Stated, name: str, value: Any, origin: str) -> None:
 
 def _state_switch(stated: Stated, name: str, value: Any, origin: str) -> None:
     target, if_on, if_off = SWITCHES[name]
-    if _is_off(value):
+    if is_off(value):
         if if_off:
             stated.state(target, if_off, origin)
     elif name == "fsdp" and "offload" in str(value):
@@ -145,10 +148,6 @@ def _state_switch(stated: Stated, name: str, value: Any, origin: str) -> None:
         stated.problems.append(f"{origin} cannot be {value!r}: it should be true or false.")
     elif name != "torch_compile" or stated[target] in ("auto", "off"):  # a backend given beside it stays
         stated.state(target, if_on, origin)
-
-
-def _is_off(value: Any) -> bool:
-    return str(value).lower() in ("", "false", "no", "none", "off") or _number(value) == 0
 
 
 def _number(value: Any) -> float:

@@ -9,6 +9,8 @@ from truestep.config.fields import Count, Natural, Settings, setting
 from truestep.errors import UsageError
 
 Offload = Literal["none", "cpu", "nvme"]
+ZeroStage = Annotated[int, pydantic.Field(ge=0, le=3)]
+CompileMode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,7 +21,7 @@ class Layout(Settings):
     engine: Literal["auto", "torch", "fsdp", "deepspeed"] = setting(
         "auto", "auto is deepspeed where a ZeRO setting is given, else torch (one process, or DDP)."
     )
-    zero_stage: Annotated[int, pydantic.Field(ge=0, le=3)] | None = setting(
+    zero_stage: ZeroStage | None = setting(
         None, "DeepSpeed's ZeRO stage, 0 to 3. Default on that engine: 2, or 3 with parameter or NVMe offload."
     )
     deepspeed: str | dict[str, Any] | None = setting(None, "A DeepSpeed JSON config.")
@@ -36,9 +38,7 @@ class Layout(Settings):
     gradient_checkpointing: bool = setting(False, "Recompute each block's activations in the backward pass.")
     attn_implementation: str | None = setting(None, "transformers' attention (eager, sdpa...) for padded batches.")
     compile: str = setting("auto", "auto (compile where it pays), off, or a Dynamo backend such as inductor.")
-    compile_mode: Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = setting(
-        "default", "torch.compile's mode."
-    )
+    compile_mode: CompileMode = setting("default", "torch.compile's mode.")
     compile_fullgraph: bool = setting(False, "Make a graph break inside a block an error.")
     compile_dynamic: bool = setting(True, "One graph for all lengths. false compiles one for each shape.")
     mixed_precision: Literal["auto", "no", "bf16", "fp16"] = setting(

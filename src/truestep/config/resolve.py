@@ -49,17 +49,16 @@ def resolve_for_script(
     return stated.build(Recipe), stated.build(Layout), stated.notices
 
 
-def check_backend(stated: Stated, name: str = "compile") -> None:
-    if stated[name] in (None, *_WELL_KNOWN_BACKENDS):
-        return
+def check_backend(backend: str, origin: str) -> list[str]:
+    """The problem with that name for a compile backend, if there is one."""
+    if backend in _WELL_KNOWN_BACKENDS:
+        return []
     import torch  # slow, so only for names that are not well known
 
-    if stated[name] not in torch.compiler.list_backends(exclude_tags=()):
-        choices = list(dict.fromkeys([*_WELL_KNOWN_BACKENDS, *torch.compiler.list_backends()]))
-        stated.problems.append(
-            f"{stated.origins[name]} cannot be {stated[name]!r}: no such backend is registered. "
-            f"The choices are {', '.join(choices)}.{suggestion(stated[name], choices)}"
-        )
+    if backend in torch.compiler.list_backends(exclude_tags=()):
+        return []
+    choices = list(dict.fromkeys([*_WELL_KNOWN_BACKENDS, *torch.compiler.list_backends()]))
+    return [f"{origin} cannot be {backend!r}: the choices are {', '.join(choices)}.{suggestion(backend, choices)}"]
 
 
 def _resolve_recipe_and_layout(stated: Stated, world_size: int | None) -> None:
@@ -80,7 +79,7 @@ def _resolve_recipe_and_layout(stated: Stated, world_size: int | None) -> None:
     _resolve_engine(stated)
     _check_batch(stated)
     _check_nvme(stated)
-    check_backend(stated)
+    stated.problems += check_backend(stated["compile"], stated.origins.get("compile", ""))
 
 
 def _resolve_processes(stated: Stated, world_size: int | None) -> None:

@@ -11,7 +11,7 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import TracebackType
 
@@ -19,6 +19,8 @@ from truestep.errors import Interrupted, RestartNeeded, TruestepError, UsageErro
 
 # The launcher's folder for its ranks' records.
 RECORDS_VARIABLE = "TRUESTEP_FAILURE_RECORDS"
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 
 # What a rank sees when the fault is another rank's.
 _LOST_PEER = re.compile(
@@ -34,7 +36,8 @@ class Failure:
     time: float
     exit_code: int
     message: str
-    kind: str  # usage, restart, interrupted, deliberate, exception, lost_peer or died
+    # Recorded by the rank: usage, restart, interrupted, deliberate, exception, lost_peer. Else exited or killed.
+    kind: str
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
@@ -48,12 +51,11 @@ class Failure:
         kind = "lost_peer" if isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)) else "exception"
         return cls(rank, time.time(), 1, "".join(traceback.format_exception(error)).rstrip(), kind)
 
-    def dumps(self) -> str:
-        return json.dumps(dataclasses.asdict(self))
 
-    @classmethod
-    def loads(cls, text: str | bytes) -> "Failure":
-        return cls(**json.loads(text))
+def first_cause(failures: Iterable[Failure]) -> Failure | None:
+    """The earliest, but symptoms come last, and a rank that was killed first: its peers notice before the launcher."""
+    order = {"killed": -1, "lost_peer": 1}
+    return min(failures, key=lambda failure: (order.get(failure.kind, 0), failure.time), default=None)
 
 
 @contextlib.contextmanager
@@ -79,7 +81,7 @@ def report(error: BaseException) -> int:
 
 def read_record(folder: Path, pid: int) -> Failure | None:
     path = folder / f"{pid}.json"
-    return Failure.loads(path.read_text()) if path.exists() else None
+    return Failure(**json.loads(path.read_text())) if path.exists() else None
 
 
 def _record(error: BaseException) -> bool:
@@ -91,7 +93,7 @@ def _record(error: BaseException) -> bool:
         return True
     draft = Path(folder) / f"{os.getpid()}.draft"
     try:
-        draft.write_text(Failure.of(error).dumps())
+        draft.write_text(json.dumps(dataclasses.asdict(Failure.of(error))))
         draft.replace(draft.with_suffix(".json"))
     except OSError:  # a full disk, say: the rank then prints its error itself
         return False
