@@ -66,7 +66,9 @@ def _summarize(settings: DataSettings, model: TokenizerSettings, progress: "Prog
     tokenizer = load_tokenizer(model.model_name_or_path, model.trust_remote_code)
     max_length = resolve_max_length(settings.max_seq_length, config, tokenizer)
     vocab_size = getattr(config.get_text_config(), "vocab_size", None)
-    builder = SplitBuilder(settings, tokenizer, max_length, vocab_size, progress=progress)
+    is_classifier = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+    known_labels = [label for _, label in sorted(config.id2label.items())] if is_classifier else None
+    builder = SplitBuilder(settings, tokenizer, max_length, vocab_size, known_labels, progress)
     return summarize_tokens(train, evaluation, builder)
 
 

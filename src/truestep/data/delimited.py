@@ -14,7 +14,7 @@ from truestep.data.grid import MAX_TITLE_ROWS, Record, expected_names, grid_tabl
 from truestep.data.table import MAX_ROW_CHARACTERS, Row, Table, Tally, fold, too_long
 from truestep.errors import UsageError
 
-DELIMITERS = "\t;|,"  # the rarer in prose first: it wins a tie
+DELIMITERS = "\t;,|"  # the earlier wins a tie: a file with semicolons may have a decimal comma in every row
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 
 

@@ -14,7 +14,7 @@ from truestep.data.messages import Conversation
 from truestep.data.prompts import PromptFormat
 from truestep.data.records import Completion, Record
 from truestep.data.table import Tally
-from truestep.data.tokens import continuations, end_token, start_ids, tokenize
+from truestep.data.tokens import Segment, continuations, end_token, start_ids, tokenize
 from truestep.errors import UsageError
 
 BATCH_ROWS = 256
@@ -135,12 +135,23 @@ class Encoder:
                 except TemplateRefusal as refusal:
                     raise record.row.error(str(refusal)) from None
                 if isinstance(record.content, Conversation):
-                    self.has_conversations = True
-                    if self._prompts.chat.rewrites(record.content):
-                        self._tally.add("with tool use written as text, as the chat template has none", record.row)
+                    self._count_conversation(record, texts[-1])
             encoded = self._prompts.encode(texts, [isinstance(record.content, Completion) for record in batch])
             for record, (ids, labels) in zip(batch, encoded, strict=True):
                 yield self._language_example(record, ids, labels)
+
+    def _count_conversation(self, record: Record, segments: list[Segment]) -> None:
+        self.has_conversations = True
+        conversation = record.content
+        if self._prompts.chat.rewrites(conversation):
+            self._tally.add("with tool use written as text, as the chat template has none", record.row)
+        # Some templates drop the reasoning from earlier answers, or the words beside a tool call.
+        written = (segment.text for segment in segments if segment.labelled)
+        given = (conversation.messages[turn]["content"] for turn in conversation.taught)
+        if any(
+            "".join(answer.split()) not in "".join(text.split()) for answer, text in zip(given, written, strict=True)
+        ):
+            self._tally.add("with an answer that the chat template shortens or rewrites", record.row)
 
     def documents(self, records: Iterable[Record]) -> Iterator[Example]:
         end_token(self._tokenizer)

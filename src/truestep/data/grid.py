@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import statistics
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -19,8 +20,12 @@ _NUMBER = re.compile(r"[-+]?(\d[\d.,]*|\.\d+)(e[-+]?\d+)?")
 
 def expected_names(settings: DataSettings) -> frozenset[str]:
     """Cells that mark a row as the header."""
+    return names.KNOWN | {fold(name) for name in _asked_for(settings) if not name.isdecimal()}
+
+
+def _asked_for(settings: DataSettings) -> list[str]:
     asked = (*settings.text_columns, settings.label_column, settings.prompt_column, settings.completion_column)
-    return names.KNOWN | {fold(name) for name in asked if name and not name.isdecimal()}
+    return [name for name in asked if name]
 
 
 def grid_table(path: str, form: str, records: Callable[[Tally], Iterator[Record]], settings: DataSettings) -> Table:
@@ -36,7 +41,10 @@ def grid_table(path: str, form: str, records: Callable[[Tally], Iterator[Record]
     else:
         header_line, header, body = sample[top][0], list(map(_text, sample[top][1])), sample[top + 1 :]
         if top:
-            notes.append(f"the header is on {unit} {header_line}; skipped {plural(top, unit)} of title above it.")
+            title = listing((" ".join(map(_text, cells)).strip() for _, cells in sample[:top]), 3)
+            notes.append(f"the header is on {unit} {header_line}; skipped the title above it: {title}.")
+        elif settings.header_line is None and expected_names(settings).isdisjoint(map(fold, header)):
+            notes.append(f"{unit} {header_line} is read as the header. If it is an example, give --header_line 0.")
     if form == "xlsx":  # a sheet's rows end at their last value
         header += [""] * (max(len(cells) for _, cells in sample) - len(header))
     used = [i for i, name in enumerate(header) if name or any(_text(c[i]) for _, c in body if i < len(c))]
@@ -127,7 +135,8 @@ def _find_header(path: str, sample: list[Record], settings: DataSettings) -> int
         i for i, count in enumerate(filled) if count >= usual or (1 < count == usual - 1 and len(rows[i]) >= usual)
     )
     verdict = _is_header(rows[first], rows[first + 1 :], expected) if first < MAX_TITLE_ROWS else False
-    if verdict is None:
+    by_position = _asked_for(settings) and all(map(str.isdecimal, _asked_for(settings)))
+    if verdict is None and not by_position:
         line, cells = sample[first]
         raise UsageError(
             f"{path}, line {line}: cannot tell whether {listing(cells, 4)} are column names or an example. "
@@ -138,7 +147,7 @@ def _find_header(path: str, sample: list[Record], settings: DataSettings) -> int
 
 def _is_header(top: list[str], below: list[list[str]], expected: frozenset[str]) -> bool | None:
     """Whether a row differs from those below it as names differ from values. None if nothing tells."""
-    as_names, as_values = False, False
+    as_names = as_values = numbers_below = as_long = False
     for position, cell in enumerate(top):
         column = [row[position] for row in below if position < len(row) and row[position]]
         if not cell or not column:
@@ -149,12 +158,14 @@ def _is_header(top: list[str], below: list[list[str]], expected: frozenset[str])
         recurs = any(row[position : position + 1] == [cell] and row != top for row in below)
         as_values |= recurs or (numeric and bool(_NUMBER.fullmatch(cell)))
         few_kinds = len(column) >= 4 and len(set(column)) * 2 <= len(column)
-        much_shorter = len(cell.split()) == 1 and all(len(value.split()) >= 3 for value in column)
-        as_names |= numeric or few_kinds or much_shorter
+        words, usual_words = len(cell.split()), statistics.median(len(value.split()) for value in column)
+        numbers_below |= numeric
+        as_long |= words >= 3 and usual_words >= 3
+        as_names |= few_kinds or (words == 1 and usual_words >= 3)
     if as_values:
         return False
     if expected.intersection(top):
         return True
     if any(len(cell) > 60 or len(cell.split()) > 4 or cell.endswith((".", "!")) for cell in top):
         return False
-    return True if as_names else None
+    return True if numbers_below or (as_names and not as_long) else None

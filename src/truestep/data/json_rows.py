@@ -52,6 +52,8 @@ def read_json(file: TextFile, form: str) -> Table:
     notes = []
     start = list(itertools.islice(values(Tally()), 2))
     wrapper = _wrapper_key(start[0][1]) if len(start) == 1 else None
+    if len(start) == 1 and _holds_columns(start[0][1]):
+        raise UsageError(f'{file.path} holds columns, not rows. Save one object a row (in pandas, orient="records").')
     if wrapper is not None:
         notes.append(f"the rows are the list under {excerpt(wrapper)}.")
     columns: list[str] = []
@@ -88,6 +90,13 @@ def _add_columns(row: Row, columns: list[str], spelling: dict[str, str]) -> None
             spelling[key] = absent.pop(fold(key), key)
             if spelling[key] == key:
                 columns.append(key)
+
+
+def _holds_columns(value: Any) -> bool:
+    """Whether a file is like {"text": ["a", "b"], "label": [0, 1]}, or the same with row numbers as keys."""
+    columns = [item for key, item in value.items() if fold(key) in names.KNOWN] if isinstance(value, dict) else []
+    cells = [list(item.values()) if isinstance(item, dict) else item for item in columns]
+    return all(isinstance(c, list) for c in cells) and any(isinstance(cell, str) for c in cells for cell in c[:1])
 
 
 def _wrapper_key(value: Any) -> str | None:

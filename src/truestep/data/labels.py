@@ -87,13 +87,8 @@ class LabelCensus:
         self, regression: bool | None, declared: Sequence[str] | None, known: Sequence[str] | None, training: bool
     ) -> Labels:
         """`declared` are the data set's own classes, and `known` the model's."""
-        fractions = self._kinds.total() - self._kinds["whole"] - self._kinds["word"]
-        if regression is None and not declared:
-            one_output = known is not None and len(known) == 1 and not self._kinds["word"]
-            if regression := one_output or fractions > self._kinds["word"]:
-                self.notes.append(
-                    "the labels are numbers to predict (regression). For classes, give --regression false."
-                )
+        if regression is None and not declared and (regression := self._looks_numeric(known, training)):
+            self.notes.append("the labels are numbers to predict (regression). For classes, give --regression false.")
         if regression:
             return Labels(None)
         if len(self.counts) > MAX_CLASSES:
@@ -111,11 +106,20 @@ class LabelCensus:
             if own.numbered and set(map(fold, own.numbered)) <= set(map(fold, known)):
                 return Labels(tuple(known), own.numbered, "the model")  # its order may differ from the data set's
             if not training:
-                if self._fits(numbered := Labels(tuple(known), tuple(known), "the model")):
+                numbered = Labels(tuple(known), tuple(known), "the model")
+                if self._fits(numbered) and not any(map(str.isdecimal, known)):
                     self.notes.append(f"the labels 0, 1... are read as the model's {listing(known)}.")
                     return numbered
                 return model
         return own
+
+    def _looks_numeric(self, known: Sequence[str] | None, training: bool) -> bool:
+        words = self._kinds["word"]
+        if known and len(known) == 1 and not (training and words):
+            return True
+        if known and (not training or self._fits(Labels(tuple(known)))):
+            return False
+        return self._kinds.total() - self._kinds["whole"] - words > words
 
     def _fits(self, labels: Labels) -> bool:
         return all(labels.index(text) is not None for text in self.counts)

@@ -44,7 +44,7 @@ def summarize_tokens(train: Source, evaluation: Source | None, builder: SplitBui
     """Tokenizes into the cache, where training then finds the result."""
     split = builder.build(train, training=True)
     shown = split.store[int((split.store.weights > 0).argmax())]
-    summary = _tokens(split) | _task(split.schema, split.labels) | {"max_seq_length": builder.max_length}
+    summary: Summary = _tokens(split) | _task(split.schema, split.labels) | {"max_seq_length": builder.max_length}
     summary |= {"example": _example(shown, builder.tokenizer, split.labels), "notices": split.notices}
     if evaluation is not None:
         validation = builder.build(evaluation, training=False, like=split)

@@ -11,11 +11,11 @@ from truestep.data.columns import Schema
 from truestep.data.labels import LabelCensus, Labels, parse_number
 from truestep.data.records import EMPTY_TEXT, Record, read_records
 from truestep.data.sources import glue_task
-from truestep.data.table import Table, empty, excerpt, plural
+from truestep.data.table import Table, empty, excerpt, fold
 from truestep.errors import UsageError
 
 Progress = Callable[[str, int, int | None], None]  # the stage, how much is done, and of how much
-PROGRESS_ROWS = 1000
+PROGRESS_ROWS = 256
 
 
 @dataclass
@@ -32,11 +32,12 @@ class Survey:
         return {"format": table.format, "rows": self.rows, "columns": table.columns, "label_counts": counts}
 
     def target(self, record: Record) -> float:
-        """A class's index or a regression's value. The survey has refused any label without one."""
+        """A class's index or a regression's value."""
         assert self.labels is not None and record.label is not None
         numeric = self.labels.names is None
         target = parse_number(record.label, self.decimal_comma) if numeric else self.labels.index(record.label)
-        assert target is not None
+        if target is None:  # the survey has refused any such label
+            raise record.row.error("the file changed while it was read. Start again once it is complete.")
         return target
 
 
@@ -87,8 +88,12 @@ def survey(
         result.labels, result.decimal_comma = labels, census.decimal_comma
         result.label_counts = {name: counts[index] for index, name in enumerate(labels.names or ())}
         result.notes += census.notes
-        if labels.names and len(counts) < max(2, len(labels.names)) and training:
-            result.notes.append(f"the rows in use have {len(counts):,} of {plural(len(labels.names), 'label')}.")
+        if labels.names and len(counts) < len(labels.names) and training:
+            result.notes.append(f"the rows in use have {len(counts):,} of {len(labels.names):,} labels.")
+        if labels.names and len(labels.names) == 1:
+            result.notes.append("every row has the same label, and a classifier needs two.")
+        if labels.names is None and schema.kind == "labelled" and fold(record.content[0]) in ("total", "sum"):
+            result.notes.append(f"{record.row.unit} {record.row.line} looks like a total, but is read as an example.")
     return result
 
 
