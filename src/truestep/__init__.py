@@ -1,1 +1,54 @@
-"""The same step on every layout, and a resume anywhere."""
+"""The same step on every layout, and a resume anywhere. `__all__` is the API, and the rest is private."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from truestep.api import init
+    from truestep.config.layout import Layout
+    from truestep.config.recipe import Recipe
+    from truestep.errors import TrialError, TruestepError
+    from truestep.loop.callbacks import Callback, EarlyStopping
+    from truestep.loop.context import Context
+    from truestep.loop.trainer import Trainer
+    from truestep.loop.trial import Trial
+    from truestep.loop.units import Batch, Epoch
+
+__all__ = [
+    "Batch",
+    "Callback",
+    "Context",
+    "EarlyStopping",
+    "Epoch",
+    "Layout",
+    "Recipe",
+    "Trainer",
+    "Trial",
+    "TrialError",
+    "TruestepError",
+    "init",
+]
+
+# Imported on first use, so that the command line can answer without torch.
+_HOMES = {
+    "api": ["init"],
+    "config.layout": ["Layout"],
+    "config.recipe": ["Recipe"],
+    "errors": ["TrialError", "TruestepError"],
+    "loop.callbacks": ["Callback", "EarlyStopping"],
+    "loop.context": ["Context"],
+    "loop.trainer": ["Trainer"],
+    "loop.trial": ["Trial"],
+    "loop.units": ["Batch", "Epoch"],
+}
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"truestep.{home}"), name)
+    raise AttributeError(f"module 'truestep' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

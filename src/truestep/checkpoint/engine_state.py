@@ -1,0 +1,130 @@
+"""Moves one engine's state out to a checkpoint, and in from one that any layout wrote."""
+
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+from truestep.checkpoint.codec import decode, encode
+from truestep.checkpoint.reader import StoredEngine
+from truestep.engines import state
+from truestep.engines.state import WEIGHT, Piece, Shard
+from truestep.errors import UsageError
+
+# These choose a kernel for the hardware, and are no part of what is learned.
+_LOCAL_OPTIONS = ("params", "param_names", "fused", "foreach", "capturable", "differentiable")
+
+
+class Saveable(Protocol):
+    name: str
+    model: nn.Module
+    parameters: dict[str, nn.Parameter]  # the ones that this rank has a share of
+    optimizer: torch.optim.Optimizer | None
+    scheduler: Any
+    loss_scaler: Any
+    shards_stay_valid: bool
+    replica: tuple[int, int]  # this rank's place among those that have the same parameters, and their number
+
+    def shards(self, *, writing: bool = False) -> Iterator[Shard]: ...
+
+
+def is_adapter(model: nn.Module) -> bool:
+    """An adapter's frozen base model is loaded from its own source again, so checkpoints leave it out."""
+    return hasattr(model, "peft_config") and hasattr(model, "get_base_model")
+
+
+def describe(engine: Saveable) -> dict[str, Any]:
+    """An engine's entry in state.json. `collect` adds the optimizer's state to each tensor."""
+    assert engine.optimizer is not None
+    groups = [{k: v for k, v in group.items() if k not in _LOCAL_OPTIONS} for group in engine.optimizer.param_groups]
+    scheduler = engine.scheduler and engine.scheduler.state_dict()
+    return {
+        "tensors": _describe_tensors(engine),
+        "aliases": state.aliases(engine.model),
+        "adapter": is_adapter(engine.model),
+        "optimizer": type(engine.optimizer).__name__,
+        "groups": encode(groups, "the optimizer"),
+        "scheduler": engine.scheduler and type(engine.scheduler).__name__,
+        "scheduler_state": encode(scheduler, "the scheduler"),
+        "loss_scaler": engine.loss_scaler and engine.loss_scaler.state(),
+    }
+
+
+def collect(engine: Saveable, description: dict[str, Any]) -> Iterator[list[Piece]]:
+    """This rank's pieces, a shard at a time. They are views of the live tensors."""
+    tensors = description["tensors"]
+    for shard in engine.shards():
+        if all(span.name in tensors for span in shard.spans):
+            optimizer_state = encode(state.describe_state(shard), "the optimizer")
+            for span in shard.spans:
+                tensors[span.name]["optimizer_state"] = optimizer_state
+            yield list(state.pieces_to_save(shard, *engine.replica))
+    if engine.replica[0] == 0:  # copied, because the next forward pass may change a buffer
+        buffers = state.buffers(engine.model).items()
+        yield [Piece(name, WEIGHT, 0, buffer.flatten().clone()) for name, buffer in buffers if name in tensors]
+
+
+def merge(descriptions: list[dict[str, Any]]) -> dict[str, Any]:
+    """One description from all ranks'. Pipeline stages have different tensors, and a rank may hold none of one."""
+    merged = descriptions[0] | {"tensors": {}, "aliases": {}}
+    for description in descriptions:
+        merged["aliases"].update(description["aliases"])
+        for name, entry in description["tensors"].items():
+            merged["tensors"].setdefault(name, {}).update(entry)
+    return merged
+
+
+def check_fit(engine: Saveable, stored: StoredEngine, *, whole_model: bool = True) -> None:
+    """Refuses a checkpoint of another model or optimizer. A pipeline stage is not the `whole_model`."""
+    own, theirs = _describe_tensors(engine), stored.tensors
+    problems = [f"it has no {name}" for name in own if name not in theirs]
+    problems += [f"the model has no {name}" for name in theirs if name not in own and whole_model]
+    problems += [
+        f"{name} has {key}={theirs[name][key]} there, and {entry[key]} here"
+        for name, entry in own.items()
+        for key in ("shape", "trained")
+        if name in theirs and theirs[name][key] != entry[key]
+    ]
+    assert engine.optimizer is not None
+    kinds = {
+        "optimizer": (stored.entry["optimizer"], type(engine.optimizer).__name__),
+        "scheduler": (stored.entry["scheduler"], engine.scheduler and type(engine.scheduler).__name__),
+        "number of parameter groups": (len(stored.entry["groups"]), len(engine.optimizer.param_groups)),
+    }
+    problems += [f"its {what} is {old}, and here it is {new}" for what, (old, new) in kinds.items() if old != new]
+    if problems:
+        more = f", and {len(problems) - 3} more" if len(problems) > 3 else ""
+        raise UsageError(
+            f"The checkpoint does not fit {engine.name!r}: {'; '.join(problems[:3])}{more}. "
+            "Build it as the stored run did, or start afresh in another folder."
+        )
+
+
+def restore(engine: Saveable, stored: StoredEngine) -> None:
+    for shard in engine.shards(writing=True):
+        if all(span.name in stored.tensors for span in shard.spans):
+            state.load_shard(shard, stored)
+    for name, buffer in state.buffers(engine.model).items():
+        if name in stored.tensors:
+            state.load_shard(state.whole(name, buffer), stored)
+    assert engine.optimizer is not None
+    groups = engine.optimizer.param_groups
+    for group, options in zip(groups, decode(stored.entry["groups"]), strict=True):
+        group.update(options)
+    if (scheduler := engine.scheduler) is not None:
+        scheduler.load_state_dict(decode(stored.entry["scheduler_state"]))
+        if isinstance(scheduler, torch.optim.lr_scheduler.LambdaLR):  # its function changes when a run is lengthened
+            for group, base, factor in zip(groups, scheduler.base_lrs, scheduler.lr_lambdas, strict=True):
+                group["lr"] = base * factor(scheduler.last_epoch)
+    if engine.loss_scaler and stored.entry["loss_scaler"]:
+        engine.loss_scaler.restore(stored.entry["loss_scaler"])
+
+
+def _describe_tensors(engine: Saveable) -> dict[str, dict[str, Any]]:
+    tensors: dict[str, torch.Tensor] = {**engine.parameters, **state.buffers(engine.model)}
+    return {
+        name: {"shape": list(state.full_shape(tensor)), "trained": tensor.requires_grad}
+        for name, tensor in tensors.items()
+        if tensor.requires_grad or not is_adapter(engine.model)
+    }

@@ -1,0 +1,50 @@
+"""`truestep export`: a checkpoint as a model's folder."""
+
+import dataclasses
+import sys
+from pathlib import Path
+from typing import Literal
+
+from truestep.cli.flags import FlagParser
+from truestep.cli.output import print_json, stdout_reserved
+from truestep.config.fields import Settings, setting
+from truestep.errors import UsageError
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ExportSettings(Settings):
+    """What to write."""
+
+    output_dir: str | None = setting(None, "A new or empty folder for the model.")
+    dtype: Literal["float32", "bfloat16", "float16", "fp32", "bf16", "fp16"] = setting("float32", "The weights' type.")
+    model: str | None = setting(None, "Which model, where the run trained several. Default: the first.")
+    merge: bool = setting(False, "Merge a LoRA adapter into its base model.")
+
+
+def build_parser() -> FlagParser:
+    parser = FlagParser("export", "Write a checkpoint as a folder that from_pretrained loads.", [ExportSettings])
+    parser.add_argument("checkpoint", help="A checkpoint-N folder, or a run's folder for its last sound one.")
+    return parser
+
+
+def run(argv: list[str]) -> int:
+    stated, options = build_parser().parse(argv)
+    settings = stated.build(ExportSettings)
+    if settings.output_dir is None:
+        raise UsageError("--output_dir is missing. Name a new folder for the model.")
+    with stdout_reserved(options.json):
+        from truestep.tools.export import export
+
+        checkpoint = export(
+            Path(options.checkpoint),
+            Path(settings.output_dir),
+            dtype={"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}.get(settings.dtype, settings.dtype),
+            name=settings.model,
+            merge=settings.merge,
+            notify=lambda message: print(message, file=sys.stderr),
+        )
+    if options.json:
+        print_json({"checkpoint": str(checkpoint.path), "step": checkpoint.step, "output_dir": settings.output_dir})
+    else:
+        print(f"Wrote the model of {checkpoint.path} to {settings.output_dir}.")
+    return 0

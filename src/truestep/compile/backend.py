@@ -1,0 +1,43 @@
+"""Which Dynamo backend a name means here, and where its output is cached."""
+
+import os
+import shutil
+from collections.abc import Callable
+from importlib.metadata import version
+
+import torch
+
+from truestep.config.cache import cache_dir
+from truestep.errors import UsageError
+
+
+def resolve_backend(asked: str, device: torch.device, notify: Callable[[str], None]) -> str | None:
+    """The backend for `--compile`, or None for eager."""
+    if asked == "off":
+        return None
+    backend = "inductor" if asked == "auto" else asked
+    known = torch.compiler.list_backends(exclude_tags=()) if backend != "inductor" else [backend]
+    if backend == "nvfuser" and backend not in known:
+        notify("No nvfuser backend is registered. Using its successor, AOT Autograd with Inductor.")
+        backend = "inductor"
+    elif backend not in known:
+        raise UsageError(f"--compile cannot be {asked!r}. Choose auto, off, or one of: {', '.join(known)}.")
+    variable, default = ("CXX", "g++") if device.type == "cpu" else ("CC", "gcc")
+    program = os.environ.get(variable, default)
+    if backend == "inductor" and not shutil.which(program):
+        kind = "C++" if device.type == "cpu" else "C"
+        cause = f"Inductor needs a {kind} compiler, and {program!r} was not found"
+        if asked != "auto":
+            raise UsageError(f"{cause}. Install one (apt install g++), name it in {variable}, or use --compile off.")
+        notify(f"Not compiling: {cause}.")
+        return None
+    return backend
+
+
+def use_persistent_cache() -> None:
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    # Importing Dynamo writes its default, a temporary folder, into this variable.
+    if os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, default_cache_dir()) or "TRUESTEP_CACHE" in os.environ:
+        # A cached graph holds the backward formulas of truestep's operators, which its key does not cover.
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_dir("compile") / version("truestep"))

@@ -1,0 +1,61 @@
+"""Finds a model's repeated blocks: the unit of compiling, of activation checkpointing and of sharding."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from truestep.compile.compiler import Compiler
+
+
+def find_blocks(model: nn.Module) -> list[nn.Module]:
+    """The composite members of the outermost ModuleLists, and of Sequentials that repeat one composite class."""
+    children = list(model.children())
+    composite = [child for child in children if _is_composite(child)]
+    repeats = len({type(child) for child in composite}) < len(composite)
+    blocks = composite if isinstance(model, nn.ModuleList) or (isinstance(model, nn.Sequential) and repeats) else []
+    inner = [block for child in children if child not in blocks for block in find_blocks(child)]
+    return list(dict.fromkeys(blocks + inner))
+
+
+def _is_composite(module: nn.Module) -> bool:
+    is_container = isinstance(module, nn.ModuleList | nn.ModuleDict)
+    return not is_container and any(True for child in module.children() for _ in child.parameters())
+
+
+class BlockForward:
+    """Stands in for a block's `forward`.
+
+    The block stays the same module, so its parameters keep their names, and an engine's hooks stay outside the graph.
+    """
+
+    def __init__(self, block: nn.Module, compiler: Compiler, *, recompute: bool) -> None:
+        self.block, self.compiler, self.recompute = block, compiler, recompute
+        # Unbound, so that all blocks of a class share one graph, and a deep copy runs its own weights.
+        self.function: Callable[..., Any] = getattr(block.forward, "__func__", _call_own_forward)
+        self.own_forward = vars(block).get("forward")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        owner = self if self.function is _call_own_forward else self.block
+
+        def forward(*args: Any) -> Any:
+            return self.compiler.call(self.function, owner, *args, **kwargs)
+
+        if self.recompute and torch.is_grad_enabled():
+            return checkpoint(forward, *args, use_reentrant=False)
+        return forward(*args)
+
+    def install(self) -> None:
+        self.block.forward = self
+
+    def remove(self) -> None:
+        del self.block.forward
+        if self.own_forward is not None:
+            self.block.forward = self.own_forward
+
+
+def _call_own_forward(stand_in: BlockForward, *args: Any, **kwargs: Any) -> Any:
+    assert stand_in.own_forward is not None
+    return stand_in.own_forward(*args, **kwargs)

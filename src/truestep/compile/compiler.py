@@ -1,0 +1,119 @@
+"""Runs functions compiled or eagerly, as the run has chosen, and keeps the account."""
+
+import contextlib
+import inspect
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from truestep.compile.backend import resolve_backend, use_persistent_cache
+from truestep.config.layout import Layout
+from truestep.errors import TruestepError, UsageError
+
+
+class Compiler:
+    def __init__(self, layout: Layout, device: torch.device, notify: Callable[[str], None]) -> None:
+        self.backend = resolve_backend(layout.compile, device, notify)
+        self.is_auto = layout.compile == "auto"
+        self.active = self.backend is not None and not self.is_auto
+        self.failure: str | None = None
+        self.seconds = 0.0
+        self.reasons: list[str] = []
+        self._notify = notify
+        self._options: dict[str, Any] = {"fullgraph": layout.compile_fullgraph, "dynamic": layout.compile_dynamic}
+        if layout.compile_mode != "default":
+            if self.backend not in ("inductor", None):
+                raise UsageError(f"--compile_mode is Inductor's, and --compile is {self.backend}. Drop one of them.")
+            self._options["mode"] = layout.compile_mode
+        self._compiled: dict[Callable[..., Any], Callable[..., Any]] = {}
+        self._kinds_seen: set[tuple[Any, ...]] = set()
+        self._findings: Any = None
+        self._settings = contextlib.ExitStack()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Compiler":
+        return self
+
+    def call(self, function: Callable[..., Any], owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """`function(owner, *args, **kwargs)`, compiled if compiling is on."""
+        if not self.active or self.failure or torch.compiler.is_compiling():
+            return function(owner, *args, **kwargs)
+        compiled = self._compiled.get(function) or self._compile(function)
+        graphs, started = self._findings.graphs, time.perf_counter()
+        try:
+            result = compiled(owner, *args, **kwargs)
+        except torch._dynamo.exc.TorchDynamoException as error:
+            self._fail(error)
+            return function(owner, *args, **kwargs)
+        if self._findings.graphs != graphs:
+            self.seconds += time.perf_counter() - started
+            # The first graph for a class, and the first for its evaluation, are no recompiles.
+            kind = (type(owner), torch.is_grad_enabled())
+            code = inspect.unwrap(function).__code__
+            place = f"{code.co_filename}:{code.co_firstlineno}"
+            self._findings.note_recompiles(place, expected=kind not in self._kinds_seen)
+            self._kinds_seen.add(kind)
+        return result
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        was_active, self.active = self.active, False
+        try:
+            yield
+        finally:
+            self.active = was_active
+
+    def explain(self, reason: str) -> None:
+        self.reasons.append(reason)
+        self._notify(reason)
+
+    def report(self) -> dict[str, Any]:
+        """The content of compile.json."""
+        found = self._findings
+        graphs, breaks, recompiles = (found.graphs, found.breaks, found.recompiles) if found else (0, [], [])
+        return {
+            "backend": self.backend,
+            "used": self.active and not self.failure and graphs > 0,
+            "graphs": graphs,
+            "graph_breaks": len(breaks),
+            "recompiles": len(recompiles),
+            "compile_seconds": round(self.seconds, 3),
+            "reasons": list(dict.fromkeys(self.reasons + breaks + recompiles)),
+        }
+
+    def close(self) -> None:
+        self._settings.close()
+
+    def _compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        if self._findings is None:
+            self._start()
+        assert self.backend is not None
+        self._compiled[function] = torch.compile(function, backend=self.backend, **self._options)
+        return self._compiled[function]
+
+    def _start(self) -> None:
+        import torch._functorch.config as autograd_config
+        import torch.fx.experimental._config as shape_config
+
+        from truestep.compile.findings import Findings
+
+        use_persistent_cache()
+        patches = (
+            # Two sizes that happen to be equal in the first batch must not be taken for one.
+            shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+            # A failure to compile the backward pass can be survived in the forward call, but not later.
+            autograd_config.patch(force_non_lazy_backward_lowering=True),
+            # Symbolic floats (an epsilon, a dropout rate) make Dynamo trace twice and miss its cache.
+            torch._dynamo.config.patch(specialize_float=True, recompile_limit=64),
+        )
+        for patch in patches:
+            self._settings.enter_context(patch)
+        self._findings = Findings()
+
+    def _fail(self, error: Exception) -> None:
+        cause = " ".join(str(error).strip().splitlines()[:3])
+        if not self.is_auto:
+            raise TruestepError(f"--compile {self.backend} failed: {cause}\nUse --compile auto or off.") from error
+        self.failure = cause
+        self.explain(f"Compiling failed, so the run goes on eagerly: {cause}")

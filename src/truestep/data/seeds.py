@@ -1,0 +1,17 @@
+"""Random state is derived from where the run is, so there is none to store."""
+
+import hashlib
+import random
+
+import numpy as np
+import torch
+
+
+def seed_generators(*place: int | str, device: torch.device | None = None) -> None:
+    """Seeds Python, NumPy, torch's CPU generator and that of `device`, from the seed and a place in the run."""
+    seed = int.from_bytes(hashlib.blake2b(repr(place).encode(), digest_size=8).digest(), "little")
+    random.seed(seed)
+    np.random.seed(seed >> 32)
+    torch.default_generator.manual_seed(seed)
+    if device is not None and device.type == "cuda":
+        torch.cuda.manual_seed(seed)

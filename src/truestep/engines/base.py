@@ -1,0 +1,298 @@
+"""The one step that every engine takes, and the few things that an engine supplies for it."""
+
+import abc
+import contextlib
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from truestep.compile.blocks import BlockForward, find_blocks
+from truestep.compile.compiler import Compiler
+from truestep.config.layout import Layout
+from truestep.data.seeds import seed_generators
+from truestep.data.window import Window
+from truestep.engines.hardware import DTYPES
+from truestep.engines.lockstep import Lockstep
+from truestep.engines.losses import Losses, named_sums, share_of_mean
+from truestep.engines.optimizers import is_elementwise
+from truestep.engines.ranks import Ranks
+from truestep.engines.state import WEIGHT, Shard, aliases, buffers, full_shape, pieces_to_save
+from truestep.errors import TrialError, UsageError
+
+OptimizerSource = Optimizer | Callable[[nn.Module], Optimizer]
+
+
+@dataclass
+class Workshop:
+    """What the engines of one run share."""
+
+    ranks: Ranks
+    layout: Layout  # resolved: no `auto` engine or precision
+    compiler: Compiler
+    seed: int
+    max_grad_norm: float
+    notify: Callable[[str], None]
+    engines: dict[str, "Engine"] = field(default_factory=dict)
+    updates: list["Update"] = field(default_factory=list)  # of the step in progress
+    # A save in the background reads the weights in place, so they may not change until this returns.
+    before_weights_change: Callable[[], None] = lambda: None
+    last_progress: float = 0.0  # on the monotonic clock, for the watchdog
+
+    def note_progress(self) -> None:
+        self.last_progress = time.monotonic()
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self.layout.mixed_precision]
+
+
+@dataclass(frozen=True)
+class Update:
+    """What one `Engine.update` did."""
+
+    engine: str
+    loss: float  # the sum of the terms
+    terms: dict[str, float]  # each a mean over the whole window
+    grad_norm: float  # before clipping
+    learning_rate: float
+    optimizer_seconds: float
+
+    @property
+    def skipped(self) -> bool:
+        return not math.isfinite(self.grad_norm)
+
+
+class Runner(nn.Module):
+    """The module that an engine wraps. A loss runs inside its forward, where sharded parameters can be read."""
+
+    def __init__(self, model: nn.Module, workshop: Workshop) -> None:
+        super().__init__()
+        self.model = model
+        self._device_type, self._dtype = workshop.ranks.device.type, workshop.dtype
+
+    def forward(self, function: Callable[[nn.Module], Any]) -> Any:
+        if self._dtype == torch.float32:
+            return function(self.model)
+        with torch.autocast(self._device_type, self._dtype):
+            return function(self.model)
+
+
+class Engine(abc.ABC):
+    """A model on the run's layout. `Context.wrap` makes one."""
+
+    def __init__(self, name: str, model: nn.Module, optimizer: OptimizerSource | None, workshop: Workshop) -> None:
+        self.name, self.model, self.workshop = name, model, workshop
+        self.optimizer: Optimizer | None = None
+        self.scheduler: Any = None
+        self.runner = Runner(model, workshop)
+        self.blocks = find_blocks(model)
+        self._stand_ins = self._prepare_blocks(trains=optimizer is not None)
+        if optimizer is None:
+            model.requires_grad_(False).eval()
+        else:
+            model.train()
+            self.optimizer = self._own_optimizer(optimizer)
+        self.trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self._distribute()
+        self.parameters = dict(model.named_parameters())
+        self.replica = (workshop.ranks.rank, workshop.ranks.size)
+        self._has_buffers = bool(buffers(model))
+        self.lockstep = Lockstep(self) if self.needs_lockstep and workshop.ranks.size > 1 else None
+
+    # What an engine supplies.
+
+    needs_lockstep = False  # every micro-batch holds collectives, so ranks must run the same ones
+    shards_optimizer = False
+
+    @abc.abstractmethod
+    def _distribute(self) -> None:
+        """Puts the model and the optimizer on the ranks."""
+
+    @abc.abstractmethod
+    def _micro_step(self, objective: Callable[[nn.Module], Tensor], *, last: bool) -> None:
+        """Adds the gradient of `objective(model)`, averaged over ranks, to the step's."""
+
+    @abc.abstractmethod
+    def _apply_gradients(self) -> float:
+        """Clips, steps unless the norm is not finite, and clears the gradients. Returns the norm before clipping."""
+
+    @abc.abstractmethod
+    def shards(self, *, writing: bool = False) -> Iterator[Shard]:
+        """This rank's master weights, one tensor at a time. What is written to them takes effect once exhausted."""
+
+    loss_scaler: Any = None  # under fp16: has `scale`, `can_shrink`, `state()` and `restore(state)`
+    shards_stay_valid = True  # false where a shard is in memory only while it is the current one
+
+    def discard_gradients(self) -> bool:
+        """Forgets a half-done step, if this engine can."""
+        return False
+
+    def _run(self, function: Callable[[nn.Module], Any]) -> Any:
+        return self.runner(function)
+
+    # What users call.
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """The model's forward, for use inside another engine's loss or in evaluation."""
+        return self.run(lambda model: model(*args, **kwargs))
+
+    def run(self, function: Callable[[nn.Module], Any]) -> Any:
+        """`function(model)`, in the run's precision and with sharded parameters at hand. Every rank must call it."""
+        return self._run(function)
+
+    def update(self, window: Window, loss: Callable[[nn.Module, Any], Losses]) -> Update:
+        """One optimizer step on the window's mean loss. `loss(model, batch)` gives a micro-batch's sum."""
+        if self.optimizer is None:
+            raise TrialError(f"`update` was called on {self.name!r}, which is frozen. Give `wrap` an optimizer for it.")
+        learning_rate = float(self.optimizer.param_groups[0]["lr"])
+        while True:
+            with self._others_frozen():
+                sums = self._accumulate(window, loss)
+            self.workshop.before_weights_change()
+            started = time.perf_counter()
+            could_shrink = self.loss_scaler is not None and self.loss_scaler.can_shrink
+            grad_norm = self._apply_gradients()
+            seconds = time.perf_counter() - started
+            terms = self._means(sums, window)
+            # When fp16 overflows depends on the layout, so the window is redone at a lower scale and not lost.
+            if math.isfinite(grad_norm) or not could_shrink or not math.isfinite(sum(terms.values())):
+                break
+        self._advance_schedule()
+        self._take_chiefs_buffers()
+        update = Update(self.name, sum(terms.values()), terms, grad_norm, learning_rate, seconds)
+        self.workshop.updates.append(update)
+        return update
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The plain model's whole state on the CPU, with fp32 master weights. Every rank must call it."""
+        ranks = self.workshop.ranks
+        own = [
+            (piece.name, piece.start, piece.tensor.to("cpu", copy=True))
+            for shard in self.shards()
+            for piece in pieces_to_save(shard, ranks.rank, ranks.size)
+            if piece.kind == WEIGHT
+        ]
+        state: dict[str, Tensor] = {}
+        for name, start, tensor in (piece for pieces in ranks.allgather(own) for piece in pieces):
+            if name not in state:
+                state[name] = tensor.new_empty(full_shape(self.parameters[name]))
+            state[name].view(-1)[start : start + len(tensor)] = tensor
+        state.update({name: buffer.to("cpu", copy=True) for name, buffer in buffers(self.model).items()})
+        return state | {alias: state[name] for alias, name in aliases(self.model).items() if name in state}
+
+    def close(self) -> None:
+        for stand_in in self._stand_ins:
+            stand_in.remove()
+        if self.lockstep:
+            self.lockstep.close()
+
+    # The step.
+
+    def _accumulate(self, window: Window, loss: Callable[[nn.Module, Any], Losses]) -> dict[str, Tensor]:
+        workshop, ranks = self.workshop, self.workshop.ranks
+        sums: dict[str, Tensor] = {}
+        for index, micro_batch in enumerate(window.micro_batches):
+
+            def objective(model: nn.Module, micro_batch: Any = micro_batch) -> Tensor:
+                terms = named_sums(loss(model, micro_batch.batch))
+                # Engines average gradients over ranks, and the step needs their sum.
+                factor = ranks.size if micro_batch.examples else 0
+                total: Any = sum(term * (factor * share_of_mean(name, window.weights)) for name, term in terms.items())
+                if not total.requires_grad:
+                    raise TrialError(f"`loss` does not depend on any trained parameter of {self.name!r}.")
+                if self.lockstep:
+                    self.lockstep.check_gradients(total)
+                if micro_batch.examples:
+                    sums.update({name: sums.get(name, 0) + term.detach() for name, term in terms.items()})
+                return total
+
+            seed_generators(workshop.seed, window.step, ranks.rank, len(workshop.updates), index, device=ranks.device)
+            self._micro_step(objective, last=index == len(window.micro_batches) - 1)
+            workshop.note_progress()
+        return sums
+
+    def _means(self, sums: dict[str, Tensor], window: Window) -> dict[str, float]:
+        totals: dict[str, float] = {}
+        for theirs in self.workshop.ranks.allgather({name: value.item() for name, value in sums.items()}):
+            totals.update({name: totals.get(name, 0.0) + value for name, value in theirs.items()})
+        return {name: total * share_of_mean(name, window.weights) for name, total in totals.items()}
+
+    def _advance_schedule(self) -> None:
+        # Also after a skipped step, so that the rate stays a function of the step's number.
+        if self.scheduler is not None and not isinstance(self.scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+            self.optimizer._opt_called = True  # type: ignore[union-attr]  # silences torch's warning about that
+            self.scheduler.step()
+
+    def _take_chiefs_buffers(self) -> None:
+        """As in DDP, running statistics are the chief's. So a checkpoint holds every rank's, and all evaluate alike."""
+        if self._has_buffers and self.workshop.ranks.size > 1:
+            tensors = list(buffers(self.model).values())
+            torch.distributed._broadcast_coalesced(torch.distributed.group.WORLD, tensors, 2**26, 0)  # type: ignore[arg-type]
+
+    @contextlib.contextmanager
+    def _others_frozen(self) -> Iterator[None]:
+        """A loss may run other engines' models (a GAN's critic), but must leave no gradient in them."""
+        own = {id(parameter) for parameter in self.trained}
+        others = [engine for engine in self.workshop.engines.values() if engine is not self]
+        frozen = [parameter for engine in others for parameter in engine.trained if id(parameter) not in own]
+        for parameter in frozen:
+            parameter.requires_grad_(False)
+        try:
+            yield
+        finally:
+            for parameter in frozen:
+                parameter.requires_grad_(True)
+
+    # Construction.
+
+    def _prepare_blocks(self, *, trains: bool) -> list[BlockForward]:
+        layout, compiler = self.workshop.layout, self.workshop.compiler
+        recompute = layout.gradient_checkpointing and trains
+        if recompute and not self.blocks:
+            raise UsageError(
+                f"--gradient_checkpointing found no repeated blocks in {self.name!r}. "
+                "Keep the blocks in an nn.ModuleList, or drop the setting."
+            )
+        if not self.blocks and compiler.active:
+            self.blocks = [self.model]
+        stand_ins = [BlockForward(block, compiler, recompute=recompute) for block in self.blocks]
+        if not recompute and compiler.backend is None:
+            return []
+        for stand_in in stand_ins:
+            stand_in.install()
+        return stand_ins
+
+    def _own_optimizer(self, source: OptimizerSource) -> Optimizer:
+        narrow = [p for p in self.model.parameters() if p.requires_grad and p.dtype in (torch.bfloat16, torch.float16)]
+        if narrow:
+            self.workshop.notify(f"The trained weights of {self.name!r} are kept in fp32, not in {narrow[0].dtype}.")
+            self.model.float()
+        optimizer = source if isinstance(source, Optimizer) else source(self.model)
+        if not isinstance(optimizer, Optimizer):
+            raise TrialError(f"`wrap`'s optimizer factory returned {type(optimizer).__name__}, not a torch optimizer.")
+        if isinstance(optimizer, torch.optim.LBFGS):
+            raise UsageError("LBFGS evaluates the loss many times in a step, which truestep does not do.")
+        if self.shards_optimizer and not is_elementwise(optimizer):
+            raise UsageError(
+                f"{type(optimizer).__name__} reads whole parameters, so on shards it would take another step. "
+                "Use --engine torch, or --zero_stage 0 in fp32."
+            )
+        known = {id(parameter) for parameter in self.model.parameters()}
+        listed = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        if listed - known:
+            raise TrialError(
+                f"`wrap` got an optimizer with parameters that are not in the model {self.name!r}. "
+                "Put all that it trains in one nn.Module, and wrap that."
+            )
+        # A parameter that the optimizer does not hold is frozen, so that it is in no engine's gradient norm.
+        for parameter in self.model.parameters():
+            parameter.requires_grad_(parameter.requires_grad and id(parameter) in listed)
+        for group in optimizer.param_groups:
+            group["params"] = [parameter for parameter in group["params"] if parameter.requires_grad]
+        return optimizer

@@ -1,0 +1,93 @@
+"""The FSDP2 engine: parameters, gradients and optimizer state sharded by rows."""
+
+import collections
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import distribute_tensor
+
+from truestep.engines.plain import TorchEngine, squared_norm
+from truestep.engines.state import Shard, Span, local, shard_of
+from truestep.errors import UsageError
+
+
+class FsdpEngine(TorchEngine):
+    needs_lockstep = True
+    shards_optimizer = True
+
+    def _distribute(self) -> None:
+        ranks, dtype = self.workshop.ranks, self.workshop.dtype
+        unsharded = dict(self.model.named_parameters())
+        for name, parameter in unsharded.items():
+            if parameter.dim() == 0:
+                raise UsageError(f"FSDP cannot shard the scalar parameter {name!r}. Give it the shape [1].")
+        self._take_chiefs_weights()
+        mesh = init_device_mesh(ranks.device.type, (ranks.size,))
+        policy = MixedPrecisionPolicy(None if dtype == torch.float32 else dtype, torch.float32, None, False)
+        self.gathered_modules = self._blocks_without_ties()
+        for module in (*self.gathered_modules, self.runner):
+            fully_shard(module, mesh=mesh, mp_policy=policy)
+        # fully_shard replaces the parameters, and the optimizer still holds the old ones.
+        sharded = {id(unsharded[name]): parameter for name, parameter in self.model.named_parameters()}
+        self.trained = [sharded[id(parameter)] for parameter in self.trained]
+        if self.optimizer is not None:
+            for group in self.optimizer.param_groups:
+                group["params"] = [sharded[id(parameter)] for parameter in group["params"]]
+            for old in list(self.optimizer.state):
+                state = self.optimizer.state.pop(old)
+                self.optimizer.state[sharded[id(old)]] = {
+                    key: distribute_tensor(value, mesh, sharded[id(old)].placements) if value.dim() else value  # type: ignore[attr-defined]
+                    for key, value in state.items()
+                }
+        self._adopt_optimizer()
+
+    def _take_chiefs_weights(self) -> None:
+        """DDP and DeepSpeed do this themselves. One tensor at a time, so that no GPU holds the whole model."""
+        for tensor in (*self.model.parameters(), *self.model.buffers()):
+            on_device = tensor.detach().to(self.workshop.ranks.device).contiguous()
+            dist.broadcast(on_device, src=0)
+            tensor.detach().copy_(on_device)
+
+    def _blocks_without_ties(self) -> list[nn.Module]:
+        """A parameter can be in one FSDP group only, so a block that shares one stays in the root's."""
+
+        def uses(module: nn.Module) -> collections.Counter[int]:
+            return collections.Counter(id(p) for _, p in module.named_parameters(remove_duplicate=False))
+
+        everywhere = uses(self.model)
+        return [block for block in self.blocks if all(everywhere[key] == n for key, n in uses(block).items())]
+
+    def _micro_step(self, objective: Callable[[nn.Module], Tensor], *, last: bool) -> None:
+        self._backward(self.runner(objective))
+
+    def _run(self, function: Callable[[nn.Module], Any]) -> Any:
+        result = self.runner(function)
+        if not torch.is_grad_enabled():  # the root stays gathered for a backward pass, and none is coming
+            self.runner.reshard()  # type: ignore[operator]
+        return result
+
+    def _accumulate(self, *args: Any) -> dict[str, Tensor]:
+        # Another engine's loss may have run this model, and FSDP's gathered copies do not follow a freeze.
+        self.runner.reshard()  # type: ignore[operator]
+        self.model.zero_grad()
+        return super()._accumulate(*args)
+
+    def _norm(self, gradients: list[Tensor]) -> float:
+        return math.sqrt(self.workshop.ranks.sum([squared_norm(gradients).item()])[0])
+
+    def discard_gradients(self) -> bool:
+        return False
+
+    def shards(self, *, writing: bool = False) -> Iterator[Shard]:
+        self.runner.reshard()  # type: ignore[operator]
+        ranks, trained = self.workshop.ranks, {id(parameter) for parameter in self.trained}
+        for name, parameter in self.parameters.items():
+            rows_a_rank = math.ceil(parameter.shape[0] / ranks.size)
+            span = Span(name, ranks.rank * rows_a_rank * parameter.shape[1:].numel(), 0, local(parameter).numel())
+            yield shard_of(parameter, [span], self.optimizer if id(parameter) in trained else None)

@@ -1,0 +1,58 @@
+"""Sharded engines pair up collectives by their order. If ranks run different modules, they hang or mix up tensors."""
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from truestep.errors import TrialError
+
+if TYPE_CHECKING:
+    from truestep.engines.base import Engine
+
+
+class Lockstep:
+    """Compares the ranks' paths just before each place where a difference would do harm."""
+
+    def __init__(self, engine: "Engine") -> None:
+        self._ranks, self._name = engine.workshop.ranks, engine.name
+        self._hooks = [
+            module.register_forward_pre_hook(functools.partial(self._check_module, index), prepend=True)
+            for index, module in enumerate(getattr(engine, "gathered_modules", []))
+        ]
+        self._trained = {id(parameter): index for index, parameter in enumerate(engine.trained)}
+
+    def trust_modules(self) -> None:
+        """For a model known to run the same modules on any data: saves a message for each of them."""
+        self.close()
+
+    def check_gradients(self, loss: Tensor) -> None:
+        """Every rank's backward pass must reach the same parameters."""
+        seen, pending, reached = set(), [loss.grad_fn], []
+        while pending:
+            node: Any = pending.pop()
+            if node is None or node in seen:
+                continue
+            seen.add(node)
+            pending.extend(parent for parent, _ in node.next_functions)
+            if isinstance(parameter := getattr(node, "variable", None), nn.Parameter):
+                # FSDP computes with gathered copies of the parameters, which only their shapes identify.
+                reached.append(self._trained.get(id(parameter), -parameter.numel()))
+        self._agree(-1 - hash(tuple(sorted(reached))) % 2**48)
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def _check_module(self, index: int, module: nn.Module, args: Any) -> None:
+        if torch._C._current_graph_task_id() == -1:  # not a recomputation inside the backward pass
+            self._agree(index)
+
+    def _agree(self, place: int) -> None:
+        highest, negated_lowest = self._ranks.max([place, -place])
+        if highest != -negated_lowest:
+            raise TrialError(
+                f"In `loss`, ranks took different branches of the model {self._name!r}, which a sharded engine cannot "
+                "do. Run every branch on every rank (weigh an unneeded one by 0), or use --engine torch."
+            )

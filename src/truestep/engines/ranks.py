@@ -1,0 +1,106 @@
+"""This process among the others: its device, and the small messages by which ranks agree."""
+
+import contextlib
+import os
+import socket
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+from typing import Any, Self, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from truestep.errors import UsageError
+
+T = TypeVar("T")
+
+
+class Ranks:
+    """Messages go over gloo on the CPU, so that agreeing on something never waits for a GPU."""
+
+    def __init__(self, device: torch.device, timeout: timedelta) -> None:
+        self.device = device
+        self.rank = dist.get_rank()
+        self.size = dist.get_world_size()
+        self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
+        self.is_chief = self.rank == 0
+        self._timeout = timeout
+        self._group = dist.new_group(backend="gloo", timeout=timeout) if self.size > 1 else None
+
+    def fork(self) -> Self:
+        """The same ranks on a channel of their own, for another thread."""
+        return type(self)(self.device, self._timeout)
+
+    def close(self) -> None:
+        if self._group is not None:
+            dist.destroy_process_group(self._group)
+
+    def sum(self, values: Sequence[float]) -> list[float]:
+        return self._reduce(values, dist.ReduceOp.SUM)
+
+    def max(self, values: Sequence[float]) -> list[float]:
+        return self._reduce(values, dist.ReduceOp.MAX)
+
+    def barrier(self) -> None:
+        self.sum([0])
+
+    def allgather(self, value: T) -> list[T]:
+        """Every rank's `value`, on every rank."""
+        if self._group is None:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self._group)
+        return values
+
+    def gather(self, value: T) -> list[T] | None:
+        """Every rank's `value` on the chief, and None elsewhere."""
+        values = self.allgather(value)
+        return values if self.is_chief else None
+
+    def broadcast(self, value: T) -> T:
+        """The chief's `value`, on every rank."""
+        return self.allgather(value if self.is_chief else None)[0]  # type: ignore[return-value]
+
+    def _reduce(self, values: Sequence[float], op: Any) -> list[float]:
+        if self._group is None:
+            return [float(value) for value in values]
+        tensor = torch.tensor(values, dtype=torch.float64, device="cpu")
+        dist.all_reduce(tensor, op, group=self._group)
+        return tensor.tolist()
+
+
+@contextlib.contextmanager
+def join_ranks(timeout_seconds: int) -> Iterator[Ranks]:
+    """Joins the launcher's process group, or makes a group of one.
+
+    The group lasts as long as the process, because DeepSpeed keeps it in globals and a script may train twice.
+    """
+    device = _own_device()
+    # Longer than the watchdog's limit, which can say where each rank is stuck.
+    timeout = timedelta(seconds=timeout_seconds + 30)
+    if not dist.is_initialized():
+        options: dict[str, Any] = {"backend": "nccl" if device.type == "cuda" else "gloo", "timeout": timeout}
+        if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+            loopback = next((name for _, name in socket.if_nameindex() if name.startswith("lo")), "lo")
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", loopback)
+            options.update(store=dist.HashStore(), rank=0, world_size=1)
+        dist.init_process_group(**options)
+    ranks = Ranks(device, timeout)
+    yield ranks
+    # Not after an error: the other ranks may be inside a collective, and closing would wait for them.
+    ranks.barrier()
+    ranks.close()
+
+
+def _own_device() -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    local_rank, devices = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+    if local_rank >= devices:
+        raise UsageError(
+            f"Local rank {local_rank} has no GPU: this host shows {devices}. "
+            'Lower --num_processes, or set CUDA_VISIBLE_DEVICES="" to use the CPU.'
+        )
+    torch.cuda.set_device(local_rank)
+    return torch.device("cuda", local_rank)

@@ -1,0 +1,1 @@
+"""DeepSpeed. No other package imports it."""

@@ -1,0 +1,44 @@
+"""A resolved layout as the config that DeepSpeed reads."""
+
+import copy
+from typing import Any
+
+from truestep.config.layout import Layout
+from truestep.errors import UsageError
+
+
+def deepspeed_config(layout: Layout, *, max_grad_norm: float = 0.0, hidden_size: int = 1024) -> dict[str, Any]:
+    assert not isinstance(layout.deepspeed, str), "resolution has read the file"
+    config = copy.deepcopy(layout.deepspeed or {})
+    zero = config.setdefault("zero_optimization", {})
+    zero["stage"] = layout.zero_stage
+    # Hugging Face's rules for "auto".
+    sizes = {
+        "reduce_bucket_size": hidden_size**2,
+        "stage3_prefetch_bucket_size": int(0.9 * hidden_size**2),
+        "stage3_param_persistence_threshold": 10 * hidden_size,
+    }
+    zero.update({key: size for key, size in sizes.items() if zero.get(key) == "auto"})
+    # DeepSpeed allocates a whole bucket for each backward pass, and its default is 2 GB.
+    zero.setdefault("reduce_bucket_size", max(hidden_size**2, 2**24))
+    for part, device in (("optimizer", layout.offload_optimizer_device), ("param", layout.offload_param_device)):
+        options = zero.pop(f"offload_{part}", {})
+        if device == "nvme":
+            if layout.nvme_path is None:
+                raise UsageError("NVMe offload needs a folder. Give --nvme_path.")
+            options["nvme_path"] = layout.nvme_path
+        if device != "none":
+            zero[f"offload_{part}"] = options | {"device": device}
+    for precision in ("bf16", "fp16"):
+        config.setdefault(precision, {})["enabled"] = layout.mixed_precision == precision
+    config["bf16"]["check_grad_overflow"] = True
+    config["fp16"]["auto_cast"] = False  # the runner autocasts, which leaves a batch's targets in fp32
+    return config | {
+        # truestep marks each step's end itself, so DeepSpeed's batch arithmetic only has to be consistent.
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": 1,
+        "gradient_clipping": max_grad_norm if layout.zero_stage else 0.0,  # stage 0 is clipped by the engine
+        "data_types": {"grad_accum_dtype": "fp32"},
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,  # torch's fused optimizers run on the CPU, and need no build
+    }

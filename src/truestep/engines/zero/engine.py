@@ -1,0 +1,126 @@
+"""The DeepSpeed engine: ZeRO stages 0 to 3, with offload."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import deepspeed
+import torch
+from torch import Tensor, nn
+
+from truestep.engines.base import Engine, OptimizerSource, Workshop
+from truestep.engines.plain import clip_divisor, dense_gradients, squared_norm
+from truestep.engines.state import Shard, full_shape
+from truestep.engines.zero import internals
+from truestep.engines.zero.config import deepspeed_config
+from truestep.errors import UsageError
+
+
+class ZeroEngine(Engine):
+    def __init__(self, name: str, model: nn.Module, optimizer: OptimizerSource | None, workshop: Workshop) -> None:
+        layout = workshop.layout
+        self.stage = layout.zero_stage or 0
+        overlaps = isinstance(layout.deepspeed, dict) and layout.deepspeed.get("zero_optimization", {}).get(
+            "overlap_comm", False
+        )
+        self.needs_lockstep = self.stage >= 2 or (self.stage == 1 and overlaps)
+        self.shards_optimizer = self.stage >= 1
+        self.shards_stay_valid = "nvme" not in (layout.offload_optimizer_device, layout.offload_param_device)
+        super().__init__(name, model, optimizer, workshop)
+
+    def _distribute(self) -> None:
+        workshop = self.workshop
+        if not self.shards_stay_valid and not deepspeed.ops.op_builder.AsyncIOBuilder().is_compatible():
+            raise UsageError("NVMe offload needs libaio's headers and a C++ compiler: apt install libaio-dev g++.")
+        if self.stage == 3:
+            self._gather_by_block()
+        if workshop.compiler.backend:
+            deepspeed.utils.nvtx.enable_nvtx = False
+        unrounded = self._cast_weights()
+        config = deepspeed_config(workshop.layout, max_grad_norm=workshop.max_grad_norm, hidden_size=self._width())
+        if workshop.ranks.device.type == "cpu":
+            _drop_cuda_options(config["zero_optimization"], workshop.notify)
+        self.deepspeed, *_ = deepspeed.initialize(model=self.runner, optimizer=self.optimizer, config=config)
+        self.parameters = dict(self.model.named_parameters())
+        if self.optimizer is not None and workshop.dtype == torch.float16:
+            self.loss_scaler = internals.LossScaler(self.deepspeed)
+        self._restore_master_weights(unrounded)
+
+    def _width(self) -> int:
+        stated = getattr(getattr(self.model, "config", None), "hidden_size", None)
+        return stated or max(
+            (min(full_shape(p), default=1) for p in self.model.parameters() if p.numel()), default=1024
+        )
+
+    def _gather_by_block(self) -> None:
+        """One gather for each block, outside its forward, which leaves nothing inside to break a graph."""
+        for block in self.blocks:
+            deepspeed.utils.set_z3_leaf_module(block, True)
+            if any(parameter.requires_grad for parameter in block.parameters()):
+                block.register_forward_pre_hook(_require_input_gradient)
+        inside = {id(module) for block in self.blocks for module in block.modules()}
+        outside = [m for m in self.model.modules() if id(m) not in inside and list(m.parameters(recurse=False))]
+        self.gathered_modules = self.blocks + outside
+
+    def _cast_weights(self) -> dict[str, tuple[int, Tensor]]:
+        """DeepSpeed makes its master weights from the 16-bit ones. Returns the fp32 values, each with its start."""
+        dtype, unrounded = self.workshop.dtype, {}
+        if dtype == torch.float32 or not self.shards_stay_valid:
+            return {}
+        parameter: Any
+        for name, parameter in self.model.named_parameters():
+            if hasattr(parameter, "ds_tensor"):
+                unrounded[name] = (internals.partition_span(name, parameter).start, parameter.ds_tensor.data)
+                internals.take_shard_in(parameter, dtype)
+            elif parameter.requires_grad:
+                if self.workshop.ranks.size > 1:  # DeepSpeed starts every rank from the chief's weights
+                    on_device = parameter.detach().to(self.workshop.ranks.device).contiguous()
+                    torch.distributed.broadcast(on_device, src=0)
+                    parameter.detach().copy_(on_device)
+                unrounded[name] = (0, parameter.detach().reshape(-1))
+        return unrounded
+
+    def _restore_master_weights(self, unrounded: dict[str, tuple[int, Tensor]]) -> None:
+        if not unrounded or self.optimizer is None:
+            return
+        for shard in self.shards(writing=True):
+            for span in shard.spans if shard.state is not None else []:
+                start, values = unrounded[span.name]
+                own = values[span.start - start :][: span.length]
+                shard.weights.detach()[span.offset : span.offset + span.length].copy_(own)
+
+    def _micro_step(self, objective: Callable[[nn.Module], Tensor], *, last: bool) -> None:
+        self.deepspeed.set_gradient_accumulation_boundary(last)
+        self.deepspeed.backward(self.deepspeed(objective), scale_wrt_gas=False)
+
+    def _apply_gradients(self) -> float:
+        if self.stage > 0:
+            self.deepspeed.step()
+            return internals.last_gradient_norm(self.deepspeed)
+        # On stage 0 DeepSpeed neither reports the norm nor skips a step.
+        gradients = dense_gradients(self.trained)
+        norm = math.sqrt(squared_norm(gradients).item())
+        if math.isfinite(norm):
+            torch._foreach_div_(gradients, clip_divisor(norm, self.workshop.max_grad_norm))
+            self.deepspeed.step()
+        self.model.zero_grad()
+        return norm
+
+    def shards(self, *, writing: bool = False) -> Iterator[Shard]:
+        return internals.shards(self.deepspeed, self.parameters, writing=writing)
+
+
+def _require_input_gradient(block: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """DeepSpeed releases a block's parameters when its input's gradient arrives, and crashes if none does."""
+    if torch.is_grad_enabled() and args and isinstance(first := args[0], Tensor):
+        if first.is_floating_point() and not first.requires_grad:
+            return (first.detach().requires_grad_(), *args[1:])
+    return None
+
+
+def _drop_cuda_options(zero: dict[str, Any], notify: Callable[[str], None]) -> None:
+    for part in ("offload_optimizer", "offload_param"):
+        if part in zero and zero[part]["device"] == "cpu":
+            if zero[part].get("pin_memory"):
+                notify("pin_memory is set aside: it speeds up copies to a GPU, and this run is on the CPU.")
+            zero[part]["pin_memory"] = False

@@ -1,0 +1,138 @@
+"""Every use of DeepSpeed's private names. The checkpoint tests fail on every stage if one of them changes."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import deepspeed
+import torch
+from torch import nn
+
+from truestep.engines.state import Shard, Span, shard_of, whole
+
+
+def skip_shared_memory_op() -> None:
+    """On a CPU, DeepSpeed would spend a minute building this op, and a kill meanwhile hangs every later start."""
+    vars(deepspeed.ops).setdefault("__compatible_ops__", _OpsOnDemand())["deepspeed_shm_comm"] = False
+
+
+class _OpsOnDemand(dict[str, bool]):
+    """Probing all ops runs a compiler for each, so it waits until one is asked for."""
+
+    def __missing__(self, name: str) -> bool:
+        self.update(deepspeed.ops._probe_compatible_ops() | self)
+        return super().get(name, False)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name]
+
+
+def inner_optimizer(engine: Any) -> torch.optim.Optimizer:
+    return getattr(engine.optimizer, "optimizer", engine.optimizer)
+
+
+def take_shard_in(parameter: Any, dtype: torch.dtype) -> None:
+    """Casts a parameter that ZeRO-3 has already partitioned."""
+    parameter.ds_tensor.data = parameter.ds_tensor.data.to(dtype)
+    parameter.data = parameter.data.to(dtype)
+
+
+def partition_span(name: str, parameter: Any, offset: int = 0) -> Span:
+    """The part of a ZeRO-3 parameter that this rank holds, less its padding."""
+    size = parameter.ds_tensor.ds_numel
+    start = size * torch.distributed.get_rank(parameter.ds_process_group)
+    return Span(name, start, offset, max(0, min(size, parameter.ds_numel - start)))
+
+
+def shards(engine: Any, named: dict[str, nn.Parameter], *, writing: bool) -> Iterator[Shard]:
+    """The shards of any DeepSpeed engine, for the parameters in `named`."""
+    names = {id(parameter): name for name, parameter in named.items()}
+    optimizer = engine.optimizer
+    if engine.zero_optimization_stage() == 3:
+        if writing:
+            engine.empty_partition_cache()
+        yield from _stage_3(optimizer, names, writing=writing)
+    elif hasattr(optimizer, "update_lp_params"):
+        yield from _stages_1_and_2(optimizer, names, writing=writing)
+    elif optimizer is not None:
+        for group in inner_optimizer(engine).param_groups:
+            yield from (whole(names.pop(id(weights)), weights, inner_optimizer(engine)) for weights in group["params"])
+    for name in names.values():  # what is left is frozen
+        parameter: Any = named[name]
+        if hasattr(parameter, "ds_tensor"):
+            yield from _frozen_partition(name, parameter, writing=writing)
+        else:
+            yield whole(name, parameter)
+
+
+def _stages_1_and_2(optimizer: Any, names: dict[int, str], *, writing: bool) -> Iterator[Shard]:
+    groups = getattr(optimizer, "bit16_groups", None) or optimizer.bf16_groups
+    for parameters, group in zip(groups, optimizer.optimizer.param_groups, strict=True):
+        spans = []
+        for parameter in parameters:
+            name = names.pop(id(parameter))
+            if (mapping := parameter._hp_mapping) is not None:
+                own, flat = mapping.lp_fragment_address, mapping.hp_fragment_address
+                spans.append(Span(name, own.start, flat.start, own.numel))
+        yield shard_of(group["params"][0], spans, optimizer.optimizer)
+    if writing:
+        optimizer.update_lp_params()
+
+
+def _stage_3(optimizer: Any, names: dict[int, str], *, writing: bool) -> Iterator[Shard]:
+    for index, parameters in enumerate(getattr(optimizer, "fp16_groups", [])):
+        spans, offset = [], 0
+        for parameter in parameters:
+            spans.append(partition_span(names.pop(id(parameter)), parameter, offset))
+            offset += parameter.ds_tensor.ds_numel
+        on_nvme = optimizer._swappable_optimizer_subgroup(index)
+        if on_nvme:
+            optimizer._optimizer_states_and_gradient_swap_in(index)
+        yield shard_of(optimizer.fp32_partitioned_groups_flat[index], spans, optimizer._sub_group_optimizer(index))
+        if writing:
+            optimizer._reassign_or_swap_out_partitioned_parameters(index)
+        if on_nvme and writing:
+            optimizer._optimizer_states_and_gradient_swap_out(index)
+        elif on_nvme:
+            optimizer._release_swap_buffers(index)
+
+
+def _frozen_partition(name: str, parameter: Any, *, writing: bool) -> Iterator[Shard]:
+    on_nvme = parameter.ds_tensor.status.name == "NOT_AVAILABLE"
+    if on_nvme:
+        parameter.nvme_swapper.swap_in([parameter], async_op=False)
+    yield Shard(parameter.ds_tensor, [partition_span(name, parameter)])
+    if on_nvme and writing:
+        parameter.nvme_swapper.swap_out_and_release([parameter], async_op=False)
+    elif on_nvme:
+        parameter.nvme_swapper.remove_partition_and_release_buffers([parameter])
+
+
+def last_gradient_norm(engine: Any) -> float:
+    """After a step on stages 1 to 3: the norm before clipping, or infinity if the step was skipped."""
+    return math.inf if engine.optimizer.overflow else float(engine.get_global_grad_norm())
+
+
+class LossScaler:
+    """DeepSpeed's fp16 scaler, as every engine shows it."""
+
+    def __init__(self, engine: Any) -> None:
+        self._scaler = engine.optimizer.loss_scaler
+        self._scaler.raise_error_at_min_scale = False  # the loop decides when skipped steps are an error
+
+    @property
+    def can_shrink(self) -> bool:
+        return self._scaler.dynamic and self._scaler.cur_scale > self._scaler.min_scale
+
+    def state(self) -> dict[str, Any]:
+        scaler = self._scaler
+        if not scaler.dynamic:
+            return {"scale": scaler.cur_scale, "good_steps": 0}
+        good_steps = scaler.cur_iter - scaler.last_overflow_iter - 1
+        return {"scale": scaler.cur_scale, "good_steps": good_steps, "hysteresis": scaler.cur_hysteresis}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        scaler = self._scaler
+        if scaler.dynamic:
+            scaler.cur_scale, scaler.cur_iter, scaler.last_overflow_iter = state["scale"], state["good_steps"], -1
+            scaler.cur_hysteresis = state.get("hysteresis", scaler.cur_hysteresis)

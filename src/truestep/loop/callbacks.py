@@ -1,0 +1,66 @@
+"""Hooks into the loop."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from truestep.errors import TrialError
+from truestep.loop.context import Context
+
+
+class Callback:
+    """Every hook runs on every rank, with the same metrics."""
+
+    def on_start(self, context: Context) -> None:
+        """Before the first step, and after any checkpoint is loaded."""
+
+    def on_step(self, context: Context, metrics: Mapping[str, Any]) -> None:
+        """After each optimizer step, with its line of metrics.jsonl."""
+
+    def on_report(self, context: Context, metrics: Mapping[str, Any]) -> None:
+        """Each reporting period, with the means since the last one."""
+
+    def on_evaluation(self, context: Context, metrics: Mapping[str, Any]) -> None:
+        """After each evaluation."""
+
+    def on_checkpoint(self, context: Context, path: Path) -> None:
+        """Once a checkpoint is whole on the disk, which can be some steps after it was taken."""
+
+    def on_end(self, context: Context) -> None:
+        """When the loop ends, also after an error."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """State for checkpoints. The chief's is stored, and given to every rank."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Takes what `state_dict` gave."""
+
+
+class EarlyStopping(Callback):
+    """Ends the run after `patience` evaluations in a row that fail to improve `metric` by more than `min_delta`."""
+
+    def __init__(
+        self, metric: str = "eval_loss", *, patience: int = 3, min_delta: float = 0.0, greater_is_better: bool = False
+    ) -> None:
+        self._metric = "eval_" + metric.removeprefix("eval_")
+        self._patience, self._min_delta, self._sign = patience, min_delta, 1 if greater_is_better else -1
+        self._best, self._misses = -math.inf, 0
+
+    def on_evaluation(self, context: Context, metrics: Mapping[str, Any]) -> None:
+        if self._metric not in metrics:
+            raise TrialError(f"EarlyStopping watches {self._metric}, but evaluation gives {', '.join(metrics)}.")
+        score = self._sign * metrics[self._metric]
+        if score > self._best + self._min_delta:
+            self._best, self._misses = score, 0
+        else:
+            self._misses += 1
+        if self._misses >= self._patience:
+            context.request_stop()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best": self._best, "misses": self._misses}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._best, self._misses = state["best"], state["misses"]

@@ -1,0 +1,76 @@
+"""What the chief prints: a progress bar on a terminal, and plain lines elsewhere."""
+
+import contextlib
+import datetime
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, TextIO
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+_SMOOTHING = 0.1
+
+
+class Display:
+    def __init__(self, stream: TextIO | None) -> None:
+        """With no stream, nothing is printed."""
+        self.stream = stream
+        self.notices: list[str] = []
+        self._console = Console(file=stream, quiet=stream is None, markup=False, highlight=False, emoji=False)
+        self._bar: Progress | None = None
+        self._pace: dict[str, float] = {}
+
+    def notice(self, message: str) -> None:
+        if message not in self.notices:
+            self.notices.append(message)
+            self.line(message)
+
+    def line(self, text: str) -> None:
+        # Users' text can be in it, and must not steer the terminal.
+        visible = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
+        self._console.print(visible, soft_wrap=True)
+
+    @contextlib.contextmanager
+    def progress(self, label: str, done: int, total: int | None) -> Iterator[None]:
+        if not self._console.is_terminal:
+            yield
+            return
+        columns = TextColumn(label), BarColumn(20), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
+        with Progress(*columns, console=self._console, transient=True, refresh_per_second=2) as bar:
+            bar.add_task("", total=total, completed=done)
+            self._bar = bar
+            try:
+                yield
+            finally:
+                self._bar = None
+
+    def advance(self, done: int, total: int | None, text: str = "") -> None:
+        if self._bar is not None:
+            self._bar.update(self._bar.task_ids[0], completed=done, total=total, description=text)
+
+    def step(self, metrics: Mapping[str, Any], total: int | None) -> None:
+        for name in ("seconds", "tokens", "examples"):
+            value = metrics.get(name, 0)
+            # The first steps compile and warm up, so a much faster one replaces the average at once.
+            old = self._pace.get(name, value)
+            self._pace[name] = value if name == "seconds" and value < old / 2 else old + _SMOOTHING * (value - old)
+        self.advance(metrics["step"], total, self._summary(metrics, total))
+
+    def report(self, metrics: Mapping[str, Any], total: int | None) -> None:
+        if self._bar is None or total is None or metrics["step"] % max(total // 10, 1) < metrics["steps"]:
+            self.line(f"step {metrics['step']}{f'/{total}' if total else ''}  {self._summary(metrics, total)}")
+
+    def evaluation(self, step: int, metrics: Mapping[str, Any]) -> None:
+        figures = (
+            f"{name} {value:.4g}" if isinstance(value, float) else f"{name} {value}" for name, value in metrics.items()
+        )
+        self.line(f"step {step}  {'  '.join(figures)}")
+
+    def _summary(self, metrics: Mapping[str, Any], total: int | None) -> str:
+        seconds, unit = max(self._pace["seconds"], 1e-9), "tokens" if self._pace["tokens"] else "examples"
+        parts = [f"loss {metrics['loss']:.4f}"] if "loss" in metrics else []
+        parts.append(f"{self._pace[unit] / seconds:,.0f} {unit}/s")
+        if total:
+            parts.append(f"{datetime.timedelta(seconds=round(seconds * (total - metrics['step'])))} left")
+        return "  ".join(parts)

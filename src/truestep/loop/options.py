@@ -1,0 +1,47 @@
+"""The arguments of `Trainer.fit`."""
+
+import os
+from dataclasses import dataclass
+from typing import Literal
+
+from truestep.errors import TrialError
+from truestep.loop.units import Batch, TrainUnit
+
+_LOWER_IS_BETTER = ("loss", "perplexity", "error", "mse", "mae")
+
+
+@dataclass(frozen=True)
+class FitOptions:
+    max_length: TrainUnit | None = None  # the total, not an addition. Default: the recipe's
+    checkpoint_period: TrainUnit | None = None
+    validation_period: TrainUnit | None = None
+    reporting_period: TrainUnit = Batch(100)  # frozen
+    checkpoint_policy: Literal["best", "all", "none"] = "best"  # whether to save after an evaluation
+    latest_checkpoint: str | os.PathLike[str] | None = None
+    step_zero_validation: bool = False
+    test_mode: bool = False
+    profiling_enabled: bool = False
+    save_total_limit: int | None = None
+    metric_for_best_model: str | None = None  # default: the loss
+    greater_is_better: bool | None = None
+    load_best_model_at_end: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("max_length", "checkpoint_period", "validation_period", "reporting_period"):
+            if not isinstance(value := getattr(self, name), TrainUnit | None):
+                raise TrialError(f"`fit` got {name}={value!r}. Give Batch(n) or Epoch(n).")
+        if self.max_length is not None and not (isinstance(n := self.max_length.value, int) and n >= 1):
+            raise TrialError(f"`fit` got max_length={self.max_length}. Give one positive count, such as Batch(100).")
+        if self.checkpoint_policy not in ("best", "all", "none"):
+            raise TrialError(f"`fit` got checkpoint_policy={self.checkpoint_policy!r}. Give 'best', 'all' or 'none'.")
+        if self.save_total_limit is not None and self.save_total_limit < 1:
+            raise TrialError(f"`fit` got save_total_limit={self.save_total_limit}. Give 1 or more, or None.")
+
+    @property
+    def best_metric(self) -> str:
+        return "eval_" + (self.metric_for_best_model or "loss").removeprefix("eval_")
+
+    @property
+    def sign_of_better(self) -> int:
+        greater = self.greater_is_better
+        return 1 if (not self.best_metric.endswith(_LOWER_IS_BETTER) if greater is None else greater) else -1

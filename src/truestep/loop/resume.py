@@ -1,0 +1,84 @@
+"""Which checkpoint a run goes on from, and whether it may."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from truestep.checkpoint.discovery import candidates, first_sound
+from truestep.checkpoint.reader import Checkpoint
+from truestep.config.recipe import SCHEDULE_FIELDS, Recipe
+from truestep.errors import TrialError, UsageError
+from truestep.launch.environment import is_restart
+from truestep.loop.context import Context
+from truestep.loop.folder import as_json
+
+_LENGTHS = ("max_steps", "num_train_epochs")
+
+
+def choose_checkpoint(context: Context, asked: Path | None) -> Checkpoint | None:
+    folder = context._folder
+    folder.read_record()
+    own = [] if folder.overwrite else list(folder.checkpoints().values())[::-1]
+    paths = own
+    if asked is not None:
+        source = asked.resolve()
+        is_own = folder.path.resolve() in (source, source.parent)
+        if is_own:
+            folder.overwrite = False  # or the checkpoint would be removed
+        # The same command, run again after its folder has got further, must not go back.
+        is_repeat = own and (is_restart() or folder.record.get("resumed_from") == str(source))
+        if own and not is_repeat and not is_own:
+            raise UsageError(
+                f"{folder.path} holds checkpoints of its own, and the resume is from {asked}. "
+                "Choose another --output_dir, or give --overwrite_output_dir."
+            )
+        if not is_repeat:
+            paths = folder.on_chief(lambda: candidates(asked))
+    return first_sound(paths, context.notice, context.distributed) if paths else None
+
+
+def check_same_run(stored: Checkpoint, context: Context, identity: Mapping[str, Any], engines: list[str]) -> None:
+    state = stored.state
+    if sorted(state["engines"]) != sorted(engines):
+        raise TrialError(
+            f"{stored.path} holds the engines {sorted(state['engines'])}, and this trial wrapped {sorted(engines)}. "
+            "Wrap the same models under the same names, or start afresh in another folder."
+        )
+    old, new = as_json(Recipe()) | state["recipe"], as_json(context.recipe)
+    changes = [
+        f"{name} was {old[name]}, and is {new[name]}" for name in new if name not in _LENGTHS and old[name] != new[name]
+    ]
+    old, new = state["identity"], json.loads(json.dumps(identity))
+    changes += [
+        f"{name} has changed" if name.endswith("content") else f"{name} was {old.get(name)}, and is {new.get(name)}"
+        for name in old | new
+        if old.get(name) != new.get(name)
+    ]
+    if changes:
+        raise UsageError(
+            f"Cannot resume {stored.path}, which would then be another run: {'; '.join(changes)}. "
+            "Undo that, choose another --output_dir, or start afresh with --overwrite_output_dir."
+        )
+    _check_length(stored, context)
+    if (before := state["layout"]["mixed_precision"]) != context.layout.mixed_precision:
+        context.notice(f"Mixed precision changes from {before} to {context.layout.mixed_precision} with this resume.")
+
+
+def _check_length(stored: Checkpoint, context: Context) -> None:
+    old, new = stored.state["total_steps"], context.total_steps
+    if old is None or new is None or old == new:
+        return
+    follows_length = context._recipe_fields_used.issuperset(SCHEDULE_FIELDS)
+    if new < stored.step or (new < old and follows_length):
+        raise UsageError(
+            f"Cannot shorten the run in {stored.path} from {old} steps to {new}: "
+            "max_steps and num_train_epochs may only grow. Or start afresh with --overwrite_output_dir."
+        )
+    effect = "Its scheduler goes on from where it was."
+    if follows_length:
+        effect = (
+            f"From step {stored.step + 1} the rate follows the {context.recipe.lr_scheduler_type} schedule of a "
+            f"{new}-step run, so a decayed rate rises again. The steps taken stay as they were."
+        )
+    context.notice(f"The run's length changes from {old} steps to {new}. {effect}")

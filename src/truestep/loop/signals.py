@@ -1,0 +1,42 @@
+"""A signal only asks for a stop. The loop grants it between steps, on all ranks together."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator
+from types import FrameType
+
+SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+_received: list[int] = []
+
+
+def install() -> None:
+    for number in SIGNALS:
+        signal.signal(number, _note)
+
+
+@contextlib.contextmanager
+def deferred(*, when: bool = True) -> Iterator[None]:
+    """Installs the handlers for a while, and forgets what they noted."""
+    if not when or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = {number: signal.getsignal(number) for number in SIGNALS}
+    install()
+    try:
+        yield
+    finally:
+        _received.clear()
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def received() -> int:
+    """The first signal's number, or 0."""
+    return _received[0] if _received else 0
+
+
+def _note(number: int, frame: FrameType | None) -> None:
+    if number == signal.SIGINT and number in _received:  # a second Ctrl-C does not wait
+        raise KeyboardInterrupt
+    _received.append(number)

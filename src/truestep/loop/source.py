@@ -1,0 +1,54 @@
+"""Where the loop gets its steps from."""
+
+import abc
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from truestep.checkpoint.engine_state import Saveable
+from truestep.checkpoint.reader import Checkpoint
+
+
+class StepSource(abc.ABC):
+    """Every method is called on every rank, and gives the same answer on each."""
+
+    steps_per_epoch: int | None  # None for a stream
+    epochs_done: int
+    global_batch_size: int
+    evaluates: bool
+
+    @abc.abstractmethod
+    def start(self, stored: Checkpoint | None) -> None:
+        """Settles the batch size and the epoch's length. Loads nothing yet."""
+
+    @property
+    @abc.abstractmethod
+    def engines(self) -> Mapping[str, Saveable]:
+        """What checkpoints hold."""
+
+    @abc.abstractmethod
+    def identity(self) -> dict[str, Any]:
+        """JSON values that a resume must find unchanged."""
+
+    @abc.abstractmethod
+    def train_step(self, step: int) -> dict[str, Any]:
+        """Takes step `step`, counted from 1, and returns its metrics."""
+
+    @abc.abstractmethod
+    def evaluate(self, *, one_batch: bool) -> dict[str, Any] | None:
+        """The `eval_*` metrics, or None if a signal cut the evaluation short."""
+
+    @abc.abstractmethod
+    def save(self, user_folder: Path) -> dict[str, Any]:
+        """Writes any files of the trial's own, and returns the position in the data and other small state."""
+
+    @abc.abstractmethod
+    def load(self, stored: Checkpoint, state: dict[str, Any]) -> None:
+        """Restores the engines, and what `save` wrote and returned."""
+
+    def undo_step(self) -> bool:
+        """After an error inside a step: goes back to the step's start, if that is possible."""
+        return False
+
+    def close(self) -> None:  # noqa: B027
+        """Ends any loading in the background."""

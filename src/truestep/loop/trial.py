@@ -1,0 +1,88 @@
+"""What a user writes: the data, and the loss."""
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+from torch.utils.data import default_collate
+
+from truestep.data.window import Window
+from truestep.engines.losses import Losses
+from truestep.errors import TrialError
+
+if TYPE_CHECKING:
+    from truestep.loop.context import Context
+    from truestep.loop.source import StepSource
+
+
+class Trial:
+    """Subclass this, wrap a model with `context.wrap`, and write `train_data` and `loss`."""
+
+    per_rank_streams = False
+    """Set this if each rank's iterable yields only its own examples. Such a run depends on the number of ranks."""
+
+    def train_data(self) -> Any:
+        """A map-style dataset or an iterable, the same on every rank.
+
+        A dataset with a `lengths` sequence, the tokens in each example, is dealt to ranks by tokens.
+        """
+        raise TrialError(f"{type(self).__name__} has no `train_data`. Write it, and return a dataset.")
+
+    def eval_data(self) -> Any:
+        """Like `train_data`, or None for no evaluation."""
+        return None
+
+    def collate(self, examples: list[Any]) -> Any:
+        """A micro-batch. Its tensors are moved to the device afterwards."""
+        return default_collate(examples)
+
+    def weight(self, example: Any) -> float | Mapping[str, float]:
+        """What an example adds to the loss's denominator, such as its labelled tokens. One for each named term."""
+        return 1
+
+    def loss(self, model: nn.Module, batch: Any) -> Losses:
+        """The loss summed over a micro-batch, or a mapping of names to such sums."""
+        raise TrialError(f"{type(self).__name__} has no `loss`. Write it, and return the sum over the batch.")
+
+    def train_step(self, window: Window) -> Mapping[str, float] | None:
+        """One step. Override it to update several engines. What it returns is logged with the step."""
+        self._context._sole_engine("train_step").update(window, self.loss)
+        return None
+
+    def evaluate(self, model: nn.Module, batch: Any) -> Mapping[str, Any]:
+        """A micro-batch's results, for the first trained model.
+
+        A scalar is a sum, and is reported divided by the total weight. Anything else holds one row for each
+        example, and goes to `metrics`.
+        """
+        losses = self.loss(model, batch)
+        return losses if isinstance(losses, Mapping) else {"loss": losses}
+
+    def metrics(self, results: Mapping[str, Any]) -> Mapping[str, float]:
+        """More figures, from what `evaluate` gave on all ranks: sums as means, and every example's row once."""
+        return {}
+
+    def identity(self) -> Mapping[str, Any]:
+        """JSON values that must not change on a resume, such as a hash of the data."""
+        return {}
+
+    def state_dict(self) -> dict[str, Any]:
+        """The trial's own state, for checkpoints. The chief's is stored, and given to every rank."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Takes what `state_dict` gave."""
+
+    # For truestep's own trials.
+
+    _context: "Context"
+    _pads = True  # whether a micro-batch costs its longest example in every row
+
+    def _step_source(self, context: "Context") -> "StepSource":
+        from truestep.loop.planned import PlannedSteps
+
+        self._context = context
+        return PlannedSteps(self, context)
+
+    def _callbacks(self) -> Iterable[Any]:
+        return ()

@@ -1,0 +1,109 @@
+"""The attention function that transformers' models call for a packed row."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from truestep.models.segment_attention import segment_attention
+
+# transformers builds no mask for a name that it has no mask function for.
+PACKED = "truestep_packed"
+_UNDERSTOOD = frozenset(
+    ["position_ids", "use_cache", "cache_position", "output_attentions", "output_hidden_states", "output_router_logits"]
+)
+_calls: list[list[str]] | None = None
+
+
+def packed_attention(
+    module: nn.Module,
+    query: Tensor,  # [1, heads, tokens, width]
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    *,
+    cu_seq_lens_q: Tensor | None = None,
+    max_length_q: int = 0,
+    is_causal: bool | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    if not torch.compiler.is_compiling() and _calls is not None:
+        _calls.append(_objections(attention_mask, cu_seq_lens_q, others))
+        if cu_seq_lens_q is None or query.shape[0] != 1 or query.shape[2] != key.shape[2]:
+            _calls[-1].append("its attention does not get the examples' bounds")
+            return query.new_zeros(query.shape[0], query.shape[2], query.shape[1], value.shape[3]), None
+    assert cu_seq_lens_q is not None, "call a model that is set up for packs inside `own_attention`"
+    kind = query.device.type
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else value.dtype
+    query, key, value = (tensor[0].transpose(0, 1).to(dtype) for tensor in (query, key, value))
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
+    window = sliding_window if sliding_window and sliding_window < max_length_q else 0
+    if query.is_cuda and not softcap and (kernel := _cuda_kernel(query, value, window)):
+        output = kernel(query, key, value, cu_seq_lens_q, max_length_q, scale, causal, window, dropout)
+    else:
+        rules: dict[str, Any] = {"causal": causal, "window": window, "softcap": softcap or 0.0, "dropout": dropout}
+        output = segment_attention(query, key, value, cu_seq_lens_q, scale=scale, **rules)
+    return output[None], None  # [1, tokens, heads, width]
+
+
+transformers.AttentionInterface.register(PACKED, packed_attention)
+
+
+def _cuda_kernel(query: Tensor, value: Tensor, window: int) -> Any:
+    width = query.shape[-1]
+    if width % 8 or width != value.shape[-1]:
+        return None
+    if query.dtype != torch.float32 and width <= 128 and _has_flash_attention():
+        return flash_varlen
+    return None if window else efficient_varlen
+
+
+@torch.compiler.assume_constant_result
+def _has_flash_attention() -> bool:
+    return torch.backends.cuda.is_flash_attention_available() and torch.cuda.get_device_capability() >= (8, 0)
+
+
+def flash_varlen(
+    query: Tensor, key: Tensor, value: Tensor, bounds: Tensor,
+    longest: int, scale: float, causal: bool, window: int, dropout: float,
+) -> Tensor:  # fmt: skip
+    """torch's FlashAttention. Its public wrapper, `varlen_attn`, has no dropout."""
+    reach = {"window_size_left": window - 1, "window_size_right": 0 if causal else window - 1} if window else {}
+    arguments = (query, key, value, bounds, bounds, longest, longest, dropout, causal, False)
+    return torch.ops.aten._flash_attention_forward(*arguments, scale=scale, **reach)[0]
+
+
+def efficient_varlen(
+    query: Tensor, key: Tensor, value: Tensor, bounds: Tensor,
+    longest: int, scale: float, causal: bool, window: int, dropout: float,
+) -> Tensor:  # fmt: skip
+    """torch's memory-efficient kernel, for fp32 and for older GPUs."""
+    key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
+    tensors = (tensor[None].contiguous() for tensor in (query, key, value))
+    arguments = (None, bounds, bounds, longest, longest, dropout, int(causal), True)
+    return torch.ops.aten._efficient_attention_forward(*tensors, *arguments, scale=scale)[0][0]
+
+
+@contextlib.contextmanager
+def observed_calls() -> Iterator[list[list[str]]]:
+    """For the start-up check: a list for each attention call, of what it was asked that packing cannot do."""
+    global _calls
+    _calls = calls = []
+    try:
+        yield calls
+    finally:
+        _calls = None
+
+
+def _objections(mask: Tensor | None, bounds: Tensor | None, others: dict[str, Any]) -> list[str]:
+    found = ["it builds an attention mask of its own"] if mask is not None else []
+    extra = [name for name, value in others.items() if isinstance(value, Tensor) and name not in _UNDERSTOOD]
+    return found + [f"its attention takes {name}" for name in extra]

@@ -1,0 +1,152 @@
+"""Loads Hugging Face configs, tokenizers and models, by name or from a folder."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+import xxhash
+
+from truestep.data.seeds import seed_generators
+from truestep.engines.choose import gathered
+from truestep.errors import UsageError
+
+DEFAULT_MAX_LENGTH = 1024
+_WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
+
+
+@contextlib.contextmanager
+def _explained(what: str, name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, KeyError, ImportError, RuntimeError) as error:
+        if isinstance(error, UsageError | torch.OutOfMemoryError):
+            raise
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        remedy = "Check --model_name_or_path: it is a name on the Hugging Face Hub, or a model's folder."
+        if "trust_remote_code" in str(error):
+            cause, remedy = "it runs code of its own", "Give --trust_remote_code if you trust it."
+        elif name.startswith(("/", ".", "~")) and not Path(name).exists():
+            cause = "there is no such folder"
+        raise UsageError(f"Cannot load the {what} {name}: {cause}. {remedy}") from error
+
+
+def load_config(name: str, trust_remote_code: bool = False) -> Any:
+    if (Path(name) / "manifest.json").exists() and (Path(name) / "engines").is_dir():
+        raise UsageError(f"{name} is a checkpoint. Make it a model first: truestep export {name} --output_dir DIR")
+    with _explained("model", name):
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+
+
+def load_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
+    with _explained("tokenizer of", name):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes an empty one where the files are missing
+        raise UsageError(f"{name} has no tokenizer files. Save the tokenizer beside the model.")
+    return tokenizer
+
+
+def position_limit(config: Any) -> int | None:
+    config = config.get_text_config()
+    positions = getattr(config, "max_position_embeddings", None)
+    if not positions or positions < 0:
+        return None
+    # These count positions from past the padding token's id.
+    offset = "roberta" in config.model_type or config.model_type in ("mpnet", "camembert", "longformer", "xmod")
+    return positions - ((config.pad_token_id or 0) + 1 if offset else 0)
+
+
+def resolve_max_length(requested: int | None, config: Any, tokenizer: Any) -> int:
+    limit = position_limit(config)
+    if requested is None:
+        return min(DEFAULT_MAX_LENGTH, limit or DEFAULT_MAX_LENGTH, tokenizer.model_max_length)
+    if limit and requested > limit:
+        raise UsageError(f"--max_seq_length {requested} is more than the model's {limit} positions. Lower it.")
+    return requested
+
+
+@contextlib.contextmanager
+def sharded_loading(deepspeed_config: dict[str, Any] | None) -> Iterator[None]:
+    """Has transformers build models under `zero.Init`. The switch is global, so it is on no longer than needed."""
+    if deepspeed_config is None:
+        yield
+        return
+    from transformers.integrations import deepspeed as integration
+
+    switch = integration.HfDeepSpeedConfig(deepspeed_config)  # transformers holds it only weakly
+    try:
+        yield
+    finally:
+        del switch
+        integration.unset_hf_deepspeed_config()
+
+
+def load_model(
+    name: str,
+    config: Any,
+    *,
+    classifier: bool,
+    seed: int = 0,
+    dtype: torch.dtype = torch.float32,
+    trust_remote_code: bool = False,
+    attention: str | None = None,
+    deepspeed_config: dict[str, Any] | None = None,
+) -> tuple[Any, list[str]]:
+    """The model, and the names of the weights that its files lack, which are initialised alike on every layout."""
+    auto = transformers.AutoModelForSequenceClassification if classifier else transformers.AutoModelForCausalLM
+    mapping = auto._model_mapping
+    if type(config) not in mapping and not getattr(config, "auto_map", None):
+        kind = "classification" if classifier else "causal language modelling"
+        raise UsageError(f"transformers has no {kind} head for {name} ({config.model_type}). Choose another model.")
+    with _explained("model", name), sharded_loading(deepspeed_config):
+        model, report = auto.from_pretrained(
+            name,
+            config=config,
+            dtype=dtype,
+            attn_implementation=attention,
+            trust_remote_code=trust_remote_code,
+            ignore_mismatched_sizes=classifier,
+            output_loading_info=True,
+        )
+    parameters = dict(model.named_parameters())
+    absent = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
+    new = sorted(key for key in absent if key in parameters)
+    _initialise(model, new, seed)
+    return model, new
+
+
+@torch.no_grad()
+def _initialise(model: Any, names: list[str], seed: int) -> None:
+    """What transformers draws depends on the device and on ZeRO-3, so new weights are drawn again, by name."""
+    from transformers.initialization import guard_torch_init_functions
+
+    for owner in dict.fromkeys(name.rpartition(".")[0] for name in names):
+        module = model.get_submodule(owner)
+        own = dict(module.named_parameters(owner, recurse=False))
+        with gathered(own.values()), guard_torch_init_functions():
+            homes = {name: parameter.data for name, parameter in own.items()}
+            for name, parameter in own.items():
+                parameter.data, parameter._is_hf_initialized = parameter.data.to("cpu", copy=True), name not in names
+            seed_generators(seed, "new weights", owner)
+            model._init_weights(module)
+            for name, parameter in own.items():
+                parameter.data = homes[name].copy_(parameter.data) if name in names else homes[name]
+
+
+def weights_fingerprint(name: str) -> str | None:
+    """Tells one model's files from another's wherever they lie, from a sample of their bytes."""
+    folder = Path(transformers.utils.cached_file(name, "config.json")).parent
+    files = next(filter(None, (sorted(folder.glob(pattern)) for pattern in _WEIGHT_FILES)), [])
+    config = json.loads((folder / "config.json").read_bytes())
+    config.pop("transformers_version", None)
+    digest = xxhash.xxh3_64(json.dumps(config, sort_keys=True).encode())
+    for path in files:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for offset in range(0, size, max(size // 256, 2**14)):
+                file.seek(offset)
+                digest.update(file.read(2**14))
+    return digest.hexdigest()

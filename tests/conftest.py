@@ -1,0 +1,29 @@
+import os
+import tempfile
+
+import pytest
+
+# Set before torch is imported, here or in a rank.
+if os.environ.get("TRUESTEP_TEST_DEVICE") != "cuda":
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("TRUESTEP_CACHE", os.path.join(tempfile.gettempdir(), f"truestep-tests-{os.getuid()}"))  # noqa: PTH118
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """`tiny_model("llama")` is the folder of a tiny random model with its tokenizer."""
+    from tests.support.models import save_tiny_model
+
+    root = tmp_path_factory.mktemp("models")
+
+    def folder(architecture, *, labels=None, **changes):
+        path = root / "-".join(map(str, [architecture, labels, *changes.items()])).translate(
+            str.maketrans("", "", " '(),")
+        )
+        if not path.exists():
+            save_tiny_model(path, architecture, labels=labels, **changes)
+        return path
+
+    return folder

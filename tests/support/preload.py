@@ -1,0 +1,18 @@
+"""What the ranks' fork server imports."""
+
+import importlib
+
+for name in (
+    "pytest",
+    "deepspeed",
+    "peft",
+    "sklearn.metrics",
+    "torch._inductor.compile_fx",
+    "torch.distributed.fsdp",
+    "torch.utils.tensorboard",
+    "transformers.models.bert.modeling_bert",
+    "transformers.models.llama.modeling_llama",
+    "truestep.cli.train",
+    "truestep.tasks.job",
+):
+    importlib.import_module(name)

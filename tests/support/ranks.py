@@ -1,0 +1,94 @@
+"""Runs a function on real ranks. They are forked from a server that has done the slow imports, so a start is cheap."""
+
+import contextlib
+import multiprocessing
+import os
+import pickle
+import tempfile
+import time
+import traceback
+from dataclasses import dataclass
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+ON_CUDA = os.environ.get("TRUESTEP_TEST_DEVICE") == "cuda"
+# Importing DeepSpeed touches the CUDA driver, which does not survive a fork.
+_PROCESSES = multiprocessing.get_context("spawn" if ON_CUDA else "forkserver")
+_PROCESSES.set_forkserver_preload(["tests.support.preload"])
+
+
+@dataclass
+class Outcome:
+    exit_code: int
+    value: Any = None
+    error: BaseException | None = None
+    output: str = ""
+
+
+def run_ranks(size, function, *args, timeout=240, **kwargs):
+    """Every rank's result of `function(*args, **kwargs)`, which must be importable. A rank's error is raised here."""
+    outcomes = try_ranks(size, function, *args, timeout=timeout, **kwargs)
+    for outcome in sorted(outcomes, key=lambda outcome: outcome.error is None or "gloo" in str(outcome.error)):
+        if outcome.error is not None:
+            outcome.error.add_note(outcome.output[-6000:])
+            raise outcome.error
+        assert outcome.exit_code == 0, f"a rank ended with {outcome.exit_code}\n{outcome.output[-6000:]}"
+    return [outcome.value for outcome in outcomes]
+
+
+def try_ranks(size, function, *args, timeout=240, **kwargs):
+    """Every rank's Outcome. No rank is ended for another's failure, so one that is left waiting fails the test."""
+    if ON_CUDA:
+        import torch
+
+        if torch.cuda.device_count() < size:
+            pytest.skip(f"needs {size} GPUs")
+    with tempfile.TemporaryDirectory() as name:
+        folder, call = Path(name), pickle.dumps((function, args, kwargs))
+        ranks = [
+            _PROCESSES.Process(target=_rank, args=(rank, size, folder, dict(os.environ), call)) for rank in range(size)
+        ]
+        for process in ranks:
+            process.start()
+        deadline = time.monotonic() + timeout
+        while (alive := [process for process in ranks if process.is_alive()]) and time.monotonic() < deadline:
+            wait([process.sentinel for process in alive], deadline - time.monotonic())
+        for process in alive:
+            process.kill()
+        outputs = [(folder / f"{rank}.log").read_text(errors="replace") for rank in range(size)]
+        assert not alive, f"{len(alive)} ranks still ran after {timeout} s\n" + "\n".join(o[-3000:] for o in outputs)
+        outcomes = []
+        for rank, process in enumerate(ranks):
+            result = folder / f"{rank}.pickle"
+            value, error = pickle.loads(result.read_bytes()) if result.exists() else (None, None)
+            outcomes.append(Outcome(process.exitcode, value, error, outputs[rank]))
+        return outcomes
+
+
+def _rank(rank, size, folder, environment, call):
+    os.environ.clear()
+    os.environ.update(environment, GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    log = os.open(folder / f"{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    import torch.distributed as dist
+
+    if size > 1:
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
+        store = dist.FileStore(str(folder / "store"), size)
+        dist.init_process_group("nccl" if ON_CUDA else "gloo", store=store, rank=rank, world_size=size)
+    function, args, kwargs = pickle.loads(call)
+    try:
+        result = pickle.dumps((function(*args, **kwargs), None))
+    except BaseException as error:
+        traceback.print_exc()
+        # Among ranks, truestep prints its own errors and exits. Tests want the error.
+        cause = (error.__cause__ or error.__context__ or error) if isinstance(error, SystemExit) else error
+        result = pickle.dumps((None, RuntimeError(repr(cause))))
+        with contextlib.suppress(Exception):
+            pickle.loads(exact := pickle.dumps((None, cause)))
+            result = exact
+    (folder / f"{rank}.pickle").write_bytes(result)

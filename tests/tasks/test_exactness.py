@@ -1,0 +1,137 @@
+"""`truestep train` on every layout against the plain PyTorch reference."""
+
+import itertools
+import json
+
+import pytest
+
+from tests.support.jobs import always_sharded, read_json, read_steps, train
+from tests.support.models import text_rows, token_rows, write_rows
+from tests.support.reference import OPTIMIZERS, assert_same_weights, load, train_reference
+
+pytestmark = pytest.mark.gpu
+
+# 15 rows in windows of 7: the third step has one example, so other ranks have none. The fourth starts an epoch.
+ROWS, BATCH, STEPS = 15, 7, 4
+ENGINES = {
+    "torch": {},
+    "fsdp": {"engine": "fsdp"},
+    "zero0": {"zero_stage": 0},
+    "zero1": {"zero_stage": 1},
+    "zero2": {"zero_stage": 2},
+    "zero3": {"deepspeed": always_sharded(3)},
+    "zero2-offload": {"zero_stage": 2, "offload_optimizer_device": "cpu"},
+    "zero3-offload": {"deepspeed": always_sharded(3), "offload_optimizer_device": "cpu", "offload_param_device": "cpu"},
+}
+CUTS = {"whole": {}, "accumulated": {"per_device_train_batch_size": 2}, "by-tokens": {"micro_batch_tokens": 50}}
+FACTORS = {
+    "ranks": [1, 2, 3],
+    "engine": list(ENGINES),
+    "cut": list(CUTS),
+    "packing": ["packed", "padded"],
+    "compile": ["off", "aot_eager"],
+    "optimizer": list(OPTIMIZERS),
+    "architecture": ["llama", "bert"],
+    "recompute": ["kept", "recomputed"],
+}
+
+
+def pairwise(factors):
+    """Few cases, in which every two values of every two factors meet."""
+    cases = {case: set(itertools.combinations(enumerate(case), 2)) for case in itertools.product(*factors.values())}
+    missing = set().union(*cases.values())
+    while missing:
+        best = max(cases, key=lambda case: len(cases[case] & missing))
+        missing -= cases[best]
+        yield dict(zip(factors, best, strict=True))
+
+
+def check(tmp_path, folder, *, classifier, optimizer, ranks=1, tolerance=1e-5, **layout):
+    make = text_rows if classifier else token_rows
+    rows, eval_rows, run = make(ROWS), make(11, seed=1), tmp_path / "run"
+    if "deepspeed" in layout:
+        (tmp_path / "deepspeed.json").write_text(json.dumps(layout["deepspeed"]))
+        layout["deepspeed"] = tmp_path / "deepspeed.json"
+    output = train(
+        ranks,
+        model_name_or_path=folder,
+        train_file=write_rows(tmp_path / "train.jsonl", rows),
+        validation_file=write_rows(tmp_path / "eval.jsonl", eval_rows),
+        text_columns=["first", "second"] if classifier else None,
+        global_batch_size=BATCH,
+        max_steps=STEPS,
+        shuffle=False,
+        output_dir=run,
+        **OPTIMIZERS[optimizer] | layout,
+    )
+    expected = train_reference(folder, rows, eval_rows, batch=BATCH, steps=STEPS, optimizer=optimizer)
+    steps, results = read_steps(run), read_json(run / "eval_results.json")
+    assert [line["examples"] for line in steps] == [7, 7, 1, 7]
+    assert [line["loss"] for line in steps] == pytest.approx(expected.losses, rel=tolerance)
+    assert [line["grad_norm"] for line in steps] == pytest.approx(expected.norms, rel=tolerance)
+    assert [line["learning_rate"] for line in steps] == pytest.approx(expected.rates, rel=1e-12)
+    assert results["eval_loss"] == pytest.approx(expected.eval_loss, rel=tolerance)
+    assert results["eval_samples"] == 11
+    assert_same_weights(load(run, classifier=classifier).state_dict(), expected.weights, tolerance=tolerance)
+    return run, output
+
+
+@pytest.mark.parametrize("case", list(pairwise(FACTORS)), ids=lambda case: "-".join(map(str, case.values())))
+def test_every_layout_takes_the_references_steps(tmp_path, tiny_model, case):
+    classifier = case["architecture"] == "bert"
+    run, _ = check(
+        tmp_path,
+        tiny_model(case["architecture"], labels=3 if classifier else None),
+        classifier=classifier,
+        optimizer=case["optimizer"],
+        ranks=case["ranks"],
+        packing=case["packing"] == "packed",
+        compile=case["compile"],
+        gradient_checkpointing=case["recompute"] == "recomputed",
+        **ENGINES[case["engine"]] | CUTS[case["cut"]],
+    )
+    assert read_json(run / "run.json")["packed"] == (case["packing"] == "packed")
+    report = read_json(run / "compile.json")
+    assert report["used"] == (case["compile"] != "off")
+    assert report["graph_breaks"] == 0, report["reasons"]
+    assert report["graphs"] <= 6, report["reasons"]
+
+
+@pytest.mark.parametrize(("architecture", "engine"), [("llama", "zero3"), ("bert", "zero2")])
+def test_inductor_takes_the_references_steps(tmp_path, tiny_model, architecture, engine):
+    classifier = architecture == "bert"
+    folder = tiny_model(architecture, labels=3 if classifier else None)
+    run, _ = check(
+        tmp_path, folder, classifier=classifier, optimizer="sgd", ranks=2, compile="inductor", **ENGINES[engine]
+    )
+    report = read_json(run / "compile.json")
+    assert (report["backend"], report["used"], report["graph_breaks"], report["recompiles"]) == ("inductor", True, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "labels", "packed"),
+    [
+        *(
+            (name, None, True)
+            for name in ("qwen2", "mistral", "gemma2", "granite", "mixtral", "gpt2", "gpt_neox", "opt")
+        ),
+        *((name, None, False) for name in ("bloom", "mamba")),  # ALiBi, and recurrent state
+        *((name, 3, True) for name in ("roberta", "distilbert", "llama", "gpt2")),
+        *((name, 3, False) for name in ("deberta-v2", "mpnet")),  # relative positions
+    ],
+)
+def test_every_architecture_is_exact_and_packs_where_it_can(tmp_path, tiny_model, architecture, labels, packed):
+    run, output = check(tmp_path, tiny_model(architecture, labels=labels), classifier=bool(labels), optimizer="sgd")
+    assert read_json(run / "run.json")["packed"] == packed, output
+    assert ("Not packing" in output) != packed
+    assert "Warning" not in output
+
+
+@pytest.mark.parametrize("engine", ["torch", "fsdp", "zero0", "zero2", "zero3", "zero2-offload"])
+def test_bf16_agrees_to_its_rounding(tmp_path, tiny_model, engine):
+    layout = ENGINES[engine] | CUTS["accumulated"] | {"mixed_precision": "bf16"}
+    run, output = check(
+        tmp_path, tiny_model("llama"), classifier=False, optimizer="sgd", ranks=2, tolerance=2e-2, **layout
+    )
+    assert read_json(run / "run.json")["packed"]
+    assert ("Using ZeRO stage 1" in output) == (engine == "zero0")
