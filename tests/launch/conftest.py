@@ -88,10 +88,11 @@ def plain_environment(tmp_path, monkeypatch):
     for name in before:
         if name.startswith(("SLURM_", "ACCELERATE_", "MASTER_", "LOCAL_", "TORCHELASTIC_", "GLOO_", "NCCL_")):
             del os.environ[name]
-    for name in ("RANK", "WORLD_SIZE", "OMP_NUM_THREADS"):
+    for name in ("RANK", "WORLD_SIZE"):
         os.environ.pop(name, None)
     os.environ["HF_HOME"] = str(tmp_path / "hf")
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))  # the ranks' fork server imports `tests` from here
     yield
     os.environ.clear()
     os.environ.update(before)

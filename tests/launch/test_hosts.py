@@ -10,15 +10,27 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.jobs import flags, read_steps, train
+from tests.support.models import token_rows, write_rows
+
 ADDRESSES = ("10.211.0.1", "10.211.0.2")
 
 
 @pytest.fixture
 def start_both(start):
-    def start_both(path, *flags, ranked=True):
+    def start_both(path, *options, ranked=True):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
-        common = ("launch", "--num_machines", 2, "--main_process_ip", "127.0.0.1", "--main_process_port", port, *flags)
+        common = (
+            "launch",
+            "--num_machines",
+            2,
+            "--main_process_ip",
+            "127.0.0.1",
+            "--main_process_port",
+            port,
+            *options,
+        )
         return [start(*common, *(["--machine_rank", host] if ranked else []), path) for host in range(2)]
 
     return start_both
@@ -42,8 +54,8 @@ class Network:
 
     def launch(self, *argv):
         for host, name in enumerate(self.names):
-            flags = f"--num_machines 2 --num_processes 2 --machine_rank {host} --main_process_ip {ADDRESSES[0]}"
-            command = ["ip", "netns", "exec", name, sys.executable, "-m", "truestep", "launch", *flags.split()]
+            options = f"--num_machines 2 --num_processes 2 --machine_rank {host} --main_process_ip {ADDRESSES[0]}"
+            command = ["ip", "netns", "exec", name, sys.executable, "-m", "truestep", "launch", *options.split()]
             self.launchers.append(subprocess.Popen([*command, *map(str, argv)], stderr=subprocess.PIPE, text=True))
         return self.launchers
 
@@ -90,6 +102,27 @@ def test_a_signal_to_one_launcher_stops_all_hosts_which_met_through_c10d(start_b
     for host in hosts:
         assert host.finish().code == 143
         assert host.stderr.count("Stopped at step 7.") == 1
+
+
+def test_two_hosts_train_what_one_does(network, tiny_model):
+    settings = {
+        "model_name_or_path": tiny_model("llama"),
+        "train_file": write_rows(Path("rows.jsonl").absolute(), token_rows(12)),
+        "global_batch_size": 5,
+        "max_steps": 4,
+        "learning_rate": 0.1,
+        "optim": "sgd",
+        "zero_stage": 2,
+        "compile": "off",
+        "report_to": "none",
+        "mixed_precision": "no",
+    }
+    for launcher in network.launch("-m", "truestep", "train", *flags(**settings, output_dir="two")):
+        _, stderr = launcher.communicate(timeout=240)
+        assert (launcher.returncode, stderr) == (0, "")
+    train(2, **settings, output_dir=Path("one").absolute())
+    assert len(read_steps(Path("two"))) == 4
+    assert Path("two/model.safetensors").read_bytes() == Path("one/model.safetensors").read_bytes()
 
 
 def test_a_cut_link_ends_both_hosts_with_a_clear_error(network, script):

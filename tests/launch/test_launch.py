@@ -23,6 +23,7 @@ def seen(rank):
 
 def test_flags_become_accelerates_variables_and_the_rest_goes_to_the_script(start, script):
     os.environ["PATH"] = os.defpath
+    os.environ.pop("OMP_NUM_THREADS", None)
     flags = (
         "--num-processes=2 --mixed_precision bf16 --zero_stage=3 --zero3_init_flag=True --gradient_clipping 0.5 "
         "--dynamo_backend inductor --dynamo_mode max-autotune --dynamo_use_dynamic False --dynamo_use_fullgraph"

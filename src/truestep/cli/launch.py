@@ -37,8 +37,8 @@ def run(argv: list[str]) -> int:
         if why := why_unsupported(flag[2:].replace("-", "_")):
             raise UsageError(f"{flag} cannot be used. {why}")
     given, options = parser.parse_raw(flags)
-    launch = resolve_launch(given, options.config_file)
     command = _command(command, options.module, options.no_python)
+    launch = resolve_launch(given, options.config_file)
     for notice in launch.notices:
         print(f"Note: {notice}", file=sys.stderr)
     return run_ranks(

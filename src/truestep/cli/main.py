@@ -12,6 +12,7 @@ from truestep.launch.failures import report
 COMMANDS = {
     "train": "Fine-tune a Hugging Face model, or resume a run.",
     "launch": "Start a script on several processes or hosts, with accelerate launch's flags.",
+    "data": "Show what training would see of the data.",
     "export": "Write a checkpoint as a model folder.",
 }
 

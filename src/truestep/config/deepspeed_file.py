@@ -154,9 +154,9 @@ class _Config:
 
     def _passed_on(self) -> dict[str, Any]:
         options: dict[str, Any] = {}
-        for key in filter(keys.PASSED_ON.__contains__, self.values):
+        for key in keys.PASSED_ON:
             *blocks, name = key.split(".")
-            is_left_to_engine = key in keys.FILLED_BY_ENGINE and key not in self.literals
+            is_left_to_engine = key in keys.FILLED_BY_ENGINE and self.values.get(key) == "auto"
             value = "auto" if is_left_to_engine else self._checked(key, keys.PASSED_ON[key])
             is_idle = (
                 bool(blocks) and blocks[-1].startswith("offload") and self.stated[f"{blocks[-1]}_device"] == "none"

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from truestep.errors import Interrupted, TruestepError, UsageError
 from truestep.launch import tether
+from truestep.launch.devices import import_torch_quietly
 from truestep.launch.environment import LOOPBACK, put_scripts_on_path, threads_per_rank
 from truestep.launch.failures import RECORDS_VARIABLE, STOP_SIGNALS, Failure, first_cause
 from truestep.launch.settings import Cluster
@@ -41,8 +42,9 @@ def run_ranks(
     put_scripts_on_path()
     # Python's own handler for Ctrl-C would wait for the rendezvous, which blocks in native code.
     with _handling(dict.fromkeys([signal.SIGINT] if cluster else [], signal.SIG_DFL)):
-        with _exported({"TORCH_CPP_LOG_LEVEL": os.environ.get("TORCH_CPP_LOG_LEVEL", "FATAL")}):
-            from truestep.launch.hosts import meet  # the first import of torch, which reads that variable
+        import_torch_quietly()
+        from truestep.launch.hosts import meet
+
         logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
         with meet(cluster) as hosts, tempfile.TemporaryDirectory(prefix="truestep-") as scratch:
             defaults = {"OMP_NUM_THREADS": str(threads_per_rank(ranks_here)), **hosts.network_variables()}

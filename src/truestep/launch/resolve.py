@@ -13,6 +13,7 @@ from truestep.config.files import read_yaml
 from truestep.config.resolve import check_backend
 from truestep.config.stated import Stated
 from truestep.errors import UsageError
+from truestep.launch.devices import count_gpus
 from truestep.launch.environment import first_slurm_host
 from truestep.launch.settings import FORWARDED, Cluster, ProcessSettings, ScriptSettings, variables_for
 
@@ -68,11 +69,18 @@ def resolve_launch(flags: Mapping[str, Any], config_file: str | None) -> Launch:
     variables = variables_for(stated.build(ScriptSettings)) | forwarded
     if processes.cpu or processes.gpu_ids != "all":
         variables["CUDA_VISIBLE_DEVICES"] = "" if processes.cpu else processes.gpu_ids
-    if processes.cpu and not (stated["use_deepspeed"] or stated["use_fsdp"]):  # Accelerate would drop those
+    gpus = 0 if processes.cpu else count_gpus()
+    if gpus and processes.gpu_ids != "all":
+        gpus = len(processes.gpu_ids.split(","))
+    if processes.multi_gpu and not gpus:
+        stated.notices.append("There is no GPU here, so --multi_gpu runs its ranks on the CPU.")
+    # Without this, each CPU rank of an Accelerate script trains alone. With it, Accelerate drops DeepSpeed and FSDP.
+    if not (gpus or stated["use_deepspeed"] or stated["use_fsdp"]):
         variables["ACCELERATE_USE_CPU"] = "true"
     if processes.num_cpu_threads_per_process:
         variables["OMP_NUM_THREADS"] = str(processes.num_cpu_threads_per_process)
-    return Launch(processes, _ranks_here(processes), cluster, variables, stated.notices)
+    ranks_here = (processes.num_processes or 0) // processes.num_machines or gpus or 1
+    return Launch(processes, ranks_here, cluster, variables, stated.notices)
 
 
 def _read(given: Mapping[str, Any], origin: Callable[[str], str]) -> tuple[Stated, dict[str, str]]:
@@ -174,15 +182,3 @@ def _cluster(stated: Stated) -> Cluster | None:
         stated.problems.append(f"heartbeat_timeout in --rdzv_conf cannot be {heartbeat!r}: give seconds, at least 1.")
     port = stated["main_process_port"] or 29500
     return Cluster(hosts, rank, address, port, stated["rdzv_backend"], options, heartbeat)
-
-
-def _ranks_here(processes: ProcessSettings) -> int:
-    if processes.num_processes:
-        return processes.num_processes // processes.num_machines
-    if processes.cpu:
-        return 1
-    if processes.gpu_ids != "all":
-        return len(processes.gpu_ids.split(","))
-    import torch
-
-    return max(1, torch.cuda.device_count())
