@@ -4,18 +4,20 @@ import contextlib
 import os
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
 from truestep.config.layout import Layout
 from truestep.config.recipe import Recipe
 from truestep.config.resolve import resolve_for_script
-from truestep.engines.ranks import join_ranks
+from truestep.determined import manual
+from truestep.determined.context import DeepSpeedTrialContext, Experiment
+from truestep.engines.ranks import Ranks, join_ranks
+from truestep.errors import TrialError
 from truestep.launch.environment import is_restart, read_placement
 from truestep.launch.failures import reporting_failures
 from truestep.loop import signals
-from truestep.loop.context import Context
 from truestep.loop.display import Display
 from truestep.loop.folder import RunFolder
 from truestep.loop.trackers import check_trackers
@@ -29,11 +31,18 @@ def init(
     layout: Layout | None = None,
     overwrite_output_dir: bool = False,
     report_to: Sequence[str] = ("tensorboard",),
-) -> Iterator[Context]:
+    hparams: Mapping[str, Any] | None = None,
+    exp_conf: Mapping[str, Any] | None = None,
+    distributed: Any = None,
+    enable_tensorboard_logging: bool = True,
+) -> Iterator[DeepSpeedTrialContext]:
     """Joins the ranks, takes the run's folder, seeds the generators, and yields the context.
 
     What a launcher was told fills the settings that `recipe` and `layout` leave at their defaults.
+    The last four arguments are Determined's.
     """
+    experiment = Experiment(hparams, exp_conf, layout)
+    trackers = (report_to,) if isinstance(report_to, str) else report_to
     placement = read_placement()
     with reporting_failures():
         recipe, layout, notices = resolve_for_script(recipe, layout, placement.world_size if placement else 1)
@@ -42,10 +51,12 @@ def init(
             layout,
             output_dir,
             overwrite=overwrite_output_dir,
-            report_to=(report_to,) if isinstance(report_to, str) else report_to,
+            report_to=[name for name in trackers if enable_tensorboard_logging or name != "tensorboard"],
             notices=notices,
             stream=sys.stdout,
+            experiment=experiment,
         ) as context:
+            _check_distributed(distributed, context.distributed)
             yield context
 
 
@@ -59,11 +70,13 @@ def open_context(
     report_to: Sequence[str],
     notices: Sequence[str],
     stream: TextIO | None,
-) -> Iterator[Context]:
+    experiment: Experiment | None = None,
+) -> Iterator[DeepSpeedTrialContext]:
     """`init`, for settings that are already resolved."""
     check_trackers(report_to)
+    join = manual.join_for_now if experiment and manual.is_awaited() else join_ranks
     # Among ranks a signal waits for the loop even during set-up. A lone script stays interruptible until `fit`.
-    with signals.deferred(when=read_placement() is not None), join_ranks(layout.ddp_timeout) as ranks:
+    with signals.deferred(when=read_placement() is not None), join(layout.ddp_timeout) as ranks:
         display = Display(stream if ranks.is_chief else None)
         for notice in notices:
             display.notice(notice)
@@ -74,13 +87,24 @@ def open_context(
             display.notice("The job was restarted, so it resumes in spite of --overwrite_output_dir.")
         folder = RunFolder(Path(output_dir).expanduser(), ranks, overwrite=overwrite and not is_restart())
         with folder.held(display.notice):
-            context = Context(
-                recipe, layout, ranks, folder, display, report_to=tuple(report_to), sharded_loading=_sharded_loading
+            options: dict[str, Any] = {"report_to": tuple(report_to), "experiment": experiment or Experiment()}
+            context = DeepSpeedTrialContext(
+                recipe, layout, ranks, folder, display, sharded_loading=_sharded_loading, **options
             )
             try:
-                yield context
+                with ranks.handed_over() if isinstance(ranks, manual.LateRanks) else contextlib.nullcontext():
+                    yield context
             finally:
                 context._close()
+
+
+def _check_distributed(stated: Any, ranks: Ranks) -> None:
+    found = getattr(stated, "rank", None), getattr(stated, "size", None)
+    if stated is not None and found != (ranks.rank, ranks.size):
+        raise TrialError(
+            f"`init` got distributed={stated!r}, but this is rank {ranks.rank} of {ranks.size}. "
+            "Leave it out: the ranks come from the launcher, or from a process group that is already started."
+        )
 
 
 def _sharded_loading(config: dict[str, Any]) -> contextlib.AbstractContextManager[Any]:

@@ -42,6 +42,8 @@ class Workshop:
     updates: list["Update"] = field(default_factory=list)  # of the step in progress
     # A save in the background reads the weights in place, so they may not change until this returns.
     before_weights_change: Callable[[], None] = lambda: None
+    # Keeps a filler micro-batch out of the trial's own metrics.
+    around_filler: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     last_progress: float = 0.0  # on the monotonic clock, for the watchdog
 
     def note_progress(self) -> None:
@@ -213,7 +215,8 @@ class Engine(abc.ABC):
                 return total
 
             seed_generators(workshop.seed, window.step, ranks.rank, len(workshop.updates), index, device=ranks.device)
-            self._micro_step(objective, last=index == len(window.micro_batches) - 1)
+            with contextlib.nullcontext() if micro_batch.examples else workshop.around_filler():
+                self._micro_step(objective, last=index == len(window.micro_batches) - 1)
             workshop.note_progress()
         return sums
 

@@ -27,6 +27,15 @@ class Ranks:
         self._timeout = timeout
         self._group = dist.new_group(backend="gloo", timeout=timeout) if self.size > 1 else None
 
+    def get_rank(self) -> int:  # these three are Determined's spellings
+        return self.rank
+
+    def get_size(self) -> int:
+        return self.size
+
+    def get_local_rank(self) -> int:
+        return self.local_rank
+
     def fork(self) -> Self:
         """The same ranks on a channel of their own, for another thread."""
         return type(self)(self.device, self._timeout)
@@ -70,7 +79,7 @@ class Ranks:
 
 
 @contextlib.contextmanager
-def join_ranks(timeout_seconds: int) -> Iterator[Ranks]:
+def join_ranks(timeout_seconds: int, kind: type[Ranks] = Ranks) -> Iterator[Ranks]:
     """Joins the launcher's process group, or makes a group of one.
 
     The group lasts as long as the process, because DeepSpeed keeps it in globals and a script may train twice.
@@ -86,7 +95,7 @@ def join_ranks(timeout_seconds: int) -> Iterator[Ranks]:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", loopback)
             options.update(store=dist.HashStore(), rank=0, world_size=1)
         dist.init_process_group(**options)
-    ranks = Ranks(device, timeout)
+    ranks = kind(device, timeout)
     yield ranks
     # Not after an error: the other ranks may be inside a collective, and closing would wait for them.
     ranks.barrier()

@@ -22,6 +22,7 @@ from truestep.engines.schedules import build_schedule
 from truestep.errors import TrialError, UsageError
 from truestep.loop.display import Display
 from truestep.loop.folder import RunFolder
+from truestep.loop.reducers import Reducers
 
 # Given DeepSpeed's config, makes a library's loaders build models into shards while it is entered.
 ShardedLoading = Callable[[dict[str, Any]], contextlib.AbstractContextManager[Any]]
@@ -56,6 +57,8 @@ class Context:
         self._scheduler_factories: dict[str, Callable[[torch.optim.Optimizer], Any]] = {}
         self._write_assets: dict[str, Callable[[Path], object]] = {}
         self._recipe_fields_used: set[str] = set()
+        self._reducers = Reducers(ranks)
+        self._workshop.around_filler = self._reducers.set_aside
         self._stop_requested = False
         self._description: dict[str, Any] = {}  # more for run.json
         self._stderr = 2  # the user's, also while the libraries' output goes to a log
@@ -110,6 +113,12 @@ class Context:
             raise TrialError("`recipe_scheduler` needs the number of steps. Pass it uncalled, and fit for Batch(n).")
         self._recipe_fields_used.update(SCHEDULE_FIELDS)
         return build_schedule(optimizer, self.recipe, self.total_steps)
+
+    def wrap_reducer(
+        self, reducer: Any, name: str | None = None, for_training: bool = True, for_validation: bool = True
+    ) -> Any:
+        """Registers a `MetricReducer`, or a function of all the values that are given to the result's `update`."""
+        return self._reducers.add(reducer, name, for_training, for_validation)
 
     def request_stop(self) -> None:
         """Ends the run after this step, as a finished one. One rank's request is enough."""

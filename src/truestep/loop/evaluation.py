@@ -29,7 +29,8 @@ def evaluate(trial: Trial, engine: Engine, windows: Windows, *, one_batch: bool)
             tally.examples += window.examples
             for index, micro_batch in enumerate(window.micro_batches):
                 seed_generators(workshop.seed, "evaluation", window.step, ranks.rank, index, device=ranks.device)
-                results = engine.run(lambda model: trial.evaluate(model, micro_batch.batch))  # noqa: B023  # at once
+                with contextlib.nullcontext() if micro_batch.examples else workshop.around_filler():
+                    results = engine.run(lambda model: trial.evaluate(model, micro_batch.batch))  # noqa: B023
                 if micro_batch.examples:
                     tally.add(results)
                 workshop.note_progress()

@@ -103,7 +103,10 @@ class PlannedSteps(StepSource):
         size = a_rank * ranks.size * (1 if one_batch else math.ceil(EVALUATION_WINDOW / a_rank))
         dealer = self._dealer(self._eval_data, size, Limits(examples), shuffle=False)
         engine = next(iter((self.engines or self._workshop.engines).values()))
-        return evaluate(self._trial, engine, Windows(dealer, ranks, "eval_data"), one_batch=one_batch)
+        with self._context._reducers.validating():
+            metrics = evaluate(self._trial, engine, Windows(dealer, ranks, "eval_data"), one_batch=one_batch)
+            reduced = self._context._reducers.reduce(training=False) if metrics else {}
+        return metrics and metrics | {f"eval_{name}": value for name, value in reduced.items()}
 
     def save(self, user_folder: Path) -> dict[str, Any]:
         assert self._windows is not None

@@ -46,6 +46,7 @@ class Run:
 
     def steps(self) -> Iterator[dict[str, Any]]:
         with signals.deferred(), contextlib.ExitStack() as stack:
+            stack.callback(self.source.close)
             stored = self._settle()
             if stored and self._is_finished(stored):
                 return
@@ -65,12 +66,13 @@ class Run:
 
     def _settle(self) -> Checkpoint | None:
         context, source, options = self.context, self.source, self.options
-        needs = ("validation_period", "step_zero_validation", "metric_for_best_model", "load_best_model_at_end")
-        if not source.evaluates and (name := next((name for name in needs if getattr(options, name)), None)):
-            raise UsageError(f"{name} needs evaluation data, and there is none. Give some, or drop the setting.")
         asked = options.latest_checkpoint
         stored = resume.choose_checkpoint(context, Path(asked) if asked else None)
         source.start(stored)
+        self.options = options = source.complete(options)
+        needs = ("validation_period", "step_zero_validation", "metric_for_best_model", "load_best_model_at_end")
+        if not source.evaluates and (name := next((name for name in needs if getattr(options, name)), None)):
+            raise UsageError(f"{name} needs evaluation data, and there is none. Give some, or drop the setting.")
         context.recipe = dataclasses.replace(context.recipe, global_batch_size=source.global_batch_size)
         context.total_steps, self._total_epochs = opening.run_length(context, source, options)
         context._build_schedulers()
@@ -93,7 +95,6 @@ class Run:
 
     def _open(self, stored: Checkpoint | None, stack: contextlib.ExitStack) -> None:
         context, options, is_chief = self.context, self.options, self._ranks.is_chief
-        stack.callback(self.source.close)
         self.keeper = keeper = Keeper(context, self.source, self.callbacks, options.save_total_limit)
         context.step, context._stop_requested = 0, False
         if stored:
@@ -201,7 +202,7 @@ class Run:
                 means[name] = values[-1] if is_position else statistics.fmean(values)
         if means.get("tokens"):
             means["tokens_per_second"] = means["tokens"] / means["seconds"]
-        means["steps"] = len(lines)
+        means |= self.context._reducers.report() | {"steps": len(lines)}
         self.journal.track(self.context.step, means)
         self._display.report(means, self.context.total_steps)
         for callback in self.callbacks:

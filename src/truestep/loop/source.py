@@ -7,6 +7,7 @@ from typing import Any
 
 from truestep.checkpoint.engine_state import Saveable
 from truestep.checkpoint.reader import Checkpoint
+from truestep.loop.options import FitOptions
 
 
 class StepSource(abc.ABC):
@@ -20,6 +21,10 @@ class StepSource(abc.ABC):
     @abc.abstractmethod
     def start(self, stored: Checkpoint | None) -> None:
         """Settles the batch size and the epoch's length. Loads nothing yet."""
+
+    def complete(self, options: FitOptions) -> FitOptions:
+        """After `start`: the options, with any that the trial states in its own way."""
+        return options
 
     @property
     @abc.abstractmethod

@@ -1,7 +1,8 @@
 """Every use of DeepSpeed's private names. The checkpoint tests fail on every stage if one of them changes."""
 
+import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import deepspeed
@@ -54,15 +55,40 @@ def shards(engine: Any, named: dict[str, nn.Parameter], *, writing: bool) -> Ite
         yield from _stage_3(optimizer, names, writing=writing)
     elif hasattr(optimizer, "update_lp_params"):
         yield from _stages_1_and_2(optimizer, names, writing=writing)
+    elif hasattr(optimizer, "fp16_groups"):
+        yield from _stage_0_in_16_bits(optimizer, names, writing=writing)
     elif optimizer is not None:
         for group in inner_optimizer(engine).param_groups:
             yield from (whole(names.pop(id(weights)), weights, inner_optimizer(engine)) for weights in group["params"])
-    for name in names.values():  # what is left is frozen
-        parameter: Any = named[name]
+    yield from _frozen({name: named[name] for name in names.values()}, writing=writing)  # what is left
+
+
+def untrained_shards(engine: Any, named: dict[str, nn.Parameter], *, writing: bool) -> Iterator[Shard]:
+    """`shards`, for an engine without an optimizer."""
+    if writing and engine.zero_optimization_stage() == 3:
+        engine.empty_partition_cache()
+    return _frozen(named, writing=writing)
+
+
+def _frozen(named: dict[str, Any], *, writing: bool) -> Iterator[Shard]:
+    for name, parameter in named.items():
         if hasattr(parameter, "ds_tensor"):
             yield from _frozen_partition(name, parameter, writing=writing)
         else:
             yield whole(name, parameter)
+
+
+def _stage_0_in_16_bits(optimizer: Any, names: dict[int, str], *, writing: bool) -> Iterator[Shard]:
+    for parameters, group in zip(optimizer.fp16_groups, optimizer.optimizer.param_groups, strict=True):
+        is_flat = hasattr(optimizer, "fp32_groups_flat")
+        for master, members in zip(group["params"], [parameters] if is_flat else zip(parameters), strict=True):
+            spans, offset = [], 0
+            for parameter in members:
+                spans.append(Span(names.pop(id(parameter)), 0, offset, parameter.numel()))
+                offset += parameter.numel()
+            yield shard_of(master, spans, optimizer.optimizer, replicated=True)
+            for parameter, span in zip(members, spans, strict=True) if writing else ():
+                parameter.detach().copy_(master.detach().flatten()[span.offset :][: span.length].view_as(parameter))
 
 
 def _stages_1_and_2(optimizer: Any, names: dict[int, str], *, writing: bool) -> Iterator[Shard]:
@@ -136,3 +162,59 @@ class LossScaler:
         if scaler.dynamic:
             scaler.cur_scale, scaler.cur_iter, scaler.last_overflow_iter = state["scale"], state["good_steps"], -1
             scaler.cur_hysteresis = state.get("hysteresis", scaler.cur_hysteresis)
+
+
+# For engines that a script made itself.
+
+_SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+
+
+def _scaler(engine: Any) -> Any:
+    optimizer = engine.optimizer if engine.fp16_enabled() else None
+    return getattr(optimizer, "loss_scale_config", None) or getattr(optimizer, "loss_scaler", None)
+
+
+def loss_scale_state(engine: Any) -> dict[str, Any]:
+    scaler = _scaler(engine) if engine.dynamic_loss_scale() else None
+    return {name: getattr(scaler, name) for name in _SCALER_STATE if hasattr(scaler, name)}
+
+
+def restore_loss_scale(engine: Any, state: dict[str, Any]) -> None:
+    for name in state.keys() & loss_scale_state(engine).keys():
+        setattr(_scaler(engine), name, state[name])
+
+
+def stated_config(engine: Any) -> dict[str, Any]:
+    return engine._config._param_dict
+
+
+def is_at_boundary(engine: Any) -> bool:
+    """Whether no accumulation is under way, whichever of DeepSpeed's three ways marks its end."""
+    if not engine.managed_gradient_accumulation():
+        return engine._unmanaged_backward_count == 0
+    if engine._is_gradient_accumulation_boundary is not None:
+        return engine._step_applied or engine._is_gradient_accumulation_boundary
+    return engine.micro_steps % engine.gradient_accumulation_steps() == 0
+
+
+def expert_place(parameter: Any) -> tuple[int, int]:
+    """This rank's place among those that hold other experts under the same names, and their number."""
+    group = deepspeed.utils.groups._get_expert_parallel_group(parameter.group_name)
+    return torch.distributed.get_rank(group), torch.distributed.get_world_size(group)
+
+
+@contextlib.contextmanager
+def before_implicit_start(check: Callable[[], None]) -> Iterator[None]:
+    """Runs `check` when `deepspeed.initialize` is about to start a process group by itself."""
+    start = deepspeed.comm.init_distributed
+
+    def checked(*args: Any, **kwargs: Any) -> None:
+        if "dist_init_required" in kwargs and not kwargs["dist_init_required"]:  # as `initialize` calls it
+            check()
+        start(*args, **kwargs)
+
+    deepspeed.comm.init_distributed = checked
+    try:
+        yield
+    finally:
+        deepspeed.comm.init_distributed = start

@@ -16,10 +16,14 @@ from truestep.engines.zero.config import deepspeed_config
 from truestep.launch.environment import put_scripts_on_path
 
 
-def start_deepspeed() -> None:
+def prepare_deepspeed() -> None:
     put_scripts_on_path()
-    os.environ.setdefault("LOCAL_RANK", "0")
     internals.skip_shared_memory_op()
+
+
+def start_deepspeed() -> None:
+    prepare_deepspeed()
+    os.environ.setdefault("LOCAL_RANK", "0")
     deepspeed.init_distributed(auto_mpi_discovery=False, verbose=False)
 
 

@@ -1,0 +1,1 @@
+"""Determined's DeepSpeed Trainer API, over the one loop."""

@@ -1,0 +1,86 @@
+"""`PyTorchCallback`, and the loop's callback that drives it."""
+
+import statistics
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from truestep.errors import TrialError
+from truestep.loop.callbacks import Callback
+from truestep.loop.context import Context
+
+
+class PyTorchCallback:
+    """Every hook runs on every rank, and each rank's state is its own."""
+
+    def on_trial_startup(self, first_batch_idx: int, checkpoint_uuid: str | None) -> None:
+        """Before the loaders are built. `checkpoint_uuid` is the path of the checkpoint that will be loaded."""
+
+    def on_training_start(self) -> None:
+        """After any checkpoint is loaded."""
+
+    def on_trial_shutdown(self) -> None:
+        """At the end, also after an error."""
+
+    def on_training_epoch_start(self, epoch_idx: int) -> None:
+        """Before an epoch's first batch."""
+
+    def on_training_epoch_end(self, epoch_idx: int) -> None:
+        """After an epoch's last batch."""
+
+    def on_training_workload_end(self, avg_metrics: dict[str, Any], batch_metrics: list[dict[str, Any]]) -> None:
+        """At each report, with the metrics of the batches since the last one."""
+
+    def on_validation_start(self) -> None:
+        """Before a validation."""
+
+    def on_validation_epoch_start(self) -> None:
+        """After `on_validation_start`."""
+
+    def on_validation_epoch_end(self, outputs: list[Any]) -> None:
+        """With what this rank's calls of `evaluate_batch` returned."""
+
+    def on_validation_end(self, metrics: dict[str, Any]) -> None:
+        """With the reduced metrics."""
+
+    def on_checkpoint_save_start(self, checkpoint: dict[str, Any]) -> None:
+        """What is added to `checkpoint` is saved."""
+
+    def on_checkpoint_load_start(self, checkpoint: dict[str, Any]) -> None:
+        """With that dict, before anything is restored."""
+
+    def on_checkpoint_write_end(self, checkpoint_dir: str) -> None:
+        """Once the checkpoint is whole on the disk, which can be some batches after it was taken."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Numbers, strings, tensors, and lists or dicts of them."""
+        return {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Takes what `state_dict` gave."""
+
+
+class Hooks(Callback):
+    """A trial's callbacks. The loop fires the hooks that it has too, and the step source fires the others."""
+
+    def __init__(self, named: Any) -> None:
+        if not isinstance(named, Mapping) or not all(isinstance(each, PyTorchCallback) for each in named.values()):
+            raise TrialError(f"`build_callbacks` returned {named!r}. Return a dict of names to PyTorchCallbacks.")
+        self.named: dict[str, PyTorchCallback] = dict(named)
+        self.unreported: list[dict[str, float]] = []
+
+    def fire(self, hook: str, *args: Any) -> None:
+        for callback in self.named.values():
+            getattr(callback, hook)(*args)
+
+    def on_start(self, context: Context) -> None:
+        self.fire("on_training_start")
+
+    def on_report(self, context: Context, metrics: Mapping[str, Any]) -> None:
+        batches, self.unreported = self.unreported, []
+        names = {name: None for batch in batches for name in batch}
+        means = {name: statistics.fmean(batch[name] for batch in batches if name in batch) for name in names}
+        self.fire("on_training_workload_end", means | context._reducers.last_report, batches)
+
+    def on_checkpoint(self, context: Context, path: Path) -> None:
+        self.fire("on_checkpoint_write_end", str(path))

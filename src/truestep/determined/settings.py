@@ -1,0 +1,60 @@
+"""How `init`'s and `fit`'s settings bear on a `DeepSpeedTrial`, whose engines have their own config."""
+
+import dataclasses
+import json
+from typing import Any
+
+from truestep.config.layout import Layout
+from truestep.config.recipe import Recipe
+from truestep.determined.context import DeepSpeedTrialContext
+from truestep.errors import TrialError
+from truestep.loop.options import FitOptions
+from truestep.loop.units import Epoch
+
+_LAYOUT_FIELDS_USED = ("num_processes", "ddp_timeout", "tf32")
+_RECIPE_FIELDS_UNUSED = ("max_grad_norm", "shuffle")  # the loop checks the optimizer's and the schedule's
+
+
+def refuse_unused(context: DeepSpeedTrialContext) -> None:
+    if context._trained_engines():
+        raise TrialError(
+            "`wrap` was given an optimizer in a DeepSpeedTrial. Use `deepspeed.initialize` and `wrap_model_engine`."
+        )
+    unused = [name for name in _RECIPE_FIELDS_UNUSED if getattr(context.recipe, name) != getattr(Recipe(), name)]
+    if not context._workshop.engines:  # a frozen model from `wrap` does use the layout
+        given, default = dataclasses.asdict(context._experiment.layout or Layout()), dataclasses.asdict(Layout())
+        unused += [name for name in given if name not in _LAYOUT_FIELDS_USED and given[name] != default[name]]
+    if unused:
+        raise TrialError(
+            f"`init` got {unused[0]}, which a DeepSpeedTrial does not use. "
+            "Set it in the config for `deepspeed.initialize`, or on the DataLoader."
+        )
+    if context.layout.engine != "torch" or context.layout.gradient_accumulation_steps not in (None, 1):
+        context.notice("The trial's engines follow their own DeepSpeed config, and not the launcher's settings.")
+    if context.recipe.global_batch_size not in (None, size := context.get_global_batch_size()):
+        raise TrialError(
+            f"`init` got global_batch_size={context.recipe.global_batch_size}, and the engine's is {size}. "
+            "Set it in DeepSpeed's config alone."
+        )
+
+
+def complete_options(options: FitOptions, context: DeepSpeedTrialContext, *, evaluates: bool) -> FitOptions:
+    units = (options.max_length, options.checkpoint_period, options.validation_period, options.reporting_period)
+    counts_epochs = any(isinstance(unit, Epoch) for unit in units) or context.recipe.num_train_epochs
+    if counts_epochs and context._steps_per_epoch is None:
+        raise TrialError("`fit` cannot count epochs of a loader without a length. Use Batch(n), or add a `__len__`.")
+    if options.profiling_enabled and context._profiler is not None:
+        raise TrialError("`fit` got profiling_enabled after `set_profiler`, and torch runs one profiler. Keep one.")
+    searcher = (context._experiment.exp_conf or {}).get("searcher") or {}
+    if options.metric_for_best_model or not searcher.get("metric") or not evaluates:
+        return options
+    return dataclasses.replace(
+        options, metric_for_best_model=searcher["metric"], greater_is_better=not searcher.get("smaller_is_better", True)
+    )
+
+
+def describe(context: DeepSpeedTrialContext) -> dict[str, Any]:
+    """For run.json."""
+    engines = {name: engine.describe() for name, engine in context._engines.items()}
+    record = {"hparams": context._experiment.hparams, "deepspeed_engines": engines}
+    return json.loads(json.dumps(record, default=repr, skipkeys=True))

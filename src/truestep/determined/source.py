@@ -1,0 +1,167 @@
+"""The steps of a `DeepSpeedTrial`: calls of its `train_batch`, on its own loader."""
+
+import contextlib
+import functools
+import statistics
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from truestep.checkpoint.engine_state import Saveable
+from truestep.checkpoint.reader import Checkpoint
+from truestep.determined import settings
+from truestep.determined.agreement import failing_together
+from truestep.determined.callbacks import Hooks
+from truestep.determined.context import DeepSpeedTrialContext
+from truestep.determined.feeds import TrainingFeed
+from truestep.determined.metrics import detached, scalars
+from truestep.determined.storage import Storage
+from truestep.determined.validation import Validation
+from truestep.errors import TrialError
+from truestep.loop.options import FitOptions
+from truestep.loop.source import StepSource
+
+if TYPE_CHECKING:
+    from truestep.determined.trial import DeepSpeedTrial
+
+# A trial's metric of such a name gets the prefix train_ in the log.
+_LOOP_NAMES = ("step", "steps", "epoch", "examples", "seconds", "skipped", "peak_memory_bytes")
+
+
+class TrialSteps(StepSource):
+    def __init__(
+        self, trial: "DeepSpeedTrial", context: DeepSpeedTrialContext, hooks: Hooks, *, evaluates_whole: bool
+    ) -> None:
+        context._first("fit")
+        self._trial, self._context, self._hooks, self._evaluates_whole = trial, context, hooks, evaluates_whole
+        self._storage = Storage(trial, context, hooks)
+        self._cleanup = contextlib.ExitStack()
+        self._steps_done, self._furthest = 0, (0, 0)
+        self._is_profiling = False
+
+    def start(self, stored: Checkpoint | None) -> None:
+        from truestep.engines.zero.leaks import guarding_against_leaks
+
+        context = self._context
+        settings.refuse_unused(context)
+        if stored:
+            self._storage.check(stored)
+        self._steps_done = context._initial_batch = context._batch_index = stored.step if stored else 0
+        for callback in self._hooks.named.values():
+            callback.on_trial_startup(self._steps_done, str(stored.path) if stored else None)
+            self._cleanup.callback(callback.on_trial_shutdown)
+        self._feed = TrainingFeed(self._trial, context)
+        self._cleanup.callback(self._feed.close)
+        if stored and self._feed.examples is None:
+            context.notice("The trial's own loader is not skipped on a resume. It can ask `get_initial_batch()`.")
+        # Kept on a resume, since another micro-batch size can round it differently.
+        self.steps_per_epoch = stored.state["source"]["steps_per_epoch"] if stored else self._feed.steps_per_epoch
+        context._steps_per_epoch = self.steps_per_epoch
+        self.global_batch_size = context.get_global_batch_size()
+        context._description |= settings.describe(context)
+        self._trained = [engine for engine in context._engines.values() if engine.trains]
+        self._cleanup.enter_context(guarding_against_leaks(self._trained))
+        for engine in self._trained:
+            engine.deepspeed.train()
+
+    def complete(self, options: FitOptions) -> FitOptions:
+        return settings.complete_options(options, self._context, evaluates=self.evaluates)
+
+    @functools.cached_property
+    def _validation(self) -> Validation:
+        return Validation(self._trial, self._context, self._hooks, whole=self._evaluates_whole)
+
+    @property
+    def evaluates(self) -> bool:  # type: ignore[override]
+        return self._validation.feed.exists or self._evaluates_whole
+
+    @property
+    def engines(self) -> Mapping[str, Saveable]:
+        return self._context._engines
+
+    @property
+    def epochs_done(self) -> int:  # type: ignore[override]
+        return self._steps_done // self.steps_per_epoch if self.steps_per_epoch else 0
+
+    def identity(self) -> dict[str, Any]:
+        return {"the number of training examples": self._feed.examples}
+
+    def train_step(self, step: int) -> dict[str, Any]:
+        context = self._context
+        context._batch_index, self._feed.examples_drawn = step - 1, 0
+        context._workshop.before_weights_change()
+        context._seed(step)
+        if context._profiler is not None and not self._is_profiling:
+            self._cleanup.enter_context(context._profiler)
+            self._is_profiling = True
+        if context.is_epoch_start():
+            self._hooks.fire("on_training_epoch_start", context.current_train_epoch())
+        for engine in self._trained:
+            engine.begin_batch()
+        results = self._call_trial()
+        self._check_boundary()
+        metrics = self._gather(results)
+        self._steps_done = step
+        if context._profiler is not None and self._is_profiling:
+            context._profiler.step()
+        if context.is_epoch_end():
+            self._hooks.fire("on_training_epoch_end", context.current_train_epoch())
+        return {"epoch": step / self.steps_per_epoch if self.steps_per_epoch else 0} | metrics
+
+    def evaluate(self, *, one_batch: bool) -> dict[str, Any] | None:
+        return self._validation.run(one_batch=one_batch)
+
+    def save(self, user_folder: Path) -> dict[str, Any]:
+        state = self._storage.save(user_folder, self._feed.position, self._furthest)
+        return state | {"steps_per_epoch": self.steps_per_epoch}
+
+    def load(self, stored: Checkpoint, state: dict[str, Any]) -> None:
+        self._feed.seek(self._storage.load(stored, state))
+        self._furthest = state["position"]
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def _call_trial(self) -> list[Any]:
+        context, results = self._context, []
+        is_one_call = context.use_pipeline_parallel or context._accumulates_manually
+        iterator = None if self._feed.loader is None else self._feed
+        for _ in range(1 if is_one_call else context.get_num_micro_batches_per_slot()):
+            returned = self._trial.train_batch(iterator, context.current_train_epoch(), context.current_train_batch())
+            results.append(detached(returned))
+            context._workshop.note_progress()
+        return results
+
+    def _check_boundary(self) -> None:
+        """Raised without asking the other ranks: they may be waiting for this one's gradients."""
+        unfinished = [engine for engine in self._trained if not engine.is_at_boundary]
+        if unfinished or not any(engine.has_stepped for engine in self._trained):
+            engine = (unfinished or [self._context._first("fit")])[0]
+            count = engine.deepspeed.gradient_accumulation_steps()
+            remedy = "Call its `backward` and `step` once in each call, or `disable_auto_grad_accumulation()`"
+            if engine.is_pipeline:
+                remedy = "Call the engine's `train_batch`"
+            elif self._context._accumulates_manually:
+                remedy = f"Call its `backward` and `step` for each of the {count} micro-batches"
+            raise TrialError(
+                f"`train_batch` ended batch {self._context.current_train_batch()} before {engine.name!r} had finished "
+                f"an accumulation of {count}. {remedy}."
+            )
+
+    def _gather(self, results: list[Any]) -> dict[str, Any]:
+        context, ranks = self._context, self._context.distributed
+        with failing_together(ranks):
+            own = [scalars(returned, "train_batch", context.notice) for returned in results if context._reports]
+        shares = ranks.allgather((own, context._mpu.data_parallel_rank, self._feed.examples_drawn, self._feed.position))
+        calls = [call for share in shares for call in share[0]]
+        names = {name: None for call in calls for name in call}
+        means = {name: statistics.fmean(call[name] for call in calls if name in call) for name in names}
+        self._hooks.unreported.append(means)
+        self._furthest = max(position for *_, position in shares)
+        examples = {replica: drawn for _, replica, drawn, _ in shares if drawn}
+        metrics: dict[str, Any] = {"examples": sum(examples.values())}
+        for index, engine in enumerate(self._trained):
+            metrics |= {f"{engine.name}_{name}" if index else name: value for name, value in engine.figures().items()}
+        if any(engine.was_skipped for engine in self._trained):
+            metrics["skipped"] = True
+        return metrics | {f"train_{name}" if name in _LOOP_NAMES else name: value for name, value in means.items()}
