@@ -60,15 +60,13 @@ def _summarize(settings: DataSettings, model: TokenizerSettings, progress: "Prog
     if model.model_name_or_path is None:
         return summarize_rows(train, evaluation, settings, progress)
 
-    from truestep.models.loading import load_config, load_tokenizer, resolve_max_length
+    from truestep.models.loading import known_labels, load_config, load_tokenizer, resolve_max_length
 
     config = load_config(model.model_name_or_path, model.trust_remote_code)
     tokenizer = load_tokenizer(model.model_name_or_path, model.trust_remote_code)
     max_length = resolve_max_length(settings.max_seq_length, config, tokenizer)
     vocab_size = getattr(config.get_text_config(), "vocab_size", None)
-    is_classifier = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
-    known_labels = [label for _, label in sorted(config.id2label.items())] if is_classifier else None
-    builder = SplitBuilder(settings, tokenizer, max_length, vocab_size, known_labels, progress)
+    builder = SplitBuilder(settings, tokenizer, max_length, vocab_size, known_labels(config), progress)
     return summarize_tokens(train, evaluation, builder)
 
 

@@ -1,0 +1,168 @@
+"""One trainer on one job, which takes its steps when training.py says so: contenders.py JOB NAME FOLDER."""
+
+import json
+import os
+import resource
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import transformers
+from jobs import DATA, JOBS
+
+STEPS = 100_000  # never reached; a long run, so that `--compile auto` tries
+
+
+class Turns:
+    """Called after each step. Between turns it blocks, and uses no CPU."""
+
+    def __init__(self, folder):
+        self.folder, self.left, self.is_chief = folder, 0, os.environ.get("RANK", "0") == "0"
+
+    def __call__(self, loss):
+        self.left -= 1
+        if self.left > 0:
+            return
+        peak = torch.tensor(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+        if dist.is_initialized():
+            dist.all_reduce(peak, dist.ReduceOp.MAX)
+        steps = torch.tensor(0)
+        if self.is_chief:
+            (self.folder / "done").write_text(json.dumps({"loss": float(loss), "peak_bytes": int(peak)}))
+            steps.fill_(int((self.folder / "go").read_text()))
+        if dist.is_initialized():
+            dist.broadcast(steps, 0)
+        self.left = int(steps)
+        if not self.left:
+            os._exit(0)
+
+
+def truestep(job, options, folder, turns):
+    from truestep.cli.train import build_parser
+    from truestep.config.resolve import resolve_job
+    from truestep.loop.trainer import Trainer
+    from truestep.tasks.job import build_trial, open_job_context
+
+    if job.classifier:
+        data = [DATA / "mrpc/train.tsv", "--text_columns", "#1 String", "#2 String", "--label_column", "Quality"]
+        data += ["--max_seq_length", 128]
+    else:
+        data = [folder / f"rows-{os.getpid()}.jsonl"]
+        rows = job.rows(transformers.AutoTokenizer.from_pretrained(job.model))
+        data[0].write_text("".join(json.dumps(row) + "\n" for row in rows))
+    flags = ["--model_name_or_path", job.model, "--train_file", *data, "--shuffle", "false", "--max_steps", STEPS]
+    flags += ["--global_batch_size", job.batch, "--compile", options[0], "--output_dir", folder / "run"]
+    flags += ["--mixed_precision", "no", "--use_cpu", *(["--zero_stage", 3] if job.zero3_ranks else [])]
+    flags += [f"--{option}" for option in options[1:]]
+    resolved = resolve_job(build_parser().parse(list(map(str, flags)))[0], job.zero3_ranks or None)
+    with open_job_context(resolved, stream=sys.stdout) as context:
+        for metrics in Trainer(build_trial(resolved, context), context).steps():
+            turns(metrics["loss"])
+
+
+def load(job):
+    auto = transformers.AutoModelForSequenceClassification if job.classifier else transformers.AutoModelForCausalLM
+    transformers.set_seed(42)
+    model = auto.from_pretrained(job.model, dtype=torch.float32).train()
+    model.config.use_cache = False  # also what lets transformers keep flattened examples apart
+    return model
+
+
+def batches(job, options):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(job.model)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    padding = transformers.DataCollatorWithPadding if job.classifier else transformers.DataCollatorForSeq2Seq
+    return job.rows(tokenizer), transformers.DataCollatorWithFlattening() if "flat" in options else padding(tokenizer)
+
+
+def trainer(job, options, folder, turns):
+    class Stepped(transformers.Trainer):
+        def training_step(self, *args, **kwargs):
+            self.last_loss = super().training_step(*args, **kwargs)
+            return self.last_loss
+
+    class AfterStep(transformers.TrainerCallback):
+        def on_step_end(self, *args, **kwargs):
+            turns(built.last_loss)
+
+    zero3 = {
+        "zero_optimization": {"stage": 3, "reduce_bucket_size": 2**24, "stage3_prefetch_bucket_size": 2**24},
+        **dict.fromkeys(["train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"], "auto"),
+    }
+    if job.zero3_ranks:
+        start_deepspeed()
+    arguments = transformers.TrainingArguments(
+        str(folder / "run"),
+        per_device_train_batch_size=job.batch // (job.zero3_ranks or 1),
+        max_steps=STEPS,
+        optim="adamw_torch_fused",
+        train_sampling_strategy="sequential",
+        torch_compile="compile" in options,
+        deepspeed=zero3 if job.zero3_ranks else None,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+        dataloader_pin_memory=False,
+    )
+    rows, collate = batches(job, options)
+    built = Stepped(load(job), arguments, collate, rows, callbacks=[AfterStep()])
+    built.train()
+
+
+def lightning(job, options, folder, turns):
+    import lightning as lit
+
+    class Module(lit.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = load(job)
+
+        def training_step(self, batch):
+            return self.model(**batch).loss
+
+        def on_train_batch_end(self, outputs, *args):
+            turns(outputs["loss"])
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters(), 5e-5, weight_decay=0, fused=True)
+
+        def on_before_optimizer_step(self, optimizer):  # Lightning's own clipping refuses a fused optimizer
+            torch.nn.utils.clip_grad_norm_(self.parameters(), 1.0)
+
+    rows, collate = batches(job, options)
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    loader = torch.utils.data.DataLoader(rows, job.batch, collate_fn=collate)
+    lit.Trainer(accelerator="cpu", max_steps=STEPS, **quiet).fit(Module(), loader)
+
+
+def start_deepspeed():
+    import deepspeed
+
+    if "RANK" not in os.environ:
+        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", GLOO_SOCKET_IFNAME="lo")
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it serves all-reduce, which ZeRO-3 hardly uses
+    deepspeed.init_distributed(auto_mpi_discovery=False)
+    return deepspeed
+
+
+def deepspeed(job, options, folder, turns):
+    library, ranks, model = start_deepspeed(), job.zero3_ranks or 1, load(job)
+    config = {"train_batch_size": job.batch, "gradient_clipping": 1.0}
+    config["zero_optimization"] = {"stage": 3 if job.zero3_ranks else 0, "reduce_bucket_size": 2**24}
+    optimizer = torch.optim.AdamW(model.parameters(), 5e-5, weight_decay=0, fused=True)
+    engine, *_ = library.initialize(model=model, optimizer=optimizer, config=config)
+    rows, collate = batches(job, options)
+    size = job.batch // ranks
+    for start in range(dist.get_rank() * size, len(rows), job.batch):
+        loss = engine(**collate(rows[start : start + size])).loss
+        engine.backward(loss)
+        engine.step()
+        turns(loss.detach())
+
+
+if __name__ == "__main__":
+    name, *chosen = sys.argv[2].split(":")
+    run = {"truestep": truestep, "trainer": trainer, "lightning": lightning, "deepspeed": deepspeed}[name]
+    run(JOBS[sys.argv[1]], chosen, Path(sys.argv[3]), Turns(Path(sys.argv[3])))

@@ -1,0 +1,88 @@
+"""Training speed and memory on the CPU, in fp32: truestep against its peers, taking turns on the same batches.
+
+A contender is truestep:off|inductor|auto[:FLAG=VALUE...], trainer[:flat][:compile], lightning[:flat] or
+deepspeed[:flat]. Ratios are to the first one named.
+"""
+
+import argparse
+import json
+import os
+import select
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import transformers
+from jobs import JOBS
+
+
+class Contender:
+    def __init__(self, job_name, name, folder):
+        self.name, self.folder, self.seconds = name, folder, []
+        folder.mkdir()
+        for pipe in ("go", "done"):
+            os.mkfifo(folder / pipe)
+        self.done = os.open(folder / "done", os.O_RDWR)
+        ranks = JOBS[job_name].zero3_ranks
+        launcher = ["-m", "truestep", "launch", "--num_processes", str(ranks)] if ranks else []
+        command = [sys.executable, *launcher, Path(__file__).with_name("contenders.py"), job_name, name, folder]
+        with (folder / "log").open("w") as log:
+            environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+            self.process = subprocess.Popen(command, stdout=log, stderr=subprocess.STDOUT, env=environment)
+        self.wait()  # for its first step
+
+    def wait(self):
+        while not select.select([self.done], [], [], 1)[0]:
+            if self.process.poll() is not None:
+                sys.exit(f"{self.name} failed:\n{(self.folder / 'log').read_text()[-3000:]}")
+        self.report = json.loads(os.read(self.done, 4096))
+
+    def take(self, steps):
+        started = time.perf_counter()
+        (self.folder / "go").write_text(str(steps))
+        if steps:
+            self.wait()
+        return time.perf_counter() - started
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("job", choices=JOBS)
+    parser.add_argument("contenders", nargs="+")
+    parser.add_argument("--turns", type=int, default=5)
+    parser.add_argument("--warm_up", type=int, default=3, help="Untimed steps. truestep:auto needs 12 to choose.")
+    options = parser.parse_args()
+    job = JOBS[options.job]
+    lengths = [len(row["input_ids"]) for row in job.rows(transformers.AutoTokenizer.from_pretrained(job.model))]
+    size = job.batch * job.steps_a_turn
+    tokens = [sum(lengths[options.warm_up * job.batch + turn * size :][:size]) for turn in range(options.turns)]
+    with tempfile.TemporaryDirectory() as root:
+        contenders = []
+        try:
+            for index, name in enumerate(options.contenders):
+                contenders.append(Contender(options.job, name, Path(root, str(index))))
+                if options.warm_up > 1:
+                    contenders[-1].take(options.warm_up - 1)
+            for turn in range(options.turns):
+                for contender in contenders[:: -1 if turn % 2 else 1]:
+                    contender.seconds.append(contender.take(job.steps_a_turn))
+            for contender in contenders:
+                contender.take(0)
+        finally:
+            for contender in contenders:
+                contender.process.kill()
+    print(f"| {options.job} | Tokens/s | Ratio (range) | Peak GB | Last loss |\n|---|---|---|---|---|")
+    for each in contenders:
+        speed = statistics.median(count / seconds for count, seconds in zip(tokens, each.seconds, strict=True))
+        ratios = [theirs / own for theirs, own in zip(contenders[0].seconds, each.seconds, strict=True)]
+        ratio = f"{statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
+        print(
+            f"| {each.name} | {speed:.0f} | {ratio} | {each.report['peak_bytes'] / 1e9:.2f} | {each.report['loss']:.4f} |"
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,153 @@
+"""What is compiled, the choice of `auto`, and the account of it."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from tests.support import toy
+from tests.support.jobs import read_json
+from tests.support.ranks import run_ranks, try_ranks
+from tests.support.reference import assert_same_weights
+from tests.support.toy import LAYOUTS, ToyTrial, final_weights, fit
+from truestep import Layout
+from truestep.compile.blocks import BlockForward
+from truestep.compile.compiler import Compiler
+from truestep.compile.contest import Contest
+from truestep.errors import TruestepError
+
+
+def make_compiler(name, notices=None):
+    return Compiler(Layout(compile=name), torch.device("cpu"), ([] if notices is None else notices).append)
+
+
+def contest(eager, compiled, steps=1000, stop_after=None):
+    compiler = make_compiler("auto")
+    judge, modes = Contest(compiler, "cpu"), []
+    while not judge.decided:
+        modes.append(compiler.active)
+        compiles = compiler.active and not compiler.seconds
+        compiler.seconds += compiles
+        judge.record((compiled if compiler.active else eager) + 50 * compiles, 100, steps - len(modes), failed=False)
+        if len(modes) == stop_after:
+            state, compiler = copy.deepcopy(judge.state()), make_compiler("auto")
+            judge = Contest(compiler, "cpu")
+            judge.restore(state)
+    return compiler, modes
+
+
+@pytest.mark.parametrize("stop_after", [None, 2, 7, 12])
+@pytest.mark.parametrize(("compiled", "kept"), [(1.6, True), (2.1, False)])
+def test_auto_keeps_the_faster_also_across_a_resume(compiled, kept, stop_after):
+    assert contest(2.0, compiled, stop_after=stop_after)[0].active == kept
+
+
+def test_auto_does_not_try_in_a_short_run():
+    compiler, modes = contest(2.0, 1.0, steps=50)
+    assert not any(modes)
+    assert "too short to repay" in compiler.reasons[0]
+
+
+def fit_with_a_failing_backend(*args, **options):
+    """`auto` is made to try at once, and Inductor to fail on one rank."""
+    from torch._inductor import compile_fx
+
+    from truestep.compile import contest
+
+    def fail(*args, **kwargs):
+        raise RuntimeError("no luck")
+
+    contest.COMPILE_SECONDS = 0
+    if torch.distributed.is_initialized() and torch.distributed.get_rank() == 0:
+        compile_fx.compile_fx = fail
+    else:
+        compile_fx.compile_fx = lambda graph, *args, **kwargs: graph.forward
+    return fit(*args, **options)
+
+
+def test_when_compiling_fails_auto_goes_on_and_a_named_backend_does_not(tmp_path):
+    layout = LAYOUTS["zero3"][1] | {"compile": "auto"}
+    run_ranks(2, fit_with_a_failing_backend, tmp_path / "auto", layout, recipe={"shuffle": False})
+    report = read_json(tmp_path / "auto/compile.json")
+    assert not report["used"]
+    assert "no luck" in report["reasons"][0]
+    assert_same_weights(final_weights(tmp_path / "auto"), toy.reference()[0])
+    outcomes = try_ranks(2, fit_with_a_failing_backend, tmp_path / "named", {"compile": "inductor"})
+    assert isinstance(outcomes[0].error, TruestepError)
+    assert "--compile inductor failed" in str(outcomes[0].error)
+
+
+class Breaking(toy.Block):
+    def forward(self, hidden):
+        hidden = self.up(hidden)
+        torch._dynamo.graph_break()
+        return self.down(hidden)
+
+
+class WithBreak(ToyTrial):
+    def __init__(self, context):
+        self.examples, self.noisy, model = toy.make_examples(9), False, toy.make_net()
+        model.blocks[1] = Breaking(0.0)
+        context.wrap(model, toy.plain_sgd)
+
+
+def test_breaks_and_recompiles_are_reported_with_their_place(tmp_path):
+    (outcome,) = try_ranks(1, fit, tmp_path, {"compile": "eager"}, steps=2, trial=WithBreak)
+    report = read_json(tmp_path / "compile.json")
+    assert report["graph_breaks"] > 0
+    assert report["recompiles"] > 0  # for the last step's batch of one
+    line = Breaking.forward.__code__.co_firstlineno + 2
+    for kind in (f"graph break at {__file__}:{line}: ", f"recompile at {toy.__file__}:"):
+        assert any(reason.startswith(kind) and reason in outcome.output for reason in report["reasons"]), report
+    with pytest.raises(TruestepError, match="failed"):
+        run_ranks(1, fit, tmp_path / "full", {"compile": "eager", "compile_fullgraph": True}, trial=WithBreak)
+
+
+def test_nvfuser_gives_way_to_inductor_with_a_notice():
+    notices = []
+    assert make_compiler("nvfuser", notices).backend == "inductor"
+    assert "successor" in notices[0]
+
+
+def outputs_of_a_hooked_block_and_a_copy():
+    compiler, blocks, ones = make_compiler("eager"), [toy.Block(0.0), toy.Block(0.0)], torch.ones(2, toy.WIDTH)
+    blocks[1].down.register_forward_hook(lambda _, __, output: output * 0)
+    for block in blocks:
+        BlockForward(block, compiler, recompute=False).install()
+    clone = copy.deepcopy(blocks[0])
+    clone.down.requires_grad_(False).weight.zero_(), clone.down.bias.zero_()
+    return [torch.equal(block(ones), ones) for block in (*blocks, clone)]
+
+
+def test_a_shared_graph_respects_each_blocks_hooks_and_a_copys_weights():
+    assert run_ranks(1, outputs_of_a_hooked_block_and_a_copy) == [[False, True, True]]
+
+
+class Chain(nn.Module):
+    def forward(self, values):
+        for _ in range(10):
+            values = values.sin().tanh()
+        return values
+
+
+def saved_bytes_and_gradient(name):
+    block, values, saved = Chain(), torch.linspace(-1, 1, 4096, requires_grad=True), {}
+    BlockForward(block, make_compiler(name), recompute=False).install()
+
+    def note(tensor):
+        saved[tensor.data_ptr()] = tensor.nbytes
+        return tensor
+
+    block(values)  # compiles
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        output = block(values)
+    return sum(saved.values()), torch.autograd.grad(output.sum(), values)[0]
+
+
+def test_a_chain_of_20_pointwise_operations_is_fused():
+    (eager_bytes, expected), (fused_bytes, found) = (
+        run_ranks(1, saved_bytes_and_gradient, name)[0] for name in ("off", "inductor")
+    )
+    assert fused_bytes * 10 <= eager_bytes
+    torch.testing.assert_close(found, expected)
