@@ -140,11 +140,11 @@ def test_the_launchers_exports_fill_what_flags_leave(resolve, monkeypatch):
     assert len(notices) == 1
 
 
-def test_what_accelerate_exports_unasked_gives_way_quietly(resolve, monkeypatch):
+def test_what_accelerate_exports_unasked_gives_way_to_a_deepspeed_config(resolve, monkeypatch):
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
     assert resolve().layout.mixed_precision == "no"
     assert resolve(deepspeed={"bf16": {"enabled": True}}).layout.mixed_precision == "bf16"
-    assert resolve.notices == ""
+    assert "wins over no from ACCELERATE_MIXED_PRECISION" in resolve.notices
 
 
 def test_a_process_count_that_is_not_the_launchers_is_refused(resolve):

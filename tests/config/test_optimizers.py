@@ -2,11 +2,14 @@
 
 import copy
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
+from tests.support.jobs import read_steps, train, try_train
+from tests.support.models import token_rows, write_rows
 from truestep.config.recipe import Recipe
 from truestep.engines.optimizers import Adafactor, Lion, build_optimizer, is_elementwise
 from truestep.errors import UsageError
@@ -63,8 +66,6 @@ def test_biases_and_norms_are_spared_by_type_and_name_and_frozen_weights_are_lef
     ],
 )
 def test_an_optimizer_block_equals_the_optimizer_that_deepspeed_builds(resolve, block):
-    from types import SimpleNamespace
-
     from deepspeed import DeepSpeedEngine
     from deepspeed.runtime.config import DEEPSPEED_OPTIMIZERS
 
@@ -148,3 +149,38 @@ def test_is_elementwise_by_the_list_and_by_the_probe(base, arguments, expected):
     assert is_elementwise(base(weights, **arguments)) is expected
     assert is_elementwise(unknown) is expected
     assert torch.equal(torch.get_rng_state(), random_state) and torch.equal(weights[0], torch.ones(2, 2))
+
+
+@pytest.fixture
+def job(tiny_model, tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", token_rows(8, longest=20))
+    model = tiny_model("llama", num_hidden_layers=1)
+    return {"model_name_or_path": model, "train_file": rows, "global_batch_size": 4, "max_steps": 4}
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        {"optim": "adamw", "optim_args": "bias_correction=false", "adam_epsilon": 1e-3},
+        {"optim": "lion"},
+        {"optim": "sgd", "optim_args": "momentum=0.9"},
+        {"optim": "adagrad", "optim_args": "eps=1e-3"},
+    ],
+    ids=lambda recipe: recipe["optim"],
+)
+def test_an_elementwise_optimizer_takes_the_same_steps_on_shards(job, recipe, tmp_path):
+    losses = []
+    for ranks, layout in ((1, {}), (2, {"engine": "fsdp"}), (2, {"zero_stage": 3})):
+        run = tmp_path / f"run-{len(losses)}"
+        train(ranks, **job, **recipe, **layout, learning_rate=0.01, weight_decay=0.1, output_dir=run)
+        losses.append([step["loss"] for step in read_steps(run)])
+    assert losses[1] == pytest.approx(losses[0], rel=1e-5)
+    assert losses[2] == pytest.approx(losses[0], rel=1e-5)
+
+
+@pytest.mark.parametrize("name", ["adafactor", "lamb"])
+def test_the_others_run_on_whole_parameters_only(job, name, tmp_path):
+    train(2, **job, optim=name, zero_stage=0, output_dir=tmp_path / "whole")
+    assert len(read_steps(tmp_path / "whole")) == 4
+    code, output = try_train(2, **job, optim=name, zero_stage=2, output_dir=tmp_path / "sharded")
+    assert code == 2 and name in output.lower()

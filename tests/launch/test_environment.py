@@ -85,3 +85,4 @@ def test_under_another_launcher_an_error_is_shown_once(tmp_path):
     ]
     assert "".join(rank.communicate(timeout=60)[1] for rank in ranks) == "Error: No such column.\n"
     assert [rank.returncode for rank in ranks] == [2, 2, 2]
+    assert not list(tmp_path.glob("truestep-*"))

@@ -8,8 +8,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.support.jobs import read_json, train
+from tests.support.models import token_rows, write_rows
 from truestep.cli.main import main
-from truestep.config.resolve import resolve_for_script
 from truestep.launch.environment import threads_per_rank
 from truestep.launch.resolve import resolve_launch
 
@@ -127,12 +128,16 @@ def test_slurm_names_the_hosts():
         ("accelerate-multi_node", "needs 2 hosts"),
     ],
 )
-def test_public_accelerate_configs(name, expected):
+def test_a_public_accelerate_config_trains_or_says_why_not(name, expected, tiny_model, tmp_path):
     path = str(SHARED / "configs" / "accelerate" / f"huggingface-{name}.yaml")
     if isinstance(expected, str):
         with pytest.raises(ValueError, match=expected):
             resolve_launch({}, path)
         return
-    os.environ.update(resolve_launch({}, path).variables)
-    _, layout, _ = resolve_for_script(None, None, 2)
-    assert (layout.engine, layout.zero_stage, layout.mixed_precision) == expected
+    launch = resolve_launch({}, path)
+    os.environ.update(launch.variables)
+    model, rows = tiny_model("llama", num_hidden_layers=1), write_rows(tmp_path / "rows.jsonl", token_rows(6))
+    settings = {"model_name_or_path": model, "train_file": rows, "max_steps": 2, "mixed_precision": None}
+    train(min(2, launch.ranks_here), **settings, output_dir=tmp_path / "run")
+    layout = read_json(tmp_path / "run" / "run.json")["layout"]
+    assert (layout["engine"], layout["zero_stage"], layout["mixed_precision"]) == expected

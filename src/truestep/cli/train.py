@@ -32,8 +32,8 @@ def build_parser() -> FlagParser:
 
 
 def run(argv: list[str]) -> int:
-    stated, options = build_parser().parse(argv)
     placement = read_placement()
+    stated, options = build_parser().parse(argv)
     is_chief = placement is None or placement.rank == 0
     job = resolve_job(stated, placement.world_size if placement else None)
     command = stated.build(CommandSettings)

@@ -126,6 +126,12 @@ SET_ASIDE: dict[str, str] = {
         "bf16.bf16_master_weights_and_grads bf16.bf16_optimizer_states torch_autocast.lower_precision_safe_modules",
         "truestep keeps master weights, gradients and optimizer state in fp32",
     ),
+    **_under(
+        "",
+        "fp16.opt_level bf16.auto_cast bf16.loss_scale bf16.initial_scale_power bf16.loss_scale_window "
+        "bf16.hysteresis bf16.min_loss_scale",
+        "DeepSpeed never read it",
+    ),
     "activation_checkpointing": "it only tunes DeepSpeed's own checkpoint function; see --gradient_checkpointing",
     **_under(
         "",

@@ -6,6 +6,7 @@ agree with all of those. Defaults fill the rest.
 
 import dataclasses
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from truestep.config import accelerate
@@ -65,16 +66,20 @@ def _resolve_recipe_and_layout(stated: Stated, world_size: int | None) -> None:
     exported = accelerate.read_exports(os.environ, stated)
     stated.problems += exported.problems
     stated.notices += exported.notices
+
+    def take(names: Iterable[str]) -> None:
+        for name in names:
+            stated.fill(name, exported[name], exported.origins[name])
+            if stated[name] != exported[name]:
+                stated.notices.append(
+                    f"{stated.describe(name)} wins over {exported[name]} from {exported.origins[name]}."
+                )
+
     launcher_defaults = [name for name, value in accelerate.DEFAULTS.items() if exported.values.get(name) == value]
-    for name, value in exported.values.items():
-        if name not in launcher_defaults:
-            stated.fill(name, value, exported.origins[name])
-            if stated[name] != value:
-                stated.notices.append(f"{stated.describe(name)} wins over {value} from {exported.origins[name]}.")
+    take(name for name in exported.values if name not in launcher_defaults)
     if stated["deepspeed"] is not None:
         state_deepspeed_config(stated)
-    for name in launcher_defaults:
-        stated.fill(name, exported[name], exported.origins[name])
+    take(launcher_defaults)
     _resolve_processes(stated, world_size)
     _resolve_engine(stated)
     _check_batch(stated)

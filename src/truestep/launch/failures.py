@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import fcntl
 import hashlib
 import json
 import os
@@ -105,10 +106,9 @@ def _report_if_unhandled(error: BaseException) -> None:
     previous = sys.excepthook
 
     def hook(kind: type[BaseException], unhandled: BaseException, trace: TracebackType | None) -> None:
-        if unhandled is not error:
-            previous(kind, unhandled, trace)
-        else:
-            _exit_now(report(error))  # a hook has no other way to choose the exit code
+        if unhandled is error and not (hasattr(sys, "ps1") or sys.flags.inspect):  # never end an interactive session
+            sys.exit(report(error))
+        previous(kind, unhandled, trace)
 
     sys.excepthook = hook
 
@@ -122,18 +122,23 @@ def _exit_now(exit_code: int) -> None:
 
 
 def _is_first_on_host(message: str) -> bool:
-    """Under another launcher the ranks may share no process group yet, so the first to create a file speaks."""
-    if os.environ.get("LOCAL_WORLD_SIZE", os.environ.get("WORLD_SIZE", os.environ.get("SLURM_NTASKS", "1"))) == "1":
+    """Under another launcher the ranks may share no process group yet, so they sign a file, and the first speaks."""
+    ranks_here, rank = os.environ.get("LOCAL_WORLD_SIZE", os.environ.get("WORLD_SIZE", "1")), os.environ.get("RANK")
+    if rank is None or ranks_here == "1":
         return True
     job = (os.getuid(), os.getppid(), os.environ.get("MASTER_PORT"), os.environ.get("TORCHELASTIC_RESTART_COUNT"))
-    marker = Path(tempfile.gettempdir()) / f"truestep-{hashlib.sha256(repr((job, message)).encode()).hexdigest()[:24]}"
+    path = Path(tempfile.gettempdir()) / f"truestep-{hashlib.sha256(repr((job, message)).encode()).hexdigest()[:24]}"
     try:
-        marker.touch(exist_ok=False)
-    except FileExistsError:
-        # Ranks start within moments of each other: a much older marker is an earlier job's.
-        if marker.stat().st_mtime > _STARTED - 2:
-            return False
-        marker.touch()
+        with path.open("a+") as sheet:
+            fcntl.flock(sheet, fcntl.LOCK_EX)
+            sheet.seek(0)
+            signed = sheet.read().split()
+            if rank in signed or os.fstat(sheet.fileno()).st_mtime < _STARTED - 2:  # an earlier job's
+                sheet.truncate(0)
+                signed = []
+            print(rank, file=sheet, flush=True)
+            if str(len(signed) + 1) == ranks_here:
+                path.unlink()
     except OSError:
-        pass
-    return True
+        return True
+    return not signed
