@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from truestep.determined.mpu import ModelParallelUnit, make_data_parallel_mpu, make_deepspeed_mpu
     from truestep.determined.trial import DeepSpeedTrial
     from truestep.errors import TrialError, TruestepError
+    from truestep.inference.engine import init_inference
     from truestep.loop.callbacks import Callback, EarlyStopping
     from truestep.loop.context import Context
     from truestep.loop.reducers import MetricReducer
@@ -42,6 +43,7 @@ __all__ = [
     "TrialError",
     "TruestepError",
     "init",
+    "init_inference",
     "make_data_parallel_mpu",
     "make_deepspeed_mpu",
     "overwrite_deepspeed_config",
@@ -60,6 +62,7 @@ _HOMES = {
     "determined.mpu": ["ModelParallelUnit", "make_data_parallel_mpu", "make_deepspeed_mpu"],
     "determined.trial": ["DeepSpeedTrial"],
     "errors": ["TrialError", "TruestepError"],
+    "inference.engine": ["init_inference"],
     "loop.callbacks": ["Callback", "EarlyStopping"],
     "loop.context": ["Context"],
     "loop.reducers": ["MetricReducer"],

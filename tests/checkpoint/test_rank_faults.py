@@ -7,6 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.checkpoint.soak import soak
 from tests.support import toy
 from tests.support.jobs import read_steps
 from tests.support.reference import assert_same_weights
@@ -57,3 +58,8 @@ def test_a_restart_goes_on_from_the_last_checkpoint(tmp_path, fault, flags, show
     assert "Resuming from" in result.stdout
     assert [line["step"] for line in read_steps(tmp_path / "run")] == [1, 2, 3, 4, 5, 6]
     assert_same_weights(toy.final_weights(tmp_path / "run"), toy.reference(6)[0])
+
+
+def test_a_short_soak(tmp_path):
+    _, resumed_from = soak(tmp_path, kills=4)  # it compares the end with an unbroken run's
+    assert resumed_from

@@ -9,7 +9,7 @@ import torch
 
 import truestep
 from tests.support import toy
-from tests.support.jobs import read_steps
+from tests.support.jobs import always_sharded, read_steps
 from tests.support.ranks import run_ranks, try_ranks
 from tests.support.reference import assert_same_weights
 from tests.support.toy import LAYOUTS, SignalAt, ToyTrial, figures, final_weights, fit
@@ -168,3 +168,32 @@ def test_the_shuffled_order_is_part_of_the_format():
     from truestep.data.order import Order
 
     assert Order(examples=10, batch_size=10, seed=42, shuffle=True).window(2) == (1, [1, 2, 8, 5, 3, 9, 6, 0, 4, 7])
+
+
+@pytest.mark.skipif(not Path("/usr/include/libaio.h").exists(), reason="NVMe offload needs libaio's headers")
+def test_nvme_offload_is_exact_and_resumes_both_ways(tmp_path):
+    """The first use builds DeepSpeed's I/O op, which takes minutes."""
+    sizes = {"offload_param": {"buffer_size": 2**19, "max_in_cpu": 0, "buffer_count": 8}}
+    config = always_sharded(3, **sizes) | {"aio": {"block_size": 4096, "intra_op_parallelism": 1}}
+    nvme = {"deepspeed": config, "offload_optimizer_device": "nvme", "offload_param_device": "nvme"}
+    nvme |= {"nvme_path": tmp_path / "nvme", "per_device_train_batch_size": 2}
+    for steps, layout in ((2, nvme), (3, {}), (5, nvme)):
+        run_ranks(2, fit, tmp_path / "run", layout, steps=steps, trial=Wide, timeout=1200)
+    run_ranks(1, fit, tmp_path / "plain", steps=5, trial=Wide)
+    assert_same_weights(final_weights(tmp_path / "run"), final_weights(tmp_path / "plain"))
+    assert {path.name for path in (tmp_path / "nvme").glob("*/*")} == {"optimizer", "float32params"}
+
+
+class Wide(ToyTrial):
+    """Large enough for DeepSpeed to put it on the disk."""
+
+    def __init__(self, context):
+        self.examples, self.noisy = toy.make_examples(40), False
+        context.wrap(self.make_model, toy.two_groups)
+
+    @staticmethod
+    def make_model():
+        frozen = torch.nn.Linear(800, 800).requires_grad_(False)
+        return torch.nn.Sequential(
+            torch.nn.Embedding(11, 800), frozen, torch.nn.Linear(800, 800), torch.nn.Linear(800, 11)
+        )

@@ -38,7 +38,7 @@ def assert_as_reference(folder, expected, tolerance=1e-5):
 
 
 def test_accumulation_with_a_short_last_step(tmp_path):
-    """10 examples on 2 ranks are 5 micro-batches of one. With accumulation 4 that is 2 steps, the second a true mean."""
+    """10 examples on 2 ranks are 5 micro-batches of one. Accumulating 4 gives 2 steps, the second a true mean."""
     layouts = each_with(per_device_train_batch_size=1, gradient_accumulation_steps=4)
     recipe = IN_ORDER | {"global_batch_size": None}
     run_ranks(

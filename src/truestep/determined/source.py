@@ -60,6 +60,8 @@ class TrialSteps(StepSource):
         self.global_batch_size = context.get_global_batch_size()
         context._description |= settings.describe(context)
         self._trained = [engine for engine in context._engines.values() if engine.trains]
+        if not context._workshop.engines:  # the trial compiles its own engines, if it wants to
+            context._workshop.compiler.backend = None
         self._cleanup.enter_context(guarding_against_leaks(self._trained))
         for engine in self._trained:
             engine.deepspeed.train()

@@ -32,6 +32,21 @@ def inner_optimizer(engine: Any) -> torch.optim.Optimizer:
     return getattr(engine.optimizer, "optimizer", engine.optimizer)
 
 
+def reduce_by_parameter(engine: Any) -> None:
+    """Leaves ZeRO-3's leaf modules gathered whole, but has each gradient reduced when it is ready, as elsewhere.
+
+    DeepSpeed reduces a leaf's gradients when its input's arrives. That fails if a loss runs the model twice, and if
+    the input needs no gradient, as under LoRA.
+    """
+    optimizer = engine.optimizer
+    for hooks in (optimizer._grad_acc_hooks, optimizer._leaf_module_hooks):
+        while hooks:
+            hooks.pop().remove()
+    for parameter in engine.module.parameters():
+        vars(parameter).pop("ds_z3_leaf_module", None)
+    optimizer.create_reduce_and_remove_grad_hooks()
+
+
 def take_shard_in(parameter: Any, dtype: torch.dtype) -> None:
     """Casts a parameter that ZeRO-3 has already partitioned."""
     parameter.ds_tensor.data = parameter.ds_tensor.data.to(dtype)
@@ -167,6 +182,7 @@ class LossScaler:
 # For engines that a script made itself.
 
 _SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+OUTPUT_HOOK = "_backward_prologue"  # the engine's method that runs when a gradient reaches its output
 
 
 def _scaler(engine: Any) -> Any:
@@ -195,6 +211,13 @@ def is_at_boundary(engine: Any) -> bool:
     if engine._is_gradient_accumulation_boundary is not None:
         return engine._step_applied or engine._is_gradient_accumulation_boundary
     return engine.micro_steps % engine.gradient_accumulation_steps() == 0
+
+
+def holds_unapplied_gradients(engine: Any) -> bool:
+    """In the parameters' own `grad`. Stages 2 and 3 take each micro-batch's away at once."""
+    if engine.zero_optimization_stage() > 1 or engine._running_engine_step or is_at_boundary(engine):
+        return False
+    return any(parameter.grad is not None for parameter in engine.module.parameters())
 
 
 def expert_place(parameter: Any) -> tuple[int, int]:

@@ -1,68 +1,73 @@
-"""Stops one engine's loss from entering another's update, as a generator's does through an unfrozen discriminator."""
+"""Keeps one engine's loss out of another's update, as a generator's loss must stay out of its discriminator."""
 
-import collections
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
+from truestep.engines.zero import internals
 from truestep.engines.zero.adopted import AdoptedEngine
 from truestep.errors import TrialError
 
 
 @contextlib.contextmanager
 def guarding_against_leaks(engines: Sequence[AdoptedEngine]) -> Iterator[None]:
-    """An engine that never calls `backward` is trained by another's loss on purpose, and is left alone."""
-    guard = _Guard()
-    owners = collections.Counter(id(parameter) for engine in engines for parameter in engine.parameters.values())
+    """Makes each engine's `backward` train that engine alone, as `Engine.update` does."""
+    guard = _Guard(engines)
+    patches: dict[str, Callable[..., Any]] = {"zero_grad": guard.zero_grad}
+    if len(engines) > 1:
+        patches |= {"backward": guard.backward, "step": guard.step, internals.OUTPUT_HOOK: guard.start}
     with contextlib.ExitStack() as stack:
-        for engine in engines if len(engines) > 1 else ():
-            engine.deepspeed.backward = functools.partial(guard.backward, engine, engine.deepspeed.backward)
-            stack.callback(delattr, engine.deepspeed, "backward")
-            for parameter in engine.parameters.values():
-                if parameter.requires_grad and owners[id(parameter)] == 1:
-                    stack.enter_context(parameter.register_hook(functools.partial(guard.on_gradient, engine)))
+        for engine in engines:
+            for name, patch in patches.items() if not engine.is_pipeline else ():
+                setattr(engine.deepspeed, name, functools.partial(patch, engine, getattr(engine.deepspeed, name)))
+                stack.callback(delattr, engine.deepspeed, name)
         yield
 
 
 class _Guard:
-    def __init__(self) -> None:
+    """Each method stands in for one of an engine's, and gets the engine and the original."""
+
+    def __init__(self, engines: Sequence[AdoptedEngine]) -> None:
         self._running: AdoptedEngine | None = None
-        # Each by the number of optimizer steps that the engine had taken at the time.
-        self._last_backward: dict[AdoptedEngine, int] = {}
-        self._last_leak: dict[AdoptedEngine, tuple[int, AdoptedEngine]] = {}
+        self._with_a_loss: set[AdoptedEngine] = set()
+        self._foreign = {}
+        for engine in engines:
+            own = set(engine.parameters.values())
+            self._foreign[engine] = [p for other in engines for p in other.parameters.values() if p not in own]
 
     def backward(self, engine: AdoptedEngine, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        steps, source = self._last_leak.pop(engine, (None, engine))
-        if steps == engine.deepspeed.global_steps and not _was_cleared(engine):
-            _refuse(source, engine)
-        self._running, self._last_backward[engine] = engine, engine.deepspeed.global_steps
+        # Autograd asks a leaf again whether it wants its gradient, so this works after the forward pass too.
+        frozen = [parameter for parameter in self._foreign[engine] if parameter.requires_grad]
+        self._running = engine
+        self._with_a_loss.add(engine)
+        for parameter in frozen:
+            parameter.requires_grad_(False)
         try:
             return backward(*args, **kwargs)
         finally:
             self._running = None
+            for parameter in frozen:
+                parameter.requires_grad_(True)
 
-    def on_gradient(self, engine: AdoptedEngine, gradient: Any) -> None:
-        if self._running is None or self._running is engine:
-            return
-        steps = engine.deepspeed.global_steps
-        if engine in self._last_backward and (self._last_backward[engine] == steps or _is_sharded(engine)):
-            _refuse(self._running, engine)
-        self._last_leak[engine] = steps, self._running
+    def start(self, engine: AdoptedEngine, start: Callable[[], None]) -> None:
+        """A gradient that only passes through an engine must not begin a reduction there."""
+        if self._running in (None, engine):
+            self._with_a_loss.add(engine)
+            start()
 
+    def step(self, engine: AdoptedEngine, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if engine not in self._with_a_loss and engine.deepspeed.is_gradient_accumulation_boundary():
+            raise TrialError(
+                f"`train_batch` steps {engine.name!r} without its `backward`, and another engine's leaves it no "
+                "gradient. Put the modules that one loss trains into one engine."
+            )
+        return step(*args, **kwargs)
 
-def _is_sharded(engine: AdoptedEngine) -> bool:
-    return engine.deepspeed.zero_optimization_stage() > 0
-
-
-def _was_cleared(engine: AdoptedEngine) -> bool:
-    """By `zero_grad`, which cannot reach the gradients that ZeRO has taken in."""
-    return not _is_sharded(engine) and not any(p.grad is not None and p.grad.any() for p in engine.parameters.values())
-
-
-def _refuse(source: AdoptedEngine, target: AdoptedEngine) -> NoReturn:
-    raise TrialError(
-        f"In `train_batch`, the `backward` of {source.name!r} left gradients in {target.name!r}, which would enter its "
-        f"update. Detach what {target.name!r} gives, or freeze it for that pass with `requires_grad_(False)` and call "
-        "its `.module`. Drop any `zero_grad`: `step` does that."
-    )
+    def zero_grad(self, engine: AdoptedEngine, zero_grad: Callable[[], None]) -> None:
+        if internals.holds_unapplied_gradients(engine.deepspeed):
+            raise TrialError(
+                f"`train_batch` calls `zero_grad` on {engine.name!r} within an accumulation, which would drop the "
+                "earlier micro-batches. Remove the call: `step` clears the gradients, and none leak between engines."
+            )
+        zero_grad()
