@@ -79,9 +79,8 @@ def main():
         speed = statistics.median(count / seconds for count, seconds in zip(tokens, each.seconds, strict=True))
         ratios = [theirs / own for theirs, own in zip(contenders[0].seconds, each.seconds, strict=True)]
         ratio = f"{statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
-        print(
-            f"| {each.name} | {speed:.0f} | {ratio} | {each.report['peak_bytes'] / 1e9:.2f} | {each.report['loss']:.4f} |"
-        )
+        peak, loss = each.report["peak_bytes"] / 1e9, each.report["loss"]
+        print(f"| {each.name} | {speed:.0f} | {ratio} | {peak:.2f} | {loss:.4f} |")
 
 
 if __name__ == "__main__":

@@ -126,8 +126,8 @@ def test_a_shared_graph_respects_each_blocks_hooks_and_a_copys_weights():
 
 class Chain(nn.Module):
     def forward(self, values):
-        for _ in range(10):
-            values = values.sin().tanh()
+        for _ in range(20):
+            values = values.sin()
         return values
 
 

@@ -7,7 +7,7 @@ import transformers
 from torch.nn.functional import cross_entropy
 
 from truestep.data.example import Example
-from truestep.models import attention, lm_head
+from truestep.models import attention, cuda_attention, lm_head
 from truestep.models.dropout import CpuDropout
 from truestep.models.paths import Path
 from truestep.models.probe import choose_path
@@ -62,11 +62,13 @@ def test_packed_attention_equals_dense_masked_attention(shared, causal, rules, d
     )
 
 
-@pytest.mark.parametrize("kernel", [attention.flash_varlen, attention.efficient_varlen])
+@pytest.mark.parametrize("kernel", [cuda_attention.flash_varlen, cuda_attention.efficient_varlen])
 def test_the_cuda_kernels_are_called_as_their_schemas_ask(kernel):
-    """Shapes only, forward and backward. The values are checked on a GPU, by the test above."""
+    """Shapes only, compiled, forward and backward. The values are checked on a GPU, by the test above."""
     inputs = heads(2, "meta", torch.bfloat16)
-    output = kernel(*inputs, BOUNDS.to("meta"), 12, 0.4, True, 0, 0.1)
+    output = torch.compile(kernel, backend="aot_eager", fullgraph=True)(
+        *inputs, BOUNDS.to("meta"), 12, 0.4, True, 0, 0.1
+    )
     assert [tensor.shape for tensor in with_gradients(output, inputs)] == [tensor.shape for tensor in [output, *inputs]]
     assert output.shape == (18, 4, 8)
 
@@ -149,7 +151,7 @@ def without_window(config):
 
 def test_an_unknown_soft_cap_is_caught_though_the_logits_are_small(tiny_model):
     model = transformers.AutoModelForCausalLM.from_pretrained(tiny_model("llama"))
-    model.register_forward_hook(lambda _, __, output: output.update(logits=200 * (output.logits / 200).tanh()) or None)
+    model.register_forward_hook(lambda _, __, output: type(output)(logits=200 * (output.logits / 200).tanh()))
     path, notices = fastest_path(model)
     assert (path.head, path.shape.packed) == ("own", True)
     assert "full logits" in notices[0]
