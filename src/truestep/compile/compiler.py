@@ -14,7 +14,8 @@ from truestep.errors import TruestepError, UsageError
 
 
 class Compiler:
-    def __init__(self, layout: Layout, device: torch.device, notify: Callable[[str], None]) -> None:
+    def __init__(self, layout: Layout, device: torch.device, notify: Callable[[str], None], **options: Any) -> None:
+        """`options` go to `torch.compile`, in place of the layout's."""
         self.backend = resolve_backend(layout.compile, device, notify)
         self.is_auto = layout.compile == "auto"
         self.active = self.backend is not None and not self.is_auto
@@ -27,6 +28,7 @@ class Compiler:
             if self.backend not in ("inductor", None):
                 raise UsageError(f"--compile_mode is Inductor's, and --compile is {self.backend}. Drop one of them.")
             self._options["mode"] = layout.compile_mode
+        self._options |= {"backend": self.backend} | options
         self._compiled: dict[Callable[..., Any], Callable[..., Any]] = {}
         self._kinds_seen: set[tuple[Any, ...]] = set()
         self._findings: Any = None
@@ -88,8 +90,7 @@ class Compiler:
     def _compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         if self._findings is None:
             self._start()
-        assert self.backend is not None
-        self._compiled[function] = torch.compile(function, backend=self.backend, **self._options)
+        self._compiled[function] = torch.compile(function, **self._options)
         return self._compiled[function]
 
     def _start(self) -> None:
@@ -106,6 +107,8 @@ class Compiler:
             autograd_config.patch(force_non_lazy_backward_lowering=True),
             # Symbolic floats (an epsilon, a dropout rate) make Dynamo trace twice and miss its cache.
             torch._dynamo.config.patch(specialize_float=True, recompile_limit=64),
+            # Blocks share a graph, and by default one with a hook inside would silently run without it.
+            torch._dynamo.config.patch(skip_nnmodule_hook_guards=False),
         )
         for patch in patches:
             self._settings.enter_context(patch)

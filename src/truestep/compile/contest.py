@@ -33,7 +33,7 @@ class Contest:
                 False, None if self._compiler.failure else "Compiling failed on another rank: running eagerly."
             )
         elif done == WARM_UP and (left := min(self._seconds) * steps_left) * self._gain < COMPILE_SECONDS:
-            self._decide(False, f"Not compiling: about {left:.0f} s of training is too short to repay it.")
+            self._decide(False, f"Not compiling: about {left:.0f} s of work is too short to repay it.")
         elif done == WARM_UP + 1 + 2 * ROUNDS:
             rounds = self._costs[WARM_UP + 1 :]
             gain = statistics.median(rounds[1::2]) / statistics.median(rounds[0::2])

@@ -63,6 +63,7 @@ class RunSettings(Settings):
     eval_strategy: Strategy | None = setting(None, "When to evaluate in training. Default: by eval_steps, else no.")
     eval_steps: Count | None = setting(None, "Steps between evaluations.")
     eval_on_start: bool = setting(False, "Evaluate before the first step too.")
+    sample_prompts: str | None = setting(None, "A file of prompts to complete at each evaluation, into samples.jsonl.")
     save_strategy: Strategy = setting("steps", "When to save in training. A run always saves when it ends or stops.")
     save_steps: Count = setting(500, "Steps between checkpoints.")
     save_total_limit: Count | None = setting(None, "Keep this many checkpoints, and always the best and the last.")

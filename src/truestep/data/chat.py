@@ -45,11 +45,11 @@ class ChatFormat:
         lead = before.removeprefix(prompt) if before.startswith(prompt) else ""
         self._lead = lead if lead.isspace() or prompt != self._render([_QUESTION]) else ""
         markers = [token for token in (*tokenizer.get_added_vocab(), self._end) if token.strip() and token in after]
-        self._closer = after[: min((after.index(t) + len(t) for t in markers), default=len(after.rstrip()))]
+        self.closer = after[: min((after.index(t) + len(t) for t in markers), default=len(after.rstrip()))]
 
     @property
     def ends_turns(self) -> bool:
-        return bool(self._closer)
+        return bool(self.closer)
 
     def _render(self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = False) -> str:
         try:
@@ -136,7 +136,7 @@ class ChatFormat:
         if len(parts) != 2:
             return None
         before = parts[0].removesuffix(self._lead)
-        closer = re.match(rf"\s*{re.escape(self._end)}|{re.escape(self._closer)}", parts[1])
+        closer = re.match(rf"\s*{re.escape(self._end)}|{re.escape(self.closer)}", parts[1])
         after = parts[1][closer.end() if closer else 0 :]
         return (len(before), len(text) - len(after)) if text.startswith(before) and text.endswith(after) else None
 

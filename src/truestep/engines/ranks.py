@@ -84,7 +84,7 @@ def join_ranks(timeout_seconds: int, kind: type[Ranks] = Ranks) -> Iterator[Rank
 
     The group lasts as long as the process, because DeepSpeed keeps it in globals and a script may train twice.
     """
-    device = _own_device()
+    device = own_device()
     # Longer than the watchdog's limit, which can say where each rank is stuck.
     timeout = timedelta(seconds=timeout_seconds + 30)
     if not dist.is_initialized():
@@ -102,7 +102,7 @@ def join_ranks(timeout_seconds: int, kind: type[Ranks] = Ranks) -> Iterator[Rank
     ranks.close()
 
 
-def _own_device() -> torch.device:
+def own_device() -> torch.device:
     if not torch.cuda.is_available():
         return torch.device("cpu")
     local_rank, devices = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()

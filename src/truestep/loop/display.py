@@ -12,6 +12,11 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 _SMOOTHING = 0.1
 
 
+def visible(text: str) -> str:
+    """Users' text must not steer the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
+
+
 class Display:
     def __init__(self, stream: TextIO | None) -> None:
         """With no stream, nothing is printed."""
@@ -27,9 +32,7 @@ class Display:
             self.line(message)
 
     def line(self, text: str) -> None:
-        # Users' text can be in it, and must not steer the terminal.
-        visible = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
-        self._console.print(visible, soft_wrap=True)
+        self._console.print(visible(text), soft_wrap=True)
 
     @contextlib.contextmanager
     def progress(self, label: str, done: int, total: int | None) -> Iterator[None]:

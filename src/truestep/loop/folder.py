@@ -27,9 +27,10 @@ METRICS = "metrics.jsonl"
 EVENTS = "events.jsonl"
 EVAL_RESULTS = "eval_results.json"
 COMPILE_REPORT = "compile.json"
+SAMPLES = "samples.jsonl"
 LOGS = "logs"
 TENSORBOARD = "tensorboard"
-_OWN_FILES = (METRICS, EVENTS, EVAL_RESULTS, COMPILE_REPORT)
+_OWN_FILES = (METRICS, EVENTS, EVAL_RESULTS, COMPILE_REPORT, SAMPLES)
 _OWN_PATTERNS = (
     f"{LOGS}/rank-*.log",
     f"{TENSORBOARD}/events.out.tfevents.*",

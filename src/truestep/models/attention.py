@@ -8,6 +8,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from truestep.models.cuda_attention import cuda_kernel
 from truestep.models.segment_attention import segment_attention
 
 # transformers builds no mask for a name that it has no mask function for.
@@ -35,7 +36,7 @@ def packed_attention(
     **others: Any,
 ) -> tuple[Tensor, None]:
     if not torch.compiler.is_compiling() and _calls is not None:
-        _calls.append(_objections(attention_mask, cu_seq_lens_q, others))
+        _calls.append(objections(attention_mask, others))
         if cu_seq_lens_q is None or query.shape[0] != 1 or query.shape[2] != key.shape[2]:
             _calls[-1].append("its attention does not get the examples' bounds")
             return query.new_zeros(query.shape[0], query.shape[2], query.shape[1], value.shape[3]), None
@@ -46,7 +47,7 @@ def packed_attention(
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
     window = sliding_window if sliding_window and sliding_window < max_length_q else 0
-    if query.is_cuda and not softcap and (kernel := _cuda_kernel(query, value, window)):
+    if query.is_cuda and not softcap and (kernel := cuda_kernel(query, value, window)):
         output = kernel(query, key, value, cu_seq_lens_q, max_length_q, scale, causal, window, dropout)
     else:
         rules: dict[str, Any] = {"causal": causal, "window": window, "softcap": softcap or 0.0, "dropout": dropout}
@@ -55,41 +56,6 @@ def packed_attention(
 
 
 transformers.AttentionInterface.register(PACKED, packed_attention)
-
-
-def _cuda_kernel(query: Tensor, value: Tensor, window: int) -> Any:
-    width = query.shape[-1]
-    if width % 8 or width != value.shape[-1]:
-        return None
-    if query.dtype != torch.float32 and width <= 128 and _has_flash_attention():
-        return flash_varlen
-    return None if window else efficient_varlen
-
-
-@torch.compiler.assume_constant_result
-def _has_flash_attention() -> bool:
-    return torch.backends.cuda.is_flash_attention_available() and torch.cuda.get_device_capability() >= (8, 0)
-
-
-def flash_varlen(
-    query: Tensor, key: Tensor, value: Tensor, bounds: Tensor,
-    longest: int, scale: float, causal: bool, window: int, dropout: float,
-) -> Tensor:  # fmt: skip
-    """torch's FlashAttention. Its public wrapper, `varlen_attn`, has no dropout."""
-    reach = {"window_size_left": window - 1, "window_size_right": 0 if causal else window - 1} if window else {}
-    arguments = (query, key, value, bounds, bounds, longest, longest, dropout, causal, False)
-    return torch.ops.aten._flash_attention_forward(*arguments, scale=scale, **reach)[0]
-
-
-def efficient_varlen(
-    query: Tensor, key: Tensor, value: Tensor, bounds: Tensor,
-    longest: int, scale: float, causal: bool, window: int, dropout: float,
-) -> Tensor:  # fmt: skip
-    """torch's memory-efficient kernel, for fp32 and for older GPUs."""
-    key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
-    tensors = (tensor[None].contiguous() for tensor in (query, key, value))
-    arguments = (None, bounds, bounds, longest, longest, dropout, int(causal), True)
-    return torch.ops.aten._efficient_attention_forward(*tensors, *arguments, scale=scale)[0][0]
 
 
 @contextlib.contextmanager
@@ -103,7 +69,7 @@ def observed_calls() -> Iterator[list[list[str]]]:
         _calls = None
 
 
-def _objections(mask: Tensor | None, bounds: Tensor | None, others: dict[str, Any]) -> list[str]:
+def objections(mask: Tensor | None, others: dict[str, Any]) -> list[str]:
     found = ["it builds an attention mask of its own"] if mask is not None else []
     extra = [name for name, value in others.items() if isinstance(value, Tensor) and name not in _UNDERSTOOD]
     return found + [f"its attention takes {name}" for name in extra]

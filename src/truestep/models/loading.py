@@ -19,7 +19,7 @@ _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
 
 
 @contextlib.contextmanager
-def _explained(what: str, name: str) -> Iterator[None]:
+def explained(what: str, name: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, KeyError, ImportError, RuntimeError) as error:
@@ -37,16 +37,22 @@ def _explained(what: str, name: str) -> Iterator[None]:
 def load_config(name: str, trust_remote_code: bool = False) -> Any:
     if (Path(name) / "manifest.json").exists() and (Path(name) / "engines").is_dir():
         raise UsageError(f"{name} is a checkpoint. Make it a model first: truestep export {name} --output_dir DIR")
-    with _explained("model", name):
+    with explained("model", name):
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
 
 
 def load_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
-    with _explained("tokenizer of", name):
+    with explained("tokenizer of", name):
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes an empty one where the files are missing
         raise UsageError(f"{name} has no tokenizer files. Save the tokenizer beside the model.")
     return tokenizer
+
+
+def known_labels(config: Any) -> list[str] | None:
+    """A fine-tuned classifier's labels, in its order."""
+    is_classifier = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+    return [label for _, label in sorted(config.id2label.items())] if is_classifier else None
 
 
 def position_limit(config: Any) -> int | None:
@@ -101,7 +107,7 @@ def load_model(
     if type(config) not in mapping and not getattr(config, "auto_map", None):
         kind = "classification" if classifier else "causal language modelling"
         raise UsageError(f"transformers has no {kind} head for {name} ({config.model_type}). Choose another model.")
-    with _explained("model", name), sharded_loading(deepspeed_config):
+    with explained("model", name), sharded_loading(deepspeed_config):
         model, report = auto.from_pretrained(
             name,
             config=config,

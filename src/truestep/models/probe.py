@@ -22,14 +22,18 @@ _TF32_TOLERANCE = 1e-2
 _LENGTHS = (11, 19, 6)
 _LABELLED = 16  # of an example's last tokens, which see the most context
 # Settings that change attention only from some length on. The check then needs an example that long.
-_REACHES = ("sliding_window", "attention_chunk_size", "local_attention", "window_size")
+REACHES = ("sliding_window", "attention_chunk_size", "local_attention", "window_size")
+
+
+def tolerance(dtype: torch.dtype, device: torch.device) -> float:
+    uses_tf32 = device.type == "cuda" and torch.backends.cuda.matmul.allow_tf32
+    return max(_TOLERANCES.get(dtype, _TOLERANCES[torch.float32]), _TF32_TOLERANCE if uses_tf32 else 0)
 
 
 class _Probe:
     def __init__(self, path: Path, run: Run, device: torch.device, dtype: torch.dtype, *, classifier: bool) -> None:
         self.path, self.run, self.device, self.classifier = path, run, device, classifier
-        uses_tf32 = device.type == "cuda" and torch.backends.cuda.matmul.allow_tf32
-        self.tolerance = max(_TOLERANCES[dtype], _TF32_TOLERANCE if uses_tf32 else 0)
+        self.tolerance = tolerance(dtype, device)
         self.examples = self._make_examples()
         self.expected = torch.cat([self.outputs([example]) for example in self.examples])
 
@@ -72,7 +76,7 @@ class _Probe:
 
     def _make_examples(self) -> list[Example]:
         config, shape = self.path.model.config.get_text_config(), self.path.shape
-        reaches = [reach for name in _REACHES if isinstance(reach := getattr(config, name, None), int)]
+        reaches = [reach for name in REACHES if isinstance(reach := getattr(config, name, None), int)]
         longest = max((reach + _LABELLED for reach in reaches if 0 < reach < shape.max_length), default=0)
         special = {shape.pad_id, getattr(config, "pad_token_id", None)}
         ordinary = [token for token in range(min(config.vocab_size, 5000)) if token not in special]

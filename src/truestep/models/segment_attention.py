@@ -60,6 +60,15 @@ def _segments(bounds: Tensor, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
     return zip(*(tensor.transpose(0, 1).split(lengths, dim=1) for tensor in tensors), strict=True)
 
 
+def _runs(bounds: Tensor, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """The same for neighbours of one length together, as [examples, heads, length, ...]."""
+    start = 0
+    for length, run in itertools.groupby(stop - first for first, stop in itertools.pairwise(bounds.tolist())):
+        stop = start + length * len(list(run))
+        yield tuple(tensor[start:stop].unflatten(0, (-1, length)).transpose(1, 2) for tensor in tensors)
+        start = stop
+
+
 def _for_each_query_head(tensor: Tensor, heads: int) -> Tensor:
     return tensor if tensor.shape[1] == heads else tensor.repeat_interleave(heads // tensor.shape[1], dim=1)
 
@@ -75,13 +84,11 @@ def _forward(
     seed.fill_(draw_seed() if dropout else 0)
     with torch.autocast(query.device.type, enabled=False):
         if rules.is_fused(query, value):
-            for q, k, v, out, sums in _segments(bounds, query, key, value, output, log_sums):
-                bias = rules.bias(q.shape[1], q, causal=causal) if 0 < window < q.shape[1] else None
-                results = _FUSED(
-                    q[None], k[None], v[None], is_causal=causal and bias is None, attn_mask=bias, scale=scale
-                )
-                out.copy_(results[0][0])
-                sums.copy_(results[1][0])
+            for q, k, v, out, sums in _runs(bounds, query, key, value, output, log_sums):
+                bias = rules.bias(q.shape[2], q, causal=causal) if 0 < window < q.shape[2] else None
+                results = _FUSED(q, k, v, is_causal=causal and bias is None, attn_mask=bias, scale=scale)
+                out.copy_(results[0])
+                sums.copy_(results[1])
             return output, log_sums, seed
         bits = np.random.SFC64(int(seed))
         key, value = (_for_each_query_head(tensor, query.shape[1]) for tensor in (key, value))
@@ -109,7 +116,7 @@ def _backward(
     """Recomputes the attention weights, so that nothing of size length x length is kept."""
     rules = _Rules(scale, causal, window, softcap, dropout)
     if rules.is_fused(query, value):
-        results = _empty_gradients(gradient, query, key, value)
+        results = empty_gradients(gradient, query, key, value)
         for *inputs, dq, dk, dv in _segments(bounds, gradient, query, key, value, output, log_sums, *results):
             length = dq.shape[1]
             bias = rules.bias(length, dq, causal=causal) if 0 < window < length else None
@@ -120,7 +127,7 @@ def _backward(
         return results
     bits, shared_heads = np.random.SFC64(int(seed)), key.shape[1]
     key, value = (_for_each_query_head(tensor, query.shape[1]) for tensor in (key, value))
-    results = _empty_gradients(gradient, query, key, value)
+    results = empty_gradients(gradient, query, key, value)
     for g, q, k, v, dq, dk, dv in _segments(bounds, gradient, query, key, value, *results):
         weights, slope = rules.probabilities(q, k)
         kept, d_weights = weights, torch.bmm(g, v.transpose(1, 2)).float()
@@ -140,7 +147,7 @@ def _backward(
 
 
 @_backward.register_fake
-def _empty_gradients(
+def empty_gradients(
     gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, *_: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
     return query.new_empty(query.shape), key.new_empty(key.shape), value.new_empty(value.shape)

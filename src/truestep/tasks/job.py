@@ -10,6 +10,7 @@ from truestep.api import open_context
 from truestep.config.job import Job, RunSettings
 from truestep.data.prepare import PreparedData, prepare
 from truestep.errors import UsageError
+from truestep.inference.text import remember_separator
 from truestep.loop.context import Context
 from truestep.loop.folder import EVAL_RESULTS, as_json
 from truestep.loop.journal import finite_or_null
@@ -19,6 +20,7 @@ from truestep.models import loading
 from truestep.tasks.base import ModelTrial
 from truestep.tasks.classification import ClassificationTrial, describe_labels
 from truestep.tasks.language_model import LanguageModelTrial
+from truestep.tasks.samples import Samples
 
 
 def open_job_context(
@@ -42,7 +44,8 @@ def open_job_context(
 
 def run_job(job: Job, context: Context) -> dict[str, Any]:
     trial = build_trial(job, context)
-    trainer = Trainer(trial, context)
+    samples = [Samples(job.run.sample_prompts, trial, context)] if job.run.sample_prompts else []
+    trainer = Trainer(trial, context, samples)
     if job.run.do_train:
         results = trainer.fit(**fit_options(job.run, trial))
         context.notice(f"The model is in {context.output_dir}.")
@@ -61,6 +64,8 @@ def build_trial(job: Job, context: Context) -> ModelTrial:
     data = _prepare(job, context, config, tokenizer)
     if data.chat_template:
         tokenizer.chat_template = data.chat_template
+    if data.task == "sft" and data.train is not None:
+        remember_separator(tokenizer, data.train[0])
     context._description |= {
         "task": data.task,
         **{group: as_json(getattr(job, group)) for group in ("model", "data", "run")},
@@ -107,14 +112,13 @@ def _period(strategy: str, steps: int) -> TrainUnit | None:
 
 def _prepare(job: Job, context: Context, config: Any, tokenizer: Any) -> PreparedData:
     display, run = context._display, job.run
-    is_classifier = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
     with display.progress("data", 0, None):
         data = prepare(
             job.data,
             tokenizer,
             max_length=loading.resolve_max_length(job.data.max_seq_length, config, tokenizer),
             vocab_size=config.get_text_config().vocab_size,
-            known_labels=[label for _, label in sorted(config.id2label.items())] if is_classifier else None,
+            known_labels=loading.known_labels(config),
             need_train=run.do_train,
             progress=lambda what, done, total: display.advance(done, total, what),
         )

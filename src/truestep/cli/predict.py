@@ -1,0 +1,26 @@
+"""`truestep predict`: a classifier's labels and scores for a file's rows."""
+
+from typing import Any
+
+from truestep.cli.flags import FlagParser
+from truestep.cli.inference import check_files, run_job
+from truestep.inference.settings import EngineSettings, FileSettings, PredictSettings
+from truestep.tasks.chatter import Chatter
+
+
+def build_parser() -> FlagParser:
+    description = "Write each row with its predicted label and scores, and show metrics if the rows have labels."
+    return FlagParser("predict", description, [EngineSettings, FileSettings, PredictSettings])
+
+
+def run(argv: list[str]) -> int:
+    stated, options = build_parser().parse(argv)
+    engine, files, settings = stated.build(EngineSettings), stated.build(FileSettings), stated.build(PredictSettings)
+    check_files(files)
+
+    def body(chatter: Chatter) -> dict[str, Any]:
+        from truestep.inference.predict import predict
+
+        return predict(engine, files, settings, chatter.stderr)
+
+    return run_job(["predict", *argv], engine, body, as_json=options.json)

@@ -1,0 +1,1 @@
+"""Predicting and generating, from any model or checkpoint."""

@@ -1,0 +1,121 @@
+"""Continuous batching: a finished row leaves at once, and a waiting row takes its slot in the next step."""
+
+import contextlib
+import inspect
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from truestep.inference.cache import CACHED, SlotCache, Unsupported
+from truestep.inference.sampling import Request, Sampler
+from truestep.models.probe import Run
+
+_PROMPT_TOKENS = 2048  # no more rows join a step that has so many, which bounds its activations
+
+
+class Progress(NamedTuple):
+    finished: list[Request]
+    only_decoded: bool  # no prompt was read, so its time compares with other such steps'
+
+
+class SlotDecoder:
+    """Runs a causal language model through its own forward, with only the attention replaced."""
+
+    def __init__(self, model: Any, device: torch.device, run: Run) -> None:
+        self.model, self.device, self.run = model, device, run
+        self._picks_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
+        self._layers = getattr(model.config.get_text_config(), "num_hidden_layers", 1)
+
+    def steps(self, requests: Iterable[Request], sampler: Sampler, slots: int, capacity: int) -> Iterator[Progress]:
+        cache, waiting = SlotCache(slots, capacity, self.device), iter(requests)
+        running: list[Request] = []
+        while (joining := _admit(waiting, slots - len(running))) or running:
+            logits = self._logits(cache, running, joining)
+            running += joining
+            sampler.advance(running, logits)
+            finished = [request for request in running if request.finished]
+            for slot in reversed(range(len(running))):
+                if running[slot].finished and (last := running.pop()) and slot < len(running):
+                    cache.move(len(running), slot, last.length - 1)
+                    running[slot] = last
+            yield Progress(finished, not joining)
+
+    def idle_step(self) -> None:
+        """A forward pass for no row. With sharded weights, a rank that is done must go on lending its shards."""
+        self._logits(SlotCache(1, 1, self.device), [], [Request(0, [0], 1)])
+
+    def _logits(self, cache: SlotCache, running: list[Request], joining: list[Request]) -> Tensor:
+        """[rows, vocabulary], after each row's last token."""
+        ids = [request.tokens[-1] for request in running] + [token for request in joining for token in request.prompt]
+        held, prompts = [request.length - 1 for request in running], [request.length for request in joining]
+        with cache.step(held, prompts) as step, self._cached_attention(), torch.no_grad():
+            inputs = {"input_ids": torch.tensor([ids], device=self.device), "position_ids": step.positions[None]}
+            if self._picks_logits:
+                inputs["logits_to_keep"] = step.last_tokens
+            logits = self.run(lambda: self.model(**inputs, use_cache=False, return_dict=True).logits)[0]
+        if step.layers_run < self._layers:
+            raise Unsupported("some of its layers mix tokens by other means than attention")
+        return (logits if self._picks_logits else logits[step.last_tokens]).float()
+
+    @contextlib.contextmanager
+    def _cached_attention(self) -> Iterator[None]:
+        config = self.model.config.get_text_config()
+        own, config._attn_implementation = config._attn_implementation, CACHED
+        try:
+            yield
+        finally:
+            config._attn_implementation = own
+
+
+def _admit(waiting: Iterator[Request], free: int) -> list[Request]:
+    joining, tokens = [], 0
+    for request in itertools.islice(waiting, free):
+        joining.append(request)
+        if (tokens := tokens + request.length) >= _PROMPT_TOKENS:
+            break
+    return joining
+
+
+def padded_steps(
+    generate: Callable[..., Any], device: torch.device, requests: Iterable[Request], sampler: Sampler, slots: int
+) -> Iterator[Progress]:
+    """The same rows through transformers' `generate`, a padded batch at a time."""
+    waiting = iter(requests)
+    while batch := list(itertools.islice(waiting, slots)):
+        longest = max(request.length for request in batch)
+        # Rows near the model's last position go alone: a finished row's positions go on counting in a batch.
+        for part in [batch] if len({request.limit for request in batch}) == 1 else [[request] for request in batch]:
+            _complete(generate, device, part, sampler, longest if part is batch else part[0].length)
+        yield Progress(batch, only_decoded=False)
+
+
+def _complete(
+    generate: Callable[..., Any], device: torch.device, batch: list[Request], sampler: Sampler, width: int
+) -> None:
+    def choose(_: Tensor, scores: Tensor) -> Tensor:
+        if live := [row for row, request in enumerate(batch) if not request.finished]:
+            sampler.advance([batch[row] for row in live], scores[live].float())
+        chosen = torch.tensor([[request.tokens[-1]] for request in batch], device=device)
+        return torch.full_like(scores, -torch.inf).scatter_(1, chosen, 0)
+
+    def finished(*_: Any, **__: Any) -> Tensor:
+        return torch.tensor([request.finished for request in batch], device=device)
+
+    # A row is padded with its own first token, which a repetition penalty has seen anyway.
+    ids = [request.prompt[:1] * (width - request.length) + request.prompt for request in batch]
+    mask = [[0] * (width - request.length) + [1] * request.length for request in batch]
+    generate(
+        input_ids=torch.tensor(ids, device=device),
+        attention_mask=torch.tensor(mask, device=device),
+        max_new_tokens=batch[0].limit,
+        do_sample=False,
+        num_beams=1,
+        num_return_sequences=1,
+        repetition_penalty=1.0,  # the sampler's
+        pad_token_id=0,
+        logits_processor=[choose],
+        stopping_criteria=[finished],
+    )

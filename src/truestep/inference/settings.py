@@ -1,0 +1,83 @@
+"""The settings of `truestep predict` and `truestep generate`. Imports no torch."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+import pydantic
+
+from truestep.config.fields import Count, Natural, NonNegative, Settings, setting
+from truestep.config.job import DataSettings, FileFormat
+from truestep.errors import UsageError
+
+DTYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+DTYPE_NAMES |= {name: name for name in DTYPE_NAMES.values()}
+Dtype = Literal["auto", "float32", "bfloat16", "float16", "fp32", "bf16", "fp16"]
+TopP = Annotated[float, pydantic.Field(gt=0, le=1)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSettings(Settings):
+    """The model, and how it runs."""
+
+    model_name_or_path: str | None = setting(None, "A Hub name, or a model's, adapter's, run's or checkpoint's folder.")
+    trust_remote_code: bool = setting(False, "Allow the model's repository to run its own code.")
+    dtype: Dtype = setting("auto", "auto is float32 on a CPU, and the stored type on a GPU.")
+    compile: str = setting("auto", "auto (compile where it pays), off, or a Dynamo backend such as inductor.")
+    num_processes: Count | None = setting(None, "Processes that share out the rows. Default: the launcher's, else 1.")
+    tensor_parallel: Count = setting(1, "Split the model across this many processes instead.")
+
+    def _check(self) -> None:
+        if self.model_name_or_path is None:
+            raise UsageError("--model_name_or_path is missing. Give a Hugging Face model's name, or a folder.")
+        if self.tensor_parallel > 1 and self.num_processes not in (None, self.tensor_parallel):
+            raise UsageError("--tensor_parallel sets the number of processes itself. Drop --num_processes.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileSettings(Settings):
+    """The rows, in and out."""
+
+    input_file: str | None = setting(None, "A file, a folder or a glob, in any format that train reads.")
+    output_file: str | None = setting(None, "A new .jsonl or .csv file. The same command again goes on after a stop.")
+    file_format: FileFormat | None = setting(None, "Default: detected, like the five settings below.")
+    encoding: str | None = setting(None, "The files' text encoding, such as cp1251.")
+    delimiter: str | None = setting(None, "The character between a table's cells, or the word tab.")
+    quoting: bool | None = setting(None, "Do double quotes enclose cells? false keeps them as text.")
+    header_line: Natural | None = setting(None, "The line with the column names, from 1. 0 says there is none.")
+    sheet_name: str | None = setting(None, "The workbook's sheet.")
+
+    def reading(self, **columns: object) -> DataSettings:
+        """As the data layer takes them, with the columns that a command's flags name."""
+        own = {name: value for name, value in vars(self).items() if not name.endswith("_file")}
+        return DataSettings(**own, **columns)  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictSettings(Settings):
+    """What is classified."""
+
+    text_columns: tuple[str, ...] = setting((), "The text's column, or two for a pair: names or 0-based positions.")
+    label_column: str | None = setting(None, "The true label's column, for metrics. Default: by its name, if any.")
+    max_seq_length: Count | None = setting(None, "Tokens in a row at most. Default: the model's limit, to 1024.")
+    batch_size: Count | None = setting(None, "Rows in a forward pass at most. Default: by their tokens.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerateSettings(Settings):
+    """What is written."""
+
+    prompt: str | None = setting(None, "One prompt, in place of --input_file. Its completion is printed as it comes.")
+    prompt_column: str | None = setting(None, "The column of prompts or conversations. Default: by its name.")
+    chat: bool = setting(False, "Send each prompt as a user's turn, through the chat template.")
+    max_new_tokens: Count = setting(256, "New tokens in a completion at most.")
+    batch_size: Count = setting(8, "Rows that a process completes side by side.")
+    temperature: NonNegative = setting(0.0, "0 takes the likeliest token. Above 0, tokens are sampled.")
+    top_p: TopP = setting(1.0, "Sample from the likeliest tokens that hold this much probability.")
+    seed: Natural = setting(42, "With a row's number, it decides the row's samples.")
+    stop: tuple[str, ...] = setting((), "Texts or special tokens that end a completion, and are left out of it.")
+
+    def _check(self) -> None:
+        if self.top_p < 1 and not self.temperature:
+            raise UsageError("--top_p is for sampling, and the temperature is 0. Give --temperature 1, or drop it.")
+        if "" in self.stop:
+            raise UsageError("--stop cannot be an empty text. Give the text that ends a completion.")

@@ -1,0 +1,113 @@
+"""From rows to prompts' tokens, and from new tokens back to text."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from truestep.config.job import DataSettings
+from truestep.data.chat import TemplateRefusal
+from truestep.data.columns import Schema, choose_prompt, choose_text_columns
+from truestep.data.example import IGNORED, Example
+from truestep.data.messages import Conversation
+from truestep.data.prompts import PromptFormat
+from truestep.data.records import read_prompt
+from truestep.data.table import Row, Table, Tally, listing
+from truestep.errors import UsageError
+from truestep.inference.sampling import Request, token_set
+from truestep.models.loading import position_limit
+
+# In the tokenizer's config, so that it goes wherever the model does.
+_SEPARATOR = "truestep_prompt_separator"
+_CONTEXT_TOKENS = 8
+
+
+def remember_separator(tokenizer: Any, example: Example) -> None:
+    """Notes whether a newline comes between prompt and answer in training, so that generation can do the same."""
+    assert example.labels is not None
+    prompt = example.input_ids[: int(np.argmax(example.labels != IGNORED))]
+    tokenizer.init_kwargs[_SEPARATOR] = "\n" if tokenizer.decode(prompt.tolist()).endswith("\n") else ""
+
+
+def prompt_schema(table: Table, settings: DataSettings) -> Schema:
+    if schema := choose_prompt(table, settings):
+        return schema
+    try:
+        (column,) = choose_text_columns(table, settings)
+    except ValueError:
+        raise UsageError(
+            f"{table.name}: which of {listing(table.columns)} is the prompt? "
+            "Name it prompt or messages, or give --prompt_column."
+        ) from None
+    return Schema("sft", "completions", (column,))
+
+
+class TextFormat:
+    def __init__(
+        self, tokenizer: Any, config: Any, max_new_tokens: int, *, chat: bool = False, stop: Sequence[str] = ()
+    ) -> None:
+        self._tokenizer, self._format = tokenizer, PromptFormat(tokenizer)
+        self._max_new_tokens, self._chat, self._positions = max_new_tokens, chat, position_limit(config)
+        self._separator = tokenizer.init_kwargs.get(_SEPARATOR, "")
+        self._special = {token.content: id for id, token in tokenizer.added_tokens_decoder.items() if token.special}
+        self._ends = {self._special[text] for text in stop if text in self._special}
+        self.stop_texts = [text for text in stop if text not in self._special]
+
+    def request(self, index: int, row: Row, schema: Schema, tally: Tally) -> Request:
+        prompt = read_prompt(row, schema)
+        if isinstance(prompt, Conversation) and prompt.messages[-1]["role"] == "assistant":
+            tally.add("whose last turn is the assistant's, which is written anew", row)
+            kept = prompt.messages[:-1]
+            prompt = Conversation(kept, prompt.tools, tuple(turn for turn in prompt.taught if turn < len(kept)))
+        texts = [prompt] if isinstance(prompt, str) else [message["content"] for message in prompt.messages]
+        if not any(map(str.strip, texts)):
+            raise row.error("the prompt is empty. Fill it in, or remove it.")
+        if self._chat and isinstance(prompt, str):
+            prompt = Conversation([{"role": "user", "content": prompt}])
+        try:
+            ids = self._format.prompt_ids(prompt, self._separator)
+        except TemplateRefusal as refusal:
+            raise row.error(str(refusal)) from None
+        if isinstance(prompt, Conversation):
+            self._note_conversation(row, tally)
+        if not ids:
+            raise row.error("the prompt gives no token. Fill it in, or remove it.")
+        room = self._positions - len(ids) if self._positions else self._max_new_tokens
+        if room < 1:
+            raise row.error(
+                f"the prompt has {len(ids):,} tokens, which leaves none of the model's {self._positions:,} positions "
+                "for a completion. Shorten it."
+            )
+        if room < self._max_new_tokens:
+            tally.add(f"with room for fewer than {self._max_new_tokens:,} new tokens in the model's positions", row)
+        return Request(index, ids, min(room, self._max_new_tokens), row)
+
+    def end_tokens(self, generation_config: Any) -> frozenset[int]:
+        """Complete once the prompts have been read."""
+        return token_set(generation_config.eos_token_id) | token_set(self._tokenizer.eos_token_id) | self._ends
+
+    def completion(self, request: Request, ends: frozenset[int]) -> tuple[str, bool]:
+        """The text so far, and whether a stop text has ended it."""
+        tokens = request.tokens[:-1] if request.tokens[-1] in ends else request.tokens
+        # On their own, SentencePiece's tokens would lose their first space.
+        context = request.prompt[-_CONTEXT_TOKENS:]
+        before, whole = self._decode(context), self._decode(context + tokens)
+        text = whole[len(before) :] if whole.startswith(before) else self._decode(tokens)
+        cuts = [at for stop in self.stop_texts if (at := text.find(stop)) >= 0]
+        return text[: min(cuts, default=None)], bool(cuts)
+
+    def settled(self, text: str) -> str:
+        """Without the end that later tokens may change: half a character, or the start of a stop text."""
+        text = text.rstrip("\ufffd")
+        starts = (size for stop in self.stop_texts for size in range(1, len(stop)) if text.endswith(stop[:size]))
+        return text[: len(text) - max(starts, default=0)]
+
+    def _decode(self, tokens: list[int]) -> str:
+        return self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    def _note_conversation(self, row: Row, tally: Tally) -> None:
+        chat = self._format.chat
+        if chat.supplied_template:
+            tally.add("in a plain chat template, as the tokenizer has none", row)
+        if (closer := chat.closer.strip()) in self._special:
+            self._ends.add(self._special[closer])

@@ -1,0 +1,68 @@
+"""Completions at each evaluation of a training run."""
+
+import json
+
+import pytest
+import transformers
+
+from tests.inference.commands import own_completions, read_rows
+from tests.support.jobs import always_sharded, read_steps, train
+from tests.support.models import save_tiny_model, token_rows, write_rows
+from truestep.data.columns import Schema
+from truestep.data.table import Row, Tally
+from truestep.inference.text import TextFormat
+
+PROMPTS = ["w1 w2 w3", "w40", "w7 w8 w9 w10 w11"]
+
+
+@pytest.fixture
+def job(tmp_path):
+    data = write_rows(tmp_path / "train.jsonl", token_rows(4))
+    prompts = write_rows(tmp_path / "prompts.jsonl", [{"prompt": prompt} for prompt in PROMPTS])
+    return {"train_file": data, "validation_file": data, "sample_prompts": prompts, "max_steps": 2, "eval_steps": 1}
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        ("mistral", {"deepspeed": always_sharded(3)}),
+        ("mistral", {"engine": "fsdp"}),
+        ("bloom", {"deepspeed": always_sharded(3)}),
+    ],
+    ids=["zero3", "fsdp", "zero3-padded"],
+)
+def test_sharded_ranks_that_finish_apart_give_the_saved_models_completions(job, tmp_path, name, layout):
+    folder = save_tiny_model(tmp_path / "model", name, eos_token_id=list(range(3, 97, 3)), tie_word_embeddings=False)
+    layout = {key: json.dumps(value) if isinstance(value, dict) else value for key, value in layout.items()}
+    train(2, model_name_or_path=folder, output_dir=tmp_path / "run", **job, **layout)
+    samples = read_rows(tmp_path / "run/samples.jsonl")
+    assert [(sample["step"], sample["row"]["prompt"]) for sample in samples] == [
+        (n, p) for n in (1, 2) for p in PROMPTS
+    ]
+    # transformers shows an end token that is an ordinary word.
+    expected = [text.split() for text in own_completions(tmp_path / "run", PROMPTS, 128)]
+    expected = [words[:-1] if words and int(words[-1][1:]) % 3 == 2 else words for words in expected]
+    assert [sample["completion"].split() for sample in samples[3:]] == expected
+    assert max(len(expected[0]), len(expected[2])) != len(expected[1])  # rank 0's rows, and rank 1's
+
+
+def test_sampling_leaves_training_as_it_was(job, tmp_path):
+    job["model_name_or_path"] = save_tiny_model(tmp_path / "model", "gpt2", dropout=0.1)
+    train(output_dir=tmp_path / "with", **job)
+    train(output_dir=tmp_path / "without", **job | {"sample_prompts": None})
+    found, expected = ([step["loss"] for step in read_steps(tmp_path / run)] for run in ("with", "without"))
+    assert found == expected
+
+
+@pytest.mark.parametrize(("completion", "separator"), [("b", "\n"), (" b", "")])
+def test_a_tuned_model_is_prompted_as_it_was_trained(tmp_path, completion, separator):
+    folder = save_tiny_model(tmp_path / "model", "llama")
+    vocabulary = {token: index for index, token in enumerate(["a", "b", "\u0120", "<|endoftext|>", "\u010a"])}
+    transformers.GPT2Tokenizer(vocab=vocabulary, merges=[]).save_pretrained(folder)
+    data = write_rows(tmp_path / "train.jsonl", [{"prompt": "a", "completion": completion}])
+    train(model_name_or_path=folder, train_file=data, output_dir=tmp_path / "run", max_steps=1)
+    for source, expected in ((folder, "a"), (tmp_path / "run", "a" + separator)):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+        text = TextFormat(tokenizer, transformers.AutoConfig.from_pretrained(source), 4)
+        request = text.request(0, Row({"prompt": "a"}, "", 1), Schema("sft", "completions", ("prompt",)), Tally())
+        assert tokenizer.decode(request.prompt) == expected
