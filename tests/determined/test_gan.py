@@ -37,12 +37,12 @@ class GAN(truestep.DeepSpeedTrial):
     @contextlib.contextmanager
     def critic(self):
         self.discriminator.requires_grad_(False)
-        yield self.discriminator.module
-        self.discriminator.requires_grad_(True)
+        yield self.discriminator.module  # and it is still frozen when a checkpoint is taken
 
     def train_batch(self, dataloader_iter, epoch_idx, batch_idx):
         _, noise, real = self.context.to_device(next(dataloader_iter))
         fake = self.generator(noise)
+        self.discriminator.requires_grad_(True)
         self.discriminator.backward(discriminator_loss(self.discriminator, real, fake))
         with self.critic() as critic:
             self.generator.backward(loss := self.scale * softplus(-critic(fake)).mean())

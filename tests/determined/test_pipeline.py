@@ -85,7 +85,8 @@ def test_only_the_ends_get_data_and_train_batch_is_called_once(tmp_path):
 
 def test_a_pipeline_resumes_with_another_number_of_stages(tmp_path):
     run = {"trial": Pipeline, "stage": 1, "optimizer": adam}
-    run_ranks(2, fit_all, (tmp_path, 2, run), (tmp_path, 4, run | {"stages": 1}), (tmp_path, 7, run))
+    run_ranks(2, fit_all, (tmp_path, 2, run), (tmp_path, 3, run | {"stages": 1}))
+    run_ranks(4, fit_all, (tmp_path, 5, run), (tmp_path, 7, run))  # two replicas of each stage
     assert_same_weights(weights(tmp_path), reference(7, optimizer=adam)[2].state_dict())
 
 
@@ -119,6 +120,7 @@ class TiedReference(nn.Module):
 
 @pytest.mark.parametrize("stage", [0, 1])
 def test_tied_layers_resume_and_count_once_in_the_norm(tmp_path, stage):
+    # Stage 1's norm is DeepSpeed's, which leaves out the second copy's own bias too.
     run = {"trial": Tied, "stage": stage, "gradient_clipping": 0.2 if stage == 0 else 0}
     run_ranks(2, fit_all, (tmp_path, 3, run), (tmp_path, 6, run))
     losses, _, model = reference(6, TiedReference(), sgd, clip=run["gradient_clipping"] or float("inf"))

@@ -96,6 +96,10 @@ class Storage:
     def _check_fit(self, name: str, part: StoredEngine) -> None:
         engine = self._engines[name]
         held = set().union(*self._ranks.allgather([*engine.parameters, *buffers(engine.model)]))
+        is_stateless = not any(entry.get("optimizer_state") for entry in part.tensors.values())
+        for key, entry in part.tensors.items():  # a GAN may have left it frozen at the end of a batch
+            if key in engine.parameters and (is_stateless or entry.get("optimizer_state")):
+                entry["trained"] = engine.parameters[key].requires_grad
         with failing_together(self._ranks):
             engine_state.check_fit(engine, part, whole_model=False)
             if extra := sorted(part.tensors.keys() - held):

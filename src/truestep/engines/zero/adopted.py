@@ -101,6 +101,8 @@ class AdoptedEngine:
     def begin_batch(self) -> None:
         self._steps_before, self._skipped_before = self.deepspeed.global_steps, self.deepspeed.skipped_steps
         self._learning_rate = float(self.optimizer.param_groups[0]["lr"])
+        if self.is_pipeline:  # `seed_layers` seeds by this count, which validation raises and a resume forgets
+            self.deepspeed.module.micro_offset = self._steps_before * self.deepspeed.gradient_accumulation_steps()
 
     @property
     def has_stepped(self) -> bool:
