@@ -54,7 +54,8 @@ def begin(context: Context, source: StepSource, stored: Checkpoint | None, optio
         "resumed_from": str(Path(asked).resolve()) if asked else None,
         "versions": {"python": platform.python_version()} | {name: metadata.version(name) for name in _LIBRARIES},
     }
-    folder.begin(record, afresh=stored is None or folder.overwrite)
+    afresh = stored is None or folder.overwrite
+    folder.begin(record | {"trackers": {} if afresh else folder.record.get("trackers", {})}, afresh=afresh)
 
     def set_aside_later() -> list[str]:
         later = [path for step, path in format.list_checkpoints(folder.path).items() if step > context.step]

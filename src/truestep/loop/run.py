@@ -105,7 +105,7 @@ class Run:
             keeper.progress.evaluation_due = options.step_zero_validation
         opening.begin(context, self.source, stored, options)
         folder = context.output_dir if is_chief else None
-        trackers = open_trackers(context._report_to, folder, context.step, context._folder.record) if folder else []
+        trackers = open_trackers(context._report_to, context._folder, context.step, context.notice)
         self.journal = Journal(folder, context.step, keeper.progress.evaluated_step, trackers)
         stack.callback(self.journal.close)
         if stored:

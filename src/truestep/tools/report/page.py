@@ -1,0 +1,64 @@
+"""Fills the page's template, and writes it where nothing else is lost."""
+
+import base64
+import hashlib
+from collections.abc import Sequence
+from importlib import resources
+from pathlib import Path
+
+import jinja2
+
+from truestep.checkpoint.files import replace_text
+from truestep.errors import UsageError
+from truestep.tools.report import figures, tables
+from truestep.tools.report.charts import charts
+from truestep.tools.report.runs import Run, read_runs
+
+# Every release's pages must begin so, or a later one would refuse to replace them.
+_SIGNATURE = '<!doctype html>\n<html lang="en" data-generator="truestep report">'
+
+
+def write_report(folders: Sequence[Path], path: Path) -> list[Run]:
+    runs = read_runs(folders)
+    try:
+        target = path.resolve()
+        if target.exists() and not _is_report(target):
+            raise UsageError(f"{path} exists and is not a truestep report. Name another file with --output_file.")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        replace_text(target, render(runs))
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror}. Name another file with --output_file.") from None
+    return runs
+
+
+def render(runs: Sequence[Run]) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"duration": figures.duration, "number": figures.number, "status": tables.status}
+    script = resources.files(__package__).joinpath("readout.js").read_text(encoding="utf-8")
+    settings = tables.settings(runs)
+    page = environment.get_template("page.html").render(
+        signature=_SIGNATURE,
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        runs=runs,
+        summary=tables.summary(runs),
+        plots=charts(runs),
+        step_times=[tables.step_time(run) for run in runs],
+        interruptions=[(index, *row) for index, run in enumerate(runs) for row in tables.interruptions(run)],
+        settings=settings,
+        differing=tables.differing(settings),
+    )
+    return page.encode(errors="backslashreplace").decode()  # a file's name need not be valid Unicode
+
+
+def _is_report(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(_SIGNATURE)) == _SIGNATURE.encode()

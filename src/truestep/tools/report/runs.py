@@ -1,0 +1,133 @@
+"""Reads a run's folder, which may be half written: the run may be going on, or may have been killed."""
+
+import collections
+import contextlib
+import json
+import math
+from array import array
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from truestep.errors import UsageError
+
+_LARGEST = 1e150  # beyond it a value is as good as infinite, and sums of such would overflow
+
+
+@dataclass(frozen=True)
+class Series:
+    """A figure by step. A value that was not finite is NaN."""
+
+    steps: np.ndarray
+    values: np.ndarray
+
+    def finite(self) -> "Series":
+        kept = np.isfinite(self.values)
+        return Series(self.steps[kept], self.values[kept])
+
+    def at(self, steps: np.ndarray) -> np.ndarray:
+        """NaN where there is no value."""
+        if not len(self.steps):
+            return np.full(len(steps), np.nan)
+        index = np.searchsorted(self.steps, steps).clip(max=len(self.steps) - 1)
+        return np.where(self.steps[index] == steps, self.values[index], np.nan)
+
+
+NOTHING = Series(np.empty(0), np.empty(0))
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    record: dict[str, Any]
+    training: dict[str, Series]
+    evaluation: dict[str, Series]
+    events: list[dict[str, Any]]
+    compilation: dict[str, Any]
+
+    def __getitem__(self, name: str) -> Series:
+        return self.training.get(name, NOTHING)
+
+    def steps_of(self, event: str) -> list[int]:
+        return [line["step"] for line in self.events if line.get("event") == event]
+
+    @property
+    def evaluated_steps(self) -> list[int]:
+        return sorted({int(step) for series in self.evaluation.values() for step in series.steps})
+
+    @property
+    def counts_tokens(self) -> bool:
+        return bool((self["tokens"].values > 0).any())
+
+
+def read_runs(folders: Sequence[Path]) -> list[Run]:
+    """A run goes by its folder's name, or by its path where two share a name."""
+    given = {folder.resolve(): folder for folder in folders}
+    names = collections.Counter(path.name for path in given)
+    return [_read_run(folder, path.name if names[path.name] == 1 else str(folder)) for path, folder in given.items()]
+
+
+def _read_run(folder: Path, name: str) -> Run:
+    try:
+        record = _record(folder)
+        if not record:
+            raise UsageError(_why_no_run(folder))
+        training, evaluation = _read_metrics(folder / "metrics.jsonl")
+        events = list(_lines(folder / "events.jsonl"))
+        return Run(name, record, training, evaluation, events, _object(folder / "compile.json"))
+    except OSError as error:
+        raise UsageError(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.") from None
+
+
+def _record(folder: Path) -> dict[str, Any]:
+    record = _object(folder / "run.json")
+    return record if isinstance(versions := record.get("versions"), dict) and "truestep" in versions else {}
+
+
+def _why_no_run(folder: Path) -> str:
+    if not folder.exists():
+        return f"{folder} does not exist. Name a run's folder: the --output_dir that it was given."
+    cause = "it is a file"
+    if folder.is_dir():
+        cause = "its run.json is damaged or not truestep's" if (folder / "run.json").exists() else "it has no run.json"
+    near = (path for path in (folder.parent, *sorted(folder.glob("*/"))) if _record(path))
+    hint = f", such as {found}" if (found := next(near, None)) else ""
+    return f"{folder} is not a run's folder: {cause}. Name the --output_dir that a run was given{hint}."
+
+
+def _object(path: Path) -> dict[str, Any]:
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError, ValueError):
+        if isinstance(content := json.loads(path.read_bytes()), dict):
+            return content
+    return {}
+
+
+def _lines(path: Path) -> Iterator[dict[str, Any]]:
+    with contextlib.suppress(FileNotFoundError), path.open(encoding="utf-8", errors="replace") as file:
+        for text in file:
+            try:
+                line = json.loads(text)
+            except ValueError:  # a kill can leave half a line
+                continue
+            if isinstance(line, dict) and isinstance(line.get("step"), int):
+                yield line
+
+
+def _read_metrics(path: Path) -> tuple[dict[str, Series], dict[str, Series]]:
+    # Flat (step, value) pairs, so that a million steps take little memory.
+    training: dict[str, array[float]] = collections.defaultdict(lambda: array("d"))
+    evaluation: dict[str, array[float]] = collections.defaultdict(lambda: array("d"))
+    for line in _lines(path):
+        step, columns = line.pop("step"), training if "seconds" in line else evaluation
+        for name, value in line.items():
+            if value is None or isinstance(value, int | float):
+                columns[name].extend((step, value if value is not None and abs(value) < _LARGEST else math.nan))
+    return _as_series(training), _as_series(evaluation)
+
+
+def _as_series(columns: dict[str, "array[float]"]) -> dict[str, Series]:
+    tables = {name: np.frombuffer(pairs).reshape(-1, 2) for name, pairs in columns.items()}
+    return {name: Series(*table[table[:, 0].argsort(kind="stable")].T) for name, table in tables.items()}
