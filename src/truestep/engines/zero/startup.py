@@ -1,5 +1,6 @@
 """Readies DeepSpeed for a process group that already runs, and builds models straight into ZeRO-3 shards."""
 
+import importlib
 import os
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
@@ -37,6 +38,8 @@ def construction_config(layout: Layout) -> dict[str, Any]:
 
 def build_sharded(factory: Callable[[], nn.Module], layout: Layout) -> nn.Module | None:
     """`factory()`, each module partitioned as soon as it is made. None if that lost some of its initial values."""
+    # A factory may import it, and its first import fails while zero.Init stands in for Tensor.__new__.
+    importlib.import_module("torch._dynamo")
     with deepspeed.zero.Init(config_dict_or_path=construction_config(layout)), _LostWrites() as writes:
         model = factory()
     is_pretrained = bool(getattr(model, "name_or_path", None))  # its loader gathers what it writes
