@@ -1,27 +1,11 @@
 """Hugging Face Trainer's dev scores on MRPC, from the recipe that docs/benchmarks.md gives truestep."""
 
 import argparse
-import csv
-import os
 import tempfile
-from pathlib import Path
 
 import transformers
+from jobs import MINILM, mrpc
 from sklearn.metrics import accuracy_score, f1_score
-
-MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-MRPC = Path(os.environ.get("TRUESTEP_SHARED", "../shared")) / "data" / "mrpc"
-
-
-def read(name, tokenizer):
-    with (MRPC / name).open(encoding="utf-8-sig", newline="") as file:
-        return [
-            {
-                **tokenizer(row["#1 String"], row["#2 String"], truncation=True, max_length=128),
-                "label": int(row["Quality"]),
-            }
-            for row in csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE)
-        ]
 
 
 def scores(prediction):
@@ -37,10 +21,10 @@ def main():
     parser.add_argument("--seed", type=int, default=42)
     seed = parser.parse_args().seed
     transformers.set_seed(seed)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MINILM)
     with tempfile.TemporaryDirectory() as folder:
         trainer = transformers.Trainer(
-            transformers.AutoModelForSequenceClassification.from_pretrained(MODEL),
+            transformers.AutoModelForSequenceClassification.from_pretrained(MINILM),
             transformers.TrainingArguments(
                 folder,
                 per_device_train_batch_size=16,
@@ -51,8 +35,8 @@ def main():
                 disable_tqdm=True,
                 report_to="none",
             ),
-            train_dataset=read("train.tsv", tokenizer),
-            eval_dataset=read("dev.tsv", tokenizer),
+            train_dataset=mrpc("train.tsv", tokenizer),
+            eval_dataset=mrpc("dev.tsv", tokenizer),
             processing_class=tokenizer,
             compute_metrics=scores,
         )

@@ -1,5 +1,6 @@
 import os
 import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -7,7 +8,9 @@ import pytest
 if os.environ.get("TRUESTEP_TEST_DEVICE") != "cuda":
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-os.environ.setdefault("TRUESTEP_CACHE", os.path.join(tempfile.gettempdir(), f"truestep-tests-{os.getuid()}"))  # noqa: PTH118
+os.environ.setdefault("TRUESTEP_CACHE", str(Path(tempfile.gettempdir(), f"truestep-tests-{os.getuid()}")))
+# The ranks' fork server imports `tests`, also after a test has changed directory.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[1])]))
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 
@@ -27,3 +30,11 @@ def tiny_model(tmp_path_factory):
         return path
 
     return folder
+
+
+def pytest_runtest_setup(item):
+    if os.environ.get("TRUESTEP_TEST_DEVICE") == "cuda":
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("no CUDA device")

@@ -1,6 +1,5 @@
 import json
 import os
-from pathlib import Path
 
 import pytest
 
@@ -11,7 +10,6 @@ from truestep.config.resolve import resolve_job
 @pytest.fixture(autouse=True)
 def plain_environment(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))  # the ranks' fork server imports `tests` from here
     for name in list(os.environ):
         if name.startswith(("ACCELERATE_", "FSDP_", "SLURM_")) or name in ("RANK", "WORLD_SIZE"):
             monkeypatch.delenv(name)

@@ -92,7 +92,6 @@ def plain_environment(tmp_path, monkeypatch):
         os.environ.pop(name, None)
     os.environ["HF_HOME"] = str(tmp_path / "hf")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))  # the ranks' fork server imports `tests` from here
     yield
     os.environ.clear()
     os.environ.update(before)

@@ -1,10 +1,12 @@
 """What the ranks' fork server imports."""
 
+import gc
 import importlib
 
 for name in (
     "pytest",
     "deepspeed",
+    "deepspeed.runtime.zero.muon.muon_optimizer",
     "peft",
     "sklearn.metrics",
     "torch._inductor.compile_fx",
@@ -16,3 +18,4 @@ for name in (
     "truestep.tasks.job",
 ):
     importlib.import_module(name)
+gc.freeze()  # or each rank's first collection would copy every page

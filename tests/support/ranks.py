@@ -55,11 +55,13 @@ def try_ranks(size, function, *args, timeout=240, **kwargs):
             process.start()
         deadline = time.monotonic() + timeout
         while (alive := [process for process in ranks if process.is_alive()]) and time.monotonic() < deadline:
+            if len(alive) < size:
+                deadline = min(deadline, time.monotonic() + 60)
             wait([process.sentinel for process in alive], deadline - time.monotonic())
         for process in alive:
             process.kill()
         outputs = [(folder / f"{rank}.log").read_text(errors="replace") for rank in range(size)]
-        assert not alive, f"{len(alive)} ranks still ran after {timeout} s\n" + "\n".join(o[-3000:] for o in outputs)
+        assert not alive, f"{len(alive)} ranks were left running\n" + "\n".join(o[-3000:] for o in outputs)
         outcomes = []
         for rank, process in enumerate(ranks):
             result = folder / f"{rank}.pickle"
@@ -85,10 +87,8 @@ def _rank(rank, size, folder, environment, call):
         result = pickle.dumps((function(*args, **kwargs), None))
     except BaseException as error:
         traceback.print_exc()
-        # Among ranks, truestep prints its own errors and exits. Tests want the error.
-        cause = (error.__cause__ or error.__context__ or error) if isinstance(error, SystemExit) else error
-        result = pickle.dumps((None, RuntimeError(repr(cause))))
+        result = pickle.dumps((None, RuntimeError(repr(error))))
         with contextlib.suppress(Exception):
-            pickle.loads(exact := pickle.dumps((None, cause)))
+            pickle.loads(exact := pickle.dumps((None, error)))
             result = exact
     (folder / f"{rank}.pickle").write_bytes(result)

@@ -13,7 +13,8 @@ OPTIMIZERS = {
     # Plain SGD without clipping shows a wrong factor, which Adam and clipping would hide.
     "sgd": {"optim": "sgd", "learning_rate": 0.05, "max_grad_norm": 0, "lr_scheduler_type": "constant"},
     # A large epsilon, or Adam would turn the rounding noise of a zero gradient into whole steps.
-    "adamw": {"optim": "adamw", "learning_rate": 0.002, "max_grad_norm": 0.5, "weight_decay": 0.1, "adam_epsilon": 1e-4, "warmup_steps": 1},
+    "adamw": {"optim": "adamw", "learning_rate": 0.002, "max_grad_norm": 0.5,
+              "weight_decay": 0.1, "adam_epsilon": 1e-4, "warmup_steps": 1},
 }  # fmt: skip
 
 
@@ -80,6 +81,6 @@ def assert_same_weights(found, expected, *, tolerance=1e-5):
     assert found.keys() == expected.keys()
     for name, value in expected.items():
         scale = max(value.double().abs().max().item(), 0.1)
-        torch.testing.assert_close(
-            found[name], value, rtol=0, atol=tolerance * scale, msg=lambda text: f"{name}: {text}"
-        )
+        assert (found[name].shape, found[name].dtype) == (value.shape, value.dtype), name
+        difference = (found[name].double() - value.double()).abs().max().item()
+        assert difference <= tolerance * scale, f"{name} differs by {difference:.2e}"

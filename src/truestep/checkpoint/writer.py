@@ -99,7 +99,7 @@ class Writer:
 
 
 class _Save:
-    """One rank's part in one save. A failed write is kept until the ranks compare notes, so that none is left waiting."""
+    """One rank's part in one save. A failed write is kept until the ranks compare notes, so none is left waiting."""
 
     def __init__(self, path: Path, rank: int, state: dict[str, Any]) -> None:
         self.path, self.rank, self.state = path, rank, state

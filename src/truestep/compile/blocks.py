@@ -35,12 +35,15 @@ class BlockForward:
         self.block, self.compiler, self.recompute = block, compiler, recompute
         # Unbound, so that all blocks of a class share one graph, and a deep copy runs its own weights.
         self.function: Callable[..., Any] = getattr(block.forward, "__func__", _call_own_forward)
+        self.stays_eager = False
         self.own_forward = vars(block).get("forward")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         owner = self if self.function is _call_own_forward else self.block
 
         def forward(*args: Any) -> Any:
+            if self.stays_eager:
+                return self.function(owner, *args, **kwargs)
             return self.compiler.call(self.function, owner, *args, **kwargs)
 
         if self.recompute and torch.is_grad_enabled():

@@ -33,12 +33,15 @@ class FsdpEngine(TorchEngine):
         self.gathered_modules = self._blocks_without_ties()
         for module in (*self.gathered_modules, self.runner):
             fully_shard(module, mesh=mesh, mp_policy=policy)
+        self.runner.set_reduce_scatter_unused_params(True)  # type: ignore[operator]  # so that ranks' buffers line up
         # fully_shard replaces the parameters, and the optimizer still holds the old ones.
         sharded = {id(unsharded[name]): parameter for name, parameter in self.model.named_parameters()}
         self.trained = [sharded[id(parameter)] for parameter in self.trained]
         if self.optimizer is not None:
             for group in self.optimizer.param_groups:
                 group["params"] = [sharded[id(parameter)] for parameter in group["params"]]
+                if group.get("fused") and not isinstance(self.optimizer, torch.optim.Adam):
+                    group["fused"] = False  # of the fused kernels, only Adam's take DTensors
             for old in list(self.optimizer.state):
                 state = self.optimizer.state.pop(old)
                 self.optimizer.state[sharded[id(old)]] = {

@@ -29,16 +29,8 @@ class Lockstep:
 
     def check_gradients(self, loss: Tensor) -> None:
         """Every rank's backward pass must reach the same parameters."""
-        seen, pending, reached = set(), [loss.grad_fn], []
-        while pending:
-            node: Any = pending.pop()
-            if node is None or node in seen:
-                continue
-            seen.add(node)
-            pending.extend(parent for parent, _ in node.next_functions)
-            if isinstance(parameter := getattr(node, "variable", None), nn.Parameter):
-                # FSDP computes with gathered copies of the parameters, which only their shapes identify.
-                reached.append(self._trained.get(id(parameter), -parameter.numel()))
+        # FSDP computes with gathered copies of the parameters, which only their sizes identify.
+        reached = [self._trained.get(id(parameter), -parameter.numel()) for parameter in reached_parameters(loss)]
         self._agree(-1 - hash(tuple(sorted(reached))) % 2**48)
 
     def close(self) -> None:
@@ -56,3 +48,16 @@ class Lockstep:
                 f"In `loss`, ranks took different branches of the model {self._name!r}, which a sharded engine cannot "
                 "do. Run every branch on every rank (weigh an unneeded one by 0), or use --engine torch."
             )
+
+
+def reached_parameters(loss: Tensor) -> list[nn.Parameter]:
+    """Those that a backward pass from `loss` gives a gradient."""
+    seen, pending, reached = set(), [loss.grad_fn], []
+    while pending:
+        node: Any = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending.extend(parent for parent, _ in node.next_functions)
+            if isinstance(parameter := getattr(node, "variable", None), nn.Parameter):
+                reached.append(parameter)
+    return reached

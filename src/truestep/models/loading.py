@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 import xxhash
+from torch import nn
 
 from truestep.data.seeds import seed_generators
 from truestep.engines.choose import gathered
@@ -107,6 +108,12 @@ def load_model(
     if type(config) not in mapping and not getattr(config, "auto_map", None):
         kind = "classification" if classifier else "causal language modelling"
         raise UsageError(f"transformers has no {kind} head for {name} ({config.model_type}). Choose another model.")
+    labels = config.id2label
+    stored = load_config(name, trust_remote_code) if classifier and deepspeed_config else config
+    # Under ZeRO-3, transformers cannot skip a head of another size, so it is loaded and then replaced.
+    replaces_head = known_labels(stored) is not None and len(stored.id2label) != len(labels)
+    if replaces_head:
+        config.id2label = stored.id2label
     with explained("model", name), sharded_loading(deepspeed_config):
         model, report = auto.from_pretrained(
             name,
@@ -117,8 +124,13 @@ def load_model(
             ignore_mismatched_sizes=classifier,
             output_loading_info=True,
         )
-    parameters = dict(model.named_parameters())
     absent = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
+    if replaces_head:
+        path, old = [(path, module) for path, module in model.named_modules() if isinstance(module, nn.Linear)][-1]
+        model.set_submodule(path, head := nn.Linear(old.in_features, len(labels), old.bias is not None, dtype=dtype))
+        model.config.id2label, model.num_labels = labels, len(labels)
+        absent.update(key for key, _ in head.named_parameters(path))
+    parameters = dict(model.named_parameters())
     new = sorted(key for key in absent if key in parameters)
     _initialise(model, new, seed)
     return model, new

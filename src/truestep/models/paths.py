@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from truestep.compile.blocks import find_blocks
+from truestep.compile.blocks import BlockForward, find_blocks
 from truestep.data.example import Example
 from truestep.models.attention import PACKED
 from truestep.models.batches import Shape, collate
@@ -47,6 +47,8 @@ class Path:
         for hook in self._hooks:
             hook.remove()
         self._hooks = []
+        if self.blocks and isinstance(self.blocks[-1].forward, BlockForward):
+            self.blocks[-1].forward.stays_eager = head == "early"  # little but matmuls is left of it
         if head == "chunked":
             self.model.get_output_embeddings().__class__ = ChunkedHead
         elif head == "first":

@@ -25,7 +25,7 @@ class NoOptimizer:
 
 
 class AdoptedEngine:
-    loss_scaler = None  # it is among the counters
+    loss_scaler: Any = None  # it is among the counters
 
     def __init__(self, name: str, engine: Any, ranks: Ranks, notify: Callable[[str], None]) -> None:
         if not isinstance(engine, deepspeed.DeepSpeedEngine):
@@ -52,7 +52,11 @@ class AdoptedEngine:
 
     @property
     def scheduler(self) -> Any:
-        return self.deepspeed.lr_scheduler
+        return self.deepspeed.lr_scheduler  # which a script may set after wrapping
+
+    @scheduler.setter
+    def scheduler(self, scheduler: Any) -> None:
+        self.deepspeed.lr_scheduler = scheduler
 
     def describe(self) -> dict[str, Any]:
         return {"config": internals.stated_config(self.deepspeed), "replicas": self.replica[1]}

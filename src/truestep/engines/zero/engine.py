@@ -1,5 +1,6 @@
 """The DeepSpeed engine: ZeRO stages 0 to 3, with offload."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from truestep.engines.base import Engine, OptimizerSource, Workshop
+from truestep.engines.lockstep import reached_parameters
 from truestep.engines.plain import clip_divisor, dense_gradients, squared_norm
 from truestep.engines.state import Shard, full_shape
 from truestep.engines.zero import internals
@@ -44,6 +46,8 @@ class ZeroEngine(Engine):
         self.parameters = dict(self.model.named_parameters())
         if self.optimizer is not None and workshop.dtype == torch.float16:
             self.loss_scaler = internals.LossScaler(self.deepspeed)
+        if self.optimizer is not None and self.stage == 3 and self.blocks:
+            internals.reduce_by_parameter(self.deepspeed)
         self._restore_master_weights(unrounded)
 
     def _width(self) -> int:
@@ -56,8 +60,6 @@ class ZeroEngine(Engine):
         """One gather for each block, outside its forward, which leaves nothing inside to break a graph."""
         for block in self.blocks:
             deepspeed.utils.set_z3_leaf_module(block, True)
-            if any(parameter.requires_grad for parameter in block.parameters()):
-                block.register_forward_pre_hook(_require_input_gradient)
         inside = {id(module) for block in self.blocks for module in block.modules()}
         outside = [m for m in self.model.modules() if id(m) not in inside and list(m.parameters(recurse=False))]
         self.gathered_modules = self.blocks + outside
@@ -91,7 +93,15 @@ class ZeroEngine(Engine):
 
     def _micro_step(self, objective: Callable[[nn.Module], Tensor], *, last: bool) -> None:
         self.deepspeed.set_gradient_accumulation_boundary(last)
+        if self.stage == 1 and last and not self.needs_lockstep:
+            objective = functools.partial(self._reaching_all, objective)
         self.deepspeed.backward(self.deepspeed(objective), scale_wrt_gas=False)
+
+    def _reaching_all(self, objective: Callable[[nn.Module], Tensor], model: nn.Module) -> Tensor:
+        """Stage 1 lines up the gradients that exist. If ranks took different branches, it would add unrelated ones."""
+        loss = objective(model)
+        reached = {id(parameter) for parameter in reached_parameters(loss)}
+        return sum((p.flatten()[:0].sum() for p in self.trained if id(p) not in reached), start=loss)
 
     def _apply_gradients(self) -> float:
         if self.stage > 0:
@@ -108,14 +118,6 @@ class ZeroEngine(Engine):
 
     def shards(self, *, writing: bool = False) -> Iterator[Shard]:
         return internals.shards(self.deepspeed, self.parameters, writing=writing)
-
-
-def _require_input_gradient(block: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    """DeepSpeed releases a block's parameters when its input's gradient arrives, and crashes if none does."""
-    if torch.is_grad_enabled() and args and isinstance(first := args[0], Tensor):
-        if first.is_floating_point() and not first.requires_grad:
-            return (first.detach().requires_grad_(), *args[1:])
-    return None
 
 
 def _drop_cuda_options(zero: dict[str, Any], notify: Callable[[str], None]) -> None:
