@@ -1,4 +1,4 @@
-"""The trackers in their local modes: wandb offline, and MLflow on a file."""
+"""The trackers in their local modes: wandb offline, and MLflow in a folder."""
 
 import json
 import os
@@ -22,7 +22,8 @@ def local_only(tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path / 'mlflow.db'}")
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")  # SQLite takes seconds to make its tables
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "mlruns").as_uri())
 
 
 def tracked_ids(folder):
