@@ -13,23 +13,21 @@ from torch.nn.functional import softplus
 
 import truestep
 
-NOISE = 32
+NOISE = 64
 GRID = 8
 DEEPSPEED = {
     "train_batch_size": 64,
     "gradient_accumulation_steps": 2,
     "gradient_clipping": 0,
-    "optimizer": {"type": "Adam", "params": {"lr": 1e-3, "betas": [0.5, 0.999], "torch_adam": True}},
+    "optimizer": {"type": "Adam", "params": {"lr": 5e-4, "betas": [0.5, 0.999], "torch_adam": True}},
     "zero_optimization": {"stage": 2, "reduce_bucket_size": 1_000_000},
 }
 
 
 def generator(width):
     return nn.Sequential(
-        nn.Linear(NOISE, 4 * width),
-        nn.ReLU(),
-        nn.Linear(4 * width, 2 * width * 7 * 7, bias=False),
-        nn.Unflatten(1, (2 * width, 7, 7)),
+        nn.Unflatten(1, (NOISE, 1, 1)),
+        nn.ConvTranspose2d(NOISE, 2 * width, 7, bias=False),  # 7 x 7
         nn.BatchNorm2d(2 * width),
         nn.ReLU(),
         nn.ConvTranspose2d(2 * width, width, 4, 2, 1, bias=False),  # 14 x 14
@@ -46,10 +44,8 @@ def discriminator(width):
         nn.LeakyReLU(0.2),
         nn.Conv2d(width, 2 * width, 4, 2, 1),
         nn.LeakyReLU(0.2),
-        nn.Flatten(),
-        nn.Linear(2 * width * 7 * 7, 4 * width),
-        nn.LeakyReLU(0.2),
-        nn.Linear(4 * width, 1),
+        nn.Conv2d(2 * width, 1, 7),
+        nn.Flatten(0),
     )
 
 
@@ -121,8 +117,8 @@ def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", default="../shared/data/mnist", help="a folder with MNIST's image files")
     parser.add_argument("--output_dir", default="runs/dcgan")
-    parser.add_argument("--batches", type=int, default=2000, help="in all: raise it to go on")
-    parser.add_argument("--width", type=int, default=24)
+    parser.add_argument("--batches", type=int, default=1500, help="in all: raise it to go on")
+    parser.add_argument("--width", type=int, default=32)
     args = parser.parse_args(argv)
     with truestep.init(output_dir=args.output_dir, hparams={"data": args.data, "width": args.width}) as context:
         period = truestep.Batch(250)

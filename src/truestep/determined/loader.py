@@ -51,8 +51,8 @@ def one_pass(loader: DataLoader, seed: int, start: Position = (0, 0), *, full_on
     """The rest of a pass, from `start`."""
     epoch, offset = start
     for sampler in (loader.sampler, loader.batch_sampler):
-        if hasattr(sampler, "set_epoch"):
-            sampler.set_epoch(epoch)
+        if set_epoch := getattr(sampler, "set_epoch", None):
+            set_epoch(epoch)
     with _seeded(seed, "order", epoch):
         batches = [list(indices) for indices in itertools.islice(loader.batch_sampler or (), len(loader))]
     size = loader.batch_size

@@ -117,9 +117,9 @@ class Storage:
 
 def _read_scripts(trial: object) -> dict[str, bytes]:
     """The main script and the trial's own module, where they are files."""
-    scripts = {}
+    scripts: dict[str, bytes] = {}
     for owner in (type(trial), sys.modules["__main__"]):
         with contextlib.suppress(TypeError, OSError):
-            path = Path(inspect.getfile(owner))  # type: ignore[arg-type]
+            path = Path(inspect.getfile(owner))
             scripts.setdefault(path.name, path.read_bytes())
     return scripts

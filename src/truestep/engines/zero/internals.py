@@ -1,6 +1,7 @@
 """Every use of DeepSpeed's private names. The checkpoint tests fail on every stage if one of them changes."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -26,6 +27,30 @@ class _OpsOnDemand(dict[str, bool]):
 
     def get(self, name: str, default: Any = None) -> Any:
         return self[name]
+
+
+@contextlib.contextmanager
+def keeping_class_decorators() -> Iterator[None]:
+    """For use inside `zero.Init`, whose exit strips the decorators off the `__init__` of a class defined within it.
+
+    transformers imports a model's classes on first use, and decorates them.
+    """
+    patch, inside = vars(nn.Module)["__init_subclass__"].__func__, []
+
+    def on_subclass(cls: Any, **kwargs: Any) -> None:
+        if plain := vars(cls).get("__init__"):
+            patch(cls, **kwargs)
+            sharding = cls.__init__
+            cls.__init__ = functools.wraps(plain)(lambda *a, **k: (sharding if inside else plain)(*a, **k))
+            inside.append(cls)
+
+    nn.Module.__init_subclass__ = classmethod(on_subclass)  # type: ignore[assignment,method-assign]  # `Init` resets it
+    try:
+        yield
+    finally:
+        for cls in inside:
+            cls._old_init = cls.__init__
+        inside.clear()
 
 
 def inner_optimizer(engine: Any) -> torch.optim.Optimizer:

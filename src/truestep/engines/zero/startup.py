@@ -40,7 +40,11 @@ def build_sharded(factory: Callable[[], nn.Module], layout: Layout) -> nn.Module
     """`factory()`, each module partitioned as soon as it is made. None if that lost some of its initial values."""
     # A factory may import it, and its first import fails while zero.Init stands in for Tensor.__new__.
     importlib.import_module("torch._dynamo")
-    with deepspeed.zero.Init(config_dict_or_path=construction_config(layout)), _LostWrites() as writes:
+    with (
+        deepspeed.zero.Init(config_dict_or_path=construction_config(layout)),
+        internals.keeping_class_decorators(),
+        _LostWrites() as writes,
+    ):
         model = factory()
     is_pretrained = bool(getattr(model, "name_or_path", None))  # its loader gathers what it writes
     return None if writes.seen and not is_pretrained else model
