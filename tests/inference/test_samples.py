@@ -1,13 +1,17 @@
 """Completions at each evaluation of a training run."""
 
+import copy
 import json
 
 import pytest
+import torch
 import transformers
 
+import truestep
 from tests.inference.commands import own_completions, read_rows
 from tests.support.jobs import always_sharded, read_steps, train
 from tests.support.models import save_tiny_model, token_rows, write_rows
+from tests.support.ranks import run_ranks
 from truestep.data.columns import Schema
 from truestep.data.table import Row, Tally
 from truestep.inference.text import TextFormat
@@ -66,3 +70,20 @@ def test_a_tuned_model_is_prompted_as_it_was_trained(tmp_path, completion, separ
         text = TextFormat(tokenizer, transformers.AutoConfig.from_pretrained(source), 4)
         request = text.request(0, Row({"prompt": "a"}, "", 1), Schema("sft", "completions", ("prompt",)), Tally())
         assert tokenizer.decode(request.prompt) == expected
+
+
+def generate_inside_an_engine(folder, layout, run):
+    with truestep.init(output_dir=run, layout=truestep.Layout(**layout, mixed_precision="no"), report_to=()) as context:
+        reference = transformers.AutoModelForCausalLM.from_pretrained(folder).to(context.device)
+        engine = context.wrap(copy.deepcopy(reference), context.recipe_optimizer)
+        rank = context.distributed.rank
+        ids, options = torch.tensor([[5 + rank, 9]], device=context.device), {"max_new_tokens": 2 + 4 * rank}
+        with torch.no_grad():
+            found = engine.run(lambda model: model.generate(ids, **options, synced_gpus=True))
+        assert torch.equal(found, reference.generate(ids, **options))
+        return found.shape[1]
+
+
+@pytest.mark.parametrize("layout", [{"deepspeed": always_sharded(3)}, {"engine": "fsdp"}], ids=["zero3", "fsdp"])
+def test_a_trial_can_generate_by_itself(tiny_model, tmp_path, layout):
+    assert run_ranks(2, generate_inside_an_engine, tiny_model("llama"), layout, tmp_path / "run") == [4, 8]

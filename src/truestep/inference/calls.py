@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from truestep.errors import UsageError
-from truestep.inference.sampling import Request, Sampler, token_set
+from truestep.inference.sampling import Request, Sampler, settings_objection, token_set
 from truestep.models.loading import position_limit
 
 _DEFAULT_NEW_TOKENS = 20  # transformers'
@@ -38,10 +38,11 @@ class GenerateCall:
                     f"{positions:,} positions. Shorten it."
                 )
         self.capacity = max(request.length for request in self.requests) + limit
+        self.objection = settings_objection(settings)
         if not mask[:, -1].all():
-            self.settings["padding on the right"] = True
+            self.objection = "a row is padded on the right"
         elif positions and self.capacity > positions:
-            self.settings["a length past its last position"] = True
+            self.objection = "a row may grow past its last position"
 
     def sampler(self) -> Sampler:
         settings = self.settings

@@ -36,10 +36,10 @@ def rehearse(decoder: SlotDecoder, reach: int = 0) -> list[tuple[Request, Tensor
     """Runs every kind of step: prompts, rows side by side, a row that moves, one that joins, and one alone."""
     config, generator = decoder.model.config, np.random.default_rng(0)
     room = position_limit(config) or reach + 32
+    vocabulary = min(config.get_text_config().vocab_size, 5000)
     requests = [
-        Request(index, generator.integers(min(config.get_text_config().vocab_size, 5000), size=size).tolist(), limit)
+        Request(index, generator.integers(vocabulary, size=min(length, room - limit)).tolist(), limit)
         for index, (length, limit) in enumerate([(5, 2), (reach + 9, 3), (3, 2)])
-        for size in [max(min(length, room - limit), 1)]
     ]
     logits: list[list[Tensor]] = [[] for _ in requests]
     sampler = Sampler(watch=lambda request, scores: logits[request.index].append(scores))

@@ -38,9 +38,11 @@ class SlotDecoder:
             sampler.advance(running, logits)
             finished = [request for request in running if request.finished]
             for slot in reversed(range(len(running))):
-                if running[slot].finished and (last := running.pop()) and slot < len(running):
-                    cache.move(len(running), slot, last.length - 1)
-                    running[slot] = last
+                if running[slot].finished:
+                    last = running.pop()
+                    if slot < len(running):  # the last row fills the gap
+                        cache.move(len(running), slot, last.length - 1)
+                        running[slot] = last
             yield Progress(finished, not joining)
 
     def idle_step(self) -> None:
@@ -85,16 +87,13 @@ def padded_steps(
     """The same rows through transformers' `generate`, a padded batch at a time."""
     waiting = iter(requests)
     while batch := list(itertools.islice(waiting, slots)):
-        longest = max(request.length for request in batch)
         # Rows near the model's last position go alone: a finished row's positions go on counting in a batch.
         for part in [batch] if len({request.limit for request in batch}) == 1 else [[request] for request in batch]:
-            _complete(generate, device, part, sampler, longest if part is batch else part[0].length)
+            _complete(generate, device, part, sampler)
         yield Progress(batch, only_decoded=False)
 
 
-def _complete(
-    generate: Callable[..., Any], device: torch.device, batch: list[Request], sampler: Sampler, width: int
-) -> None:
+def _complete(generate: Callable[..., Any], device: torch.device, batch: list[Request], sampler: Sampler) -> None:
     def choose(_: Tensor, scores: Tensor) -> Tensor:
         if live := [row for row, request in enumerate(batch) if not request.finished]:
             sampler.advance([batch[row] for row in live], scores[live].float())
@@ -104,6 +103,7 @@ def _complete(
     def finished(*_: Any, **__: Any) -> Tensor:
         return torch.tensor([request.finished for request in batch], device=device)
 
+    width = max(request.length for request in batch)
     # A row is padded with its own first token, which a repetition penalty has seen anyway.
     ids = [request.prompt[:1] * (width - request.length) + request.prompt for request in batch]
     mask = [[0] * (width - request.length) + [1] * request.length for request in batch]

@@ -18,9 +18,9 @@ from truestep.engines.ranks import own_device
 from truestep.errors import UsageError
 from truestep.inference import parallel
 from truestep.inference.calls import GenerateCall
+from truestep.inference.few_rows import few_rows_kernel
 from truestep.inference.generator import Generator
 from truestep.inference.loading import open_model
-from truestep.inference.prepack import PrepackedWeights
 from truestep.inference.settings import DTYPE_NAMES
 from truestep.loop.display import Display
 from truestep.loop.windows import to_device
@@ -94,10 +94,10 @@ class InferenceEngine:
         self.device, self._notify = device, notify
         self._compiler = Compiler(Layout(compile="off"), device, notify)
         self._stand_ins: list[BlockForward] = []
-        self._prepacked = PrepackedWeights(self.module, notify)
         self._generator: Generator | None = None
         self._core = module.get_base_model() if hasattr(module, "peft_config") else module  # type: ignore[operator]
-        self._caches_by_default = "use_cache" in inspect.signature(self._core.forward).parameters
+        accepted = inspect.signature(self._core.forward).parameters if hasattr(module, "config") else {}
+        self._caches_by_default = "use_cache" in accepted
         if device.type == "cpu":
             keep_freed_memory()
 
@@ -154,7 +154,7 @@ class InferenceEngine:
         if not args and self._takes_token_rows(ids):
             call = GenerateCall(self._core, ids, options)
             with self._decoding() as generator:
-                if generator.prepare(call.capacity, self._compiler, call.settings):
+                if generator.prepare(call.capacity, self._compiler, call):
                     for _ in generator.decoder.steps(call.requests, call.sampler(), len(ids), call.capacity):
                         pass
                     return call.result()
@@ -189,7 +189,7 @@ class InferenceEngine:
     def _decoding(self) -> Iterator[Generator]:
         if self._generator is None:
             self._generator = Generator(self._core, self.device, self._core.dtype, self._notify, lambda run: run())
-        with self._compiled_blocks(), self._prepacked.in_use():
+        with self._compiled_blocks(), few_rows_kernel(self.module, self._notify):
             yield self._generator
 
     def _takes_token_rows(self, ids: Any) -> bool:

@@ -7,8 +7,9 @@ import torch
 
 from truestep.compile.compiler import Compiler
 from truestep.inference import check
+from truestep.inference.calls import GenerateCall
 from truestep.inference.decoding import Progress, SlotDecoder, padded_steps
-from truestep.inference.sampling import Request, Sampler, other_settings
+from truestep.inference.sampling import Request, Sampler, settings_objection
 from truestep.models.probe import Run
 
 
@@ -21,14 +22,13 @@ class Generator:
         self._objections: dict[int, str | None] = {}  # by the reach that was checked
         self._warmed_up: Compiler | None = None
 
-    def prepare(self, capacity: int, compiler: Compiler, settings: dict[str, Any] | None = None) -> bool:
+    def prepare(self, capacity: int, compiler: Compiler, call: GenerateCall | None = None) -> bool:
         """Whether rows of up to `capacity` tokens can use the slot cache. If so, its graphs are compiled now."""
         config = self._model.config
-        if others := other_settings(self._model.generation_config.to_diff_dict() if settings is None else settings):
-            objection: str | None = f"{others[0]} is set"
-        elif check.rescales_positions(config, capacity):
+        objection = call.objection if call else settings_objection(self._model.generation_config.to_diff_dict())
+        if not objection and check.rescales_positions(config, capacity):
             objection = "it rescales its positions at this length"
-        else:
+        if not objection:
             if (reach := check.longest_reach(config, capacity)) not in self._objections:
                 with compiler.paused():
                     self._objections[reach] = check.objection(self.decoder, self._dtype, reach)

@@ -18,15 +18,16 @@ _FOLLOWED = frozenset(
 )  # fmt: skip
 
 
-def other_settings(settings: dict[str, Any]) -> list[str]:
-    """Those of `generate`'s settings that only transformers' own loop can follow."""
+def settings_objection(settings: dict[str, Any]) -> str | None:
+    """Names one of `generate`'s settings that only transformers' own loop can follow."""
     neutral = GenerationConfig._get_default_generation_params()
     plain = (str, int, float, list)
-    return [
+    others = [
         name
         for name, value in settings.items()
         if name not in _FOLLOWED and value is not None and not (isinstance(value, plain) and value == neutral.get(name))
     ]
+    return f"{others[0]} is set" if others else None
 
 
 def token_set(ids: Any) -> frozenset[int]:

@@ -8,10 +8,11 @@ import numpy as np
 from truestep.config.job import DataSettings
 from truestep.data.chat import TemplateRefusal
 from truestep.data.columns import Schema, choose_prompt, choose_text_columns
-from truestep.data.example import IGNORED, Example
+from truestep.data.example import IGNORED
 from truestep.data.messages import Conversation
 from truestep.data.prompts import PromptFormat
 from truestep.data.records import read_prompt
+from truestep.data.store import TokenStore
 from truestep.data.table import Row, Table, Tally, listing
 from truestep.errors import UsageError
 from truestep.inference.sampling import Request, token_set
@@ -22,11 +23,13 @@ _SEPARATOR = "truestep_prompt_separator"
 _CONTEXT_TOKENS = 8
 
 
-def remember_separator(tokenizer: Any, example: Example) -> None:
+def remember_separator(tokenizer: Any, examples: TokenStore) -> None:
     """Notes whether a newline comes between prompt and answer in training, so that generation can do the same."""
-    assert example.labels is not None
-    prompt = example.input_ids[: int(np.argmax(example.labels != IGNORED))]
-    tokenizer.init_kwargs[_SEPARATOR] = "\n" if tokenizer.decode(prompt.tolist()).endswith("\n") else ""
+    for example in map(examples.__getitem__, range(len(examples))):
+        if example.labels is not None and len(answer := np.flatnonzero(example.labels != IGNORED)):
+            prompt = tokenizer.decode(example.input_ids[: answer[0]].tolist())
+            tokenizer.init_kwargs[_SEPARATOR] = "\n" if prompt.endswith("\n") else ""
+            return
 
 
 def prompt_schema(table: Table, settings: DataSettings) -> Schema:

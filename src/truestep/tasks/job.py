@@ -27,8 +27,7 @@ def open_job_context(
     job: Job, notices: Sequence[str] = (), stream: TextIO | None = None
 ) -> contextlib.AbstractContextManager[Context]:
     run = job.run
-    assert run.output_dir is not None and job.model.model_name_or_path is not None
-    if run.do_train and Path(run.output_dir).resolve() == Path(job.model.model_name_or_path).resolve():
+    if run.do_train and _is_models_folder(job):
         raise UsageError("--output_dir is the model's own folder, and the run would replace it. Choose another.")
     overwrite = run.overwrite_output_dir or not run.do_train  # evaluating replaces only eval_results.json
     return open_context(
@@ -43,6 +42,8 @@ def open_job_context(
 
 
 def run_job(job: Job, context: Context) -> dict[str, Any]:
+    if not job.run.do_train and context._folder.record and not _is_models_folder(job):
+        raise UsageError(f"{context.output_dir} holds another model's run and results. Choose another --output_dir.")
     trial = build_trial(job, context)
     samples = [Samples(job.run.sample_prompts, trial, context)] if job.run.sample_prompts else []
     trainer = Trainer(trial, context, samples)
@@ -65,7 +66,7 @@ def build_trial(job: Job, context: Context) -> ModelTrial:
     if data.chat_template:
         tokenizer.chat_template = data.chat_template
     if data.task == "sft" and data.train is not None:
-        remember_separator(tokenizer, data.train[0])
+        remember_separator(tokenizer, data.train)
     context._description |= {
         "task": data.task,
         **{group: as_json(getattr(job, group)) for group in ("model", "data", "run")},
@@ -104,6 +105,11 @@ def fit_options(run: RunSettings, trial: ModelTrial) -> dict[str, Any]:
         "greater_is_better": run.greater_is_better,
         "load_best_model_at_end": run.load_best_model_at_end,
     }
+
+
+def _is_models_folder(job: Job) -> bool:
+    assert job.run.output_dir is not None and job.model.model_name_or_path is not None
+    return Path(job.run.output_dir).resolve() == Path(job.model.model_name_or_path).resolve()
 
 
 def _period(strategy: str, steps: int) -> TrainUnit | None:
