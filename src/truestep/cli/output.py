@@ -32,6 +32,12 @@ def print_json(summary: dict[str, Any]) -> None:
     print(json.dumps(_finite(summary), default=str), flush=True)
 
 
+def print_table(rows: list[list[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
 def _finite(value: Any) -> Any:
     """JSON has no NaN or infinity."""
     if isinstance(value, dict):

@@ -10,10 +10,10 @@ from typing import Any
 from truestep.cli.flags import FlagParser
 from truestep.cli.output import print_json, stdout_reserved
 from truestep.config.fields import Settings, setting
-from truestep.config.job import Job
+from truestep.config.job import Job, RunSettings
 from truestep.config.resolve import JOB_GROUPS, resolve_job
 from truestep.config.stated import Stated
-from truestep.errors import RestartNeeded
+from truestep.errors import RestartNeeded, UsageError
 from truestep.launch.environment import put_scripts_on_path, read_placement
 from truestep.launch.failures import reporting_failures
 
@@ -41,6 +41,10 @@ def run(argv: list[str]) -> int:
         if is_chief:
             _show(job, stated, options.json)
         return 0
+    if job.run.output_dir is None:
+        stated.problems.append("--output_dir is missing. Name a folder for the run.")
+    elif Path(job.run.output_dir).is_file():
+        stated.problems.append(f"--output_dir {job.run.output_dir} is a file. Name a folder.")
     _refuse_missing(job, stated)
     if command.use_cpu:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -68,6 +72,20 @@ def run(argv: list[str]) -> int:
     return 0
 
 
+def resolve_for_tool(stated: Stated, *, needs_task: bool) -> Job:
+    """For the commands that take `train`'s flags, and start short runs of their own."""
+    if read_placement() is not None:
+        raise UsageError("This command starts its own ranks. Run it without a launcher, and give --num_processes.")
+    job = resolve_job(stated, None)
+    if needs_task:
+        _refuse_missing(job, stated)
+    if unused := [name for name in stated.origins if stated.homes[name] is RunSettings]:
+        stated.notices.append(f"Set aside, since no run is kept: {', '.join(unused)}.")
+    for notice in stated.notices:
+        print(notice, file=sys.stderr)
+    return job
+
+
 def _train(job: Job, notices: list[str], *, quiet: bool) -> dict[str, Any]:
     with reporting_failures(), stdout_reserved(quiet):
         from truestep.loop import signals
@@ -83,10 +101,6 @@ def _refuse_missing(job: Job, stated: Stated) -> None:
     data = job.data
     if job.model.model_name_or_path is None:
         stated.problems.append("--model_name_or_path is missing. Give a Hugging Face model's name, or its folder.")
-    if job.run.output_dir is None:
-        stated.problems.append("--output_dir is missing. Name a folder for the run.")
-    elif Path(job.run.output_dir).is_file():
-        stated.problems.append(f"--output_dir {job.run.output_dir} is a file. Name a folder.")
     if not (data.train_file or data.dataset_name or data.task_name) and job.run.do_train:
         stated.problems.append("There is no training data. Give --train_file, --dataset_name or --task_name.")
     for name in ("train_file", "validation_file"):

@@ -6,7 +6,7 @@ from typing import Any
 from truestep.compile.compiler import Compiler
 
 # Compiling is tried only if the gain that it usually brings would repay a start from an empty cache.
-COMPILE_SECONDS = 60.0
+COMPILE_SECONDS = 30.0
 USUAL_GAIN = {"cpu": 0.08, "cuda": 0.25}
 
 WARM_UP = 3  # eager steps; the last two tell how long the run will take

@@ -61,6 +61,12 @@ class Layout(Settings):
             raise UsageError(f"Parameter offload and NVMe offload need --zero_stage 3, not {self.zero_stage}.")
 
     @property
+    def implied_batch_size(self) -> int:
+        """The global batch where none is stated, as in Hugging Face."""
+        per_device = self.per_device_train_batch_size or 8
+        return per_device * (self.gradient_accumulation_steps or 1) * (self.num_processes or 1)
+
+    @property
     def _has_zero_settings(self) -> bool:
         offloads = (self.offload_optimizer_device, self.offload_param_device)
         return self.zero_stage is not None or self.deepspeed is not None or offloads != ("none", "none")

@@ -153,6 +153,7 @@ class Engine(abc.ABC):
         if self.optimizer is None:
             raise TrialError(f"`update` was called on {self.name!r}, which is frozen. Give `wrap` an optimizer for it.")
         learning_rate = float(self.optimizer.param_groups[0]["lr"])
+        scale = self.loss_scaler and self.loss_scaler.state()
         while True:
             with self._others_frozen():
                 sums = self._accumulate(window, loss)
@@ -165,6 +166,8 @@ class Engine(abc.ABC):
             # When fp16 overflows depends on the layout, so the window is redone at a lower scale and not lost.
             if math.isfinite(grad_norm) or not could_shrink or not math.isfinite(sum(terms.values())):
                 break
+        if scale and not math.isfinite(grad_norm):  # the scale was not to blame
+            self.loss_scaler.restore(scale)
         self._advance_schedule()
         self._take_chiefs_buffers()
         update = Update(self.name, sum(terms.values()), terms, grad_norm, learning_rate, seconds)

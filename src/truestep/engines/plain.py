@@ -40,6 +40,8 @@ class LossScaler:
 
 
 class TorchEngine(Engine):
+    _is_half_stepped = False  # the optimizer failed, perhaps after moving some weights
+
     def _distribute(self) -> None:
         ranks = self.workshop.ranks
         self.model.to(ranks.device)
@@ -74,7 +76,9 @@ class TorchEngine(Engine):
             divisor = scale * clip_divisor(norm, self.workshop.max_grad_norm)
             if divisor != 1:
                 torch._foreach_div_(gradients, divisor)
+            self._is_half_stepped = True
             self.optimizer.step()
+            self._is_half_stepped = False
         if self.loss_scaler:
             self.loss_scaler.record(overflowed=not math.isfinite(norm))
         self.optimizer.zero_grad()
@@ -85,7 +89,7 @@ class TorchEngine(Engine):
 
     def discard_gradients(self) -> bool:
         self.model.zero_grad()
-        return self.workshop.ranks.size == 1
+        return self.workshop.ranks.size == 1 and not self._is_half_stepped
 
     def shards(self, *, writing: bool = False) -> Iterator[Shard]:
         trained = {id(parameter) for parameter in self.trained}

@@ -60,6 +60,7 @@ class Context:
         self._reducers = Reducers(ranks)
         self._workshop.around_filler = self._reducers.set_aside
         self._stop_requested = False
+        self._engine_class: type[Engine] | None = None  # instead of the layout's, for `verify`'s reference
         self._description: dict[str, Any] = {}  # more for run.json
         self._stderr = 2  # the user's, also while the libraries' output goes to a log
         seed_generators(recipe.seed, device=self.device)
@@ -92,7 +93,8 @@ class Context:
             raise TrialError("`wrap` got a model that is already wrapped. Wrap each once, and keep its engine.")
         if optimizer is not None and any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in built.modules()):
             self.notice(f"Warning: {name!r} has BatchNorm, so its result depends on the size of the micro-batches.")
-        engine = choose.engine_class(self.layout, trains=optimizer is not None)(name, built, optimizer, self._workshop)
+        kind = self._engine_class or choose.engine_class(self.layout, trains=optimizer is not None)
+        engine = kind(name, built, optimizer, self._workshop)
         if hasattr(scheduler, "step"):
             engine.scheduler = scheduler
         elif scheduler is not None:

@@ -25,7 +25,6 @@ from truestep.loop.source import StepSource
 from truestep.loop.trial import Trial
 from truestep.loop.windows import Windows
 
-DEFAULT_PER_DEVICE_BATCH = 8  # Hugging Face's
 # On a CPU, matmuls are at full speed by this size, and more only costs memory.
 DEFAULT_MICRO_BATCH_TOKENS = {"cpu": 1024, "cuda": 16384}
 EVALUATION_WINDOW = 64  # examples for each rank
@@ -34,21 +33,23 @@ EVALUATION_WINDOW = 64  # examples for each rank
 class PlannedSteps(StepSource):
     def __init__(self, trial: Trial, context: Context) -> None:
         self._trial, self._context, self._workshop = trial, context, context._workshop
+        seed_generators(context.recipe.seed, "eval_data")
         self._eval_data = _checked(trial.eval_data(), "eval_data")
         self.evaluates = self._eval_data is not None
         self._windows: Windows | None = None
         self._token_cap = context._folder.memory_cap(context.layout)
         self._step_start = (0, 0)
+        self.global_batch_size = context.recipe.global_batch_size or context.layout.implied_batch_size
 
     def start(self, stored: Checkpoint | None) -> None:
         context, layout = self._context, self._context.layout
         if not self.engines:
             raise TrialError("`fit` has nothing to train. Call `context.wrap(model, optimizer)` in the trial first.")
+        seed_generators(context.recipe.seed, "train_data")  # random data is then the same on every rank and start
         if (data := _checked(self._trial.train_data(), "train_data")) is None:
             raise TrialError("`train_data` returned None. Return a dataset or an iterable.")
         self._train_data = data
-        derived = (layout.per_device_train_batch_size or DEFAULT_PER_DEVICE_BATCH) * context.distributed.size
-        derived *= layout.gradient_accumulation_steps or 1
+        derived = layout.implied_batch_size
         kept = stored.state["recipe"]["global_batch_size"] if stored else None
         self.global_batch_size = context.recipe.global_batch_size or kept or derived
         if context.recipe.global_batch_size is None and self.global_batch_size != derived:
@@ -97,7 +98,7 @@ class PlannedSteps(StepSource):
         layout, ranks = self._context.layout, self._workshop.ranks
         examples = layout.per_device_eval_batch_size or layout.per_device_train_batch_size
         if examples is None and not hasattr(self._eval_data, "lengths"):  # no more than a training step holds
-            share = getattr(self, "global_batch_size", DEFAULT_PER_DEVICE_BATCH) / ranks.size
+            share = self.global_batch_size / ranks.size
             examples = math.ceil(share / (layout.gradient_accumulation_steps or 1))
         a_rank = examples or 1
         size = a_rank * ranks.size * (1 if one_batch else math.ceil(EVALUATION_WINDOW / a_rank))

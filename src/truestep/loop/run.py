@@ -56,7 +56,8 @@ class Run:
                 yield self._take_step()
                 if self._is_due(self.options.reporting_period):
                     self._report()
-                self.keeper.progress.evaluation_due = self._is_due(self.options.validation_period)
+                is_last = self._steps_left == 0 and self.source.evaluates
+                self.keeper.progress.evaluation_due = is_last or self._is_due(self.options.validation_period)
                 self._evaluate_if_due()
                 if self._is_due(self.options.checkpoint_period):
                     self._save()
@@ -222,9 +223,8 @@ class Run:
                 engine.scheduler.step(self._watched(metrics))
         for callback in self.callbacks:
             callback.on_evaluation(context, metrics)
-        if (policy == "all" or (policy == "best" and is_best)) and (
-            context.step or self.options.load_best_model_at_end
-        ):
+        is_wanted = policy == "all" or (policy == "best" and is_best)
+        if (is_wanted and context.step) or (is_best and self.options.load_best_model_at_end):
             self._save()
 
     def _watched(self, metrics: dict[str, Any]) -> float:

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from truestep.errors import TrialError
+from truestep.errors import Interrupted, TrialError
+from truestep.loop import signals
 from truestep.loop.callbacks import Callback
 from truestep.loop.context import Context
 from truestep.loop.options import FitOptions
@@ -38,7 +39,10 @@ class Trainer:
         source = self._trial._step_source(self._context)
         if not source.evaluates:
             raise TrialError("`evaluate` needs evaluation data. Write the trial's `eval_data`.")
-        return source.evaluate(one_batch=False) or {}
+        if (metrics := source.evaluate(one_batch=False)) is None:
+            number = int(self._context.distributed.max([signals.received()])[0])
+            raise Interrupted("The evaluation was stopped by a signal.", number)
+        return metrics
 
     def _run(self, options: FitOptions) -> Run:
         source = self._trial._step_source(self._context)

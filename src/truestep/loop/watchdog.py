@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from truestep.engines.base import Workshop
+from truestep.loop import signals
 
 _POLL_SECONDS = 0.5
 _SHOWN_FRAMES = 12
@@ -23,6 +24,8 @@ def watching(workshop: Workshop, folder: Path, stderr: int) -> Iterator[None]:
 
     def watch() -> None:
         while not done.wait(_POLL_SECONDS):
+            if signals.received():  # a handler cannot safely print
+                workshop.notify("Stopping after this step, with a checkpoint. A second Ctrl-C stops at once.")
             if time.monotonic() - workshop.last_progress > limit or marker.exists():
                 with contextlib.suppress(OSError):
                     marker.touch()

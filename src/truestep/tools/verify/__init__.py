@@ -1,0 +1,1 @@
+"""`truestep verify`: a few steps on the requested layout, against a plain reference."""

@@ -1,0 +1,69 @@
+"""The reference's own step and loss, in plain PyTorch. They share nothing with the fast path."""
+
+import collections
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from truestep.data.example import Example
+from truestep.data.window import UNNAMED, Window
+from truestep.engines.base import Update
+from truestep.engines.plain import TorchEngine
+
+
+class ReferenceEngine(TorchEngine):
+    """Only the bookkeeping is inherited."""
+
+    def _distribute(self) -> None:
+        super()._distribute()
+        self.largest_gradients: dict[str, float] = collections.defaultdict(float)  # each parameter's root mean square
+
+    def update(self, window: Window, loss: Callable[[nn.Module, Any], Any]) -> Update:
+        assert self.optimizer is not None
+        for parameter in self.trained:
+            parameter.grad = torch.zeros_like(parameter)
+        total = 0.0
+        for micro_batch in window.micro_batches:
+            sums = loss(self.model, micro_batch.batch)
+            terms = sums if isinstance(sums, Mapping) else {UNNAMED: sums}
+            weights = {name: window.weights.get(name, window.weights.get(UNNAMED)) for name in terms}
+            mean: Any = sum(term / (weights[name] or torch.inf) for name, term in terms.items())
+            mean.backward(inputs=self.trained)
+            total += mean.item()
+        for name, parameter in self.parameters.items():
+            if parameter.grad is not None:
+                size = parameter.grad.square().mean().sqrt().item()
+                self.largest_gradients[name] = max(self.largest_gradients[name], size)
+        norm = nn.utils.clip_grad_norm_(self.trained, self.workshop.max_grad_norm or torch.inf).item()
+        update = Update(self.name, total, {}, norm, float(self.optimizer.param_groups[0]["lr"]), 0.0)
+        self.optimizer.step()
+        self._advance_schedule()
+        self.workshop.updates.append(update)
+        return update
+
+
+def own_loss(model: Any, example: Example) -> tuple[Tensor, int]:
+    """One example through a Hugging Face model's own forward: its summed loss, and its weight."""
+
+    def tensor(values: Any) -> Tensor:
+        return torch.tensor(np.asarray(values), dtype=torch.int64, device=model.device)
+
+    inputs = {"input_ids": tensor(example.input_ids)[None]}
+    if example.token_type_ids is not None:
+        inputs["token_type_ids"] = tensor(example.token_type_ids)[None]
+    logits = model(**inputs).logits[0].float()
+    if example.labels is not None:
+        labels = tensor(example.labels[1:])
+        return nn.functional.cross_entropy(logits[:-1], labels, reduction="sum"), int((labels >= 0).sum())
+    if len(logits) == 1:
+        return (logits[0] - example.target).square(), 1
+    return nn.functional.cross_entropy(logits, tensor(example.target)), 1
+
+
+@torch.no_grad()
+def own_mean_loss(model: Any, examples: Iterable[Example]) -> float:
+    losses, weights = zip(*(own_loss(model.eval(), example) for example in examples), strict=True)
+    return float(sum(losses)) / max(sum(weights), 1)

@@ -1,0 +1,44 @@
+"""What `verify` runs."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from truestep.config.job import Job, RunSettings
+from truestep.tools.layouts import NO_ZERO, with_layout
+
+STEPS, STOP = 3, 1  # the resumed runs start from the checkpoint of step STOP
+PLAIN: dict[str, Any] = NO_ZERO | {
+    "engine": "torch",
+    "num_processes": 1,
+    "compile": "off",
+    "packing": False,
+    "gradient_checkpointing": False,
+    "mixed_precision": "no",
+    "tf32": None,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    job: Job
+    trial: str | None  # the user's own, as FILE.py:NAME
+    root: Path
+
+    def on(self, **changes: Any) -> "Plan":
+        return dataclasses.replace(self, job=with_layout(self.job, **changes))
+
+    @property
+    def reference_micro_batches(self) -> dict[str, Any]:
+        """A trial's step is defined on the whole batch. A built-in task's examples go one by one, with no padding."""
+        examples = None if self.trial else 1
+        whole = {"micro_batch_tokens": None, "gradient_accumulation_steps": None}
+        return whole | {"per_device_train_batch_size": examples or self.job.recipe.global_batch_size}
+
+
+def make_plan(job: Job, trial: str | None, root: Path) -> Plan:
+    recipe = dataclasses.replace(job.recipe, max_steps=None, num_train_epochs=None)
+    if trial is None:  # in a warm-up the weights would hardly move
+        schedule: dict[str, Any] = {"lr_scheduler_type": "linear", "lr_scheduler_kwargs": None}
+        recipe = dataclasses.replace(recipe, warmup_steps=0, warmup_ratio=0.0, **schedule)
+    return Plan(dataclasses.replace(job, recipe=recipe, run=RunSettings()), trial, root).on()

@@ -1,0 +1,171 @@
+"""The short runs that `verify` compares, as a rank takes them. Each leaves a run's folder under the plan's root."""
+
+import contextlib
+import dataclasses
+import importlib
+import itertools
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from safetensors.torch import load_file, save_file
+
+from truestep.api import open_context
+from truestep.errors import UsageError
+from truestep.loop.context import Context
+from truestep.loop.shares import is_stream
+from truestep.loop.trainer import Trainer
+from truestep.loop.trial import Trial
+from truestep.loop.units import Batch
+from truestep.tools.layouts import NO_ZERO
+from truestep.tools.verify.plain import ReferenceEngine, own_loss, own_mean_loss
+from truestep.tools.verify.plan import PLAIN, STEPS, STOP, Plan
+
+_EVALUATED = 16
+_BYTES_TO_TRAIN_A_PARAMETER = 12  # its gradient and Adam's two moments
+
+
+def requested(plan: Plan) -> str:
+    """The run on the user's layout, and the same resumed half-way. Returns the precision that they had."""
+    train(plan, "requested")
+    return train(plan, "resumed", resumes=True)
+
+
+def reference_and_move(plan: Plan) -> dict[str, Any]:
+    """All that takes one process."""
+    findings = _reference(plan)
+    is_plain = (plan.job.layout.engine, plan.job.layout.num_processes) == ("torch", 1)
+    cut = {"gradient_accumulation_steps": 3} if is_plain and plan.trial is None else {}
+    train(plan.on(**NO_ZERO, **cut, engine="torch", num_processes=1, compile="off"), "moved", resumes=True)
+    return findings
+
+
+def train(plan: Plan, name: str, *, resumes: bool = False) -> str:
+    with _opened(plan, name) as context:
+        stored = plan.root / "requested" / f"checkpoint-{STOP}" if resumes else None
+        _fit(_build(plan, context), context, checkpoint_period=Batch([STOP]), latest_checkpoint=stored)
+        return (
+            "tf32" if context.layout.mixed_precision == "no" and context.layout.tf32 else context.layout.mixed_precision
+        )
+
+
+def _reference(plan: Plan) -> dict[str, Any]:
+    plan = plan.on(**PLAIN, **plan.reference_micro_batches)
+    with _opened(plan, "reference") as context:
+        context._engine_class = ReferenceEngine
+        trial = _build(plan, context)
+        engines: dict[str, Any] = context._trained_engines()
+        _check_room(context, sum(parameter.numel() for engine in engines.values() for parameter in engine.trained))
+        for name, engine in engines.items():
+            start = {key: value.detach().cpu().contiguous() for key, value in engine.parameters.items()}
+            save_file(start, plan.root / f"start-{name}.safetensors")
+        if plan.trial is None:
+            findings = _reference_task(plan, trial, context)
+        else:
+            findings = {"eval_loss": _fit(trial, context).get("eval_loss")}
+            for index, (name, engine) in enumerate(engines.items()):
+                folder = plan.root / "requested" / (f"model-{name}" if index else "")
+                engine.model.load_state_dict(load_file(folder / "model.safetensors"), strict=False)
+            findings["reloaded_loss"] = (
+                Trainer(trial, context).evaluate().get("eval_loss") if findings["eval_loss"] else None
+            )
+        return findings | {"gradients": {name: dict(engine.largest_gradients) for name, engine in engines.items()}}
+
+
+def _reference_task(plan: Plan, trial: Any, context: Context) -> dict[str, Any]:
+    import transformers
+
+    from truestep.models.lora import load_merged
+
+    examples = trial.eval_data()
+    trial.path.switch("own", packed=False)
+    trial.eval_data, trial.collate = lambda: None, lambda alone: _Alone(alone[0])
+    trial.loss = lambda model, batch: own_loss(model, batch.example)[0]
+    _fit(trial, context)
+    exported, trust = plan.root / "requested", plan.job.model.trust_remote_code
+    if plan.job.model.lora_r:
+        reloaded = load_merged(exported, trust_remote_code=trust)
+    else:
+        auto = (
+            transformers.AutoModelForSequenceClassification
+            if trial.is_classifier
+            else transformers.AutoModelForCausalLM
+        )
+        reloaded = auto.from_pretrained(exported, trust_remote_code=trust)
+    return {
+        "eval_loss": own_mean_loss(trial.engine.model, examples),
+        "reloaded_loss": own_mean_loss(reloaded.to(context.device), examples),
+    }
+
+
+@dataclasses.dataclass
+class _Alone:
+    example: Any
+
+
+@contextlib.contextmanager
+def _opened(plan: Plan, name: str) -> Iterator[Context]:
+    job = plan.job
+    with open_context(
+        job.recipe, job.layout, plan.root / name, overwrite=True, report_to=(), notices=(), stream=None
+    ) as context:
+        yield context
+
+
+def _fit(trial: Trial, context: Context, **options: Any) -> dict[str, Any]:
+    return Trainer(trial, context).fit(Batch(STEPS), checkpoint_policy="none", **options)
+
+
+def _build(plan: Plan, context: Context) -> Any:
+    trial: Any
+    if plan.trial is None:
+        from truestep.tasks.job import build_trial
+
+        trial = build_trial(plan.job, context)
+    else:
+        trial = _import_trial(plan.trial)(context)
+        if not isinstance(trial, Trial):
+            raise UsageError(f"{plan.trial} gives {type(trial).__name__}. Only a Trial takes the same step everywhere.")
+    for engine in context._workshop.engines.values():
+        _switch_dropout_off(engine.model)
+    data = trial.eval_data()
+    if data is None and type(trial).loss is not Trial.loss:
+        data = trial.train_data()
+    if data is not None:
+        first = iter(data) if is_stream(data) else map(data.__getitem__, range(len(data)))
+        examples = list(itertools.islice(first, _EVALUATED))
+        trial.eval_data = lambda: examples
+    return trial
+
+
+def _import_trial(name: str) -> Any:
+    place, _, attribute = name.rpartition(":")
+    folder, module = (Path(place).parent, Path(place).stem) if place.endswith(".py") else (Path(), place)
+    sys.path.insert(0, str(folder.resolve()))
+    try:
+        return getattr(importlib.import_module(module), attribute)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UsageError(f"Cannot load --trial {name}: {error}. Give FILE.py:NAME or MODULE:NAME.") from None
+
+
+def _switch_dropout_off(model: torch.nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, torch.nn.modules.dropout._DropoutNd):
+            module.p = 0.0
+        for owner in (module, getattr(module, "config", module)):
+            for name, value in getattr(owner, "__dict__", {}).items():
+                if "drop" in name and isinstance(value, float):
+                    setattr(owner, name, 0.0)
+
+
+def _check_room(context: Context, parameters: int) -> None:
+    on_gpu = context.device.type == "cuda"
+    free = torch.cuda.mem_get_info()[0] if on_gpu else psutil.virtual_memory().available
+    if (needed := parameters * _BYTES_TO_TRAIN_A_PARAMETER) > free:
+        raise UsageError(
+            f"The reference does not fit in memory: one process needs {needed / 1e9:.1f} GB more, and "
+            f"{free / 1e9:.1f} GB is free. Verify a smaller model of the same family, or use --lora_r."
+        )
