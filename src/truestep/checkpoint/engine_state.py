@@ -67,7 +67,7 @@ def collect(engine: Saveable, description: dict[str, Any]) -> Iterator[list[Piec
 
 def merge(descriptions: list[dict[str, Any]]) -> dict[str, Any]:
     """One description from all ranks'. Pipeline stages have different tensors, and a rank may hold none of one."""
-    merged = descriptions[0] | {"tensors": {}, "aliases": {}}
+    merged: dict[str, Any] = descriptions[0] | {"tensors": {}, "aliases": {}}
     for description in descriptions:
         merged["aliases"].update(description["aliases"])
         for name, entry in description["tensors"].items():

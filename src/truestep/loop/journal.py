@@ -42,7 +42,8 @@ class Journal:
             os.fsync(file.fileno())
 
     def close(self) -> None:
-        for resource in (*self._files.values(), *self._trackers):
+        resources: list[TextIO | Tracker] = [*self._files.values(), *self._trackers]
+        for resource in resources:
             with contextlib.suppress(OSError):  # a full disk has been reported by the write that met it
                 resource.close()
 

@@ -62,7 +62,8 @@ transformers.AttentionInterface.register(PACKED, packed_attention)
 def observed_calls() -> Iterator[list[list[str]]]:
     """For the start-up check: a list for each attention call, of what it was asked that packing cannot do."""
     global _calls
-    _calls = calls = []
+    calls: list[list[str]] = []
+    _calls = calls
     try:
         yield calls
     finally:

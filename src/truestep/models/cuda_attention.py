@@ -54,7 +54,7 @@ class _Efficient(torch.autograd.Function):
         return results[0]
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         return *_efficient_backward(gradient.contiguous(), *ctx.saved_tensors, *ctx.rules), *[None] * 5
 
 
