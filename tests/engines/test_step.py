@@ -319,3 +319,17 @@ def test_a_factory_builds_into_shards_with_the_same_weights(tmp_path, reinitiali
     assert whole == reinitialise == any("whole before sharding" in notice for notice in notices)
     assert_same_weights(start, results["ddp"][2], tolerance=0)
     assert_same_weights(final_weights(tmp_path / "zero3"), final_weights(tmp_path / "ddp"))
+
+
+class WithEmptyGroup(ToyTrial):
+    def __init__(self, context):
+        self.examples, self.noisy, model = toy.make_examples(40), False, toy.make_net()
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        optimizer = torch.optim.SGD([{"params": model.frozen.parameters(), "lr": 5}, {"params": trained}], lr=0.1)
+        context.wrap(model, optimizer, toy.cosine(optimizer))
+
+
+def test_a_group_of_frozen_parameters_changes_nothing(tmp_path):
+    for steps, layout in ((2, {"zero_stage": 2}), (4, {})):
+        run_ranks(1, fit, tmp_path, layout, steps=steps, trial=WithEmptyGroup, recipe={"shuffle": False})
+    assert_same_weights(final_weights(tmp_path), toy.reference(4, optimizer=toy.plain_sgd)[0])

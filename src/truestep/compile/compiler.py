@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import signal
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 from truestep.compile.backend import resolve_backend, use_persistent_cache
 from truestep.config.layout import Layout
 from truestep.errors import TruestepError, UsageError
+from truestep.launch.failures import STOP_SIGNALS
 
 
 class Compiler:
@@ -23,6 +25,7 @@ class Compiler:
         self.seconds = 0.0
         self.reasons: list[str] = []
         self._notify = notify
+        self._shield = _stop_signals_blocked if device.type == "cpu" else contextlib.nullcontext
         self._options: dict[str, Any] = {"fullgraph": layout.compile_fullgraph, "dynamic": layout.compile_dynamic}
         if layout.compile_mode != "default":
             if self.backend not in ("inductor", None):
@@ -44,7 +47,8 @@ class Compiler:
         compiled = self._compiled.get(function) or self._compile(function)
         graphs, started = self._findings.graphs, time.perf_counter()
         try:
-            result = compiled(owner, *args, **kwargs)
+            with self._shield():
+                result = compiled(owner, *args, **kwargs)
         except torch._dynamo.exc.TorchDynamoException as error:
             self._fail(error)
             return function(owner, *args, **kwargs)
@@ -120,3 +124,13 @@ class Compiler:
             raise TruestepError(f"--compile {self.backend} failed: {cause}\nUse --compile auto or off.") from error
         self.failure = cause
         self.explain(f"Compiling failed, so the run goes on eagerly: {cause}")
+
+
+@contextlib.contextmanager
+def _stop_signals_blocked() -> Iterator[None]:
+    """Ctrl-C and SLURM signal every process of a job. The C++ compiler inherits this mask, and so finishes its work."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)

@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -26,6 +27,7 @@ from truestep.engines.state import WEIGHT, Shard, aliases, buffers, full_shape, 
 from truestep.errors import TrialError, UsageError
 
 OptimizerSource = Optimizer | Callable[[nn.Module], Optimizer]
+_PER_GROUP = ("lrs", "_last_lr", "lambdas", "momentums")  # how torch's schedulers name such lists
 
 
 @dataclass
@@ -278,7 +280,10 @@ class Engine(abc.ABC):
         narrow = [p for p in self.model.parameters() if p.requires_grad and p.dtype in (torch.bfloat16, torch.float16)]
         if narrow:
             self.workshop.notify(f"The trained weights of {self.name!r} are kept in fp32, not in {narrow[0].dtype}.")
-            self.model.float()
+            for parameter in narrow:
+                parameter.data = parameter.data.float()
+            if self.workshop.dtype == torch.float32:  # with no autocast, the frozen weights have to match
+                self.model.float()
         optimizer = source if isinstance(source, Optimizer) else source(self.model)
         if not isinstance(optimizer, Optimizer):
             raise TrialError(f"`wrap`'s optimizer factory returned {type(optimizer).__name__}, not a torch optimizer.")
@@ -301,4 +306,19 @@ class Engine(abc.ABC):
             parameter.requires_grad_(parameter.requires_grad and id(parameter) in listed)
         for group in optimizer.param_groups:
             group["params"] = [parameter for parameter in group["params"] if parameter.requires_grad]
+        # DeepSpeed drops empty groups, and a checkpoint needs the same groups on every engine.
+        self._kept_groups = [bool(group["params"]) for group in optimizer.param_groups]
+        optimizer.param_groups[:] = itertools.compress(optimizer.param_groups, self._kept_groups)
+        if not optimizer.param_groups:
+            raise TrialError(
+                f"`wrap` got an optimizer that trains nothing of {self.name!r}. Leave it out to freeze it."
+            )
         return optimizer
+
+    def _adopt_scheduler(self, scheduler: Any) -> None:
+        """One that was built before the empty groups were dropped, and keeps a value for each."""
+        self.scheduler = scheduler
+        for part in (scheduler, *getattr(scheduler, "_schedulers", ())):
+            for name, values in vars(part).items():
+                if name.endswith(_PER_GROUP) and isinstance(values, list) and len(values) == len(self._kept_groups):
+                    values[:] = itertools.compress(values, self._kept_groups)

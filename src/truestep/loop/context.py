@@ -96,7 +96,7 @@ class Context:
         kind = self._engine_class or choose.engine_class(self.layout, trains=optimizer is not None)
         engine = kind(name, built, optimizer, self._workshop)
         if hasattr(scheduler, "step"):
-            engine.scheduler = scheduler
+            engine._adopt_scheduler(scheduler)
         elif scheduler is not None:
             self._scheduler_factories[name] = scheduler
         if describe := _self_description(built):

@@ -179,5 +179,5 @@ def _unchanged(share: Any) -> Any:
 
 def _ignore_stop_signals(worker: int) -> None:
     """A scheduler signals every process of a job, and the rank needs its workers until it has stopped."""
-    for number in signals.SIGNALS:
+    for number in signals.STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)

@@ -6,12 +6,13 @@ import threading
 from collections.abc import Iterator
 from types import FrameType
 
-SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+from truestep.launch.failures import STOP_SIGNALS
+
 _received: list[int] = []
 
 
 def install() -> None:
-    for number in SIGNALS:
+    for number in STOP_SIGNALS:
         signal.signal(number, _note)
 
 
@@ -21,7 +22,7 @@ def deferred(*, when: bool = True) -> Iterator[None]:
     if not when or threading.current_thread() is not threading.main_thread():
         yield
         return
-    previous = {number: signal.getsignal(number) for number in SIGNALS}
+    previous = {number: signal.getsignal(number) for number in STOP_SIGNALS}
     install()
     try:
         yield

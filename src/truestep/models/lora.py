@@ -28,6 +28,8 @@ def add_adapters(model: Any, settings: ModelSettings, new_weights: list[str], se
         # Weights that the base model's files lack are trained whole, or the adapter would not load as it was trained.
         modules_to_save=sorted({name.rpartition(".")[0] for name in new_weights if not _in_classifier(name)}) or None,
     )
+    if Path(model.name_or_path).is_dir():  # the adapter names its base model, and may be loaded from elsewhere
+        model.name_or_path = str(Path(model.name_or_path).resolve())
     seed_generators(seed, "adapters")
     try:
         return peft.get_peft_model(model, config)
