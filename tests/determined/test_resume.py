@@ -85,7 +85,9 @@ WARMUP = {"type": "WarmupLR", "params": {"warmup_max_lr": 0.02, "warmup_num_step
 @pytest.mark.parametrize(
     "engine",
     [
-        pytest.param({"stage": 0, "loader": {"num_workers": 1}}, id="stage0-workers"),
+        pytest.param(
+            {"stage": 0, "loader": {"num_workers": 1, "multiprocessing_context": "fork"}}, id="stage0-workers"
+        ),
         pytest.param({"stage": 2}, id="stage2"),
         pytest.param({"stage": 3}, id="stage3"),
         pytest.param({"stage": 0, "bf16": {"enabled": True}}, id="stage0-bf16"),

@@ -95,7 +95,7 @@ def test_gpt_neox_equals_transformers_model_in_one_process(tmp_path, text):
 def test_distillation(tmp_path, text, tiny_model):
     """The ranks have not imported this architecture yet, so its classes are defined during the sharded build."""
     folder = tmp_path / "run"
-    flags = {"teacher": tiny_model("qwen2"), "data": text, "output_dir": folder, "steps": 4, "layers": 1, "length": 8}
+    flags = {"teacher": tiny_model("mistral"), "data": text, "output_dir": folder, "steps": 4, "layers": 1, "length": 8}
     run_ranks(2, run_example, "distillation", flags)
     teacher = transformers.AutoModelForCausalLM.from_pretrained(flags["teacher"])
     student = transformers.AutoModelForCausalLM.from_pretrained(folder)
