@@ -35,7 +35,8 @@ def keeping_class_decorators() -> Iterator[None]:
 
     transformers imports a model's classes on first use, and decorates them.
     """
-    patch, inside = vars(nn.Module)["__init_subclass__"].__func__, []
+    patch = vars(nn.Module)["__init_subclass__"].__func__
+    inside: list[Any] = []
 
     def on_subclass(cls: Any, **kwargs: Any) -> None:
         if plain := vars(cls).get("__init__"):
