@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from truestep.models.attention import objections, packed_attention
 
 CACHED = "truestep_cached"
+_ANY_LAYER = nn.Identity()  # packed attention asks a layer only for what it is not told
 _step: contextvars.ContextVar["Step"] = contextvars.ContextVar("step")
 
 
@@ -74,10 +75,10 @@ class Step:
             seen = (tensor[:running, :, : self._reach] for tensor in (keys, values))
             outputs.append(self._continue(query[0, :, :running], next(seen), next(seen), scale, window, softcap))
         if self._longest_prompt:
-            joining: Any = (None, *(tensor[:, :, running:] for tensor in (query, key, value)), None)
+            query, key, value = (tensor[:, :, running:] for tensor in (query, key, value))
             rules: dict[str, Any] = {"scaling": scale, "is_causal": True, "sliding_window": window, "softcap": softcap}
             bounds: dict[str, Any] = {"cu_seq_lens_q": self._bounds, "max_length_q": self._longest_prompt}
-            outputs.append(packed_attention(*joining, **bounds, **rules)[0])
+            outputs.append(packed_attention(_ANY_LAYER, query, key, value, None, **bounds, **rules)[0])
         return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0].contiguous()
 
     def _continue(

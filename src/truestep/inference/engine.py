@@ -95,7 +95,7 @@ class InferenceEngine:
         self._compiler = Compiler(Layout(compile="off"), device, notify)
         self._stand_ins: list[BlockForward] = []
         self._generator: Generator | None = None
-        self._core = module.get_base_model() if hasattr(module, "peft_config") else module  # type: ignore[operator]
+        self._core: Any = module.get_base_model() if hasattr(module, "peft_config") else module  # type: ignore[operator]
         accepted = inspect.signature(self._core.forward).parameters if hasattr(module, "config") else {}
         self._caches_by_default = "use_cache" in accepted
         if device.type == "cpu":

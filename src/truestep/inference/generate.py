@@ -61,7 +61,7 @@ class _Completer:
         else:
             steps = self._generator.padded_steps(requests, self.sampler, self._slots, job.compiler)
         for finished, only_decoded in steps:
-            if only_decoded:
+            if only_decoded and self._rows > 1:  # one row never repays compiling, and may be streaming
                 # At a guess, a completion takes half of its limit.
                 left = (self._rows - job.written) * self._max_new_tokens / (2 * self._slots * job.shares)
                 job.time_step(time.perf_counter() - started, 1, left)

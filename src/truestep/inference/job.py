@@ -152,7 +152,7 @@ class Job:
             reports = self.ranks.allgather((finished, done, signals.received()))
             results = [result for theirs, _, _ in reports[: self.shares] for result in theirs]
             if results:
-                self._on_chief(lambda: output and output.add(results))  # noqa: B023  # called at once
+                self._on_chief(lambda: output.add(results) if output else None)  # noqa: B023  # called at once
                 self.written = self.ranks.broadcast(len(output.values) if output else 0)
                 self.display.advance(self.written, total)
             stop = max(number for _, _, number in reports)
