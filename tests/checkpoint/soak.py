@@ -1,6 +1,5 @@
 """Kills a two-rank `truestep train` at seeded random moments: python -m tests.checkpoint.soak [KILLS]."""
 
-import collections
 import os
 import random
 import signal
@@ -18,12 +17,16 @@ from tests.support.toy import figures, final_weights
 from truestep.cli.main import main
 
 
-def train_until_killed(job, victims, trigger, delay):
+def last_saved(run):
+    return max((int(path.name.split("-")[1]) for path in run.glob("checkpoint-*")), default=0)
+
+
+def train_until_killed(job, victims, not_before, trigger, delay):
     run, started = job["output_dir"], time.time()
 
     def has_come():
-        if trigger == "start":
-            return True
+        if trigger == "start" or last_saved(run) < not_before:
+            return trigger == "start"
         paths = run.glob(".checkpoint-*.partial") if trigger == "save" else run.glob("metrics.jsonl")
         return any(path.stat().st_mtime > started for path in paths)
 
@@ -50,22 +53,23 @@ def soak(root, kills, seed=0):
         "train_file": write_rows(root / "rows.jsonl", token_rows(37)),
         "global_batch_size": 6,
         "learning_rate": 0.01,
-        "max_steps": 8 * kills + 20,
+        "max_steps": 5 * kills + 30,
         "zero_stage": 2,
         "save_steps": 2,
         "save_total_limit": 1,
         "compile": "off",
         "report_to": "none",
     }
-    run, generator, mid_save, reached = root / "killed", random.Random(seed), 0, collections.Counter()
+    run, generator, mid_save, reached = root / "killed", random.Random(seed), 0, set()
     for _ in range(kills):
-        trigger, longest = generator.choices([("start", 1.0), ("step", 0.3), ("save", 0.02)], [1, 5, 4])[0]
+        trigger, longest = generator.choices([("start", 1.0), ("step", 0.1), ("save", 0.02)], [1, 5, 4])[0]
         victims, delay = generator.choice([[0], [1], [0, 1]]), generator.uniform(0, longest)
-        outcomes = try_ranks(2, train_until_killed, job | {"output_dir": run}, victims, trigger, delay)
+        moment = victims, last_saved(run) + generator.choice([0, 2, 2]), trigger, delay
+        outcomes = try_ranks(2, train_until_killed, job | {"output_dir": run}, *moment, as_launcher=True)
         assert -signal.SIGKILL in [outcome.exit_code for outcome in outcomes], outcomes
         assert "damaged" not in outcomes[0].output
         mid_save += any(run.glob(".checkpoint-*.partial"))
-        reached[max((int(path.name.split("-")[1]) for path in run.glob("checkpoint-*")), default=0)] += 1
+        reached.add(last_saved(run))
     train(2, **job, output_dir=run)
     train(2, **job, output_dir=root / "unbroken")
     assert_same_weights(final_weights(run), final_weights(root / "unbroken"), tolerance=0)

@@ -39,8 +39,8 @@ def run_ranks(size, function, *args, timeout=240, **kwargs):
     return [outcome.value for outcome in outcomes]
 
 
-def try_ranks(size, function, *args, timeout=240, **kwargs):
-    """Every rank's Outcome. No rank is ended for another's failure, so one that is left waiting fails the test."""
+def try_ranks(size, function, *args, timeout=240, as_launcher=False, **kwargs):
+    """Every rank's Outcome. One that is left waiting fails the test, unless it is ended as a launcher would."""
     if ON_CUDA:
         import torch
 
@@ -56,12 +56,15 @@ def try_ranks(size, function, *args, timeout=240, **kwargs):
         deadline = time.monotonic() + timeout
         while (alive := [process for process in ranks if process.is_alive()]) and time.monotonic() < deadline:
             if len(alive) < size:
-                deadline = min(deadline, time.monotonic() + 60)
+                deadline = min(deadline, time.monotonic() + (0.2 if as_launcher else 60))
             wait([process.sentinel for process in alive], deadline - time.monotonic())
         for process in alive:
             process.kill()
+            process.join()
         outputs = [(folder / f"{rank}.log").read_text(errors="replace") for rank in range(size)]
-        assert not alive, f"{len(alive)} ranks were left running\n" + "\n".join(o[-3000:] for o in outputs)
+        assert as_launcher or not alive, f"{len(alive)} ranks were left running\n" + "\n".join(
+            o[-3000:] for o in outputs
+        )
         outcomes = []
         for rank, process in enumerate(ranks):
             result = folder / f"{rank}.pickle"

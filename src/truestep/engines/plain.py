@@ -48,8 +48,10 @@ class TorchEngine(Engine):
         self._adopt_optimizer()
         self._ddp = None
         if ranks.size > 1 and self.optimizer is not None:
+            # Never used, or DDP would advise the user to switch off its search for unused parameters.
+            self.runner.spare = nn.Parameter(self.trained[0].new_zeros(1))
             self._ddp = DistributedDataParallel(
-                self.runner, broadcast_buffers=False, find_unused_parameters=True, gradient_as_bucket_view=True
+                self.runner, forward_sync_buffers=False, find_unused_parameters=True, gradient_as_bucket_view=True
             )
 
     def _adopt_optimizer(self) -> None:

@@ -1,5 +1,6 @@
 """This process among the others: its device, and the small messages by which ranks agree."""
 
+import atexit
 import contextlib
 import os
 import socket
@@ -13,6 +14,7 @@ import torch.distributed as dist
 from truestep.errors import UsageError
 
 T = TypeVar("T")
+_finished: list["Ranks"] = []
 
 
 class Ranks:
@@ -43,6 +45,7 @@ class Ranks:
     def close(self) -> None:
         if self._group is not None:
             dist.destroy_process_group(self._group)
+        self._group = None  # the last reference, so this waits for gloo's threads
 
     def sum(self, values: Sequence[float]) -> list[float]:
         return self._reduce(values, dist.ReduceOp.SUM)
@@ -99,7 +102,17 @@ def join_ranks(timeout_seconds: int, kind: type[Ranks] = Ranks) -> Iterator[Rank
     yield ranks
     # Not after an error: the other ranks may be inside a collective, and closing would wait for them.
     ranks.barrier()
-    ranks.close()
+    if not _finished:
+        atexit.register(_leave)
+    _finished.append(ranks)
+
+
+def _leave() -> None:
+    """A gloo thread that frees its last message while Python shuts down aborts the process."""
+    for ranks in _finished:
+        ranks._group = None
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def own_device() -> torch.device:
