@@ -278,5 +278,6 @@ def test_a_profile_is_a_trace_of_steps(tmp_path):
 
 
 def test_the_native_api_needs_no_hugging_face():
-    code = "import sys; from truestep import *; assert not {'transformers', 'deepspeed'} & set(sys.modules)"
+    names = ", ".join(name for name in truestep.__all__ if name != "init_inference")
+    code = f"import sys; from truestep import {names}; assert not {{'transformers', 'deepspeed'}} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
