@@ -100,6 +100,7 @@ def trainer(job, options, folder, turns):
         train_sampling_strategy="sequential",
         torch_compile="compile" in options,
         deepspeed=zero3 if job.zero3_ranks else None,
+        ddp_backend="gloo" if job.zero3_ranks else None,
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
