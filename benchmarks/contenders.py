@@ -30,7 +30,8 @@ class Turns:
         steps = torch.tensor(0)
         if self.is_chief:
             (self.folder / "done").write_text(json.dumps({"loss": float(loss), "peak_bytes": int(peak)}))
-            steps.fill_(int((self.folder / "go").read_text()))
+            with (self.folder / "go").open("rb", buffering=0) as go:
+                steps.fill_(go.read(1)[0])
         if dist.is_initialized():
             dist.broadcast(steps, 0)
         self.left = int(steps)

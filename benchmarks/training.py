@@ -1,7 +1,7 @@
 """Training speed and memory on the CPU, in fp32: truestep against its peers, taking turns on the same batches.
 
 A contender is truestep:off|inductor|auto[:FLAG=VALUE...], trainer[:flat][:compile], lightning[:flat] or
-deepspeed[:flat]. Ratios are to the first one named.
+deepspeed[:flat]. Ratios are to the first one named. All are in memory at once: for zero3, two take about 20 GB.
 """
 
 import argparse
@@ -25,9 +25,11 @@ class Contender:
         folder.mkdir()
         for pipe in ("go", "done"):
             os.mkfifo(folder / pipe)
-        self.done = os.open(folder / "done", os.O_RDWR)
+        # Open at both ends, so that a contender that has died blocks nothing.
+        self.go, self.done = (os.open(folder / pipe, os.O_RDWR) for pipe in ("go", "done"))
         ranks = JOBS[job_name].zero3_ranks
         launcher = ["-m", "truestep", "launch", "--num_processes", str(ranks)] if ranks else []
+        launcher += ["--use_deepspeed"] if ranks and name.startswith("trainer") else []
         command = [sys.executable, *launcher, Path(__file__).with_name("contenders.py"), job_name, name, folder]
         with (folder / "log").open("w") as log:
             environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
@@ -42,7 +44,7 @@ class Contender:
 
     def take(self, steps):
         started = time.perf_counter()
-        (self.folder / "go").write_text(str(steps))
+        os.write(self.go, bytes([steps]))
         if steps:
             self.wait()
         return time.perf_counter() - started
