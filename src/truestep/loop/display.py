@@ -53,11 +53,12 @@ class Display:
             self._bar.update(self._bar.task_ids[0], completed=done, total=total, description=text)
 
     def step(self, metrics: Mapping[str, Any], total: int | None) -> None:
-        for name in ("seconds", "tokens", "examples"):
-            value = metrics.get(name, 0)
-            # The first steps compile and warm up, so a much faster one replaces the average at once.
-            old = self._pace.get(name, value)
-            self._pace[name] = value if name == "seconds" and value < old / 2 else old + _SMOOTHING * (value - old)
+        now = {name: metrics.get(name, 0) for name in ("seconds", "tokens", "examples")}
+        old = self._pace or now
+        # The first steps compile and warm up, so a much faster example replaces the average at once.
+        if 2 * now["seconds"] * old["examples"] < old["seconds"] * now["examples"]:
+            old = now
+        self._pace = {name: old[name] + _SMOOTHING * (now[name] - old[name]) for name in now}
         self.advance(metrics["step"], total, self._summary(metrics, total))
 
     def report(self, metrics: Mapping[str, Any], total: int | None) -> None:
