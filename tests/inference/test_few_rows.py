@@ -32,6 +32,7 @@ def test_layers_that_it_cannot_read_are_left_alone():
 def test_a_missing_compiler_is_announced(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     monkeypatch.setattr(few_rows, "_kernel", few_rows._kernel.__wrapped__)
+    monkeypatch.setattr(few_rows, "load_kernel", few_rows.load_kernel.__wrapped__)
     notices = []
     with few_rows.few_rows_kernel(layer := nn.Linear(8, 8), notices.append):
         assert type(layer) is nn.Linear and "C++ compiler" in notices[0]

@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import signal
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,7 +11,7 @@ import torch
 from truestep.compile.backend import resolve_backend, use_persistent_cache
 from truestep.config.layout import Layout
 from truestep.errors import TruestepError, UsageError
-from truestep.launch.failures import STOP_SIGNALS
+from truestep.launch.failures import stop_signals_blocked
 
 
 class Compiler:
@@ -25,7 +24,7 @@ class Compiler:
         self.seconds = 0.0
         self.reasons: list[str] = []
         self._notify = notify
-        self._shield = _stop_signals_blocked if device.type == "cpu" else contextlib.nullcontext
+        self._shield = stop_signals_blocked if device.type == "cpu" else contextlib.nullcontext
         self._options: dict[str, Any] = {"fullgraph": layout.compile_fullgraph, "dynamic": layout.compile_dynamic}
         if layout.compile_mode != "default":
             if self.backend not in ("inductor", None):
@@ -124,13 +123,3 @@ class Compiler:
             raise TruestepError(f"--compile {self.backend} failed: {cause}\nUse --compile auto or off.") from error
         self.failure = cause
         self.explain(f"Compiling failed, so the run goes on eagerly: {cause}")
-
-
-@contextlib.contextmanager
-def _stop_signals_blocked() -> Iterator[None]:
-    """Ctrl-C and SLURM signal every process of a job. The C++ compiler inherits this mask, and so finishes its work."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)

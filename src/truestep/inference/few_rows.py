@@ -3,10 +3,6 @@
 import contextlib
 import ctypes
 import functools
-import logging
-import os
-import subprocess
-import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,24 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from truestep.compile.native import NEEDS, load_kernel
+
 _FEW_ROWS = 64  # with more, BLAS is as fast
 _LANES = 8
-_FLAGS = ("-O3", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC")
 
 
 @functools.cache
 def _kernel() -> Any:
-    """Building takes about a second, so nothing is cached that another kind of CPU might load."""
-    source = Path(__file__).with_suffix(".cpp")
-    try:
-        with tempfile.TemporaryDirectory(prefix="truestep-") as folder:
-            library = str(Path(folder, "few_rows.so"))
-            command = [os.environ.get("CXX", "g++"), *_FLAGS, str(source), "-o", library]
-            subprocess.run(command, check=True, capture_output=True)
-            kernel = ctypes.CDLL(library).linear
-    except (OSError, subprocess.CalledProcessError):
-        logging.getLogger(__name__).debug("The kernel for few rows could not be built", exc_info=True)
+    if (library := load_kernel(Path(__file__).with_suffix(".cpp"))) is None:
         return None
+    kernel = library.linear
     kernel.argtypes, kernel.restype = [ctypes.c_void_p] * 4 + [ctypes.c_int64] * 4, None
     return kernel
 
@@ -66,7 +55,7 @@ def few_rows_kernel(model: nn.Module, notify: Callable[[str], None]) -> Iterator
     """For a while, and without gradients, the model's plain fp32 linear layers on the CPU use the kernel."""
     layers = [layer for layer in model.modules() if type(layer) is nn.Linear and _suits(layer)]
     if layers and _kernel() is None:
-        notify("Decoding is slower than it could be: it needs a C++ compiler with OpenMP (apt install g++).")
+        notify(f"Decoding is slower than it could be: it needs {NEEDS}.")
         layers = []
     for layer in layers:
         layer.__class__ = _FewRowsLinear

@@ -70,6 +70,16 @@ def reporting_failures() -> Iterator[None]:
         raise
 
 
+@contextlib.contextmanager
+def stop_signals_blocked() -> Iterator[None]:
+    """Ctrl-C and SLURM signal every process of a job. A C++ compiler inherits this mask, and so finishes its work."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def report(error: BaseException) -> int:
     """Has the error that ends this process shown once for the job, and gives the exit code."""
     exit_code = Failure.of(error).exit_code

@@ -30,6 +30,7 @@ def packed_attention(
     *,
     cu_seq_lens_q: Tensor | None = None,
     max_length_q: int = 0,
+    native_attention: bool = False,
     is_causal: bool | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
@@ -51,7 +52,7 @@ def packed_attention(
         output = kernel(query, key, value, cu_seq_lens_q, max_length_q, scale, causal, window, dropout)
     else:
         rules: dict[str, Any] = {"causal": causal, "window": window, "softcap": softcap or 0.0, "dropout": dropout}
-        output = segment_attention(query, key, value, cu_seq_lens_q, scale=scale, **rules)
+        output = segment_attention(query, key, value, cu_seq_lens_q, scale=scale, native=native_attention, **rules)
     return output[None], None  # [1, tokens, heads, width]
 
 

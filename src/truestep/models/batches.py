@@ -17,6 +17,7 @@ class Shape:
     pad_id: int
     max_length: int  # no example is longer. It is the same in every batch, so that it causes no recompile
     first_position: int = 0
+    native_attention: bool = False  # see short_attention.py
 
 
 def collate(examples: Sequence[Example], shape: Shape) -> dict[str, Any]:
@@ -38,6 +39,7 @@ def collate(examples: Sequence[Example], shape: Shape) -> dict[str, Any]:
         inputs["position_ids"] = lay_out([np.arange(length) for length in lengths], 0) + shape.first_position
         inputs["cu_seq_lens_q"] = torch.tensor([*starts, lengths.sum()], dtype=torch.int32)
         inputs["max_length_q"] = max(shape.max_length, int(lengths.max()))
+        inputs["native_attention"] = shape.native_attention
     else:
         inputs["attention_mask"] = lay_out([np.ones(length, dtype=np.int64) for length in lengths], 0)
     batch: dict[str, Any] = {"inputs": inputs, "first": torch.from_numpy(starts)}

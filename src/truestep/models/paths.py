@@ -10,7 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from truestep.compile.blocks import BlockForward, find_blocks
+from truestep.compile.compiler import Compiler
+from truestep.compile.native import NEEDS
 from truestep.data.example import Example
+from truestep.models import short_attention
 from truestep.models.attention import PACKED
 from truestep.models.batches import Shape, collate
 from truestep.models.lm_head import ChunkedHead, LogitRule
@@ -39,6 +42,13 @@ class Path:
         self._takes_token_types = "token_type_ids" in accepted
         self._first_tokens: Tensor | None = None
         self._hooks: list[Any] = []
+
+    def use_native_attention(self, compiler: Compiler, device: torch.device, dtype: torch.dtype) -> list[str]:
+        """Where the run may compile, and the kernel applies. Returns a notice if it cannot be built."""
+        if compiler.backend != "inductor" or device.type != "cpu" or dtype != torch.float32:
+            return []
+        self.shape = dataclasses.replace(self.shape, native_attention=short_attention.is_built())
+        return [] if self.shape.native_attention else [f"Attention is slower than it could be: it needs {NEEDS}."]
 
     def switch(self, head: Head, *, packed: bool, first_position: int = 0) -> None:
         self.head = head

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from truestep.models import short_attention
 from truestep.models.dropout import draw_seed, keep_mask
 
 _FUSED = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
@@ -26,6 +27,16 @@ class _Rules:
     window: int  # a token sees those less than this far away; 0 for all
     softcap: float
     dropout: float
+    native: bool  # truestep's own kernel is built, and may be used
+
+    def is_short(self, query: Tensor, key: Tensor, value: Tensor, bounds: Tensor) -> bool:
+        return (
+            self.native and not self.softcap and self.dropout < 1 and short_attention.suits(query, key, value, bounds)
+        )
+
+    def run_short(self, direction: str, bounds: Tensor, seed: Tensor, **tensors: Tensor) -> None:
+        rules = {"scale": self.scale, "causal": self.causal, "window": self.window, "dropout": self.dropout}
+        short_attention.run(direction, tensors, bounds, seed=int(seed), **rules)
 
     def is_fused(self, query: Tensor, value: Tensor) -> bool:
         return query.is_cpu and not self.softcap and not self.dropout and query.shape[-1] == value.shape[-1]
@@ -76,12 +87,15 @@ def _for_each_query_head(tensor: Tensor, heads: int) -> Tensor:
 @torch.library.custom_op("truestep::segment_attention", mutates_args=(), tags=torch.Tag.nondeterministic_seeded)
 def _forward(
     query: Tensor, key: Tensor, value: Tensor, bounds: Tensor,
-    scale: float, causal: bool, window: int, softcap: float, dropout: float,
+    scale: float, causal: bool, window: int, softcap: float, dropout: float, native: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """The output, each row's log-sum-exp where the fused kernel ran, and the dropout masks' seed."""
-    rules = _Rules(scale, causal, window, softcap, dropout)
+    rules = _Rules(scale, causal, window, softcap, dropout, native)
     output, log_sums, seed = _empty_results(query, key, value)
     seed.fill_(draw_seed() if dropout else 0)
+    if rules.is_short(query, key, value, bounds):
+        rules.run_short("forward", bounds, seed, query=query, key=key, value=value, output=output)
+        return output, log_sums.zero_(), seed
     with torch.autocast(query.device.type, enabled=False):
         if rules.is_fused(query, value):
             for q, k, v, out, sums in _runs(bounds, query, key, value, output, log_sums):
@@ -111,10 +125,15 @@ def _empty_results(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[
 def _backward(
     gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, bounds: Tensor,
     output: Tensor, log_sums: Tensor, seed: Tensor,
-    scale: float, causal: bool, window: int, softcap: float, dropout: float,
+    scale: float, causal: bool, window: int, softcap: float, dropout: float, native: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """Recomputes the attention weights, so that nothing of size length x length is kept."""
-    rules = _Rules(scale, causal, window, softcap, dropout)
+    rules = _Rules(scale, causal, window, softcap, dropout, native)
+    if rules.is_short(query, key, value, bounds):
+        results = d_query, d_key, d_value = empty_gradients(gradient, query, query, query)
+        tensors = {"d_output": gradient, "d_query": d_query, "d_key": d_key, "d_value": d_value}
+        rules.run_short("backward", bounds, seed, query=query, key=key, value=value, **tensors)
+        return _summed_over_sharers(results, key.shape[1])
     if rules.is_fused(query, value):
         results = empty_gradients(gradient, query, key, value)
         for *inputs, dq, dk, dv in _segments(bounds, gradient, query, key, value, output, log_sums, *results):
@@ -140,10 +159,15 @@ def _backward(
         d_scores = (d_scores if slope is None else d_scores.mul_(slope)).mul_(scale).to(q.dtype)
         dq.copy_(torch.bmm(d_scores, k))
         dk.copy_(torch.bmm(d_scores.transpose(1, 2), q))
-    if shared_heads == query.shape[1]:
-        return results
-    d_key, d_value = (result.unflatten(1, (shared_heads, -1)).sum(2) for result in results[1:])
-    return results[0], d_key, d_value
+    return _summed_over_sharers(results, shared_heads)
+
+
+def _summed_over_sharers(gradients: tuple[Tensor, Tensor, Tensor], shared_heads: int) -> tuple[Tensor, Tensor, Tensor]:
+    """From gradients for each query head's keys and values."""
+    if shared_heads == gradients[0].shape[1]:
+        return gradients
+    d_key, d_value = (gradient.unflatten(1, (shared_heads, -1)).sum(2) for gradient in gradients[1:])
+    return gradients[0], d_key, d_value
 
 
 @_backward.register_fake
@@ -159,7 +183,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 
 
 def _differentiate(ctx: Any, gradient: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
-    return *_backward(gradient.contiguous(), *ctx.saved_tensors, *ctx.rules), *[None] * 6
+    return *_backward(gradient.contiguous(), *ctx.saved_tensors, *ctx.rules), *[None] * 7
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)
@@ -167,7 +191,7 @@ _forward.register_autograd(_differentiate, setup_context=_save)
 
 def segment_attention(
     query: Tensor, key: Tensor, value: Tensor, bounds: Tensor,
-    *, scale: float, causal: bool, window: int = 0, softcap: float = 0.0, dropout: float = 0.0,
+    *, scale: float, causal: bool, window: int = 0, softcap: float = 0.0, dropout: float = 0.0, native: bool = False,
 ) -> Tensor:  # fmt: skip
     """`bounds` is [examples + 1]: where each example starts, and the pack's end."""
-    return _forward(query, key, value, bounds, scale, causal, window, softcap, dropout)[0]
+    return _forward(query, key, value, bounds, scale, causal, window, softcap, dropout, native)[0]

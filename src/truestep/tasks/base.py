@@ -103,8 +103,9 @@ class ModelTrial(Trial):
             return self.engine.run(lambda _: function())
 
         workshop, layout = context._workshop, context.layout
+        notices = self.path.use_native_attention(workshop.compiler, context.device, workshop.dtype)
         with workshop.compiler.paused(), evaluating([self.engine.model]):
-            notices = choose_path(
+            notices += choose_path(
                 self.path, run, context.device, workshop.dtype, classifier=self.is_classifier, packing=layout.packing
             )
         if layout.attn_implementation and self.path.shape.packed:
