@@ -220,6 +220,21 @@ def test_out_of_memory_halves_the_micro_batch_and_redoes_the_step(tmp_path):
         run_ranks(1, fit, tmp_path / "none", trial=Cramped, trial_options={"room": 0})
 
 
+class CrampedInEvaluation(Cramped):
+    def loss(self, model, batch):
+        if not model.training and len(batch["ids"]) > self.room:
+            torch.empty(2**60, dtype=torch.uint8, device=self.context.device)
+        return ToyTrial.loss(self, model, batch)
+
+
+def test_out_of_memory_in_evaluation_halves_its_micro_batches_and_counts_each_example_once(tmp_path):
+    cramped = {"steps": 2, "trial": CrampedInEvaluation, "trial_options": {"room": 1}}
+    (expected,), (found,) = run_ranks(1, fit, tmp_path / "roomy", steps=2), run_ranks(1, fit, tmp_path / "a", **cramped)
+    assert found == pytest.approx(expected)
+    with pytest.raises(TruestepError, match="Lower --per_device_eval_batch_size"):
+        run_ranks(2, fit, tmp_path / "b", **cramped)
+
+
 def broken(**methods):
     return type("Broken", (ToyTrial,), methods)
 

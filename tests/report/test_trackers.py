@@ -103,5 +103,5 @@ def test_a_missing_extra_is_refused_with_its_install_command(name, tmp_path, mon
     (tmp_path / name).mkdir()  # such as a folder of logs
     monkeypatch.delitem(sys.modules, name, raising=False)
     monkeypatch.setattr(sys, "path", [str(tmp_path)])
-    with pytest.raises(UsageError, match=rf"pip install 'truestep\[{name}\]'"):
+    with pytest.raises(UsageError, match=rf"pip install '\.\[{name}\]'"):
         check_trackers(["tensorboard", name])

@@ -1,9 +1,13 @@
+import os
+
 import pytest
 
 from tests.support.jobs import flags
 from tests.support.models import write_rows
 from tests.support.ranks import run_ranks
+from truestep.cli import verify
 from truestep.cli.bench import build_parser
+from truestep.cli.job import resolve_for_tool
 from truestep.config.resolve import resolve_job
 from truestep.tools import worker
 from truestep.tools.bench import bench
@@ -26,3 +30,10 @@ def test_each_layout_is_timed_on_the_same_work(tmp_path, tiny_model):
         assert row["tokens_per_second"] * row["step_seconds"] == pytest.approx(4 * 40)
         assert row["share_of_matmul_peak"] * row["matmul_peak"] / row["tokens_per_second"] == pytest.approx(operations)
         assert resolve_job(build_parser().parse(row["flags"].split())[0], None).layout.compile in ("off", "eager")
+
+
+@pytest.mark.parametrize("parser", [build_parser, verify.build_parser])
+def test_the_tools_ranks_are_kept_off_the_gpus_on_request(parser, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    resolve_for_tool(parser().parse(["--use_cpu"])[0], needs_task=False)
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == ""

@@ -5,10 +5,9 @@ import sys
 import tempfile
 
 from truestep.cli.flags import FlagParser
+from truestep.cli.job import JOB_FLAGS, resolve_for_tool
 from truestep.cli.output import print_json, print_table, stdout_reserved
-from truestep.cli.train import resolve_for_tool
 from truestep.config.fields import Count, Settings, setting
-from truestep.config.resolve import JOB_GROUPS
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -19,7 +18,7 @@ class BenchSettings(Settings):
 
 
 def build_parser() -> FlagParser:
-    return FlagParser("bench", "Time a job on several layouts, and name the fastest.", [*JOB_GROUPS, BenchSettings])
+    return FlagParser("bench", "Time a job on several layouts, and name the fastest.", [*JOB_FLAGS, BenchSettings])
 
 
 def run(argv: list[str]) -> int:

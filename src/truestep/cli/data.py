@@ -1,6 +1,5 @@
 """`truestep data`: shows what training would see."""
 
-import contextlib
 import dataclasses
 import sys
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from truestep.cli.output import print_json, stdout_reserved
 from truestep.config.fields import Settings, setting
 from truestep.config.job import DataSettings
 from truestep.errors import UsageError
+from truestep.loop.display import Display
 
 if TYPE_CHECKING:
     from truestep.data.survey import Progress
@@ -38,8 +38,9 @@ def run(argv: list[str]) -> int:
     if settings.max_seq_length and not model.model_name_or_path:
         stated.notices.append("--max_seq_length is set aside: it needs --model_name_or_path, to count tokens.")
 
-    with stdout_reserved(options.json), _progress_bar() as progress:
-        summary = _summarize(settings, model, progress)
+    display = Display(sys.stderr)
+    with stdout_reserved(options.json), display.progress("data", 0, None):
+        summary = _summarize(settings, model, lambda what, done, total: display.advance(done, total, what))
     summary["notices"] += stated.notices
     if options.json:
         print_json(summary)
@@ -50,7 +51,7 @@ def run(argv: list[str]) -> int:
     return 0
 
 
-def _summarize(settings: DataSettings, model: TokenizerSettings, progress: "Progress | None") -> dict[str, Any]:
+def _summarize(settings: DataSettings, model: TokenizerSettings, progress: "Progress") -> dict[str, Any]:
     from truestep.data.prepare import SplitBuilder
     from truestep.data.sources import find_sources
     from truestep.data.summary import summarize_rows, summarize_tokens
@@ -68,31 +69,6 @@ def _summarize(settings: DataSettings, model: TokenizerSettings, progress: "Prog
     vocab_size = getattr(config.get_text_config(), "vocab_size", None)
     builder = SplitBuilder(settings, tokenizer, max_length, vocab_size, known_labels(config), progress)
     return summarize_tokens(train, evaluation, builder)
-
-
-@contextlib.contextmanager
-def _progress_bar() -> Iterator["Progress | None"]:
-    if not sys.stderr.isatty():
-        yield None
-        return
-    from rich import progress
-    from rich.console import Console
-
-    columns = (
-        progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(),
-        progress.TaskProgressColumn(),
-        progress.TimeRemainingColumn(),
-    )
-    with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
-        tasks: dict[str, progress.TaskID] = {}
-
-        def update(stage: str, done: int, total: int | None) -> None:
-            if stage not in tasks:
-                tasks[stage] = bar.add_task(_printable(stage), total=total)
-            bar.update(tasks[stage], completed=done, total=total)
-
-        yield update
 
 
 def _printable(text: str) -> str:

@@ -9,6 +9,7 @@ from truestep.cli.flags import FlagParser
 from truestep.cli.output import print_json, stdout_reserved
 from truestep.config.fields import Settings, setting
 from truestep.errors import UsageError
+from truestep.inference.settings import DTYPE_NAMES
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -38,7 +39,7 @@ def run(argv: list[str]) -> int:
         checkpoint = export(
             Path(options.checkpoint),
             Path(settings.output_dir),
-            dtype={"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}.get(settings.dtype, settings.dtype),
+            dtype=DTYPE_NAMES[settings.dtype],
             name=settings.model,
             merge=settings.merge,
             notify=lambda message: print(message, file=sys.stderr),

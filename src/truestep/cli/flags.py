@@ -49,7 +49,8 @@ class FlagParser(argparse.ArgumentParser):
             self._switches.add("json")
         for group in groups:
             section = self.add_argument_group((group.__doc__ or "").partition(".")[0])
-            for field in dataclasses.fields(group):
+            # A group's own settings come before those that it inherits.
+            for field in sorted(dataclasses.fields(group), key=lambda field: field.name not in group.__annotations__):
                 if field.name not in self._names:
                     self._add_setting(section, group, field)
         for name in hugging_face.other_names(Stated(groups)):

@@ -1,19 +1,19 @@
 """`truestep train`: resolves the job, then starts its ranks or is one."""
 
 import dataclasses
-import glob
 import os
 import sys
 from pathlib import Path
 from typing import Any
 
 from truestep.cli.flags import FlagParser
+from truestep.cli.job import JOB_FLAGS, choose_devices, refuse_missing
 from truestep.cli.output import print_json, stdout_reserved
 from truestep.config.fields import Settings, setting
-from truestep.config.job import Job, RunSettings
-from truestep.config.resolve import JOB_GROUPS, resolve_job
+from truestep.config.job import Job
+from truestep.config.resolve import resolve_job
 from truestep.config.stated import Stated
-from truestep.errors import RestartNeeded, UsageError
+from truestep.errors import RestartNeeded
 from truestep.launch.environment import put_scripts_on_path, read_placement
 from truestep.launch.failures import reporting_failures
 
@@ -23,12 +23,11 @@ class CommandSettings(Settings):
     """This command."""
 
     dry_run: bool = setting(False, "Show every resolved setting and where it came from, and stop.")
-    use_cpu: bool = setting(False, "Leave the GPUs unused.")
 
 
 def build_parser() -> FlagParser:
     description = "Fine-tune a Hugging Face model. The same command again resumes. Trainer's spellings work too."
-    return FlagParser("train", description, [*JOB_GROUPS, CommandSettings])
+    return FlagParser("train", description, [*JOB_FLAGS, CommandSettings])
 
 
 def run(argv: list[str]) -> int:
@@ -45,9 +44,8 @@ def run(argv: list[str]) -> int:
         stated.problems.append("--output_dir is missing. Name a folder for the run.")
     elif Path(job.run.output_dir).is_file():
         stated.problems.append(f"--output_dir {job.run.output_dir} is a file. Name a folder.")
-    _refuse_missing(job, stated)
-    if command.use_cpu:
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    refuse_missing(job, stated)
+    choose_devices(stated)
     put_scripts_on_path()
 
     rank_command = [sys.executable, "-m", "truestep", "train", *argv]
@@ -72,20 +70,6 @@ def run(argv: list[str]) -> int:
     return 0
 
 
-def resolve_for_tool(stated: Stated, *, needs_task: bool) -> Job:
-    """For the commands that take `train`'s flags, and start short runs of their own."""
-    if read_placement() is not None:
-        raise UsageError("This command starts its own ranks. Run it without a launcher, and give --num_processes.")
-    job = resolve_job(stated, None)
-    if needs_task:
-        _refuse_missing(job, stated)
-    if unused := [name for name in stated.origins if stated.homes[name] is RunSettings]:
-        stated.notices.append(f"Set aside, since no run is kept: {', '.join(unused)}.")
-    for notice in stated.notices:
-        print(notice, file=sys.stderr)
-    return job
-
-
 def _train(job: Job, notices: list[str], *, quiet: bool) -> dict[str, Any]:
     with reporting_failures(), stdout_reserved(quiet):
         from truestep.loop import signals
@@ -94,21 +78,6 @@ def _train(job: Job, notices: list[str], *, quiet: bool) -> dict[str, Any]:
         from truestep.tasks.train import train
 
         return train(job, notices, quiet=quiet)
-
-
-def _refuse_missing(job: Job, stated: Stated) -> None:
-    """The mistakes that can be seen without starting a rank."""
-    data = job.data
-    if job.model.model_name_or_path is None:
-        stated.problems.append("--model_name_or_path is missing. Give a Hugging Face model's name, or its folder.")
-    if not (data.train_file or data.dataset_name or data.task_name) and job.run.do_train:
-        stated.problems.append("There is no training data. Give --train_file, --dataset_name or --task_name.")
-    for name in ("train_file", "validation_file"):
-        if stated[name] is not None:
-            path = Path(stated[name]).expanduser()
-            if not path.exists() and not glob.glob(str(path), recursive=True):  # noqa: PTH207 (it may be absolute)
-                stated.problems.append(f"{stated.origins[name]}: {stated[name]} does not exist. Check the path.")
-    stated.raise_problems()
 
 
 def _show(job: Job, stated: Stated, as_json: bool) -> None:

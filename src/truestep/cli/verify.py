@@ -6,10 +6,9 @@ import tempfile
 from pathlib import Path
 
 from truestep.cli.flags import FlagParser
+from truestep.cli.job import JOB_FLAGS, resolve_for_tool
 from truestep.cli.output import print_json, print_table, stdout_reserved
-from truestep.cli.train import resolve_for_tool
 from truestep.config.fields import Settings, setting
-from truestep.config.resolve import JOB_GROUPS
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -21,7 +20,7 @@ class VerifySettings(Settings):
 
 def build_parser() -> FlagParser:
     description = "Take a few steps on the job's layout and on a plain reference, and compare. Exits 1 if they differ."
-    return FlagParser("verify", description, [*JOB_GROUPS, VerifySettings])
+    return FlagParser("verify", description, [*JOB_FLAGS, VerifySettings])
 
 
 def run(argv: list[str]) -> int:

@@ -25,7 +25,19 @@ class ModelSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataSettings(Settings):
+class ReaderSettings(Settings):
+    """How files are read."""
+
+    file_format: FileFormat | None = setting(None, "Default: detected, like the five settings below.")
+    encoding: str | None = setting(None, "The files' text encoding, such as cp1251.")
+    delimiter: str | None = setting(None, "The character between a table's cells, or the word tab.")
+    quoting: bool | None = setting(None, "Do double quotes enclose cells? false keeps them as text.")
+    header_line: Natural | None = setting(None, "The line with the column names, from 1. 0 says there is none.")
+    sheet_name: str | None = setting(None, "The workbook's sheet.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataSettings(ReaderSettings):
     """The examples, and how rows become them."""
 
     task: Task | None = setting(None, "Default: inferred, where the columns leave no doubt.")
@@ -42,12 +54,6 @@ class DataSettings(Settings):
     max_train_samples: Count | None = setting(None, "Use only the first so many training examples.")
     max_eval_samples: Count | None = setting(None, "Use only the first so many evaluation examples.")
     regression: bool | None = setting(None, "Are the labels numbers to predict? Default: where one is fractional.")
-    file_format: FileFormat | None = setting(None, "Default: detected, like the five settings below.")
-    encoding: str | None = setting(None, "The files' text encoding, such as cp1251.")
-    delimiter: str | None = setting(None, "The character between a table's cells, or the word tab.")
-    quoting: bool | None = setting(None, "Do double quotes enclose cells? false keeps them as text.")
-    header_line: Natural | None = setting(None, "The line with the column names, from 1. 0 says there is none.")
-    sheet_name: str | None = setting(None, "The workbook's sheet.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,5 @@
 """`PyTorchCallback`, and the loop's callback that drives it."""
 
-import statistics
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from truestep.errors import TrialError
 from truestep.loop.callbacks import Callback
 from truestep.loop.context import Context
+from truestep.loop.means import means_by_name
 
 
 class PyTorchCallback:
@@ -78,9 +78,7 @@ class Hooks(Callback):
 
     def on_report(self, context: Context, metrics: Mapping[str, Any]) -> None:
         batches, self.unreported = self.unreported, []
-        names = {name: None for batch in batches for name in batch}
-        means = {name: statistics.fmean(batch[name] for batch in batches if name in batch) for name in names}
-        self.fire("on_training_workload_end", means | context._reducers.last_report, batches)
+        self.fire("on_training_workload_end", means_by_name(batches) | context._reducers.last_report, batches)
 
     def on_checkpoint(self, context: Context, path: Path) -> None:
         self.fire("on_checkpoint_write_end", str(path))

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import statistics
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,6 +17,7 @@ from truestep.determined.metrics import detached, scalars
 from truestep.determined.storage import Storage
 from truestep.determined.validation import Validation
 from truestep.errors import TrialError
+from truestep.loop.means import means_by_name
 from truestep.loop.options import FitOptions
 from truestep.loop.source import StepSource
 
@@ -155,9 +155,7 @@ class TrialSteps(StepSource):
         with failing_together(ranks):
             own = [scalars(returned, "train_batch", context.notice) for returned in results if context._reports]
         shares = ranks.allgather((own, context._mpu.data_parallel_rank, self._feed.examples_drawn, self._feed.position))
-        calls = [call for share in shares for call in share[0]]
-        names = {name: None for call in calls for name in call}
-        means = {name: statistics.fmean(call[name] for call in calls if name in call) for name in names}
+        means = means_by_name([call for share in shares for call in share[0]])
         self._hooks.unreported.append(means)
         self._furthest = max(position for *_, position in shares)
         examples = {replica: drawn for _, replica, drawn, _ in shares if drawn}

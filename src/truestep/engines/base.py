@@ -2,11 +2,9 @@
 
 import abc
 import contextlib
-import itertools
 import math
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -14,62 +12,15 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from truestep.compile.blocks import BlockForward, find_blocks
-from truestep.compile.compiler import Compiler
-from truestep.config.layout import Layout
 from truestep.data.seeds import seed_generators
 from truestep.data.window import Window
-from truestep.engines.hardware import DTYPES
+from truestep.engines import adoption
+from truestep.engines.adoption import OptimizerSource
 from truestep.engines.lockstep import Lockstep
 from truestep.engines.losses import Losses, named_sums, share_of_mean
-from truestep.engines.optimizers import is_elementwise
-from truestep.engines.ranks import Ranks
 from truestep.engines.state import WEIGHT, Shard, aliases, buffers, full_shape, pieces_to_save
+from truestep.engines.workshop import Update, Workshop
 from truestep.errors import TrialError, UsageError
-
-OptimizerSource = Optimizer | Callable[[nn.Module], Optimizer]
-_PER_GROUP = ("lrs", "_last_lr", "lambdas", "momentums")  # how torch's schedulers name such lists
-
-
-@dataclass
-class Workshop:
-    """What the engines of one run share."""
-
-    ranks: Ranks
-    layout: Layout  # resolved: no `auto` engine or precision
-    compiler: Compiler
-    seed: int
-    max_grad_norm: float
-    notify: Callable[[str], None]
-    engines: dict[str, "Engine"] = field(default_factory=dict)
-    updates: list["Update"] = field(default_factory=list)  # of the step in progress
-    # A save in the background reads the weights in place, so they may not change until this returns.
-    before_weights_change: Callable[[], None] = lambda: None
-    # Keeps a filler micro-batch out of the trial's own metrics.
-    around_filler: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
-    last_progress: float = 0.0  # on the monotonic clock, for the watchdog
-
-    def note_progress(self) -> None:
-        self.last_progress = time.monotonic()
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return DTYPES[self.layout.mixed_precision]
-
-
-@dataclass(frozen=True)
-class Update:
-    """What one `Engine.update` did."""
-
-    engine: str
-    loss: float  # the sum of the terms
-    terms: dict[str, float]  # each a mean over the whole window
-    grad_norm: float  # before clipping
-    learning_rate: float
-    optimizer_seconds: float
-
-    @property
-    def skipped(self) -> bool:
-        return not math.isfinite(self.grad_norm)
 
 
 class Runner(nn.Module):
@@ -101,7 +52,9 @@ class Engine(abc.ABC):
             model.requires_grad_(False).eval()
         else:
             model.train()
-            self.optimizer = self._own_optimizer(optimizer)
+            adoption.widen_trained_weights(name, model, workshop)
+            self.optimizer = adoption.checked_optimizer(name, model, optimizer, sharded=self.shards_optimizer)
+            self._kept_groups = adoption.keep_trained_only(name, model, self.optimizer)
         self.trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._distribute()
         self.parameters = dict(model.named_parameters())
@@ -276,49 +229,6 @@ class Engine(abc.ABC):
             stand_in.install()
         return stand_ins
 
-    def _own_optimizer(self, source: OptimizerSource) -> Optimizer:
-        narrow = [p for p in self.model.parameters() if p.requires_grad and p.dtype in (torch.bfloat16, torch.float16)]
-        if narrow:
-            self.workshop.notify(f"The trained weights of {self.name!r} are kept in fp32, not in {narrow[0].dtype}.")
-            for parameter in narrow:
-                parameter.data = parameter.data.float()
-            if self.workshop.dtype == torch.float32:  # with no autocast, the frozen weights have to match
-                self.model.float()
-        optimizer = source if isinstance(source, Optimizer) else source(self.model)
-        if not isinstance(optimizer, Optimizer):
-            raise TrialError(f"`wrap`'s optimizer factory returned {type(optimizer).__name__}, not a torch optimizer.")
-        if isinstance(optimizer, torch.optim.LBFGS):
-            raise UsageError("LBFGS evaluates the loss many times in a step, which truestep does not do.")
-        if self.shards_optimizer and not is_elementwise(optimizer):
-            raise UsageError(
-                f"{type(optimizer).__name__} reads whole parameters, so on shards it would take another step. "
-                "Use --engine torch, or --zero_stage 0 in fp32."
-            )
-        known = {id(parameter) for parameter in self.model.parameters()}
-        listed = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-        if listed - known:
-            raise TrialError(
-                f"`wrap` got an optimizer with parameters that are not in the model {self.name!r}. "
-                "Put all that it trains in one nn.Module, and wrap that."
-            )
-        # A parameter that the optimizer does not hold is frozen, so that it is in no engine's gradient norm.
-        for parameter in self.model.parameters():
-            parameter.requires_grad_(parameter.requires_grad and id(parameter) in listed)
-        for group in optimizer.param_groups:
-            group["params"] = [parameter for parameter in group["params"] if parameter.requires_grad]
-        # DeepSpeed drops empty groups, and a checkpoint needs the same groups on every engine.
-        self._kept_groups = [bool(group["params"]) for group in optimizer.param_groups]
-        optimizer.param_groups[:] = itertools.compress(optimizer.param_groups, self._kept_groups)
-        if not optimizer.param_groups:
-            raise TrialError(
-                f"`wrap` got an optimizer that trains nothing of {self.name!r}. Leave it out to freeze it."
-            )
-        return optimizer
-
     def _adopt_scheduler(self, scheduler: Any) -> None:
-        """One that was built before the empty groups were dropped, and keeps a value for each."""
         self.scheduler = scheduler
-        for part in (scheduler, *getattr(scheduler, "_schedulers", ())):
-            for name, values in vars(part).items():
-                if name.endswith(_PER_GROUP) and isinstance(values, list) and len(values) == len(self._kept_groups):
-                    values[:] = itertools.compress(values, self._kept_groups)
+        adoption.drop_groups(scheduler, self._kept_groups)

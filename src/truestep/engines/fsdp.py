@@ -6,13 +6,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import distribute_tensor
 
-from truestep.engines.plain import TorchEngine, squared_norm
+from truestep.engines.plain import TorchEngine
 from truestep.engines.state import Shard, Span, local, shard_of
 from truestep.errors import UsageError
 
@@ -27,7 +26,7 @@ class FsdpEngine(TorchEngine):
         for name, parameter in unsharded.items():
             if parameter.dim() == 0:
                 raise UsageError(f"FSDP cannot shard the scalar parameter {name!r}. Give it the shape [1].")
-        self._take_chiefs_weights()
+        ranks.take_chiefs([*self.model.parameters(), *self.model.buffers()])  # DDP and DeepSpeed do this themselves
         mesh = init_device_mesh(ranks.device.type, (ranks.size,))
         policy = MixedPrecisionPolicy(None if dtype == torch.float32 else dtype, torch.float32, None, False)
         self.gathered_modules = self._blocks_without_ties()
@@ -49,13 +48,6 @@ class FsdpEngine(TorchEngine):
                     for key, value in state.items()
                 }
         self._adopt_optimizer()
-
-    def _take_chiefs_weights(self) -> None:
-        """DDP and DeepSpeed do this themselves. One tensor at a time, so that no GPU holds the whole model."""
-        for tensor in (*self.model.parameters(), *self.model.buffers()):
-            on_device = tensor.detach().to(self.workshop.ranks.device).contiguous()
-            dist.broadcast(on_device, src=0)
-            tensor.detach().copy_(on_device)
 
     def _blocks_without_ties(self) -> list[nn.Module]:
         """A parameter can be in one FSDP group only, so a block that shares one stays in the root's."""
@@ -81,8 +73,8 @@ class FsdpEngine(TorchEngine):
         self.model.zero_grad()
         return super()._accumulate(*args)
 
-    def _norm(self, gradients: list[Tensor]) -> float:
-        return math.sqrt(self.workshop.ranks.sum([squared_norm(gradients).item()])[0])
+    def _total_over_shards(self, own: float) -> float:
+        return self.workshop.ranks.sum([own])[0]
 
     def discard_gradients(self) -> bool:
         return False

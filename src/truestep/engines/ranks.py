@@ -4,7 +4,7 @@ import atexit
 import contextlib
 import os
 import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, Self, TypeVar
 
@@ -72,6 +72,13 @@ class Ranks:
     def broadcast(self, value: T) -> T:
         """The chief's `value`, on every rank."""
         return self.allgather(value if self.is_chief else None)[0]  # type: ignore[return-value]
+
+    def take_chiefs(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Overwrites them. They pass through the device one at a time, so that no GPU has to hold them all."""
+        for tensor in tensors if self.size > 1 else ():
+            on_device = tensor.detach().to(self.device).contiguous()
+            dist.broadcast(on_device, src=0)
+            tensor.detach().copy_(on_device)
 
     def _reduce(self, values: Sequence[float], op: Any) -> list[float]:
         if self._group is None:

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import pydantic
 
 from truestep.config.fields import Count, Natural, NonNegative, Settings, setting
-from truestep.config.job import DataSettings, FileFormat
+from truestep.config.job import DataSettings, ReaderSettings
 from truestep.errors import UsageError
 
 DTYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
@@ -34,17 +34,11 @@ class EngineSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FileSettings(Settings):
+class FileSettings(ReaderSettings):
     """The rows, in and out."""
 
     input_file: str | None = setting(None, "A file, a folder or a glob, in any format that train reads.")
     output_file: str | None = setting(None, "A new .jsonl or .csv file. The same command again goes on after a stop.")
-    file_format: FileFormat | None = setting(None, "Default: detected, like the five settings below.")
-    encoding: str | None = setting(None, "The files' text encoding, such as cp1251.")
-    delimiter: str | None = setting(None, "The character between a table's cells, or the word tab.")
-    quoting: bool | None = setting(None, "Do double quotes enclose cells? false keeps them as text.")
-    header_line: Natural | None = setting(None, "The line with the column names, from 1. 0 says there is none.")
-    sheet_name: str | None = setting(None, "The workbook's sheet.")
 
     def reading(self, **columns: object) -> DataSettings:
         """As the data layer takes them, with the columns that a command's flags name."""

@@ -15,10 +15,12 @@ from truestep.config.layout import Layout
 from truestep.config.recipe import OPTIMIZER_FIELDS, SCHEDULE_FIELDS, Recipe
 from truestep.data.seeds import seed_generators
 from truestep.engines import choose
-from truestep.engines.base import Engine, OptimizerSource, Workshop
+from truestep.engines.adoption import OptimizerSource
+from truestep.engines.base import Engine
 from truestep.engines.optimizers import build_optimizer
 from truestep.engines.ranks import Ranks
 from truestep.engines.schedules import build_schedule
+from truestep.engines.workshop import Workshop
 from truestep.errors import TrialError, UsageError
 from truestep.loop.display import Display
 from truestep.loop.folder import RunFolder

@@ -50,7 +50,7 @@ class Display:
 
     def advance(self, done: int, total: int | None, text: str = "") -> None:
         if self._bar is not None:
-            self._bar.update(self._bar.task_ids[0], completed=done, total=total, description=text)
+            self._bar.update(self._bar.task_ids[0], completed=done, total=total, description=visible(text))
 
     def step(self, metrics: Mapping[str, Any], total: int | None) -> None:
         now = {name: metrics.get(name, 0) for name in ("seconds", "tokens", "examples")}

@@ -2,10 +2,7 @@
 
 import contextlib
 import dataclasses
-import errno
-import fcntl
 import json
-import os
 import re
 import shutil
 import uuid
@@ -19,6 +16,7 @@ from truestep.checkpoint.writer import remove
 from truestep.config.layout import Layout
 from truestep.engines.ranks import Ranks
 from truestep.errors import CheckpointError, TruestepError, UsageError
+from truestep.loop.lock import locked
 
 T = TypeVar("T")
 
@@ -51,7 +49,7 @@ class RunFolder:
     @contextlib.contextmanager
     def held(self, notify: Callable[[str], None]) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            self.on_chief(lambda: stack.enter_context(self._locked(notify)))
+            self.on_chief(lambda: stack.enter_context(locked(self.path, notify)))
             self._check_shared()
             self.read_record()
             yield
@@ -166,37 +164,6 @@ class RunFolder:
             path = self.path / name
             if path.parent.resolve().is_relative_to(self.path.resolve()) and path.name not in ("", ".."):
                 shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)
-
-    @contextlib.contextmanager
-    def _locked(self, notify: Callable[[str], None]) -> Iterator[None]:
-        """The kernel drops the lock with the process, however that ends."""
-        made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            descriptor = os.open(self.path, os.O_RDONLY)
-        except OSError as error:
-            raise UsageError(f"Cannot use {self.path} as the run's folder: {error.strerror}.") from None
-        try:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:
-                if error.errno != errno.EBADF:  # NFS locks only what is open for writing
-                    raise
-                os.close(descriptor)
-                descriptor = os.open(self.path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            os.close(descriptor)
-            raise UsageError(f"Another run is using {self.path}. Stop it, or choose another --output_dir.") from None
-        except OSError as error:
-            notify(f"Warning: {self.path} cannot be locked ({error.strerror}), so a second run there would go unseen.")
-        try:
-            yield
-        finally:
-            os.close(descriptor)
-            with contextlib.suppress(OSError):
-                for folder in made:  # only while empty: after a refusal, nothing is left behind
-                    folder.rmdir()
 
     def _check_shared(self) -> None:
         if self._ranks.size == 1:

@@ -5,7 +5,6 @@ import dataclasses
 import shutil
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -22,21 +21,8 @@ from truestep.loop.callbacks import Callback
 from truestep.loop.context import Context
 from truestep.loop.folder import as_json
 from truestep.loop.journal import Journal
+from truestep.loop.progress import Progress
 from truestep.loop.source import StepSource
-
-
-@dataclass
-class Progress:
-    """The loop's own state."""
-
-    evaluated_step: int | None = None
-    evaluation: dict[str, Any] = field(default_factory=dict)  # the latest
-    evaluation_due: bool = False  # a signal came first, so the resumed run makes up for it
-    best_step: int | None = None
-    best_evaluation: dict[str, Any] = field(default_factory=dict)
-    best_path: str | None = None  # only where it is in another run's folder
-    skipped_in_a_row: int = 0
-    stopped_early: bool = False
 
 
 class Keeper:

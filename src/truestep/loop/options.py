@@ -1,6 +1,7 @@
 """The arguments of `Trainer.fit`."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -40,6 +41,11 @@ class FitOptions:
     @property
     def best_metric(self) -> str:
         return "eval_" + (self.metric_for_best_model or "loss").removeprefix("eval_")
+
+    def watched_in(self, metrics: Mapping[str, float]) -> float:
+        if (name := self.best_metric) not in metrics:
+            raise TrialError(f"metric_for_best_model is {name}, but evaluation gives {', '.join(metrics)}. Name one.")
+        return metrics[name]
 
     @property
     def sign_of_better(self) -> int:

@@ -15,11 +15,13 @@ from truestep.checkpoint.reader import Checkpoint
 from truestep.data.plan import Limits
 from truestep.data.seeds import seed_generators
 from truestep.data.window import Window
-from truestep.engines.base import Engine, Update
+from truestep.engines.base import Engine
 from truestep.engines.hardware import is_out_of_memory
+from truestep.engines.workshop import Update
 from truestep.errors import RestartNeeded, TrialError, TruestepError, UsageError
 from truestep.loop.context import Context
 from truestep.loop.evaluation import evaluate
+from truestep.loop.means import means_by_name
 from truestep.loop.shares import Dealer, is_stream
 from truestep.loop.source import StepSource
 from truestep.loop.trial import Trial
@@ -38,6 +40,7 @@ class PlannedSteps(StepSource):
         self.evaluates = self._eval_data is not None
         self._windows: Windows | None = None
         self._token_cap = context._folder.memory_cap(context.layout)
+        self._evaluation_cap: int | None = None
         self._step_start = (0, 0)
         self.global_batch_size = context.recipe.global_batch_size or context.layout.implied_batch_size
 
@@ -95,19 +98,21 @@ class PlannedSteps(StepSource):
             torch.cuda.empty_cache()  # out here, the error no longer holds the failed step's tensors
 
     def evaluate(self, *, one_batch: bool) -> dict[str, Any] | None:
-        layout, ranks = self._context.layout, self._workshop.ranks
-        examples = layout.per_device_eval_batch_size or layout.per_device_train_batch_size
-        if examples is None and not hasattr(self._eval_data, "lengths"):  # no more than a training step holds
-            share = self.global_batch_size / ranks.size
-            examples = math.ceil(share / (layout.gradient_accumulation_steps or 1))
-        a_rank = examples or 1
-        size = a_rank * ranks.size * (1 if one_batch else math.ceil(EVALUATION_WINDOW / a_rank))
-        dealer = self._dealer(self._eval_data, size, Limits(examples), shuffle=False)
+        reducers, ranks = self._context._reducers, self._workshop.ranks
         engine = next(iter((self.engines or self._workshop.engines).values()))
-        with self._context._reducers.validating():
-            metrics = evaluate(self._trial, engine, Windows(dealer, ranks, "eval_data"), one_batch=one_batch)
-            reduced = self._context._reducers.reduce(training=False) if metrics else {}
-        return metrics and metrics | {f"eval_{name}": value for name, value in reduced.items()}
+        while True:
+            windows = Windows(self._evaluation_dealer(one_batch), ranks, "eval_data")
+            try:
+                with reducers.validating():
+                    metrics = evaluate(self._trial, engine, windows, one_batch=one_batch)
+                    reduced = reducers.reduce(training=False) if metrics else {}
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                self._halve_evaluation_batches(windows.largest // 2, error)
+            else:
+                return metrics and metrics | {f"eval_{name}": value for name, value in reduced.items()}
+            torch.cuda.empty_cache()
 
     def save(self, user_folder: Path) -> dict[str, Any]:
         assert self._windows is not None
@@ -138,12 +143,22 @@ class PlannedSteps(StepSource):
         dealer = self._dealer(self._train_data, self.global_batch_size, limits, shuffle=self._context.recipe.shuffle)
         self._windows = Windows(dealer, self._workshop.ranks, "train_data", epoch, position)
 
+    def _evaluation_dealer(self, one_batch: bool) -> Dealer:
+        layout, ranks = self._context.layout, self._workshop.ranks
+        examples = layout.per_device_eval_batch_size or layout.per_device_train_batch_size
+        if examples is None and not hasattr(self._eval_data, "lengths"):  # no more than a training step holds
+            share = self.global_batch_size / ranks.size
+            examples = math.ceil(share / (layout.gradient_accumulation_steps or 1))
+        a_rank = examples or 1
+        size = a_rank * ranks.size * (1 if one_batch else math.ceil(EVALUATION_WINDOW / a_rank))
+        return self._dealer(self._eval_data, size, Limits(examples, self._evaluation_cap), shuffle=False)
+
     def _dealer(self, data: Any, batch_size: int, limits: Limits, *, shuffle: bool) -> Dealer:
         layout, ranks = self._context.layout, self._workshop.ranks
         tokens = layout.micro_batch_tokens if hasattr(data, "lengths") else None
         if tokens is None and hasattr(data, "lengths") and (limits.examples is None or ranks.device.type == "cpu"):
             tokens = DEFAULT_MICRO_BATCH_TOKENS[ranks.device.type]
-        tokens = min(filter(None, (tokens, self._token_cap)), default=None)
+        tokens = min(filter(None, (tokens, limits.tokens, self._token_cap)), default=None)
         return Dealer(
             trial=self._trial,
             data=data,
@@ -165,7 +180,7 @@ class PlannedSteps(StepSource):
                 f"Out of memory in step {step}, with one example in a micro-batch. Try --gradient_checkpointing, "
                 f"a higher --zero_stage, offload or a lower --max_seq_length. {str(error).partition('. ')[0]}."
             ) from error
-        unit = "tokens" if hasattr(self._train_data, "lengths") else "examples"
+        unit = _unit(self._train_data)
         message = (
             f"Out of memory in step {step}. Micro-batches now hold at most {cap} {unit}; the global batch is kept."
         )
@@ -174,6 +189,14 @@ class PlannedSteps(StepSource):
         if not self.undo_step():  # the other ranks are waiting inside a collective
             raise RestartNeeded(f"{message} A restart goes on from the last checkpoint.") from error
         self._context.notice(message)
+
+    def _halve_evaluation_batches(self, cap: int, error: Exception) -> None:
+        """Apart from training's limit, which decides the dropout masks."""
+        if not cap or self._workshop.ranks.size > 1 or self._context.layout.engine != "torch":
+            remedy = "--per_device_eval_batch_size or --max_seq_length" if cap else "--max_seq_length"
+            raise TruestepError(f"Out of memory in evaluation. Lower {remedy}.") from error
+        self._evaluation_cap, unit = cap, _unit(self._eval_data)
+        self._context.notice(f"Out of memory in evaluation. Its micro-batches now hold at most {cap} {unit}.")
 
     def _metrics(self, window: Window, returned: Any) -> dict[str, Any]:
         updates = self._workshop.updates
@@ -207,9 +230,11 @@ class PlannedSteps(StepSource):
             raise TrialError(
                 f"`train_step` returned {returned!r}. Return None, or a mapping of names to numbers."
             ) from None
-        shares = self._workshop.ranks.allgather(own)
-        values = {name: [share[name] for share in shares if name in share] for own in shares for name in own}
-        return {name: sum(found) / len(found) for name, found in values.items()}
+        return means_by_name(self._workshop.ranks.allgather(own))
+
+
+def _unit(data: Any) -> str:
+    return "tokens" if hasattr(data, "lengths") else "examples"
 
 
 def _checked(data: Any, method: str) -> Any:

@@ -5,7 +5,6 @@ import dataclasses
 import json
 import math
 import signal
-import statistics
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -16,13 +15,14 @@ import torch
 from truestep.checkpoint.codec import decode
 from truestep.checkpoint.discovery import first_sound
 from truestep.checkpoint.reader import Checkpoint
-from truestep.errors import Interrupted, TrialError, TruestepError, UsageError
+from truestep.errors import Interrupted, TruestepError, UsageError
 from truestep.loop import opening, resume, signals
 from truestep.loop.callbacks import Callback
 from truestep.loop.context import Context
 from truestep.loop.folder import COMPILE_REPORT, EVAL_RESULTS
 from truestep.loop.journal import Journal, finite_or_null
 from truestep.loop.keeper import Keeper
+from truestep.loop.means import period_summary
 from truestep.loop.options import FitOptions
 from truestep.loop.profiling import peak_memory_bytes, profiling
 from truestep.loop.source import StepSource
@@ -147,7 +147,7 @@ class Run:
         try:
             metrics = {"step": context.step + 1} | self.source.train_step(context.step + 1)
         except Exception:
-            # Ctrl-C also reaches a compiler that this process has started, and fails the step.
+            # On a GPU, Ctrl-C also reaches the compiler's processes, and fails the step.
             if self._ranks.size == 1 and signals.received() and self.source.undo_step():
                 self._signal = signals.received()
                 self._interrupt()
@@ -193,17 +193,7 @@ class Run:
         lines, self._unreported = self._unreported, []
         if not lines:
             return
-        means: dict[str, Any] = {}
-        for name in {name: None for line in lines for name in line}:
-            values = [
-                line[name] for line in lines if isinstance(line.get(name), int | float) and math.isfinite(line[name])
-            ]
-            if values:
-                is_position = name in ("step", "epoch", "peak_memory_bytes") or name.endswith("learning_rate")
-                means[name] = values[-1] if is_position else statistics.fmean(values)
-        if means.get("tokens"):
-            means["tokens_per_second"] = means["tokens"] / means["seconds"]
-        means |= self.context._reducers.report() | {"steps": len(lines)}
+        means = period_summary(lines) | self.context._reducers.report() | {"steps": len(lines)}
         self.journal.track(self.context.step, means)
         self._display.report(means, self.context.total_steps)
         for callback in self.callbacks:
@@ -213,39 +203,18 @@ class Run:
         context, progress, policy = self.context, self.keeper.progress, self.options.checkpoint_policy
         if not progress.evaluation_due or (metrics := self.source.evaluate(one_batch=self.options.test_mode)) is None:
             return
-        progress.evaluation_due, progress.evaluated_step, progress.evaluation = False, context.step, metrics
         self.journal.add({"step": context.step} | metrics)
         self.journal.track(context.step, metrics)
         self._display.evaluation(context.step, metrics)
-        is_best = self._note_if_best(metrics)
+        is_best = progress.note_evaluation(context.step, metrics, self.options, context.notice)
         for engine in self.source.engines.values():
             if isinstance(engine.scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
-                engine.scheduler.step(self._watched(metrics))
+                engine.scheduler.step(self.options.watched_in(metrics))
         for callback in self.callbacks:
             callback.on_evaluation(context, metrics)
         is_wanted = policy == "all" or (policy == "best" and is_best)
         if (is_wanted and context.step) or (is_best and self.options.load_best_model_at_end):
             self._save()
-
-    def _watched(self, metrics: dict[str, Any]) -> float:
-        if (name := self.options.best_metric) not in metrics:
-            raise TrialError(f"metric_for_best_model is {name}, but evaluation gives {', '.join(metrics)}. Name one.")
-        return metrics[name]
-
-    def _note_if_best(self, metrics: dict[str, Any]) -> bool:
-        options, progress = self.options, self.keeper.progress
-        is_asked = options.metric_for_best_model or options.load_best_model_at_end
-        if options.checkpoint_policy == "none" and not is_asked:
-            return False
-        if not is_asked and options.best_metric not in metrics:
-            self.context.notice("No checkpoint is kept as the best: evaluation gives no loss, and no metric is named.")
-            return False
-        best = progress.best_evaluation.get(options.best_metric)
-        value = self._watched(metrics)
-        if not math.isfinite(value) or (best is not None and options.sign_of_better * (value - best) <= 0):
-            return False
-        progress.best_step, progress.best_evaluation, progress.best_path = self.context.step, metrics, None
-        return True
 
     def _save(self) -> None:
         self._agree()  # a request to stop belongs to the state that is saved

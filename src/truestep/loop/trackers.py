@@ -163,7 +163,7 @@ def check_trackers(names: Iterable[str]) -> None:
             raise UsageError(f"--report_to cannot be {name!r}. Choose from: {', '.join(choices)}.")
         # A folder of wandb's logs passes for a package, but has no origin.
         if name in _SERVICES and not getattr(importlib.util.find_spec(name), "origin", None):
-            raise UsageError(f"--report_to {name} needs an extra. Install it: pip install 'truestep[{name}]'")
+            raise UsageError(f"--report_to {name} needs an extra. In truestep's folder, run: pip install '.[{name}]'")
 
 
 def open_trackers(names: Iterable[str], folder: RunFolder, step: int, notify: Callable[[str], None]) -> list[Tracker]:

@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
-from truestep.engines.base import Workshop
+from truestep.engines.workshop import Workshop
 from truestep.loop import signals
 
 _POLL_SECONDS = 0.5

@@ -9,10 +9,12 @@ import deepspeed
 import torch
 from torch import Tensor, nn
 
-from truestep.engines.base import Engine, OptimizerSource, Workshop
+from truestep.engines.adoption import OptimizerSource
+from truestep.engines.base import Engine
+from truestep.engines.gradients import clip_
 from truestep.engines.lockstep import reached_parameters
-from truestep.engines.plain import clip_divisor, dense_gradients, squared_norm
 from truestep.engines.state import Shard, full_shape
+from truestep.engines.workshop import Workshop
 from truestep.engines.zero import internals
 from truestep.engines.zero.config import deepspeed_config
 from truestep.errors import UsageError
@@ -75,10 +77,7 @@ class ZeroEngine(Engine):
                 unrounded[name] = (internals.partition_span(name, parameter).start, parameter.ds_tensor.data)
                 internals.take_shard_in(parameter, dtype)
             elif parameter.requires_grad:
-                if self.workshop.ranks.size > 1:  # DeepSpeed starts every rank from the chief's weights
-                    on_device = parameter.detach().to(self.workshop.ranks.device).contiguous()
-                    torch.distributed.broadcast(on_device, src=0)
-                    parameter.detach().copy_(on_device)
+                self.workshop.ranks.take_chiefs([parameter])  # as DeepSpeed will, with the 16-bit ones
                 unrounded[name] = (0, parameter.detach().reshape(-1))
         return unrounded
 
@@ -108,10 +107,7 @@ class ZeroEngine(Engine):
             self.deepspeed.step()
             return internals.last_gradient_norm(self.deepspeed)
         # On stage 0 DeepSpeed neither reports the norm nor skips a step.
-        gradients = dense_gradients(self.trained)
-        norm = math.sqrt(squared_norm(gradients).item())
-        if math.isfinite(norm):
-            torch._foreach_div_(gradients, clip_divisor(norm, self.workshop.max_grad_norm))
+        if math.isfinite(norm := clip_(self.trained, self.workshop.max_grad_norm)):
             self.deepspeed.step()
         self.model.zero_grad()
         return norm

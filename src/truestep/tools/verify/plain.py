@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from truestep.data.example import Example
 from truestep.data.window import UNNAMED, Window
-from truestep.engines.base import Update
 from truestep.engines.plain import TorchEngine
+from truestep.engines.workshop import Update
 
 
 class ReferenceEngine(TorchEngine):

@@ -1,0 +1,60 @@
+"""What the commands that take `train`'s flags share."""
+
+import dataclasses
+import glob
+import os
+import sys
+from pathlib import Path
+
+from truestep.config.fields import Settings, setting
+from truestep.config.job import Job, RunSettings
+from truestep.config.resolve import JOB_GROUPS, resolve_job
+from truestep.config.stated import Stated
+from truestep.errors import UsageError
+from truestep.launch.environment import read_placement
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DeviceSettings(Settings):
+    """The devices."""
+
+    use_cpu: bool = setting(False, "Leave the GPUs unused.")
+
+
+JOB_FLAGS = (*JOB_GROUPS, DeviceSettings)
+
+
+def choose_devices(stated: Stated) -> None:
+    """Before torch is imported, here or in a rank."""
+    if stated["use_cpu"]:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def resolve_for_tool(stated: Stated, *, needs_task: bool) -> Job:
+    """For the commands that take `train`'s flags, and start short runs of their own."""
+    if read_placement() is not None:
+        raise UsageError("This command starts its own ranks. Run it without a launcher, and give --num_processes.")
+    job = resolve_job(stated, None)
+    if needs_task:
+        refuse_missing(job, stated)
+    if unused := [name for name in stated.origins if stated.homes[name] is RunSettings]:
+        stated.notices.append(f"Set aside, since no run is kept: {', '.join(unused)}.")
+    for notice in stated.notices:
+        print(notice, file=sys.stderr)
+    choose_devices(stated)
+    return job
+
+
+def refuse_missing(job: Job, stated: Stated) -> None:
+    """The mistakes that can be seen without starting a rank."""
+    data = job.data
+    if job.model.model_name_or_path is None:
+        stated.problems.append("--model_name_or_path is missing. Give a Hugging Face model's name, or its folder.")
+    if not (data.train_file or data.dataset_name or data.task_name) and job.run.do_train:
+        stated.problems.append("There is no training data. Give --train_file, --dataset_name or --task_name.")
+    for name in ("train_file", "validation_file"):
+        if stated[name] is not None:
+            path = Path(stated[name]).expanduser()
+            if not path.exists() and not glob.glob(str(path), recursive=True):  # noqa: PTH207 (it may be absolute)
+                stated.problems.append(f"{stated.origins[name]}: {stated[name]} does not exist. Check the path.")
+    stated.raise_problems()

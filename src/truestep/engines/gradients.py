@@ -1,0 +1,68 @@
+"""Gradients outside ZeRO's buffers: their norm, clipping, and fp16's scale."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from truestep.engines.state import local
+
+
+def clip_(
+    parameters: list[nn.Parameter], max_norm: float, scale: float = 1.0, total: Callable[[float], float] = float
+) -> float:
+    """Takes the loss's `scale` off the gradients, and clips them. Returns their norm before clipping.
+
+    `total` adds a figure up over the ranks, where each holds a share of the gradients.
+    """
+    gradients = _dense_gradients(parameters)
+    norm = math.sqrt(total(_squared_norm(gradients).item())) / scale
+    divisor = scale * (max((norm + 1e-6) / max_norm, 1.0) if max_norm else 1.0)
+    if math.isfinite(norm) and divisor != 1:
+        torch._foreach_div_(gradients, divisor)
+    return norm
+
+
+def _dense_gradients(parameters: list[nn.Parameter]) -> list[Tensor]:
+    """This rank's gradients. An unused parameter gets zeros, the only meaning that ZeRO's flat buffers allow."""
+    for parameter in parameters:
+        if parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+        elif parameter.grad.is_sparse:
+            parameter.grad = parameter.grad.to_dense()
+    return [local(parameter.grad) for parameter in parameters if parameter.grad is not None]
+
+
+def _squared_norm(gradients: list[Tensor]) -> Tensor:
+    if gradients[0].is_cuda:
+        return torch.stack(torch._foreach_norm(gradients)).double().square().sum()
+    # On a CPU, BLAS is faster than `norm`, and loses less to rounding in a large tensor.
+    return torch.stack([torch.dot(flat := gradient.reshape(-1), flat).double() for gradient in gradients]).sum()
+
+
+class LossScaler:
+    """fp16's dynamic loss scale, on the schedule of torch's GradScaler."""
+
+    GROWTH_INTERVAL = 2000
+
+    def __init__(self) -> None:
+        self.scale, self._good_steps = 2.0**16, 0
+
+    @property
+    def can_shrink(self) -> bool:
+        return self.scale > 1
+
+    def record(self, *, overflowed: bool) -> None:
+        self._good_steps = 0 if overflowed else self._good_steps + 1
+        if overflowed:
+            self.scale = max(self.scale / 2, 1.0)
+        elif self._good_steps % self.GROWTH_INTERVAL == 0:
+            self.scale *= 2
+
+    def state(self) -> dict[str, Any]:
+        return {"scale": self.scale, "good_steps": self._good_steps}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.scale, self._good_steps = state["scale"], state["good_steps"]

@@ -1,0 +1,37 @@
+"""The loop's own state, which checkpoints hold."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from truestep.loop.options import FitOptions
+
+
+@dataclass
+class Progress:
+    evaluated_step: int | None = None
+    evaluation: dict[str, Any] = field(default_factory=dict)  # the latest
+    evaluation_due: bool = False  # a signal came first, so the resumed run makes up for it
+    best_step: int | None = None
+    best_evaluation: dict[str, Any] = field(default_factory=dict)
+    best_path: str | None = None  # only where it is in another run's folder
+    skipped_in_a_row: int = 0
+    stopped_early: bool = False
+
+    def note_evaluation(
+        self, step: int, metrics: dict[str, Any], options: FitOptions, notify: Callable[[str], None]
+    ) -> bool:
+        """Returns whether it is the best so far, where that matters."""
+        self.evaluation_due, self.evaluated_step, self.evaluation = False, step, metrics
+        is_asked = options.metric_for_best_model or options.load_best_model_at_end
+        if options.checkpoint_policy == "none" and not is_asked:
+            return False
+        if not is_asked and options.best_metric not in metrics:
+            notify("No checkpoint is kept as the best: evaluation gives no loss, and no metric is named.")
+            return False
+        best, value = self.best_evaluation.get(options.best_metric), options.watched_in(metrics)
+        if not math.isfinite(value) or (best is not None and options.sign_of_better * (value - best) <= 0):
+            return False
+        self.best_step, self.best_evaluation, self.best_path = step, metrics, None
+        return True
