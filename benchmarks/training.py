@@ -7,6 +7,7 @@ deepspeed[:flat]. Ratios are to the first one named. All are in memory at once: 
 import argparse
 import json
 import os
+import re
 import select
 import statistics
 import subprocess
@@ -50,12 +51,17 @@ class Contender:
         return time.perf_counter() - started
 
 
+def ratio(own, other):
+    ratios = [theirs / ours for theirs, ours in zip(other.seconds, own.seconds, strict=True)]
+    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", choices=JOBS)
     parser.add_argument("contenders", nargs="+")
     parser.add_argument("--turns", type=int, default=5)
-    parser.add_argument("--warm_up", type=int, default=3, help="Untimed steps. truestep:auto needs 12 to choose.")
+    parser.add_argument("--warm_up", type=int, default=4, help="Untimed steps. truestep:auto compiles in its fourth.")
     options = parser.parse_args()
     job = JOBS[options.job]
     lengths = [len(row["input_ids"]) for row in job.rows(transformers.AutoTokenizer.from_pretrained(job.model))]
@@ -73,16 +79,23 @@ def main():
                     contender.seconds.append(contender.take(job.steps_a_turn))
             for contender in contenders:
                 contender.take(0)
+                contender.verdicts = re.findall(r".* the speed of eager ones", (contender.folder / "log").read_text())
         finally:
             for contender in contenders:
                 contender.process.kill()
     print(f"| {options.job} | Tokens/s | Ratio (range) | Peak GB | Last loss |\n|---|---|---|---|---|")
     for each in contenders:
         speed = statistics.median(count / seconds for count, seconds in zip(tokens, each.seconds, strict=True))
-        ratios = [theirs / own for theirs, own in zip(contenders[0].seconds, each.seconds, strict=True)]
-        ratio = f"{statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
         peak, loss = each.report["peak_bytes"] / 1e9, each.report["loss"]
-        print(f"| {each.name} | {speed:.0f} | {ratio} | {peak:.2f} | {loss:.4f} |")
+        print(f"| {each.name} | {speed:.0f} | {ratio(each, contenders[0])} | {peak:.2f} | {loss:.4f} |")
+    trainers = [each for each in contenders if each.name.startswith("trainer")]
+    fastest = min(trainers, key=lambda each: sum(each.seconds), default=None)
+    for each in contenders:
+        if fastest and each.name.startswith("truestep"):
+            print(f"{each.name} against {fastest.name}, the fastest Trainer: {ratio(each, fastest)}")
+        if each.name.startswith("truestep:auto"):
+            print(f"{each.name}: {''.join(each.verdicts) or 'still choosing'}")
+    print("Seconds:", json.dumps({each.name: [round(turn, 2) for turn in each.seconds] for each in contenders}))
 
 
 if __name__ == "__main__":

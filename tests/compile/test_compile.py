@@ -1,6 +1,7 @@
 """What is compiled, the choice of `auto`, and the account of it."""
 
 import copy
+import random
 
 import pytest
 import torch
@@ -22,14 +23,15 @@ def make_compiler(name, notices=None):
     return Compiler(Layout(compile=name), torch.device("cpu"), ([] if notices is None else notices).append)
 
 
-def contest(eager, compiled, steps=1000, stop_after=None):
+def contest(eager, compiled, steps=1000, stop_after=None, noise=lambda: 1):
     compiler = make_compiler("auto")
     judge, modes = Contest(compiler, "cpu"), []
     while not judge.decided:
         modes.append(compiler.active)
         compiles = compiler.active and not compiler.seconds
         compiler.seconds += compiles
-        judge.record((compiled if compiler.active else eager) + 50 * compiles, 100, steps - len(modes), failed=False)
+        seconds = (compiled if compiler.active else eager) * noise() + 50 * compiles
+        judge.record(seconds, 100, steps - len(modes), failed=False)
         if len(modes) == stop_after:
             state, compiler = copy.deepcopy(judge.state()), make_compiler("auto")
             judge = Contest(compiler, "cpu")
@@ -41,6 +43,14 @@ def contest(eager, compiled, steps=1000, stop_after=None):
 @pytest.mark.parametrize(("compiled", "kept"), [(1.6, True), (2.1, False)])
 def test_auto_keeps_the_faster_also_across_a_resume(compiled, kept, stop_after):
     assert contest(2.0, compiled, stop_after=stop_after)[0].active == kept
+
+
+@pytest.mark.parametrize(("compiled", "kept"), [(1.9, True), (2.1, False)])
+def test_auto_takes_longer_on_a_busy_machine_and_still_finds_five_percent(compiled, kept):
+    draws = random.Random(0)
+    trials = [contest(2.0, compiled, noise=lambda: draws.lognormvariate(0, 0.06)) for _ in range(200)]
+    assert sum(compiler.active == kept for compiler, _ in trials) > 180
+    assert len(contest(2.0, compiled)[1]) == 12 < max(len(modes) for _, modes in trials) <= 36
 
 
 def test_auto_does_not_try_in_a_short_run():

@@ -8,6 +8,7 @@ import pytest
 from tests.support.jobs import always_sharded, read_json, read_steps, train
 from tests.support.models import text_rows, token_rows, write_rows
 from tests.support.reference import OPTIMIZERS, assert_same_weights, load, train_reference
+from truestep.engines.zero.config import STAGE_3_ON_CPU
 
 pytestmark = pytest.mark.gpu
 
@@ -95,6 +96,15 @@ def test_every_layout_takes_the_references_steps(tmp_path, tiny_model, case):
     assert report["used"] == (case["compile"] != "off")
     assert report["graph_breaks"] == 0, report["reasons"]
     assert report["graphs"] <= 6, report["reasons"]
+
+
+@pytest.mark.parametrize(("ranks", "recompute"), [(2, False), (3, True)])
+def test_the_settings_for_zero_3_on_a_cpu_are_exact(tmp_path, tiny_model, ranks, recompute):
+    """With the sizes scaled down to the model: several buckets and groups, and tensors that fit in neither."""
+    config = always_sharded(3)
+    config["zero_optimization"] |= STAGE_3_ON_CPU | {"reduce_bucket_size": 1000, "sub_group_size": 500}
+    layout = {"deepspeed": config, "gradient_checkpointing": recompute, **CUTS["accumulated"]}
+    check(tmp_path, tiny_model("llama"), classifier=False, optimizer="sgd", ranks=ranks, **layout)
 
 
 @pytest.mark.parametrize(("architecture", "engine"), [("llama", "zero3"), ("bert", "zero2")])

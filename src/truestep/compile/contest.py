@@ -10,7 +10,8 @@ COMPILE_SECONDS = 30.0
 USUAL_GAIN = {"cpu": 0.08, "cuda": 0.25}
 
 WARM_UP = 3  # eager steps; the last two tell how long the run will take
-ROUNDS = 4  # after the step that compiles, this many pairs of a compiled and an eager step
+# After the step that compiles come rounds of a compiled and an eager step. A busy machine takes more to tell them apart.
+WINNING_LEAD, MOST_ROUNDS = 4, 16
 
 
 class Contest:
@@ -27,18 +28,15 @@ class Contest:
         """Takes a step's time on the slowest rank, and sets how the next step runs."""
         self._seconds.append(seconds)
         self._costs.append(seconds / max(tokens, 1))
-        done = len(self._costs)
+        done, gains = len(self._costs), self._gains()
         if failed:
             self._decide(
                 False, None if self._compiler.failure else "Compiling failed on another rank: running eagerly."
             )
         elif done == WARM_UP and (left := min(self._seconds) * steps_left) * self._gain < COMPILE_SECONDS:
             self._decide(False, f"Not compiling: about {left:.0f} s of work is too short to repay it.")
-        elif done == WARM_UP + 1 + 2 * ROUNDS:
-            rounds = self._costs[WARM_UP + 1 :]
-            gain = statistics.median(rounds[1::2]) / statistics.median(rounds[0::2])
-            verdict = "Keeping the compiled blocks" if gain > 1 else "Running eagerly"
-            self._decide(gain > 1, f"{verdict}: compiled steps ran at {gain:.2f}x the speed of eager ones.")
+        elif abs(sum(1 if gain > 1 else -1 for gain in gains)) == WINNING_LEAD or len(gains) == MOST_ROUNDS:
+            self._keep_the_faster()
         else:
             self._compiler.active = done == WARM_UP or (done > WARM_UP and (done - WARM_UP) % 2 == 1)
 
@@ -64,8 +62,20 @@ class Contest:
             self._compiler.active = True
 
     def finish(self) -> None:
-        if not self.decided:
+        if not self.decided and self._gains():
+            self._keep_the_faster()
+        elif not self.decided:
             self._decide(False, "Not compiling: the run is too short to repay it.")
+
+    def _gains(self) -> list[float]:
+        """The compiled step's speed over the eager one's, for each whole round."""
+        rounds = self._costs[WARM_UP + 1 :]
+        return [eager / compiled for compiled, eager in zip(rounds[0::2], rounds[1::2], strict=False)]
+
+    def _keep_the_faster(self) -> None:
+        gain = statistics.median(self._gains())
+        verdict = "Keeping the compiled blocks" if gain > 1 else "Running eagerly"
+        self._decide(gain > 1, f"{verdict}: compiled steps ran at {gain:.2f}x the speed of eager ones.")
 
     def _decide(self, compiled: bool, reason: str | None) -> None:
         self.decided, self._compiler.active = True, compiled

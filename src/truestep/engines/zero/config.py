@@ -3,8 +3,19 @@
 import copy
 from typing import Any
 
+import torch
+
 from truestep.config.layout import Layout
 from truestep.errors import UsageError
+
+# DeepSpeed's defaults hide a GPU's latency behind large buffers. On a CPU each buffer costs a pass over memory, and
+# gloo's reduce-scatter is an all-reduce of one more copy.
+STAGE_3_ON_CPU = {
+    "reduce_scatter": False,
+    "stage3_allgather_sequential": True,
+    "reduce_bucket_size": 2**22,
+    "sub_group_size": 2**22,
+}
 
 
 def deepspeed_config(layout: Layout, *, max_grad_norm: float = 0.0, hidden_size: int = 1024) -> dict[str, Any]:
@@ -12,6 +23,10 @@ def deepspeed_config(layout: Layout, *, max_grad_norm: float = 0.0, hidden_size:
     config = copy.deepcopy(layout.deepspeed or {})
     zero = config.setdefault("zero_optimization", {})
     zero["stage"] = layout.zero_stage
+    offloads = {"optimizer": layout.offload_optimizer_device, "param": layout.offload_param_device}
+    is_plain_stage_3 = layout.zero_stage == 3 and layout.deepspeed is None and set(offloads.values()) == {"none"}
+    if is_plain_stage_3 and not torch.cuda.is_available():
+        zero.update(STAGE_3_ON_CPU)
     # Hugging Face's rules for "auto".
     sizes = {
         "reduce_bucket_size": hidden_size**2,
@@ -21,7 +36,7 @@ def deepspeed_config(layout: Layout, *, max_grad_norm: float = 0.0, hidden_size:
     zero.update({key: size for key, size in sizes.items() if zero.get(key) == "auto"})
     # DeepSpeed allocates a whole bucket for each backward pass, and its default is 2 GB.
     zero.setdefault("reduce_bucket_size", max(hidden_size**2, 2**24))
-    for part, device in (("optimizer", layout.offload_optimizer_device), ("param", layout.offload_param_device)):
+    for part, device in offloads.items():
         options = zero.pop(f"offload_{part}", {})
         if device == "nvme":
             if layout.nvme_path is None:
