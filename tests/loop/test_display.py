@@ -1,4 +1,7 @@
 import io
+import sys
+
+import pytest
 
 from truestep.loop.display import Display
 
@@ -11,3 +14,22 @@ def test_the_speed_forgets_a_slow_start_and_is_not_fooled_by_a_short_step():
         display.step(metrics, None)
     display.report(metrics, None)
     assert stream.getvalue() == "step 4  800 tokens/s\n"
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+@pytest.mark.parametrize("is_scripts_stdout", [False, True])
+def test_what_libraries_print_reaches_a_bars_terminal_only_in_a_script(monkeypatch, is_scripts_stdout):
+    terminal, log = Terminal(), io.StringIO()
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(sys, "stdout", terminal if is_scripts_stdout else log)
+    monkeypatch.setattr(sys, "stderr", log)
+    display = Display(terminal)
+    for bar in (display.progress("training", 0, 5), display.waiting("loading [red]\x07")):
+        with bar:
+            print("chatter", file=sys.stderr)
+    assert [each.getvalue().count("chatter") for each in (terminal, log)] == ([2, 0] if is_scripts_stdout else [0, 2])
+    assert "loading [red]\\x07" in terminal.getvalue()

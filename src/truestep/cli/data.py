@@ -3,7 +3,7 @@
 import dataclasses
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from truestep.cli.flags import FlagParser
 from truestep.cli.output import print_json, stdout_reserved
@@ -11,9 +11,6 @@ from truestep.config.fields import Settings, setting
 from truestep.config.job import DataSettings
 from truestep.errors import UsageError
 from truestep.loop.display import Display
-
-if TYPE_CHECKING:
-    from truestep.data.survey import Progress
 
 SHOWN_LABELS = 20
 
@@ -38,9 +35,8 @@ def run(argv: list[str]) -> int:
     if settings.max_seq_length and not model.model_name_or_path:
         stated.notices.append("--max_seq_length is set aside: it needs --model_name_or_path, to count tokens.")
 
-    display = Display(sys.stderr)
-    with stdout_reserved(options.json), display.progress("data", 0, None):
-        summary = _summarize(settings, model, lambda what, done, total: display.advance(done, total, what))
+    with stdout_reserved(options.json):
+        summary = _summarize(settings, model, Display(sys.stderr))
     summary["notices"] += stated.notices
     if options.json:
         print_json(summary)
@@ -51,7 +47,7 @@ def run(argv: list[str]) -> int:
     return 0
 
 
-def _summarize(settings: DataSettings, model: TokenizerSettings, progress: "Progress") -> dict[str, Any]:
+def _summarize(settings: DataSettings, model: TokenizerSettings, display: Display) -> dict[str, Any]:
     from truestep.data.prepare import SplitBuilder
     from truestep.data.sources import find_sources
     from truestep.data.summary import summarize_rows, summarize_tokens
@@ -59,7 +55,8 @@ def _summarize(settings: DataSettings, model: TokenizerSettings, progress: "Prog
     train, evaluation = find_sources(settings, need_train=True)
     assert train is not None
     if model.model_name_or_path is None:
-        return summarize_rows(train, evaluation, settings, progress)
+        with display.stages("data") as progress:
+            return summarize_rows(train, evaluation, settings, progress)
 
     from truestep.models.loading import known_labels, load_config, load_tokenizer, resolve_max_length
 
@@ -67,8 +64,9 @@ def _summarize(settings: DataSettings, model: TokenizerSettings, progress: "Prog
     tokenizer = load_tokenizer(model.model_name_or_path, model.trust_remote_code)
     max_length = resolve_max_length(settings.max_seq_length, config, tokenizer)
     vocab_size = getattr(config.get_text_config(), "vocab_size", None)
-    builder = SplitBuilder(settings, tokenizer, max_length, vocab_size, known_labels(config), progress)
-    return summarize_tokens(train, evaluation, builder)
+    with display.stages("data") as progress:
+        builder = SplitBuilder(settings, tokenizer, max_length, vocab_size, known_labels(config), progress)
+        return summarize_tokens(train, evaluation, builder)
 
 
 def _printable(text: str) -> str:

@@ -74,7 +74,8 @@ class Job:
         self._seconds = 0.0
 
     def load_engine(self) -> InferenceEngine:
-        model = self.source.model(as_dtype(self.settings.dtype), self.ranks.device, self._kind)
+        with self.display.waiting(f"loading {self.source.name}"):
+            model = self.source.model(as_dtype(self.settings.dtype), self.ranks.device, self._kind)
         self._fingerprint = fingerprint(model)
         engine = InferenceEngine(model, self.ranks.device, self.settings.tensor_parallel, self.display.notice)
         engine._use(self.compiler)

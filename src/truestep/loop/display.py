@@ -3,11 +3,20 @@
 import contextlib
 import datetime
 import re
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TextIO
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    ProgressColumn,
+    SpinnerColumn,
+    TextColumn,
+    TimeElapsedColumn,
+)
 
 _SMOOTHING = 0.1
 
@@ -34,14 +43,30 @@ class Display:
     def line(self, text: str) -> None:
         self._console.print(visible(text), soft_wrap=True)
 
+    def progress(self, label: str, done: int, total: int | None) -> contextlib.AbstractContextManager[None]:
+        return self._live([TextColumn(label), BarColumn(20), MofNCompleteColumn()], "", done, total)
+
     @contextlib.contextmanager
-    def progress(self, label: str, done: int, total: int | None) -> Iterator[None]:
+    def stages(self, label: str) -> Iterator[Callable[[str, int, int | None], None]]:
+        """Yields what to tell a stage's name, and how much of its total is done."""
+        with self.progress(label, 0, None):
+            yield lambda stage, done, total: self.advance(done, total, stage)
+
+    def waiting(self, text: str) -> contextlib.AbstractContextManager[None]:
+        """For work of unknown length, such as a download."""
+        return self._live([SpinnerColumn("line"), TimeElapsedColumn()], visible(text), 0, None)
+
+    @contextlib.contextmanager
+    def _live(self, columns: list[ProgressColumn], text: str, done: int, total: int | None) -> Iterator[None]:
         if not self._console.is_terminal:
             yield
             return
-        columns = TextColumn(label), BarColumn(20), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
-        with Progress(*columns, console=self._console, transient=True, refresh_per_second=2) as bar:
-            bar.add_task("", total=total, completed=done)
+        # A script's own prints go above the bar. A command has sent the libraries' to a log, where they stay.
+        shared = self.stream in (sys.stdout, sys.stderr)
+        options: dict[str, Any] = {"redirect_stdout": shared, "redirect_stderr": shared, "refresh_per_second": 2}
+        description = TextColumn("{task.description}", markup=False)
+        with Progress(*columns, description, console=self._console, transient=True, **options) as bar:
+            bar.add_task(text, total=total, completed=done)
             self._bar = bar
             try:
                 yield

@@ -61,7 +61,8 @@ def run_job(job: Job, context: Context) -> dict[str, Any]:
 def build_trial(job: Job, context: Context) -> ModelTrial:
     name, trust = job.model.model_name_or_path, job.model.trust_remote_code
     assert name is not None
-    config, tokenizer = loading.load_config(name, trust), loading.load_tokenizer(name, trust)
+    with context._display.waiting(f"loading the tokenizer of {name}"):
+        config, tokenizer = loading.load_config(name, trust), loading.load_tokenizer(name, trust)
     data = _prepare(job, context, config, tokenizer)
     if data.chat_template:
         tokenizer.chat_template = data.chat_template
@@ -75,7 +76,8 @@ def build_trial(job: Job, context: Context) -> ModelTrial:
     if data.task == "classification":
         kind = ClassificationTrial
         describe_labels(config, tokenizer, data)
-    trial = kind(context, job.model, config, tokenizer, data, trains=job.run.do_train)
+    with context._display.waiting(f"loading {name}"):
+        trial = kind(context, job.model, config, tokenizer, data, trains=job.run.do_train)
     context.notice(_headline(context, trial))
     return trial
 
@@ -117,8 +119,8 @@ def _period(strategy: str, steps: int) -> TrainUnit | None:
 
 
 def _prepare(job: Job, context: Context, config: Any, tokenizer: Any) -> PreparedData:
-    display, run = context._display, job.run
-    with display.progress("data", 0, None):
+    run = job.run
+    with context._display.stages("data") as progress:
         data = prepare(
             job.data,
             tokenizer,
@@ -126,7 +128,7 @@ def _prepare(job: Job, context: Context, config: Any, tokenizer: Any) -> Prepare
             vocab_size=config.get_text_config().vocab_size,
             known_labels=loading.known_labels(config),
             need_train=run.do_train,
-            progress=lambda what, done, total: display.advance(done, total, what),
+            progress=progress,
         )
     for notice in data.notices:
         context.notice(notice)

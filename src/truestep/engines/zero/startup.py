@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import warnings
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -20,6 +21,9 @@ from truestep.launch.environment import put_scripts_on_path
 def prepare_deepspeed() -> None:
     put_scripts_on_path()
     internals.skip_shared_memory_op()
+    # DeepSpeed calls these by their old names, which is nothing that a user can mend.
+    old_names = r"`torch\.distributed\.(all_gather_into|reduce_scatter)_tensor` is deprecated"
+    warnings.filterwarnings("ignore", old_names, FutureWarning)
 
 
 def start_deepspeed() -> None:
