@@ -25,8 +25,10 @@ class Turns:
         if self.left > 0:
             return
         peak = torch.tensor(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+        loss = torch.tensor(float(loss))
         if dist.is_initialized():
             dist.all_reduce(peak, dist.ReduceOp.MAX)
+            dist.all_reduce(loss.div_(dist.get_world_size()))  # a peer gives each rank's own
         steps = torch.tensor(0)
         if self.is_chief:
             (self.folder / "done").write_text(json.dumps({"loss": float(loss), "peak_bytes": int(peak)}))

@@ -1,7 +1,7 @@
 """Training speed and memory on the CPU, in fp32: truestep against its peers, taking turns on the same batches.
 
 A contender is truestep:off|inductor|auto[:FLAG=VALUE...], trainer[:flat][:compile], lightning[:flat] or
-deepspeed[:flat]. Ratios are to the first one named. All are in memory at once: for zero3, two take about 20 GB.
+deepspeed[:flat]. Ratios are to the first one named. All are in memory at once: for zero3, two take about 18 GB.
 """
 
 import argparse

@@ -128,6 +128,11 @@ def test_legacy_keys_are_translated_with_a_notice(resolve):
     assert resolve.notices.count(" is an old ") == 4
 
 
+def test_gradients_may_be_reduced_in_fp32(resolve):
+    job = resolve("--bf16", {"communication_data_type": "fp32"})
+    assert (job.layout.deepspeed, resolve.notices) == ({"communication_data_type": "fp32"}, "")
+
+
 def test_what_cannot_apply_is_set_aside_with_a_notice(resolve):
     zero = {"stage": 2, "offload_param": {"device": "cpu", "pin_memory": True}}
     config = {"zero_optimization": zero, "communication_data_type": "fp16", "amp": {"enabled": False}, "my_own_key": 1}

@@ -43,6 +43,7 @@ def test_flags_become_accelerates_variables_and_the_rest_goes_to_the_script(star
     }
     assert seen(1)["argv"] == ["--num-processes", "x", "-m"]
     assert seen(1)["OMP_NUM_THREADS"] == str(threads_per_rank(2))
+    assert "glibc.malloc.tcache_count=0" in seen(1)["GLIBC_TUNABLES"]
     assert seen(1)["PATH"].split(os.pathsep)[0] == sysconfig.get_path("scripts")
 
 

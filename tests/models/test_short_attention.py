@@ -2,11 +2,17 @@
 
 import itertools
 
+import numpy as np
 import pytest
 import torch
+import transformers
 
+from truestep import Layout
 from truestep.compile import native
+from truestep.compile.compiler import Compiler
+from truestep.data.example import Example
 from truestep.models import short_attention
+from truestep.models.paths import Path
 from truestep.models.segment_attention import segment_attention
 
 LENGTHS = [1, 2, 7, 16, 17, 45]  # every remainder of a tile, and blocks that are whole, short and several
@@ -115,6 +121,27 @@ def test_what_does_not_suit_it_goes_to_torch(width, lengths):
     found = segment_attention(*inputs, bounds_of(lengths), scale=0.3, causal=True, native=True)
     expected = mixed(dense_weights(query, key, lengths, causal=True), value, query)
     torch.testing.assert_close(with_gradients(found, inputs), with_gradients(expected, inputs))
+
+
+@pytest.mark.parametrize(("compile", "is_used"), [("auto", True), ("off", False), ("aot_eager", False)])
+def test_a_model_uses_it_where_the_run_may_compile(tiny_model, monkeypatch, compile, is_used):
+    model, calls, run = transformers.AutoModel.from_pretrained(tiny_model("llama")), [], short_attention.run
+    monkeypatch.setattr(short_attention, "run", lambda *args, **rules: calls.append(run(*args, **rules)))
+    ids, cpu = np.arange(5, 12), torch.device("cpu")
+    expected, path = model(torch.tensor(ids)[None])[0], Path(model, 0, 64)
+    assert not path.use_native_attention(Compiler(Layout(compile=compile), cpu, pytest.fail), cpu, torch.float32)
+    path.switch("own", packed=True)
+    torch.testing.assert_close(model(**path.collate([Example(ids, ids)])["inputs"], use_cache=False)[0], expected)
+    assert len(calls) == model.config.num_hidden_layers * is_used
+
+
+def test_a_compiler_that_cannot_build_it_is_announced(tiny_model, monkeypatch):
+    monkeypatch.setenv("CXX", "false")
+    monkeypatch.setattr(short_attention, "load_kernel", native.load_kernel.__wrapped__)
+    path, cpu = Path(transformers.AutoModel.from_pretrained(tiny_model("llama")), 0, 64), torch.device("cpu")
+    (notice,) = path.use_native_attention(Compiler(Layout(), cpu, pytest.fail), cpu, torch.float32)
+    assert "C++ compiler" in notice
+    assert not path.shape.native_attention
 
 
 def test_a_kernel_is_cached_by_its_source_and_built_also_without_a_usable_cache(tmp_path, monkeypatch):

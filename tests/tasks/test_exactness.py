@@ -137,9 +137,15 @@ def test_every_architecture_is_exact_and_packs_where_it_can(tmp_path, tiny_model
     assert "Warning" not in output
 
 
-@pytest.mark.parametrize("engine", ["torch", "fsdp", "zero0", "zero2", "zero3", "zero2-offload"])
+IN_16_BITS = {name: ENGINES[name] for name in ("torch", "fsdp", "zero0", "zero2", "zero3", "zero2-offload")} | {
+    "zero3-default": {"zero_stage": 3},
+    "zero2-fp32-reduction": {"deepspeed": {"zero_optimization": {"stage": 2}, "communication_data_type": "fp32"}},
+}
+
+
+@pytest.mark.parametrize("engine", IN_16_BITS)
 def test_bf16_agrees_to_its_rounding(tmp_path, tiny_model, engine):
-    layout = ENGINES[engine] | CUTS["accumulated"] | {"mixed_precision": "bf16"}
+    layout = IN_16_BITS[engine] | CUTS["accumulated"] | {"mixed_precision": "bf16"}
     run, output = check(
         tmp_path, tiny_model("llama"), classifier=False, optimizer="sgd", ranks=2, tolerance=2e-2, **layout
     )

@@ -2,11 +2,12 @@
 
 import contextlib
 import json
-import math
 import os
 import sys
 from collections.abc import Iterator
 from typing import Any
+
+from truestep.config.as_json import finite_or_null
 
 
 @contextlib.contextmanager
@@ -29,19 +30,10 @@ def stdout_reserved(reserved: bool = True) -> Iterator[None]:
 
 
 def print_json(summary: dict[str, Any]) -> None:
-    print(json.dumps(_finite(summary), default=str), flush=True)
+    print(json.dumps(finite_or_null(summary), default=str), flush=True)
 
 
 def print_table(rows: list[list[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -88,7 +88,7 @@ class _Config:
     def _refuse_or_set_aside(self) -> None:
         set_aside = defaultdict(list)
         for key, value in self.literals.items():
-            if is_off(value) or (key, value) in (("gradient_allreduce_op", "mean"), (ZERO + "mics_shard_size", -1)):
+            if is_off(value) or keys.HARMLESS.get(key) == value:
                 continue
             if key in keys.REFUSED:
                 self.stated.problems.append(f"{self.origin(key)} cannot be used: {keys.REFUSED[key]}. Remove it.")
@@ -154,6 +154,8 @@ class _Config:
 
     def _passed_on(self) -> dict[str, Any]:
         options: dict[str, Any] = {}
+        if self.literals.get("communication_data_type") == "fp32":
+            options["communication_data_type"] = "fp32"
         for key in keys.PASSED_ON:
             *blocks, name = key.split(".")
             is_left_to_engine = key in keys.FILLED_BY_ENGINE and self.values.get(key) == "auto"

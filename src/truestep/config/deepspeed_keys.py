@@ -107,6 +107,9 @@ ALREADY_SO = {
     *_under(ZERO, "stage3_gather_16bit_weights_on_model_save ignore_unused_parameters load_from_fp32_weights", None),
 }
 
+# With these values, keys that are otherwise refused or set aside ask for nothing amiss.
+HARMLESS = {"gradient_allreduce_op": "mean", ZERO + "mics_shard_size": -1, "communication_data_type": "fp32"}
+
 # These cannot change the result, and cannot apply here: why.
 SET_ASIDE: dict[str, str] = {
     **_under(
@@ -121,7 +124,7 @@ SET_ASIDE: dict[str, str] = {
     ),
     **_under(
         "",
-        "communication_data_type seq_parallel_communication_data_type data_types prescale_gradients "
+        "seq_parallel_communication_data_type data_types prescale_gradients "
         "gradient_predivide_factor fp16.auto_cast fp16.fp16_master_weights_and_grads bf16.immediate_grad_update "
         "bf16.bf16_master_weights_and_grads bf16.bf16_optimizer_states torch_autocast.lower_precision_safe_modules",
         "truestep keeps master weights, gradients and optimizer state in fp32",
@@ -132,6 +135,7 @@ SET_ASIDE: dict[str, str] = {
         "bf16.hysteresis bf16.min_loss_scale",
         "DeepSpeed never read it",
     ),
+    "communication_data_type": "gradients are reduced in the run's precision, or in fp32 if it says so",
     "activation_checkpointing": "it only tunes DeepSpeed's own checkpoint function; see --gradient_checkpointing",
     **_under(
         "",

@@ -170,7 +170,7 @@ class InferenceEngine:
         if compiler.backend is None:
             return
         if "deepspeed" in sys.modules:
-            from truestep.engines.zero.inference import switch_off_nvtx
+            from truestep.engines.zero.startup import switch_off_nvtx
 
             switch_off_nvtx()
         blocks = find_blocks(self.module) or [self.module]

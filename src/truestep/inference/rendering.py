@@ -3,13 +3,13 @@
 import csv
 import io
 import json
-import math
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from truestep.config.as_json import finite_or_null
 from truestep.errors import UsageError
 
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@]")
@@ -48,15 +48,7 @@ def _json(value: Any) -> str:
     try:
         return json.dumps(value, ensure_ascii=False, default=str, allow_nan=False)
     except ValueError:
-        return json.dumps(_without_nan(value), ensure_ascii=False, default=str)
-
-
-def _without_nan(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_nan(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_without_nan, value))
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+        return json.dumps(finite_or_null(value), ensure_ascii=False, default=str)
 
 
 def _csv_line(values: Iterable[Any]) -> str:
@@ -67,7 +59,7 @@ def _csv_line(values: Iterable[Any]) -> str:
 
 
 def _cell(value: Any) -> str:
-    if (value := _without_nan(value)) is None:
+    if (value := finite_or_null(value)) is None:
         return ""
     text = _json(value) if isinstance(value, dict | list | bool) else str(value)
     is_formula = _FORMULA.match(unicodedata.normalize("NFKC", text)) and not _NUMBER.fullmatch(text)

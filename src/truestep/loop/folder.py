@@ -1,7 +1,6 @@
 """A run's folder: who holds it, what is truestep's in it, and its small files."""
 
 import contextlib
-import dataclasses
 import json
 import re
 import shutil
@@ -13,6 +12,7 @@ from typing import Any, TypeVar
 from truestep.checkpoint import format
 from truestep.checkpoint.files import write_json
 from truestep.checkpoint.writer import remove
+from truestep.config.as_json import as_json
 from truestep.config.layout import Layout
 from truestep.engines.ranks import Ranks
 from truestep.errors import CheckpointError, TruestepError, UsageError
@@ -177,7 +177,3 @@ class RunFolder:
                 f"Rank {seen.index(False)} does not see the chief's {self.path}. "
                 "Put --output_dir on a filesystem that all hosts share."
             )
-
-
-def as_json(settings: Any) -> dict[str, Any]:
-    return json.loads(json.dumps(dataclasses.asdict(settings)))

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import math
 import os
 import time
 from collections.abc import Mapping
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from truestep.checkpoint.files import replace_text
+from truestep.config.as_json import finite_or_null
 from truestep.errors import CheckpointError
 from truestep.loop.folder import EVENTS, METRICS
 from truestep.loop.trackers import Tracker
@@ -53,11 +53,6 @@ class Journal:
                 file.write(json.dumps(finite_or_null(line)) + "\n")
             except OSError as error:
                 raise CheckpointError(f"Could not write {file.name}: {error}. Checkpoints are intact.") from None
-
-
-def finite_or_null(metrics: Mapping[str, Any]) -> dict[str, Any]:
-    """JSON has no NaN."""
-    return {name: None if _is_number(value) and not math.isfinite(value) else value for name, value in metrics.items()}
 
 
 def _is_number(value: Any) -> bool:

@@ -16,10 +16,10 @@ from truestep.checkpoint.export import export_engine
 from truestep.checkpoint.reader import Checkpoint
 from truestep.checkpoint.writer import Writer, remove
 from truestep.compile.contest import Contest
+from truestep.config.as_json import as_json
 from truestep.errors import CheckpointError
 from truestep.loop.callbacks import Callback
 from truestep.loop.context import Context
-from truestep.loop.folder import as_json
 from truestep.loop.journal import Journal
 from truestep.loop.progress import Progress
 from truestep.loop.source import StepSource

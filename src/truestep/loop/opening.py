@@ -8,9 +8,9 @@ from typing import Any
 
 from truestep.checkpoint import format
 from truestep.checkpoint.reader import Checkpoint
+from truestep.config.as_json import as_json
 from truestep.errors import TrialError
 from truestep.loop.context import Context
-from truestep.loop.folder import as_json
 from truestep.loop.options import FitOptions
 from truestep.loop.source import StepSource
 from truestep.loop.units import Batch

@@ -7,11 +7,11 @@ from typing import Any
 
 from truestep.checkpoint.discovery import candidates, first_sound
 from truestep.checkpoint.reader import Checkpoint
+from truestep.config.as_json import as_json
 from truestep.config.recipe import SCHEDULE_FIELDS, Recipe
 from truestep.errors import TrialError, UsageError
 from truestep.launch.environment import is_restart
 from truestep.loop.context import Context
-from truestep.loop.folder import as_json
 
 _LENGTHS = ("max_steps", "num_train_epochs")
 

@@ -15,12 +15,13 @@ import torch
 from truestep.checkpoint.codec import decode
 from truestep.checkpoint.discovery import first_sound
 from truestep.checkpoint.reader import Checkpoint
+from truestep.config.as_json import finite_or_null
 from truestep.errors import Interrupted, TruestepError, UsageError
 from truestep.loop import opening, resume, signals
 from truestep.loop.callbacks import Callback
 from truestep.loop.context import Context
 from truestep.loop.folder import COMPILE_REPORT, EVAL_RESULTS
-from truestep.loop.journal import Journal, finite_or_null
+from truestep.loop.journal import Journal
 from truestep.loop.keeper import Keeper
 from truestep.loop.means import period_summary
 from truestep.loop.options import FitOptions

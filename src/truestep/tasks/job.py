@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from truestep.api import open_context
+from truestep.config.as_json import as_json, finite_or_null
 from truestep.config.job import Job, RunSettings
 from truestep.data.prepare import PreparedData, prepare
 from truestep.errors import UsageError
 from truestep.inference.text import remember_separator
 from truestep.loop.context import Context
-from truestep.loop.folder import EVAL_RESULTS, as_json
-from truestep.loop.journal import finite_or_null
+from truestep.loop.folder import EVAL_RESULTS
 from truestep.loop.trainer import Trainer
 from truestep.loop.units import Batch, Epoch, TrainUnit
 from truestep.models import loading

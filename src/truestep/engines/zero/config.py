@@ -24,7 +24,7 @@ def deepspeed_config(layout: Layout, *, max_grad_norm: float = 0.0, hidden_size:
     zero = config.setdefault("zero_optimization", {})
     zero["stage"] = layout.zero_stage
     offloads = {"optimizer": layout.offload_optimizer_device, "param": layout.offload_param_device}
-    is_plain_stage_3 = layout.zero_stage == 3 and layout.deepspeed is None and set(offloads.values()) == {"none"}
+    is_plain_stage_3 = layout.zero_stage == 3 and not layout.deepspeed and set(offloads.values()) == {"none"}
     if is_plain_stage_3 and not torch.cuda.is_available():
         zero.update(STAGE_3_ON_CPU)
     # Hugging Face's rules for "auto".

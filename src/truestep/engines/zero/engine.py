@@ -17,6 +17,7 @@ from truestep.engines.state import Shard, full_shape
 from truestep.engines.workshop import Workshop
 from truestep.engines.zero import internals
 from truestep.engines.zero.config import deepspeed_config
+from truestep.engines.zero.startup import switch_off_nvtx
 from truestep.errors import UsageError
 
 
@@ -39,7 +40,7 @@ class ZeroEngine(Engine):
         if self.stage == 3:
             self._gather_by_block()
         if workshop.compiler.backend:
-            deepspeed.utils.nvtx.enable_nvtx = False
+            switch_off_nvtx()
         unrounded = self._cast_weights()
         config = deepspeed_config(workshop.layout, max_grad_norm=workshop.max_grad_norm, hidden_size=self._width())
         if workshop.ranks.device.type == "cpu":

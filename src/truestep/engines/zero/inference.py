@@ -18,8 +18,3 @@ def split_across_ranks(model: nn.Module, size: int, dtype: torch.dtype) -> nn.Mo
     options = {"tp_size": size, "tp_grain_size": 64 if width >= 64 * size else 1}
     with contextlib.redirect_stdout(io.StringIO()):  # it prints its plan
         return deepspeed.init_inference(model, dtype=dtype, tensor_parallel=options).module
-
-
-def switch_off_nvtx() -> None:
-    """Its ranges would break a graph."""
-    deepspeed.utils.nvtx.enable_nvtx = False

@@ -32,6 +32,11 @@ def start_deepspeed() -> None:
     deepspeed.init_distributed(auto_mpi_discovery=False, verbose=False)
 
 
+def switch_off_nvtx() -> None:
+    """Its ranges would break a graph."""
+    deepspeed.utils.nvtx.enable_nvtx = False
+
+
 def construction_config(layout: Layout) -> dict[str, Any]:
     """The config for `zero.Init`. Models are built in fp32, so that master weights start unrounded."""
     config = deepspeed_config(layout)
