@@ -39,7 +39,7 @@ def contest(eager, compiled, steps=1000, stop_after=None, noise=lambda: 1):
     return compiler, modes
 
 
-@pytest.mark.parametrize("stop_after", [None, 2, 7, 12])
+@pytest.mark.parametrize("stop_after", [None, 2, 7, 18])
 @pytest.mark.parametrize(("compiled", "kept"), [(1.6, True), (2.1, False)])
 def test_auto_keeps_the_faster_also_across_a_resume(compiled, kept, stop_after):
     assert contest(2.0, compiled, stop_after=stop_after)[0].active == kept
@@ -49,8 +49,8 @@ def test_auto_keeps_the_faster_also_across_a_resume(compiled, kept, stop_after):
 def test_auto_takes_longer_on_a_busy_machine_and_still_finds_five_percent(compiled, kept):
     draws = random.Random(0)
     trials = [contest(2.0, compiled, noise=lambda: draws.lognormvariate(0, 0.06)) for _ in range(200)]
-    assert sum(compiler.active == kept for compiler, _ in trials) > 180
-    assert len(contest(2.0, compiled)[1]) == 12 < max(len(modes) for _, modes in trials) <= 36
+    assert sum(compiler.active == kept for compiler, _ in trials) > 195
+    assert len(contest(2.0, compiled)[1]) == 18 < max(len(modes) for _, modes in trials) <= 68
 
 
 def test_auto_does_not_try_in_a_short_run():

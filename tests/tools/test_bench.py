@@ -24,6 +24,7 @@ def test_each_layout_is_timed_on_the_same_work(tmp_path, tiny_model):
     found = bench(resolve_job(build_parser().parse(job)[0], None), 2, str(folder), start, print)
     assert found[0]["flags"] == "--num_processes 1 --engine torch --compile off"
     assert found[-1]["flags"].endswith("--compile eager")
+    assert len({row["matmul_peak"] for row in found}) == len({row["flags"].split()[1] for row in found})
     block = 24 * (24 + 8 + 8 + 24) + 3 * 24 * 37
     operations = 6 * (2 * block + 24 * 97 * 39 / 40)  # a token's, forward and backward
     for row in found:

@@ -10,8 +10,8 @@ COMPILE_SECONDS = 30.0
 USUAL_GAIN = {"cpu": 0.08, "cuda": 0.25}
 
 WARM_UP = 3  # eager steps; the last two tell how long the run will take
-# After the step that compiles come rounds of a compiled and an eager step: more of them on a busy machine.
-WINNING_LEAD, MOST_ROUNDS = 4, 16
+# After the step that compiles come rounds of a compiled and an eager step. Their batches differ, so few would mislead.
+WINNING_LEAD, MOST_ROUNDS = 7, 32
 
 
 class Contest:

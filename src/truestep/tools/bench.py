@@ -47,6 +47,9 @@ def bench(job: Job, steps: int, folder: str, start: Start, say: Callable[[str], 
     if job.layout.micro_batch_tokens is None and fastest["larger_micro_batch"]:
         attempt(with_layout(fastest["job"], micro_batch_tokens=fastest["larger_micro_batch"]))
     operations = rows[0]["operations_a_token"]
+    for row in rows:  # one peak for each number of ranks, so that their shares compare on a busy machine too
+        ranks = row["job"].layout.num_processes
+        row["matmul_peak"] = max(each["matmul_peak"] for each in rows if each["job"].layout.num_processes == ranks)
     for row in rows:
         row["share_of_matmul_peak"] = operations * row["tokens_per_second"] / row["matmul_peak"]
         for private in ("job", "operations_a_token", "larger_micro_batch"):
