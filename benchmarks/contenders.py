@@ -85,6 +85,14 @@ def trainer(job, options, folder, turns):
             self.last_loss = super().training_step(*args, **kwargs)
             return self.last_loss
 
+        def get_train_dataloader(self):
+            if not job.zero3_ranks:
+                return super().get_train_dataloader()
+            # Under DeepSpeed on a CPU, Trainer's own loader gave every rank the same rows.
+            size = job.batch // job.zero3_ranks
+            own = [row for index, row in enumerate(rows) if index // size % job.zero3_ranks == dist.get_rank()]
+            return torch.utils.data.DataLoader(own, size, collate_fn=collate)
+
     class AfterStep(transformers.TrainerCallback):
         def on_step_end(self, *args, **kwargs):
             turns(built.last_loss)
