@@ -1,0 +1,59 @@
+"""A program written against a release keeps working: its names, signatures and flags may only grow."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.released.surface import surface
+from tests.support.ranks import run_ranks
+
+RECORDS = sorted(Path(__file__).parent.glob("*/api.json"))
+
+
+@pytest.fixture(scope="module")
+def today():
+    return run_ranks(1, surface)[0]
+
+
+@pytest.fixture(params=RECORDS, ids=lambda path: path.parent.name)
+def released(request):
+    return json.loads(request.param.read_text())
+
+
+def accepts_old_calls(old, new):
+    def positional(parameters):
+        return [name for name, kind, _ in parameters if "POSITIONAL" in kind]
+
+    defaults = {name: default for name, _, default in new}
+    added = [entry for entry in new if entry[0] not in {name for name, _, _ in old}]
+    return (
+        positional(new)[: len(positional(old))] == positional(old)
+        # What `**options` took is recorded by name, under "fit".
+        and all(name in defaults and default in ("required", defaults[name]) for name, kind, default in old if kind != "VAR_KEYWORD")
+        and all(default != "required" or kind.startswith("VAR") for _, kind, default in added)
+    )
+
+
+def test_the_rule_tells_a_break_from_growth():
+    a, b = ["a", "POSITIONAL_OR_KEYWORD", "required"], ["b", "POSITIONAL_OR_KEYWORD", "1"]
+    assert accepts_old_calls([a, b], [a, b, ["c", "KEYWORD_ONLY", "None"]])
+    for new in ([a], [b, a], [a, ["b", b[1], "2"]], [a, ["b", "KEYWORD_ONLY", "1"]], [a, b, ["c", a[1], "required"]]):
+        assert not accepts_old_calls([a, b], new)
+
+
+def test_names_and_signatures(released, today):
+    assert released["names"].keys() - today["names"].keys() == set()
+    calls = {name: old for name, old in released["names"].items() if old is not None}
+    assert [name for name, old in calls.items() if not accepts_old_calls(old, today["names"][name])] == []
+
+
+def test_options_of_fit(released, today):
+    assert {name: today["fit"].get(name) for name in released["fit"]} == released["fit"]
+
+
+def test_flags(released, today):
+    assert released["flags"].keys() - today["flags"].keys() == set()
+    for flag, (values, default, choices) in released["flags"].items():
+        assert today["flags"][flag][:2] == [values, default], flag
+        assert set(choices) <= set(today["flags"][flag][2]), flag
