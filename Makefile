@@ -1,26 +1,54 @@
-# Each target makes .venv first if it is missing.
-PYTHON ?= python3
-BIN := .venv/bin
-INSTALLED := .venv/.installed
+# Each target makes its virtual environment first if it is missing.
+# VERSIONS=oldest or VERSIONS=newest runs it at one end of the supported range, in an environment of its own.
+SUFFIX := $(if $(VERSIONS),-$(VERSIONS))
+PYTHON-oldest := python3.11
+PYTHON-newest := python3.13
+PYTHON ?= $(or $(PYTHON-$(VERSIONS)),python3)
+VENV := .venv$(SUFFIX)
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+CONSTRAINTS := constraints$(SUFFIX).txt
+PYTEST := $(BIN)/python -m pytest -q -n 2 --dist worksteal
 
-.PHONY: install demo test test-gpu lint
+.PHONY: install demo test test-core test-versions test-gpu gpu-wheels lint
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml constraints.txt
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet -c constraints.txt torch
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[dev]"
+$(INSTALLED): pyproject.toml $(CONSTRAINTS)
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet -c $(CONSTRAINTS) torch
+	$(BIN)/python -m pip install --quiet -c $(CONSTRAINTS) -e ".[dev]"
 	touch $@
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+	$(PYTEST)
+
+# What depends most on the libraries' versions: exactness, resuming, the launcher and generation.
+test-core: $(INSTALLED)
+	$(PYTEST) tests/tasks/test_exactness.py tests/engines tests/models tests/compile tests/checkpoint/test_resume.py \
+		tests/released tests/launch/test_launch.py tests/launch/test_faults.py tests/inference
+
+test-versions:
+	$(MAKE) test-core VERSIONS=oldest
+	$(MAKE) test-core
+	$(MAKE) test-core VERSIONS=newest
 
 test-gpu: $(INSTALLED)
 	TRUESTEP_TEST_DEVICE=cuda $(BIN)/python -m pytest -q -m gpu
+
+# What scripts/gpu_check.py needs, and a GPU image with torch, transformers, peft and pytest usually lacks.
+GPU_PYTHON ?= 3.12
+GPU_PLATFORMS ?= manylinux_2_28_x86_64 manylinux2014_x86_64
+GPU_WHEELS := annotated-types datasets dill et_xmlfile hjson multiprocess openpyxl pydantic pydantic_core \
+	typing-inspection typing_extensions
+gpu-wheels:
+	rm -rf wheels
+	$(PYTHON) -m pip wheel --quiet --no-deps -c constraints.txt -w wheels deepspeed
+	$(PYTHON) -m pip download --quiet --no-deps -c constraints.txt -d wheels --only-binary :all: \
+		--python-version $(GPU_PYTHON) $(GPU_PLATFORMS:%=--platform %) $(GPU_WHEELS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import json
 import os
 import tempfile
 from pathlib import Path
@@ -7,6 +8,7 @@ import pytest
 # Set before torch is imported, here or in a rank.
 if os.environ.get("TRUESTEP_TEST_DEVICE") != "cuda":
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # so that looking for a GPU does not spoil a fork
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TRUESTEP_CACHE", str(Path(tempfile.gettempdir(), f"truestep-tests-{os.getuid()}")))
 # The ranks' fork server imports `tests`, also after a test has changed directory.
@@ -38,3 +40,33 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("no CUDA device")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--sample", action="store_true", help="Run only the first chosen test of each file.")
+    parser.addoption("--results", help="Append each test's outcome to this file, as a JSON line.")
+    parser.addoption("--stage", help="The name that those lines carry.")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("sample"):
+        items[:] = reversed({item.path: item for item in reversed(items)}.values())
+
+
+def pytest_configure(config):
+    if config.getoption("results") and not hasattr(config, "workerinput"):
+        config.pluginmanager.register(ResultLines(config.getoption("results"), config.getoption("stage")))
+
+
+class ResultLines:
+    def __init__(self, path, stage):
+        self.path, self.stage = Path(path), stage
+
+    def pytest_runtest_logreport(self, report):
+        if report.when == "call" or not report.passed:
+            crash = getattr(report.longrepr, "reprcrash", None)
+            reason = report.longrepr[2] if report.skipped else crash.message if crash else report.longreprtext
+            line = {"test": report.nodeid, "outcome": report.outcome, "reason": reason.partition("\n")[0][:300]}
+            with self.path.open("a") as file:
+                file.write(json.dumps({"stage": self.stage, **line}) + "\n")

@@ -161,3 +161,25 @@ def test_a_chain_of_20_pointwise_operations_is_fused():
     )
     assert fused_bytes * 10 <= eager_bytes
     torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize(
+    ("layout", "options"),
+    [
+        ({"compile_mode": "reduce-overhead"}, {}),
+        ({"compile_mode": "max-autotune"}, {}),
+        ({"compile": "cudagraphs"}, {}),
+        ({}, {"options": {"triton.cudagraphs": True}}),
+    ],
+)
+def test_no_cuda_graph_is_recorded_around_a_block(monkeypatch, layout, options):
+    asked, notices = {}, []
+    monkeypatch.setattr(torch, "compile", lambda function, **given: asked.update(given) or function)
+    compiler = Compiler(Layout(**{"compile": "inductor"} | layout), torch.device("cuda"), notices.append, **options)
+    compiler.active = True
+    compiler.call(torch.neg, torch.ones(1))
+    compiler.close()
+    settings = torch._inductor.list_mode_options(asked.get("mode", "default")) | asked.get("options", {})
+    assert asked["backend"] != "cudagraphs" and not settings.get("triton.cudagraphs")
+    assert settings.get("max_autotune", False) == (layout.get("compile_mode") == "max-autotune")
+    assert "without CUDA graphs" in notices[0]

@@ -38,6 +38,10 @@ def settings(job):
         ('--lr_scheduler_kwargs {"min_lr":1e-6}', {"lr_scheduler_kwargs": {"min_lr": 1e-6}}),
         ("--global_batch_size 10 --per_device_train_batch_size 4 --num_processes 2", {"global_batch_size": 10}),
         ("--bf16 --fp16 False", {"mixed_precision": "bf16"}),
+        ("--fp16 --bf16 False", {"mixed_precision": "fp16"}),
+        ("--bf16 false", {"mixed_precision": "no"}),
+        ("--fp16 false", {"mixed_precision": "no"}),
+        ("--fp16 false --mixed_precision auto", {"mixed_precision": "auto"}),
         ("--block_size 64 --evaluation_strategy steps --logging_steps 7", {"max_seq_length": 64, "eval_steps": 7}),
         ("--torch_compile", {"compile": "inductor"}),
         ("--torch_compile False", {"compile": "off"}),
@@ -106,7 +110,7 @@ def test_yaml_holds_the_same_keys_and_flags_override_it(resolve, encoding):
     Path("run.yaml").write_text(text, encoding=encoding, newline="\r\n")
     flags = "--learning_rate 1e-4 --seed 2 --compile off --save_strategy no --text_columns résumé"
     assert resolve("--config run.yaml --seed 2") == resolve(f"{flags} --bf16")
-    assert resolve("--config run.yaml --seed 2 --bf16 false") == resolve(flags)
+    assert resolve("--config run.yaml --seed 2 --bf16 false") == resolve(f"{flags} --mixed_precision no")
 
 
 @pytest.mark.parametrize(
@@ -145,6 +149,22 @@ def test_what_accelerate_exports_unasked_gives_way_to_a_deepspeed_config(resolve
     assert resolve().layout.mixed_precision == "no"
     assert resolve(deepspeed={"bf16": {"enabled": True}}).layout.mixed_precision == "bf16"
     assert "wins over no from ACCELERATE_MIXED_PRECISION" in resolve.notices
+
+
+def test_a_precision_that_is_switched_off_means_fp32(resolve, monkeypatch):
+    def precision(flags="", **enabled):
+        config = {kind: {"enabled": value} for kind, value in enabled.items()} or None
+        return resolve(flags, config).layout.mixed_precision
+
+    assert precision(fp16=False) == precision("--bf16 false", bf16="auto") == "no"
+    assert precision(fp16=False, bf16="auto") == "auto"
+    assert precision("--bf16", fp16=False) == "bf16"
+    assert precision("--bf16 false", fp16=True) == "fp16"
+    assert precision("--bf16 false", bf16=True) == "bf16"
+    assert "wins over false from --bf16" in resolve.notices
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
+    assert precision("--bf16 false") == "no"
+    assert precision("--fp16 false") == "bf16"
 
 
 def test_a_process_count_that_is_not_the_launchers_is_refused(resolve):

@@ -143,7 +143,8 @@ def slow_sgd(model):
 
 
 def test_fp16_redoes_a_window_that_overflows(tmp_path):
-    layouts = each_with({name: TWO_RANKS[name] for name in ("ddp", "fsdp", "zero2", "zero3")}, mixed_precision="fp16")
+    names = ("ddp", "fsdp", "zero2", "zero3", "zero2-offload")
+    layouts = each_with({name: TWO_RANKS[name] for name in names}, mixed_precision="fp16")
     options = {"optimizer": slow_sgd, "scheduler": None}
     run_ranks(2, fit_in_fp16, tmp_path, layouts, steps=3, recipe=IN_ORDER, trial=Steep, trial_options=options)
     weights, _ = toy.reference(3, max_norm=0, **SGD)
@@ -306,6 +307,7 @@ def observed_net(reinitialise=False):
     model = toy.Net()
     if reinitialise:
         nn.init.normal_(model.mix.weight)
+    assert model.shift.is_cpu  # as on every other layout, or a GPU's generator would draw the weights
     model.whole_when_built = model.blocks[0].up.weight.numel() > 0
     return model
 

@@ -15,6 +15,7 @@ from truestep.errors import UsageError
 from truestep.inference import cache
 from truestep.inference.calls import GenerateCall
 
+pytestmark = pytest.mark.gpu
 EVEN_HEADS = {"hidden_size": 32, "num_attention_heads": 4, "intermediate_size": 48}
 
 
@@ -117,8 +118,9 @@ def test_a_wrong_cache_is_caught_at_the_start(tiny_model, monkeypatch, capsys):
     ],
 )
 def test_generate_follows_transformers_settings(tiny_model, options, is_fast, capsys):
-    model, ids = load(tiny_model("llama")), prompts([4, 9])["input_ids"]
-    assert torch.equal(truestep.init_inference(model).generate(ids, **options), model.generate(ids, **options))
+    engine = truestep.init_inference(model := load(tiny_model("llama")))
+    ids = prompts([4, 9], engine.device)["input_ids"]
+    assert torch.equal(engine.generate(ids, **options), model.generate(ids, **options))
     assert ("own generate" not in capsys.readouterr().err) == is_fast
 
 
@@ -128,7 +130,7 @@ def test_samples_follow_the_nucleus(tiny_model):
     expected = transformers.TopPLogitsWarper(0.6)(None, scores).softmax(-1)[0]
     torch.manual_seed(0)
     options = {"do_sample": True, "temperature": 0.3, "top_p": 0.6, "top_k": 0, "max_new_tokens": 1}
-    found = engine.generate(ids.expand(3000, -1), **options)[:, -1].bincount(minlength=97) / 3000
+    found = engine.generate(ids.expand(3000, -1), **options)[:, -1].cpu().bincount(minlength=97) / 3000
     assert not found[expected == 0].any()
     assert ((found - expected).abs() <= 4 * (expected / 3000).sqrt()).all()
 

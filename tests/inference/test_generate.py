@@ -12,6 +12,7 @@ from tests.support.jobs import train
 from tests.support.models import text_rows, token_rows, write_rows
 from truestep.cli.main import main
 
+pytestmark = pytest.mark.gpu
 PROMPTS = [row["first"] for row in text_rows(13)]
 
 

@@ -10,6 +10,7 @@ from tests.inference.commands import read_rows, run_command, try_command
 from tests.support.jobs import read_json, train
 from tests.support.models import text_rows, write_rows
 
+pytestmark = pytest.mark.gpu
 ROWS = text_rows(41)
 
 

@@ -39,6 +39,23 @@ def test_a_launchers_variables_become_torchs(variables, placement, address):
 
 
 @pytest.mark.parametrize(
+    ("variables", "gpus", "on_host"),
+    [
+        ("MASTER_ADDR=first", 1, (0, 1)),
+        ("MASTER_ADDR=first", 2, (1, 2)),
+        ("MASTER_ADDR=first", 0, (0, 1)),
+        ("CUDA_VISIBLE_DEVICES=3", 1, (0, 4)),
+        ("MASTER_ADDR=localhost", 8, (3, 4)),
+    ],
+)
+def test_a_rank_that_is_told_no_local_rank_takes_a_gpu_that_it_sees(monkeypatch, variables, gpus, on_host):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: gpus)
+    export(f"RANK=3 WORLD_SIZE=4 {variables}")
+    assert read_placement() == Placement(3, 4, *on_host)
+    assert os.environ["LOCAL_RANK"] == str(on_host[0])
+
+
+@pytest.mark.parametrize(
     "variables",
     [
         "",

@@ -207,10 +207,11 @@ class Cramped(ToyTrial):
     def loss(self, model, batch):
         if model.training and self.context.step == 2 and len(batch["ids"]) > self.room:
             super().loss(model, batch).backward()  # a part of the step is done, and must be forgotten
-            torch.empty(2**60, dtype=torch.uint8, device=self.context.device)
+            torch.empty(2**50, dtype=torch.uint8, device=self.context.device)
         return super().loss(model, batch)
 
 
+@pytest.mark.gpu
 def test_out_of_memory_halves_the_micro_batch_and_redoes_the_step(tmp_path):
     (outcome,) = try_ranks(1, fit, tmp_path, steps=4, recipe=IN_ORDER, trial=Cramped, trial_options={"room": 2})
     assert "at most 4 examples" in outcome.output
@@ -223,10 +224,11 @@ def test_out_of_memory_halves_the_micro_batch_and_redoes_the_step(tmp_path):
 class CrampedInEvaluation(Cramped):
     def loss(self, model, batch):
         if not model.training and len(batch["ids"]) > self.room:
-            torch.empty(2**60, dtype=torch.uint8, device=self.context.device)
+            torch.empty(2**50, dtype=torch.uint8, device=self.context.device)
         return ToyTrial.loss(self, model, batch)
 
 
+@pytest.mark.gpu
 def test_out_of_memory_in_evaluation_halves_its_micro_batches_and_counts_each_example_once(tmp_path):
     cramped = {"steps": 2, "trial": CrampedInEvaluation, "trial_options": {"room": 1}}
     (expected,), (found,) = run_ranks(1, fit, tmp_path / "roomy", steps=2), run_ranks(1, fit, tmp_path / "a", **cramped)

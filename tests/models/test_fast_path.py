@@ -1,4 +1,4 @@
-"""Packed attention, the chunked head and the start-up check, against transformers and plain PyTorch."""
+"""Packs, the chunked head and the start-up check, against transformers and plain PyTorch."""
 
 import numpy as np
 import pytest
@@ -6,81 +6,15 @@ import torch
 import transformers
 from torch.nn.functional import cross_entropy
 
+from tests.support.ranks import run_ranks
+from tests.support.reference import with_gradients
 from truestep.data.example import Example
-from truestep.models import attention, cuda_attention, lm_head
+from truestep.errors import UsageError
+from truestep.models import lm_head
 from truestep.models.dropout import CpuDropout
+from truestep.models.loading import load_config, load_model
 from truestep.models.paths import Path
-from truestep.models.probe import choose_path
-from truestep.models.segment_attention import segment_attention
-
-LENGTHS = [5, 1, 12]
-BOUNDS = torch.tensor([0, 5, 6, 18], dtype=torch.int32)
-
-
-def dense_attention(query, key, value, *, causal, window=0, softcap=0.0):
-    key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
-    scores = torch.einsum("qhd,khd->hqk", query, key) * 0.4
-    scores = softcap * (scores / softcap).tanh() if softcap else scores
-    owner, place = torch.arange(3).repeat_interleave(torch.tensor(LENGTHS)), torch.arange(18)
-    distance = place[:, None] - place
-    visible = (owner[:, None] == owner) & (distance.abs() < (window or 99)) & ((distance >= 0) | (not causal))
-    return torch.einsum("hqk,khd->qhd", scores.masked_fill(~visible.to(query.device), -torch.inf).softmax(-1), value)
-
-
-def heads(shared, device="cpu", dtype=torch.float32):
-    torch.manual_seed(0)
-    return [torch.randn(18, count, 8, device=device, dtype=dtype, requires_grad=True) for count in (4, shared, shared)]
-
-
-def with_gradients(output, inputs):
-    weights = torch.linspace(-1, 1, output.numel(), device=output.device).view_as(output)
-    return [output, *torch.autograd.grad((output * weights).sum(), inputs)]
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("shared", [4, 2])
-@pytest.mark.parametrize("causal", [True, False])
-@pytest.mark.parametrize("rules", [{}, {"window": 4}, {"softcap": 1.5}, {"window": 4, "softcap": 1.5}], ids=str)
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 4e-2)])
-def test_packed_attention_equals_dense_masked_attention(shared, causal, rules, dtype, tolerance):
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    inputs = heads(shared, device, dtype)
-    found, _ = attention.packed_attention(
-        None,
-        *(tensor.transpose(0, 1)[None] for tensor in inputs),
-        None,
-        scaling=0.4,
-        cu_seq_lens_q=BOUNDS.to(device),
-        max_length_q=12,
-        is_causal=causal,
-        sliding_window=rules.get("window"),
-        softcap=rules.get("softcap"),
-    )
-    expected = dense_attention(*(tensor.float() for tensor in inputs), causal=causal, **rules)
-    torch.testing.assert_close(
-        with_gradients(found[0].float(), inputs), with_gradients(expected, inputs), rtol=tolerance, atol=tolerance
-    )
-
-
-@pytest.mark.parametrize("kernel", [cuda_attention.flash_varlen, cuda_attention.efficient_varlen])
-def test_the_cuda_kernels_are_called_as_their_schemas_ask(kernel):
-    """Shapes only, compiled, forward and backward. The values are checked on a GPU, by the test above."""
-    inputs = heads(2, "meta", torch.bfloat16)
-    output = torch.compile(kernel, backend="aot_eager", fullgraph=True)(
-        *inputs, BOUNDS.to("meta"), 12, 0.4, True, 0, 0.1
-    )
-    assert [tensor.shape for tensor in with_gradients(output, inputs)] == [tensor.shape for tensor in [output, *inputs]]
-    assert output.shape == (18, 4, 8)
-
-
-def test_attention_dropout_drops_at_its_rate_and_has_the_matching_gradient():
-    query, key, _ = heads(2)
-    value = torch.eye(18)[:, None].repeat(1, 2, 1).requires_grad_()  # so the output is the weights themselves
-    dropped = segment_attention(query, key, value, BOUNDS, scale=0.4, causal=False, dropout=0.25)
-    whole = dense_attention(query, key, value, causal=False)
-    assert (dropped[whole > 0] == 0).float().mean() == pytest.approx(0.25, abs=0.05)
-    expected = whole * (dropped != 0) / 0.75
-    torch.testing.assert_close(with_gradients(dropped, [query, key]), with_gradients(expected, [query, key]))
+from truestep.models.probe import choose_path, tolerance
 
 
 def test_cpu_dropout_keeps_the_mean_and_follows_torchs_seed():
@@ -108,6 +42,48 @@ def test_the_chunked_head_equals_cross_entropy_on_full_logits(monkeypatch, rule,
     expected = cross_entropy(1.5 * (logits / 1.5).tanh() if rule.softcap else logits, targets, reduction="sum")
     inputs = [hidden, head.weight, head.bias]
     torch.testing.assert_close(with_gradients(head(hidden, targets, rule), inputs), with_gradients(expected, inputs))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [1e-3, 1, 300])
+def test_the_heads_fp16_gradient_neither_overflows_nor_vanishes(size):
+    """At the largest size the summed gradient is beyond fp16, and the mean is well inside it."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    torch.manual_seed(0)
+    head, targets = lm_head.ChunkedHead(8, 50, device=device), torch.zeros(600, dtype=torch.long, device=device)
+    head.weight.data /= max(size, 1)
+    hidden = (size * (1 + torch.rand(600, 8, device=device))).requires_grad_()
+    expected = torch.autograd.grad(cross_entropy(head(hidden), targets), [hidden, head.weight])
+    with torch.autocast(device, torch.float16):
+        loss = head(hidden, targets, lm_head.LogitRule()) / 600
+    for found, right in zip(torch.autograd.grad(loss, [hidden, head.weight]), expected, strict=True):
+        assert (found - right).norm() <= 2e-3 * right.norm()
+
+
+def tolerance_after(statement):
+    exec(statement)
+    return tolerance(torch.float32, torch.device("cuda"))
+
+
+@pytest.mark.parametrize(
+    ("statement", "expected"),
+    [
+        ("", 1e-4),
+        ("torch.backends.fp32_precision = 'tf32'", 1e-2),
+        ("torch.backends.cuda.matmul.fp32_precision = 'tf32'", 1e-2),
+        ("torch.backends.cuda.matmul.allow_tf32 = True", 1e-2),
+        ("torch.set_float32_matmul_precision('high')", 1e-2),
+    ],
+)
+def test_the_check_knows_of_tf32_however_it_was_set(statement, expected):
+    assert run_ranks(1, tolerance_after, statement) == [expected]
+
+
+def test_sdpa_is_refused_where_it_would_drop_a_soft_cap(tiny_model):
+    name = str(tiny_model("gemma2"))
+    assert load_model(name, load_config(name), classifier=False)[0].config._attn_implementation == "eager"
+    with pytest.raises(UsageError, match="soft cap"):
+        load_model(name, load_config(name), classifier=False, attention="sdpa")
 
 
 def fastest_path(model, max_length=64):

@@ -17,6 +17,7 @@ ARCHITECTURES = {
     "qwen2": DECODER,
     "mistral": DECODER | {"sliding_window": 24},
     "gemma2": DECODER | {"sliding_window": 24, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
+    "gemma3_text": DECODER | {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]},
     "granite": DECODER | {"logits_scaling": 4.0, "attention_multiplier": 0.3},
     "mixtral": DECODER | {"num_local_experts": 3, "intermediate_size": 40},
     "gpt2": {"n_embd": 24, "n_layer": 2, "n_head": 3, "n_positions": 256},

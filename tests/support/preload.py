@@ -2,11 +2,12 @@
 
 import gc
 import importlib
+import os
 
+ON_CUDA = os.environ.get("TRUESTEP_TEST_DEVICE") == "cuda"
 for name in (
     "pytest",
-    "deepspeed",
-    "deepspeed.runtime.zero.muon.muon_optimizer",
+    *(() if ON_CUDA else ("deepspeed", "deepspeed.runtime.zero.muon.muon_optimizer")),  # it starts CUDA
     "peft",
     "sklearn.metrics",
     "torch._inductor.compile_fx",

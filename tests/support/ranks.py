@@ -1,6 +1,7 @@
 """Runs a function on real ranks. They are forked from a server that has done the slow imports, so a start is cheap."""
 
 import contextlib
+import functools
 import multiprocessing
 import os
 import pickle
@@ -12,12 +13,25 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
-import pytest
-
 ON_CUDA = os.environ.get("TRUESTEP_TEST_DEVICE") == "cuda"
-# Importing DeepSpeed touches the CUDA driver, which does not survive a fork.
-_PROCESSES = multiprocessing.get_context("spawn" if ON_CUDA else "forkserver")
-_PROCESSES.set_forkserver_preload(["tests.support.preload"])
+multiprocessing.set_forkserver_preload(["tests.support.preload"])
+
+
+@functools.cache
+def _processes():
+    """CUDA does not survive a fork. If one of the server's imports has started it, each rank starts afresh."""
+    forks = multiprocessing.get_context("forkserver")
+    if not ON_CUDA:
+        return forks
+    (probe := forks.Process(target=_use_cuda)).start()
+    probe.join()
+    return multiprocessing.get_context("spawn") if probe.exitcode else forks
+
+
+def _use_cuda():
+    import torch
+
+    torch.ones(1, device="cuda").item()
 
 
 @dataclass
@@ -41,15 +55,11 @@ def run_ranks(size, function, *args, timeout=240, **kwargs):
 
 def try_ranks(size, function, *args, timeout=240, as_launcher=False, **kwargs):
     """Every rank's Outcome. One that is left waiting fails the test, unless it is ended as a launcher would."""
-    if ON_CUDA:
-        import torch
-
-        if torch.cuda.device_count() < size:
-            pytest.skip(f"needs {size} GPUs")
     with tempfile.TemporaryDirectory() as name:
         folder, call = Path(name), pickle.dumps((function, args, kwargs))
         ranks = [
-            _PROCESSES.Process(target=_rank, args=(rank, size, folder, dict(os.environ), call)) for rank in range(size)
+            _processes().Process(target=_rank, args=(rank, size, folder, dict(os.environ), call))
+            for rank in range(size)
         ]
         for process in ranks:
             process.start()
@@ -79,12 +89,16 @@ def _rank(rank, size, folder, environment, call):
     log = os.open(folder / f"{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)
+    import torch
     import torch.distributed as dist
 
     if size > 1:
-        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
-        store = dist.FileStore(str(folder / "store"), size)
-        dist.init_process_group("nccl" if ON_CUDA else "gloo", store=store, rank=rank, world_size=size)
+        # With too few GPUs, ranks share them. NCCL refuses that, and gloo carries CUDA tensors too.
+        devices = torch.cuda.device_count() if ON_CUDA else size
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank % devices))
+        os.environ.update(WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
+        backend = "nccl" if ON_CUDA and devices >= size else "gloo"
+        dist.init_process_group(backend, store=dist.FileStore(str(folder / "store"), size), rank=rank, world_size=size)
     function, args, kwargs = pickle.loads(call)
     try:
         result = pickle.dumps((function(*args, **kwargs), None))

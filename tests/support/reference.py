@@ -84,3 +84,8 @@ def assert_same_weights(found, expected, *, tolerance=1e-5):
         assert (found[name].shape, found[name].dtype) == (value.shape, value.dtype), name
         difference = (found[name].double() - value.double()).abs().max().item()
         assert difference <= tolerance * scale, f"{name} differs by {difference:.2e}"
+
+
+def with_gradients(output, inputs):
+    weights = torch.linspace(-1, 1, output.numel(), device=output.device).view_as(output)
+    return [output, *torch.autograd.grad((output * weights).sum(), inputs)]

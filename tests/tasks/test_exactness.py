@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.jobs import always_sharded, read_json, read_steps, train
 from tests.support.models import text_rows, token_rows, write_rows
+from tests.support.ranks import ON_CUDA
 from tests.support.reference import OPTIMIZERS, assert_same_weights, load, train_reference
 from truestep.engines.zero.config import STAGE_3_ON_CPU
 
@@ -115,7 +116,30 @@ def test_inductor_takes_the_references_steps(tmp_path, tiny_model, architecture,
         tmp_path, folder, classifier=classifier, optimizer="sgd", ranks=2, compile="inductor", **ENGINES[engine]
     )
     report = read_json(run / "compile.json")
-    assert (report["backend"], report["used"], report["graph_breaks"], report["recompiles"]) == ("inductor", True, 0, 0)
+    assert (report["backend"], report["used"], report["graph_breaks"]) == ("inductor", True, 0)
+    # In fp32 on a GPU, a lone example takes a kernel of its own, in training and in evaluation.
+    assert report["recompiles"] <= 2 * ON_CUDA, report["reasons"]
+
+
+@pytest.mark.skipif(not ON_CUDA, reason="these modes differ from the default only on CUDA")
+@pytest.mark.parametrize("mode", ["reduce-overhead", "max-autotune"])
+def test_every_compile_mode_trains_and_evaluates(tmp_path, tiny_model, mode):
+    layout = {"compile": "inductor", "compile_mode": mode, **CUTS["accumulated"]}
+    check(tmp_path, tiny_model("llama"), classifier=False, optimizer="sgd", **layout)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "width", "precision"),
+    [("llama", 128, "bf16"), ("mistral", 128, "no"), ("gemma2", 256, "bf16"), ("gemma3_text", 256, "bf16"),
+     ("llama", 64, "fp16")],
+)  # fmt: skip
+def test_heads_of_a_real_width(tmp_path, tiny_model, architecture, width, precision):
+    """On a GPU the width and the precision choose the kernel, and FlexAttention needs Inductor."""
+    layout = {"mixed_precision": precision, "compile": "inductor" if ON_CUDA else "off"}
+    folder, tolerance = tiny_model(architecture, head_dim=width), 1e-5 if precision == "no" else 2e-2
+    run, output = check(tmp_path, folder, classifier=False, optimizer="adamw", tolerance=tolerance, **layout)
+    assert read_json(run / "run.json")["packed"]
+    assert "Attention is slower" not in output
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+import transformers
 
 from tests.support import toy
 from tests.support.jobs import flags
@@ -19,6 +20,8 @@ from truestep.tools import worker
 from truestep.tools.verify.compare import verify
 from truestep.tools.verify.plan import make_plan
 
+pytestmark = pytest.mark.gpu
+
 
 def replace(owner, name, wrapper):
     original = getattr(owner, name)
@@ -29,10 +32,14 @@ def leaky_packing():
     """Only in training, so that the start-up check does not see it."""
     from truestep.models import attention
 
-    def leak(attend, query, key, value, bounds, **rules):
-        return attend(query, key, value, bounds[[0, -1]] if torch.is_grad_enabled() else bounds, **rules)
+    def leak(*args, **rules):
+        if torch.is_grad_enabled():
+            rules["cu_seq_lens_q"] = rules["cu_seq_lens_q"][[0, -1]]
+            if "attention_rows" in rules:
+                rules["attention_rows"] = rules["attention_rows"].new_zeros(1, args[1].shape[2])
+        return attention.packed_attention(*args, **rules)
 
-    replace(attention, "segment_attention", leak)
+    transformers.AttentionInterface.register(attention.PACKED, leak)
 
 
 def summed_over_ranks():
@@ -84,6 +91,7 @@ def no_memory():
     import psutil
 
     replace(psutil, "virtual_memory", lambda original: original()._replace(available=1000))
+    torch.cuda.mem_get_info = lambda: (1000, 1000)
 
 
 def call_with(fault, *arguments):
@@ -93,7 +101,8 @@ def call_with(fault, *arguments):
 
 
 def verified(tmp_path, fault=None, trial=None, **settings):
-    job = resolve_job(build_parser().parse(flags(**{"compile": "off", "global_batch_size": 6} | settings))[0], None)
+    defaults = {"compile": "off", "global_batch_size": 6, "mixed_precision": "no"}
+    job = resolve_job(build_parser().parse(flags(**defaults | settings))[0], None)
 
     def start(ranks, *arguments):
         return run_ranks(ranks, call_with, fault, *arguments)[0]

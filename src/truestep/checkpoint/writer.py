@@ -1,19 +1,18 @@
 """Saves a checkpoint: every rank writes its share aside, and the chief commits the whole with one rename."""
 
-import os
 import shutil
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import psutil
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from truestep.checkpoint import engine_state, format
 from truestep.checkpoint.engine_state import Saveable
 from truestep.checkpoint.files import fingerprint, flush, write_json
+from truestep.checkpoint.host_copy import Copy, HostCopier
 from truestep.engines.ranks import Ranks
 from truestep.engines.state import Piece
 from truestep.errors import CheckpointError
@@ -26,6 +25,7 @@ class Writer:
 
     def __init__(self, ranks: Ranks) -> None:
         self._ranks, self._background_ranks = ranks, ranks.fork()
+        self._copier = HostCopier()
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
         self._tensors_free = threading.Event()
@@ -54,9 +54,10 @@ class Writer:
             else:
                 for pieces in shards:
                     save.write(name, pieces)
-        if not save.move_to_host():
-            self._tensors_free.clear()
-        self._thread = threading.Thread(target=self._finish, args=(save, on_commit), name="checkpoint", daemon=True)
+        copy = self._copier.prepare([piece for pieces in save.pending.values() for piece in pieces])
+        self._tensors_free.clear()
+        arguments = (save, copy, on_commit)
+        self._thread = threading.Thread(target=self._finish, args=arguments, name="checkpoint", daemon=True)
         self._thread.start()
 
     def wait_for_tensors(self) -> None:
@@ -79,9 +80,12 @@ class Writer:
         self.wait()
         self._background_ranks.close()
 
-    def _finish(self, save: "_Save", on_commit: Callable[[], None]) -> None:
+    def _finish(self, save: "_Save", copy: Copy | None, on_commit: Callable[[], None]) -> None:
         ranks = self._background_ranks
         try:
+            if copy:
+                save.pending = {name: copy(pieces) for name, pieces in save.pending.items()}
+                self._tensors_free.set()
             while save.pending:
                 save.write(*save.pending.popitem())
             self._tensors_free.set()
@@ -130,16 +134,6 @@ class _Save:
         self.aside.mkdir()
         for name in engines:
             (self.aside / format.ENGINES / name).mkdir(parents=True)
-
-    def move_to_host(self) -> bool:
-        """A GPU's next step comes too soon to write in place, so its tensors are copied if the host has room."""
-        pieces = [piece for own in self.pending.values() for piece in own]
-        needed = sum(piece.tensor.nbytes for piece in pieces) * int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        if not any(piece.tensor.is_cuda for piece in pieces) or 2 * needed > psutil.virtual_memory().available:
-            return False
-        for own in self.pending.values():
-            own[:] = [Piece(p.name, p.kind, p.start, p.tensor.to("cpu", copy=True)) for p in own]
-        return True
 
     def write(self, engine: str, pieces: list[Piece]) -> None:
         for batch in _in_files(pieces):

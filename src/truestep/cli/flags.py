@@ -97,9 +97,6 @@ class FlagParser(argparse.ArgumentParser):
             in_file = {key.replace("-", "_"): value for key, value in read_yaml(path).items()}
             hugging_face.state_all(stated, in_file, lambda name: f"{name} in {path}")
         hugging_face.state_all(flags, given, lambda name: f"--{name}")
-        for name in ("bf16", "fp16"):
-            if stated.values.get("mixed_precision") == name and name in given:
-                stated.drop("mixed_precision")  # so that `--bf16 false` overrides the file too
         stated.override(flags)
         return stated, options
 

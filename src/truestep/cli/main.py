@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from truestep.errors import Interrupted, TruestepError, UsageError
 from truestep.launch.failures import report
+from truestep.version import VERSION
 
 # Each is a module of this package with `run(argv) -> int`, imported only when it is called.
 COMMANDS = {
@@ -39,9 +40,7 @@ def _dispatch(argv: list[str]) -> int:
         print(_help(), file=sys.stdout if argv else sys.stderr)
         return 0 if argv else UsageError.exit_code
     if argv[0] == "--version":
-        from importlib.metadata import version
-
-        print(f"truestep {version('truestep')}")
+        print(f"truestep {VERSION}")
         return 0
     if argv[0] not in COMMANDS:
         from truestep.config.fields import suggestion

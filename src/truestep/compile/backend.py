@@ -3,12 +3,13 @@
 import os
 import shutil
 from collections.abc import Callable
-from importlib.metadata import version
+from typing import Any
 
 import torch
 
 from truestep.config.cache import cache_dir
 from truestep.errors import UsageError
+from truestep.version import VERSION
 
 
 def resolve_backend(asked: str, device: torch.device, notify: Callable[[str], None]) -> str | None:
@@ -34,10 +35,19 @@ def resolve_backend(asked: str, device: torch.device, notify: Callable[[str], No
     return backend
 
 
+def without_cuda_graphs(options: dict[str, Any]) -> dict[str, Any]:
+    """`torch.compile`'s arguments, with each way to ask for CUDA graphs replaced by its plain twin."""
+    twins = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs", "cudagraphs": "aot_eager"}
+    plain = options | {name: twins[options[name]] for name in ("mode", "backend") if options.get(name) in twins}
+    if (options.get("options") or {}).get("triton.cudagraphs"):
+        plain["options"] = options["options"] | {"triton.cudagraphs": False}
+    return plain
+
+
 def use_persistent_cache() -> None:
     from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
     # Importing Dynamo writes its default, a temporary folder, into this variable.
     if os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, default_cache_dir()) or "TRUESTEP_CACHE" in os.environ:
         # A cached graph holds the backward formulas of truestep's operators, which its key does not cover.
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_dir("compile") / version("truestep"))
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_dir("compile") / VERSION)

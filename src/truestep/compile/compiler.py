@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from truestep.compile.backend import resolve_backend, use_persistent_cache
+from truestep.compile.backend import resolve_backend, use_persistent_cache, without_cuda_graphs
 from truestep.config.layout import Layout
 from truestep.errors import TruestepError, UsageError
 from truestep.launch.failures import stop_signals_blocked
@@ -31,6 +31,9 @@ class Compiler:
                 raise UsageError(f"--compile_mode is Inductor's, and --compile is {self.backend}. Drop one of them.")
             self._options["mode"] = layout.compile_mode
         self._options |= {"backend": self.backend} | options
+        if device.type == "cuda" and self.backend and (plain := without_cuda_graphs(self._options)) != self._options:
+            self._options = plain
+            self.explain("Compiling without CUDA graphs: the blocks share a graph, and would overwrite its outputs.")
         self._compiled: dict[Callable[..., Any], Callable[..., Any]] = {}
         self._kinds_seen: set[tuple[Any, ...]] = set()
         self._findings: Any = None

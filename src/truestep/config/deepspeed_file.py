@@ -137,6 +137,8 @@ class _Config:
                 stated.conflict("mixed_precision", f"false from {origins[kind]}")
         if enabled["bf16"] is False:  # which `auto` might choose
             stated.fill("mixed_precision", "no", origins["bf16"])
+        elif enabled["fp16"] is False and "bf16.enabled" not in self.values:
+            stated.precisions_off.setdefault("fp16", origins["fp16"])
 
     def _state_compile(self) -> None:
         if not any(f"compile.{name}" in self.literals for name in ("enabled", "disable", "backend", "kwargs")):

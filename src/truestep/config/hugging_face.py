@@ -142,6 +142,8 @@ def _state_switch(stated: Stated, name: str, value: Any, origin: str) -> None:
     if is_off(value):
         if if_off:
             stated.state(target, if_off, origin)
+        elif target == "mixed_precision":
+            stated.precisions_off[name] = origin
     elif name == "fsdp" and "offload" in str(value):
         stated.problems.append(f"{origin} cannot offload. Use --zero_stage 3 --offload_param_device cpu.")
     elif name != "fsdp" and str(value).lower() not in ("true", "yes", "1"):

@@ -76,10 +76,16 @@ def _resolve_recipe_and_layout(stated: Stated, world_size: int | None) -> None:
                 )
 
     launcher_defaults = [name for name, value in accelerate.DEFAULTS.items() if exported.values.get(name) == value]
+    if (launchers := exported.values.get("mixed_precision")) in stated.precisions_off:
+        stated.fill("mixed_precision", "no", stated.precisions_off[launchers])
     take(name for name in exported.values if name not in launcher_defaults)
     if stated["deepspeed"] is not None:
         state_deepspeed_config(stated)
     take(launcher_defaults)
+    for precision, origin in stated.precisions_off.items():
+        stated.fill("mixed_precision", "no", origin)  # as in Trainer, not `auto`
+        if stated["mixed_precision"] == precision:
+            stated.notices.append(f"{stated.describe('mixed_precision')} wins over false from {origin}.")
     _resolve_processes(stated, world_size)
     _resolve_engine(stated)
     _check_batch(stated)

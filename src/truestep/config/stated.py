@@ -20,6 +20,7 @@ class Stated:
         self.origins: dict[str, str] = {}
         self.notices: list[str] = []
         self.problems: list[str] = []
+        self.precisions_off: dict[str, str] = {}  # as by `--bf16 false`, each with its origin
 
     def __contains__(self, name: str) -> bool:
         return name in self.values
@@ -60,6 +61,9 @@ class Stated:
         self.origins.pop(name, None)
 
     def override(self, stronger: "Stated") -> None:
+        if self.values.get("mixed_precision") in stronger.precisions_off:
+            self.drop("mixed_precision")
+        self.precisions_off = ({} if "mixed_precision" in stronger else self.precisions_off) | stronger.precisions_off
         self.values |= stronger.values
         self.origins |= stronger.origins
         self.notices += stronger.notices

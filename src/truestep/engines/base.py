@@ -111,7 +111,10 @@ class Engine(abc.ABC):
         scale = self.loss_scaler and self.loss_scaler.state()
         while True:
             with self._others_frozen():
-                sums = self._accumulate(window, loss)
+                on_device = self._accumulate(window, loss)
+            self.workshop.while_device_works()
+            # Read before the optimizer starts, so that the host can go on to the next step while it runs.
+            sums = {name: value.item() for name, value in on_device.items()}
             self.workshop.before_weights_change()
             started = time.perf_counter()
             could_shrink = self.loss_scaler is not None and self.loss_scaler.can_shrink
@@ -178,9 +181,9 @@ class Engine(abc.ABC):
             workshop.note_progress()
         return sums
 
-    def _means(self, sums: dict[str, Tensor], window: Window) -> dict[str, float]:
+    def _means(self, sums: dict[str, float], window: Window) -> dict[str, float]:
         totals: dict[str, float] = {}
-        for theirs in self.workshop.ranks.allgather({name: value.item() for name, value in sums.items()}):
+        for theirs in self.workshop.ranks.allgather(sums):
             totals.update({name: totals.get(name, 0.0) + value for name, value in theirs.items()})
         return {name: total * share_of_mean(name, window.weights) for name, total in totals.items()}
 

@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import distribute_tensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 
+from truestep.engines.lockstep import reached_parameters
 from truestep.engines.plain import TorchEngine
 from truestep.engines.state import Shard, Span, local, shard_of
 from truestep.errors import UsageError
@@ -27,12 +28,12 @@ class FsdpEngine(TorchEngine):
             if parameter.dim() == 0:
                 raise UsageError(f"FSDP cannot shard the scalar parameter {name!r}. Give it the shape [1].")
         ranks.take_chiefs([*self.model.parameters(), *self.model.buffers()])  # DDP and DeepSpeed do this themselves
-        mesh = init_device_mesh(ranks.device.type, (ranks.size,))
+        mesh = DeviceMesh.from_group(torch.distributed.group.WORLD, ranks.device.type)  # type: ignore[arg-type]
         policy = MixedPrecisionPolicy(None if dtype == torch.float32 else dtype, torch.float32, None, False)
         self.gathered_modules = self._blocks_without_ties()
         for module in (*self.gathered_modules, self.runner):
             fully_shard(module, mesh=mesh, mp_policy=policy)
-        self.runner.set_reduce_scatter_unused_params(True)  # type: ignore[operator]  # so that ranks' buffers line up
+        self._line_up_gradients()
         # fully_shard replaces the parameters, and the optimizer still holds the old ones.
         sharded = {id(unsharded[name]): parameter for name, parameter in self.model.named_parameters()}
         self.trained = [sharded[id(parameter)] for parameter in self.trained]
@@ -58,8 +59,25 @@ class FsdpEngine(TorchEngine):
         everywhere = uses(self.model)
         return [block for block in self.blocks if all(everywhere[key] == n for key, n in uses(block).items())]
 
+    def _line_up_gradients(self) -> None:
+        """FSDP reduces the gradients that exist. If ranks took different branches, it would add unrelated ones."""
+        self._gathered: set[nn.Parameter] = set()
+        if hasattr(self.runner, "set_reduce_scatter_unused_params"):
+            self.runner.set_reduce_scatter_unused_params(True)  # type: ignore[operator]
+            return
+
+        def note(module: nn.Module, args: Any) -> None:
+            self._gathered.update(p for p in module.parameters() if p.requires_grad and not isinstance(p, DTensor))
+
+        for module in (*self.gathered_modules, self.runner):  # an older torch needs the zeros handed to it
+            module.register_forward_pre_hook(note)
+
     def _micro_step(self, objective: Callable[[nn.Module], Tensor], *, last: bool) -> None:
-        self._backward(self.runner(objective))
+        self._gathered.clear()
+        loss = self.runner(objective)
+        for unused in self._gathered and self._gathered.difference(reached_parameters(loss)):
+            unused.grad = torch.zeros_like(unused)
+        self._backward(loss)
 
     def _run(self, function: Callable[[nn.Module], Any]) -> Any:
         result = self.runner(function)

@@ -24,9 +24,8 @@ class TorchEngine(Engine):
         if ranks.size > 1 and self.optimizer is not None:
             # Never used, or DDP would advise the user to switch off its search for unused parameters.
             self.runner.spare = nn.Parameter(self.trained[0].new_zeros(1))
-            self._ddp = DistributedDataParallel(
-                self.runner, forward_sync_buffers=False, find_unused_parameters=True, gradient_as_bucket_view=True
-            )
+            self._ddp = DistributedDataParallel(self.runner, find_unused_parameters=True, gradient_as_bucket_view=True)
+            self._ddp.broadcast_buffers = False  # from here on once a step, by the engine
 
     def _adopt_optimizer(self) -> None:
         if self.optimizer is None:

@@ -28,6 +28,8 @@ class Workshop:
     notify: Callable[[str], None]
     engines: dict[str, "Engine"] = field(default_factory=dict)
     updates: list["Update"] = field(default_factory=list)  # of the step in progress
+    # The host's work for the next step, done while the device is still busy with this one's backward pass.
+    while_device_works: Callable[[], object] = lambda: None
     # A save in the background reads the weights in place, so they may not change until this returns.
     before_weights_change: Callable[[], None] = lambda: None
     # Keeps a filler micro-batch out of the trial's own metrics.

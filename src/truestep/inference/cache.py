@@ -13,10 +13,13 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.nn.attention import sdpa_kernel
 
 from truestep.models.attention import objections, packed_attention
+from truestep.models.cuda_attention import WITHOUT_CUDNN, lay_in_rows
 
 CACHED = "truestep_cached"
+_SHORTEST_REACH = 256
 _ANY_LAYER = nn.Identity()  # packed attention asks a layer only for what it is not told
 _step: contextvars.ContextVar["Step"] = contextvars.ContextVar("step")
 
@@ -25,22 +28,27 @@ class Unsupported(Exception):
     """The model asks its attention for something that the cache cannot do."""
 
 
+def has_static_shapes(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def rounded_up(count: int, least: int, most: int) -> int:
+    """To a power of two."""
+    return min(max(2 ** (count - 1).bit_length(), least), most)
+
+
 class SlotCache:
     """The running rows are always in the first slots, so that attention reads a view."""
 
     def __init__(self, slots: int, capacity: int, device: torch.device) -> None:
         self.slots, self.capacity, self.device = slots, capacity, device
+        self.static_shapes = has_static_shapes(device)
         # Keys and values, [slots, heads, capacity, width]. A layer's first call tells its heads and width.
         self.layers: list[tuple[Tensor, Tensor]] = []
 
-    @contextlib.contextmanager
-    def step(self, held: Sequence[int], prompts: Sequence[int]) -> Iterator["Step"]:
-        """`held` counts the cached tokens of each running row, and `prompts` the tokens of each joining one."""
-        token = _step.set(step := Step(self, held, prompts))
-        try:
-            yield step
-        finally:
-            _step.reset(token)
+    def reach(self, tokens: int) -> int:
+        """How many keys a step reads. On a GPU few lengths may occur, as kernels and graphs are prepared for each."""
+        return rounded_up(tokens, _SHORTEST_REACH, self.capacity) if self.static_shapes else tokens
 
     def move(self, source: int, target: int, length: int) -> None:
         for tensor in itertools.chain.from_iterable(self.layers):
@@ -49,8 +57,10 @@ class SlotCache:
 
 class Step:
     def __init__(self, cache: SlotCache, held: Sequence[int], prompts: Sequence[int]) -> None:
+        """`held` counts the cached tokens of each running row, and `prompts` the tokens of each joining one."""
         self._cache, self._running = cache, len(held)
-        self._reach, self._longest_prompt = max(held, default=0) + 1, max(prompts, default=0)
+        self._reach, self._longest_prompt = cache.reach(max(held, default=0) + 1), max(prompts, default=0)
+        self._rows = lay_in_rows(prompts).to(cache.device) if prompts and cache.static_shapes else None
         places = list(enumerate(held))
         places += [(slot, at) for slot, length in enumerate(prompts, len(held)) for at in range(length)]
         self._slots, self.positions = torch.tensor(list(zip(*places, strict=True)), device=cache.device)
@@ -60,6 +70,15 @@ class Step:
         self.last_tokens = torch.tensor(last, device=cache.device)
         self._biases: dict[tuple[int, torch.dtype], Tensor] = {}
         self.layers_run = 0
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        """For the length of one forward pass."""
+        token, self.layers_run = _step.set(self), 0
+        try:
+            yield
+        finally:
+            _step.reset(token)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int, softcap: float) -> Tensor:
         """From [1, heads, tokens, width] to [1, tokens, heads, width]. Layers are told apart by their turn."""
@@ -78,6 +97,7 @@ class Step:
             query, key, value = (tensor[:, :, running:] for tensor in (query, key, value))
             rules: dict[str, Any] = {"scaling": scale, "is_causal": True, "sliding_window": window, "softcap": softcap}
             bounds: dict[str, Any] = {"cu_seq_lens_q": self._bounds, "max_length_q": self._longest_prompt}
+            bounds["attention_rows"] = self._rows
             outputs.append(packed_attention(_ANY_LAYER, query, key, value, None, **bounds, **rules)[0])
         return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0].contiguous()
 
@@ -91,7 +111,8 @@ class Step:
             scores = (grouped @ keys.mT).float().mul_(scale / softcap).tanh_().mul_(softcap)
             output = scores.add_(bias).softmax(-1).to(values.dtype) @ values
         else:
-            output = nn.functional.scaled_dot_product_attention(grouped, keys, values, bias, scale=scale)
+            with sdpa_kernel(WITHOUT_CUDNN) if query.is_cuda else contextlib.nullcontext():
+                output = nn.functional.scaled_dot_product_attention(grouped, keys, values, bias, scale=scale)
         return output.flatten(1, 2)[None]
 
     def _bias(self, window: int, dtype: torch.dtype) -> Tensor:
@@ -112,11 +133,11 @@ def _empty_output(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
     return query.new_empty(1, query.shape[2], query.shape[1], value.shape[3])
 
 
-# Not `custom_op`, whose checks cost more than a short row's attention. A CUDA graph would replay a stale step.
+# Not `custom_op`, whose checks cost more than a short row's attention. Inductor's graphs would replay a stale step.
 torch.library.define(
     "truestep::cached_attention",
     "(Tensor query, Tensor key, Tensor value, float scale, SymInt window, float softcap) -> Tensor",
-    tags=torch.Tag.cudagraph_unsafe,
+    tags=(torch.Tag.cudagraph_unsafe,),
 )
 torch.library.impl("truestep::cached_attention", "default", _attend)
 torch.library.register_fake("truestep::cached_attention", _empty_output)

@@ -25,12 +25,11 @@ class Classifier:
         model, self._device, self._batch_size = engine.module, engine.device, batch_size
         pad_id = getattr(model.config.get_text_config(), "pad_token_id", None)
         self._path = Path(model, pad_id or 0, max_length)
-        notices = self._path.use_native_attention(engine._compiler, self._device, model.dtype)
         with engine._compiler.paused():
-            notices += choose_path(
+            notices = choose_path(
                 self._path, lambda run: run(), self._device, model.dtype, classifier=True, packing=True
             )
-        for notice in notices:
+        for notice in notices + self._path.fit_attention(engine._compiler, self._device, model.dtype):
             notify(notice)
         self.batch_tokens = _BATCH_TOKENS[self._device.type]
 

@@ -3,13 +3,14 @@
 import contextlib
 import inspect
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from truestep.inference.cache import CACHED, SlotCache, Unsupported
+from truestep.inference.cache import CACHED, SlotCache, Step, Unsupported, has_static_shapes
+from truestep.inference.graphs import DecodeGraphs
 from truestep.inference.sampling import Request, Sampler
 from truestep.models.probe import Run
 
@@ -24,16 +25,25 @@ class Progress(NamedTuple):
 class SlotDecoder:
     """Runs a causal language model through its own forward, with only the attention replaced."""
 
-    def __init__(self, model: Any, device: torch.device, run: Run) -> None:
-        self.model, self.device, self.run = model, device, run
+    def __init__(self, model: Any, device: torch.device, run: Run, notify: Callable[[str], None]) -> None:
+        self.model, self.device, self.run, self._notify = model, device, run, notify
+        # Set where the weights stay in place, which CUDA graphs need. It tells which kernels a step would run.
+        self.variant: Callable[[], Hashable] | None = None
         self._picks_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
         self._layers = getattr(model.config.get_text_config(), "num_hidden_layers", 1)
 
     def steps(self, requests: Iterable[Request], sampler: Sampler, slots: int, capacity: int) -> Iterator[Progress]:
         cache, waiting = SlotCache(slots, capacity, self.device), iter(requests)
         running: list[Request] = []
+        graphs = DecodeGraphs(cache, self._logits, self._notify) if has_static_shapes(self.device) else None
         while (joining := _admit(waiting, slots - len(running))) or running:
-            logits = self._logits(cache, running, joining)
+            ids, held = [request.tokens[-1] for request in running], [request.length - 1 for request in running]
+            if graphs and self.variant and not joining:
+                logits = graphs.logits(ids, held, self.variant())
+            else:
+                ids += [token for request in joining for token in request.prompt]
+                step = Step(cache, held, [request.length for request in joining])
+                logits = self._logits(torch.tensor(ids, device=self.device), step)
             running += joining
             sampler.advance(running, logits)
             finished = [request for request in running if request.finished]
@@ -47,14 +57,12 @@ class SlotDecoder:
 
     def idle_step(self) -> None:
         """A forward pass for no row. With sharded weights, a rank that is done must go on lending its shards."""
-        self._logits(SlotCache(1, 1, self.device), [], [Request(0, [0], 1)])
+        self._logits(torch.tensor([0], device=self.device), Step(SlotCache(1, 1, self.device), [], [1]))
 
-    def _logits(self, cache: SlotCache, running: list[Request], joining: list[Request]) -> Tensor:
+    def _logits(self, ids: Tensor, step: Step) -> Tensor:
         """[rows, vocabulary], after each row's last token."""
-        ids = [request.tokens[-1] for request in running] + [token for request in joining for token in request.prompt]
-        held, prompts = [request.length - 1 for request in running], [request.length for request in joining]
-        with cache.step(held, prompts) as step, self._cached_attention(), torch.no_grad():
-            inputs = {"input_ids": torch.tensor([ids], device=self.device), "position_ids": step.positions[None]}
+        with step.current(), self._cached_attention(), torch.no_grad():
+            inputs = {"input_ids": ids[None], "position_ids": step.positions[None]}
             if self._picks_logits:
                 inputs["logits_to_keep"] = step.last_tokens
             logits = self.run(lambda: self.model(**inputs, use_cache=False, return_dict=True).logits)[0]

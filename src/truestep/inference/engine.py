@@ -91,7 +91,7 @@ class InferenceEngine:
     ) -> None:
         module.eval()
         self.module: Any = parallel.split(module, tensor_parallel, device) if tensor_parallel > 1 else module.to(device)
-        self.device, self._notify = device, notify
+        self.device, self._notify, self._is_whole = device, notify, tensor_parallel == 1
         self._compiler = Compiler(Layout(compile="off"), device, notify)
         self._stand_ins: list[BlockForward] = []
         self._generator: Generator | None = None
@@ -170,9 +170,9 @@ class InferenceEngine:
         if compiler.backend is None:
             return
         if "deepspeed" in sys.modules:
-            from truestep.engines.zero.startup import switch_off_nvtx
+            from truestep.engines.zero.internals import make_traceable
 
-            switch_off_nvtx()
+            make_traceable()
         blocks = find_blocks(self.module) or [self.module]
         self._stand_ins = [BlockForward(block, compiler, recompute=False) for block in blocks]
 
@@ -189,6 +189,8 @@ class InferenceEngine:
     def _decoding(self) -> Iterator[Generator]:
         if self._generator is None:
             self._generator = Generator(self._core, self.device, self._core.dtype, self._notify, lambda run: run())
+            if self._is_whole:  # else its steps hold collectives
+                self._generator.decoder.variant = lambda: self._compiler.active
         with self._compiled_blocks(), few_rows_kernel(self.module, self._notify):
             yield self._generator
 

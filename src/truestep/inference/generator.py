@@ -17,7 +17,7 @@ class Generator:
     def __init__(
         self, model: Any, device: torch.device, dtype: torch.dtype, notify: Callable[[str], None], run: Run
     ) -> None:
-        self.decoder = SlotDecoder(model, device, run)
+        self.decoder = SlotDecoder(model, device, run, notify)
         self._model, self._dtype, self._notify = model, dtype, notify
         self._objections: dict[int, str | None] = {}  # by the reach that was checked
         self._warmed_up: Compiler | None = None

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import time
 from pathlib import Path
+from typing import Any
 
 from torch.distributed.elastic.agent.server.api import RunResult, WorkerGroup, WorkerSpec
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
@@ -98,10 +99,10 @@ class Agent(LocalElasticAgent):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(30)
 
-    def _shutdown(self, death_sig: signal.Signals = signal.SIGTERM, timeout: int = 30) -> None:
+    def _shutdown(self, *args: Any, **kwargs: Any) -> None:
         if any(process.poll() is None for process in self._processes().values()):
             self._kill()
-        super()._shutdown(death_sig, timeout)
+        super()._shutdown(*args, **kwargs)
 
     def _exit_barrier(self) -> None:
         """The hosts wait for each other themselves, because that wait must end if one fails or is lost."""

@@ -1,4 +1,4 @@
-"""Where this process stands among the ranks, from whichever launcher started it. Imports no torch."""
+"""Where this process stands among the ranks, from whichever launcher started it."""
 
 import os
 import re
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from truestep.errors import UsageError
+from truestep.launch.devices import count_gpus
 
 LOOPBACK = "127.0.0.1"
 
@@ -93,8 +94,15 @@ def _from_torch() -> Placement | None:
     if not (os.environ.get("RANK") and os.environ.get("WORLD_SIZE")):
         return None
     rank, world_size = _integer("RANK", default=0), _integer("WORLD_SIZE", default=1)
-    on_host = _integer("LOCAL_WORLD_SIZE", "LOCAL_SIZE", default=_slurm_tasks_on_host() or world_size)
-    return Placement(rank, world_size, _integer("LOCAL_RANK", "SLURM_LOCALID", default=rank % max(on_host, 1)), on_host)
+    on_host = _integer("LOCAL_WORLD_SIZE", "LOCAL_SIZE", default=_slurm_tasks_on_host() or 0)
+    is_one_host = os.environ.get("MASTER_ADDR", LOOPBACK) in (LOOPBACK, "localhost")
+    local_rank = _integer("LOCAL_RANK", "SLURM_LOCALID", default=-1)
+    if local_rank >= 0 or on_host or (is_one_host and not os.environ.get("CUDA_VISIBLE_DEVICES")):
+        on_host = on_host or world_size
+        return Placement(rank, world_size, local_rank if local_rank >= 0 else rank % max(on_host, 1), on_host)
+    # A pod is told only its rank. It has a rank for each GPU that it sees, or else one.
+    gpus = max(min(count_gpus(), world_size), 1)
+    return Placement(rank, world_size, rank % gpus, world_size if is_one_host else gpus)
 
 
 def _from_mpi() -> Placement | None:

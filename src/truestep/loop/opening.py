@@ -14,8 +14,9 @@ from truestep.loop.context import Context
 from truestep.loop.options import FitOptions
 from truestep.loop.source import StepSource
 from truestep.loop.units import Batch
+from truestep.version import VERSION
 
-_LIBRARIES = ("truestep", "torch", "deepspeed", "transformers", "peft", "safetensors")
+_LIBRARIES = ("torch", "deepspeed", "transformers", "peft", "safetensors")
 
 
 def run_length(context: Context, source: StepSource, options: FitOptions) -> tuple[int | None, float | None]:
@@ -52,7 +53,8 @@ def begin(context: Context, source: StepSource, stored: Checkpoint | None, optio
         "identity": source.identity(),
         "device": context.device.type,
         "resumed_from": str(Path(asked).resolve()) if asked else None,
-        "versions": {"python": platform.python_version()} | {name: metadata.version(name) for name in _LIBRARIES},
+        "versions": {"python": platform.python_version(), "truestep": VERSION}
+        | {name: metadata.version(name) for name in _LIBRARIES},
     }
     afresh = stored is None or folder.overwrite
     folder.begin(record | {"trackers": {} if afresh else folder.record.get("trackers", {})}, afresh=afresh)

@@ -142,6 +142,8 @@ class PlannedSteps(StepSource):
         limits = Limits(layout.per_device_train_batch_size, min_parts=layout.gradient_accumulation_steps or 1)
         dealer = self._dealer(self._train_data, self.global_batch_size, limits, shuffle=self._context.recipe.shuffle)
         self._windows = Windows(dealer, self._workshop.ranks, "train_data", epoch, position)
+        if self._trial._loads_ahead:
+            self._workshop.while_device_works = self._windows.load_ahead
 
     def _evaluation_dealer(self, one_batch: bool) -> Dealer:
         layout, ranks = self._context.layout, self._workshop.ranks

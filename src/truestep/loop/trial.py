@@ -77,6 +77,7 @@ class Trial:
 
     _context: "Context"
     _pads = True  # whether a micro-batch costs its longest example in every row
+    _loads_ahead = False  # only where loading depends on nothing that a step changes, and draws no random number
 
     def _step_source(self, context: "Context") -> "StepSource":
         from truestep.loop.planned import PlannedSteps

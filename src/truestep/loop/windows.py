@@ -32,11 +32,18 @@ class Windows:
         self.largest = 0  # see Share
         self._ranks, self._method = ranks, method
         self._shares: Iterator[Share] | None = None
+        self._ahead: Share | None = None
 
-    def next(self, step: int) -> Window:
+    def load_ahead(self) -> Share:
+        """This rank's share of the next window."""
         if self._shares is None:
             self._shares = self.dealer.shares(self.epoch, self.position)
-        share = next(self._shares, None) or Share()  # a rank's own stream may end before the others'
+        # A rank's own stream may end before the others'.
+        self._ahead = self._ahead or next(self._shares, None) or Share()
+        return self._ahead
+
+    def next(self, step: int) -> Window:
+        share, self._ahead = self.load_ahead(), None
         examples = sum(micro_batch.examples for micro_batch in share.micro_batches)
         own = _Summary(share.weights, examples, share.tokens, len(share.micro_batches), share.ends_epoch, share.digest)
         summaries = self._ranks.allgather(own)
@@ -57,7 +64,7 @@ class Windows:
         return window
 
     def close(self) -> None:
-        self._shares = None
+        self._shares = self._ahead = None
 
     def _check(self, summaries: list[_Summary]) -> None:
         if len({summary.digest for summary in summaries}) > 1:

@@ -8,7 +8,8 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from truestep.models.cuda_attention import cuda_kernel
+from truestep.models import cuda_attention
+from truestep.models.cuda_attention import Rules
 from truestep.models.segment_attention import segment_attention
 
 # transformers builds no mask for a name that it has no mask function for.
@@ -30,6 +31,7 @@ def packed_attention(
     *,
     cu_seq_lens_q: Tensor | None = None,
     max_length_q: int = 0,
+    attention_rows: Tensor | None = None,
     native_attention: bool = False,
     is_causal: bool | None = None,
     sliding_window: int | None = None,
@@ -48,11 +50,15 @@ def packed_attention(
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
     window = sliding_window if sliding_window and sliding_window < max_length_q else 0
-    if query.is_cuda and not softcap and (kernel := cuda_kernel(query, value, window)):
-        output = kernel(query, key, value, cu_seq_lens_q, max_length_q, scale, causal, window, dropout)
+    rules = Rules(scale, causal, window, softcap or 0.0, dropout)
+    if attention_rows is None:  # on a CPU
+        output = segment_attention(query, key, value, cu_seq_lens_q, native=native_attention, **rules._asdict())
+    elif cuda_attention.flash_takes(query, value, rules):
+        output = cuda_attention.flash(query, key, value, cu_seq_lens_q, max_length_q, rules)
+    elif native_attention and softcap and not dropout:
+        output = cuda_attention.flex(query, key, value, cu_seq_lens_q, rules)
     else:
-        rules: dict[str, Any] = {"causal": causal, "window": window, "softcap": softcap or 0.0, "dropout": dropout}
-        output = segment_attention(query, key, value, cu_seq_lens_q, scale=scale, native=native_attention, **rules)
+        output = cuda_attention.in_rows(query, key, value, attention_rows, rules)
     return output[None], None  # [1, tokens, heads, width]
 
 

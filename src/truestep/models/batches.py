@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from truestep.data.example import IGNORED, Example
+from truestep.models.cuda_attention import lay_in_rows
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,8 @@ class Shape:
     pad_id: int
     max_length: int  # no example is longer. It is the same in every batch, so that it causes no recompile
     first_position: int = 0
-    native_attention: bool = False  # see short_attention.py
+    on_gpu: bool = False
+    native_attention: bool = False  # a compiled kernel is ready: short_attention.py, or FlexAttention on a GPU
 
 
 def collate(examples: Sequence[Example], shape: Shape) -> dict[str, Any]:
@@ -40,6 +42,8 @@ def collate(examples: Sequence[Example], shape: Shape) -> dict[str, Any]:
         inputs["cu_seq_lens_q"] = torch.tensor([*starts, lengths.sum()], dtype=torch.int32)
         inputs["max_length_q"] = max(shape.max_length, int(lengths.max()))
         inputs["native_attention"] = shape.native_attention
+        if shape.on_gpu:
+            inputs["attention_rows"] = lay_in_rows(lengths.tolist())
     else:
         inputs["attention_mask"] = lay_out([np.ones(length, dtype=np.int64) for length in lengths], 0)
     batch: dict[str, Any] = {"inputs": inputs, "first": torch.from_numpy(starts)}

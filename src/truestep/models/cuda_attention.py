@@ -1,73 +1,166 @@
-"""torch's variable-length attention kernels for CUDA. Queries are [tokens, heads, width]."""
+"""Attention over a pack on a GPU. No kernel here waits for the host. Queries are [tokens, heads, width].
 
-from typing import Any
+| Kernel | Takes |
+|---|---|
+| `flash` | 16 bits, heads up to 256 wide, from Ampere on |
+| `flex` | a soft cap without dropout, where the run may compile |
+| `in_rows` | all the rest |
+"""
 
+import functools
+import inspect
+import logging
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.varlen import varlen_attn
 
-from truestep.models.segment_attention import empty_gradients
+# cuDNN's kernel builds a plan for each new shape, which takes longer than many steps.
+WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_SHARED_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters  # before that option, it took them anyway
+_FLEX_BLOCK = 128
 
 
-def cuda_kernel(query: Tensor, value: Tensor, window: int) -> Any:
-    width = query.shape[-1]
-    if width % 8 or width != value.shape[-1]:
-        return None
-    if query.dtype != torch.float32 and width <= 128 and _has_flash_attention():
-        return flash_varlen
-    return None if window else efficient_varlen
+class Rules(NamedTuple):
+    scale: float
+    causal: bool
+    window: int = 0  # a token sees those less than this far away; 0 for all
+    softcap: float = 0.0
+    dropout: float = 0.0
+
+
+def flash_takes(query: Tensor, value: Tensor, rules: Rules) -> bool:
+    width, gpu = query.shape[-1], _flash_capability(query.is_cuda)
+    if not gpu or query.dtype == torch.float32 or rules.softcap or width % 8 or width != value.shape[-1]:
+        return False
+    # Other GPUs lack the shared memory for some backward passes.
+    has_room = width <= 192 or (width > 224 and not rules.dropout) or gpu in (80, 90, 100)
+    return width <= 256 and has_room
 
 
 @torch.compiler.assume_constant_result
-def _has_flash_attention() -> bool:
-    return torch.backends.cuda.is_flash_attention_available() and torch.cuda.get_device_capability() >= (8, 0)
+def _flash_capability(is_cuda: bool) -> int:
+    """Such as 90 for Hopper, or 0 for a GPU without FlashAttention."""
+    major, minor = torch.cuda.get_device_capability() if is_cuda else (0, 0)
+    return 10 * major + minor if major >= 8 and torch.backends.cuda.is_flash_attention_available() else 0
 
 
-def flash_varlen(
-    query: Tensor, key: Tensor, value: Tensor, bounds: Tensor,
-    longest: int, scale: float, causal: bool, window: int, dropout: float,
-) -> Tensor:  # fmt: skip
-    """torch's FlashAttention. Its public wrapper, `varlen_attn`, has no dropout."""
-    reach = {"window_size_left": window - 1, "window_size_right": 0 if causal else window - 1} if window else {}
-    arguments = (query, key, value, bounds, bounds, longest, longest, dropout, causal, False)
-    return torch.ops.aten._flash_attention_forward(*arguments, scale=scale, **reach)[0]
+def flash(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, longest: int, rules: Rules) -> Tensor:
+    left = rules.window - 1  # -1 is no limit
+    right = 0 if rules.causal else left
+    arguments = (query, key, value, bounds, bounds, longest, longest)
+    if rules.dropout:  # which the public function lacks
+        reach = {"window_size_left": left, "window_size_right": right} if rules.window else {}
+        attend = torch.ops.aten._flash_attention_forward
+        return attend(*arguments, rules.dropout, rules.causal, False, scale=rules.scale, **reach)[0]
+    shared = {"enable_gqa": True} if _SHARED_HEADS and key.shape[1] != query.shape[1] else {}
+    return varlen_attn(*arguments, scale=rules.scale, window_size=(left, right), **shared)  # type: ignore[arg-type,return-value]
 
 
-def efficient_varlen(
-    query: Tensor, key: Tensor, value: Tensor, bounds: Tensor,
-    longest: int, scale: float, causal: bool, window: int, dropout: float,
-) -> Tensor:  # fmt: skip
-    """torch's memory-efficient kernel, for fp32 and for older GPUs."""
-    key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
-    tensors = (tensor[None].contiguous() for tensor in (query, key, value))
-    return _Efficient.apply(*tensors, bounds, longest, scale, causal, dropout)[0]
+def flex(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, rules: Rules) -> Tensor:
+    """FlexAttention is fused only when compiled, so it is compiled in an eager block too."""
+    if torch.compiler.is_compiling():
+        return _flex(query, key, value, bounds, rules)
+    with torch._dynamo.config.patch(specialize_float=True, recompile_limit=64):  # it cannot trace a symbolic cap
+        return _compiled_flex()(query, key, value, bounds, rules)
 
 
-class _Efficient(torch.autograd.Function):
-    """torch's own derivative cannot be compiled: the shape function of its backward operator lacks an argument."""
-
-    @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, *rules: Any) -> Tensor:
-        ctx.rules = longest, scale, causal, dropout = rules
-        arguments = (query, key, value, None, bounds, bounds, longest, longest, dropout, int(causal), True)
-        results = torch.ops.aten._efficient_attention_forward(*arguments, scale=scale)
-        ctx.save_for_backward(query, key, value, bounds, *results[:4])
-        return results[0]
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return *_efficient_backward(gradient.contiguous(), *ctx.saved_tensors, *ctx.rules), *[None] * 5
+@functools.cache
+def _compiled_flex() -> Callable[..., Tensor]:
+    return torch.compile(_flex, dynamic=True)
 
 
-@torch.library.custom_op("truestep::efficient_attention_backward", mutates_args=())
-def _efficient_backward(
-    gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, bounds: Tensor,
-    output: Tensor, log_sums: Tensor, seed: Tensor, offset: Tensor,
-    longest: int, scale: float, causal: bool, dropout: float,
-) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    tensors = (gradient, query, key, value, None, output, bounds, bounds)
-    rules = (longest, longest, log_sums, dropout, seed, offset, int(causal), False)
-    d_query, d_key, d_value, _ = torch.ops.aten._efficient_attention_backward(*tensors, *rules, scale=scale)
-    return d_query.contiguous(), d_key.contiguous(), d_value.contiguous()
+def _flex(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, rules: Rules) -> Tensor:
+    cap, tokens = rules.softcap, len(query)
+    query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
+    output = flex_attention(
+        query,
+        key,
+        value,
+        score_mod=lambda score, *_: cap * (score / cap).tanh(),
+        block_mask=block_mask(bounds, tokens, rules),
+        scale=rules.scale,
+        enable_gqa=True,
+        kernel_options={"FORCE_USE_FLEX_ATTENTION": True},  # one kernel for short packs too
+    )
+    return output[0].transpose(0, 1)
 
 
-_efficient_backward.register_fake(empty_gradients)
+def block_mask(bounds: Tensor, tokens: int, rules: Rules) -> BlockMask:
+    """From the examples' bounds: `create_block_mask` would look at every pair of tokens."""
+    blocks = (tokens + _FLEX_BLOCK - 1) // _FLEX_BLOCK
+    places = torch.arange(blocks * _FLEX_BLOCK, device=bounds.device, dtype=bounds.dtype)
+    examples = torch.searchsorted(bounds, places, right=True).clamp(max=len(bounds) - 1)
+    # The first and the last key that each query sees. Both only grow, and a mask of tensors alone compiles once.
+    reach = rules.window - 1 if rules.window else 2**30
+    first = torch.maximum(bounds[examples - 1], places - reach)
+    last = torch.minimum(bounds[examples] - 1, places if rules.causal else places + reach)
+    starts, ends = places[::_FLEX_BLOCK], places[_FLEX_BLOCK - 1 :: _FLEX_BLOCK]
+    meet = ((first[::_FLEX_BLOCK, None] <= ends) & (starts <= last[_FLEX_BLOCK - 1 :: _FLEX_BLOCK, None])).int()[
+        None, None
+    ]
+    return BlockMask.from_kv_blocks(
+        meet.sum(-1, dtype=torch.int32),
+        meet.argsort(dim=-1, descending=True, stable=True).int(),
+        BLOCK_SIZE=_FLEX_BLOCK,
+        mask_mod=lambda _, __, query, key: (first[query] <= key) & (key <= last[query]),
+        seq_lengths=(tokens, tokens),
+    )
+
+
+def flex_builds(width: int, dtype: torch.dtype, device: torch.device) -> bool:
+    """Triton fails on some GPUs and widths, and a failure in a backward pass could not be survived."""
+    heads = [torch.ones(200, count, width, dtype=dtype, device=device, requires_grad=True) for count in (4, 2, 2)]
+    bounds = torch.tensor([0, 70, 200], dtype=torch.int32, device=device)
+    try:
+        query, key, value = heads
+        torch.autograd.grad(flex(query, key, value, bounds, Rules(0.1, causal=True, softcap=50.0)).sum(), heads)
+    except Exception:
+        logging.getLogger(__name__).warning("FlexAttention failed its check", exc_info=True)
+        return False
+    return True
+
+
+def lay_in_rows(lengths: Sequence[int]) -> Tensor:
+    """[rows, longest]: whose token each place holds, or -1. The examples keep their order, and none is cut."""
+    width, starts, end = max(lengths), [], 0
+    for length in lengths:
+        starts.append(end if end % width + length <= width else end + -end % width)
+        end = starts[-1] + length
+    rows = np.full(end + -end % width, -1, dtype=np.int32)
+    for index, (start, length) in enumerate(zip(starts, lengths, strict=True)):
+        rows[start : start + length] = index
+    return torch.from_numpy(rows).view(-1, width)
+
+
+def in_rows(query: Tensor, key: Tensor, value: Tensor, rows: Tensor, rules: Rules) -> Tensor:
+    """Ordinary masked attention on the pack, folded as `lay_in_rows` says.
+
+    Not the memory-efficient kernel's own variable-length mode: its two passes draw different dropout masks.
+    """
+    tokens = (rows >= 0).flatten().cumsum(0) - 1  # a gap repeats the token before it, and only gaps see it
+    heads, places = query.shape[1], torch.searchsorted(tokens, torch.arange(len(query), device=rows.device))
+    query, key, value = (
+        tensor.index_select(0, tokens).unflatten(0, rows.shape).transpose(1, 2) for tensor in (query, key, value)
+    )
+    key, value = (tensor.repeat_interleave(heads // tensor.shape[1], dim=1) for tensor in (key, value))
+    across = torch.arange(rows.shape[1], device=rows.device)
+    behind = across[:, None] - across
+    near = (behind.abs() < (rules.window or 2**30)) & (behind >= (0 if rules.causal else -(2**30)))
+    visible = ((rows[:, :, None] == rows[:, None]) & near)[:, None]  # [rows, 1, longest, longest]
+    if rules.softcap:
+        scores = ((query @ key.mT).float() * (rules.scale / rules.softcap)).tanh() * rules.softcap
+        weights = scores.masked_fill(~visible, -torch.inf).softmax(-1).to(value.dtype)
+        output = torch.nn.functional.dropout(weights, rules.dropout) @ value
+    else:
+        # One row is one example, which may be long. Without a mask, the kernel skips what lies ahead.
+        mask, causal = (None, rules.causal) if len(rows) == 1 and not rules.window else (visible, False)
+        with sdpa_kernel(WITHOUT_CUDNN):
+            attend = torch.nn.functional.scaled_dot_product_attention
+            output = attend(query, key, value, mask, rules.dropout, is_causal=bool(causal), scale=rules.scale)
+    return output.transpose(1, 2).flatten(0, 1).index_select(0, places)

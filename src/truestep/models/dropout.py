@@ -20,7 +20,7 @@ def keep_mask(bits: np.random.BitGenerator, shape: tuple[int, ...], rate: float)
     return torch.from_numpy(draws >= min(round(rate * _LEVELS), _LEVELS - 1)).view(shape)
 
 
-@torch.library.custom_op("truestep::dropout_mask", mutates_args=(), tags=torch.Tag.nondeterministic_seeded)
+@torch.library.custom_op("truestep::dropout_mask", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,))
 def _dropout_mask(like: Tensor, rate: float) -> Tensor:
     return keep_mask(np.random.SFC64(draw_seed()), tuple(like.shape), rate).view(torch.uint8)
 

@@ -57,6 +57,7 @@ class _SummedLoss(torch.autograd.Function):
         total = hidden.new_zeros((), dtype=wide)
         chunks = max(1, -(-len(hidden) * len(weight) // _CHUNK_LOGITS.get(hidden.device.type, 2**24)))
         size = max(1, -(-len(hidden) // chunks))
+        boost = _fp16_boost(hidden, weight, size) / abs(rule.scale) if trains and dtype == torch.float16 else None
         for rows in (slice(start, start + size) for start in range(0, len(hidden), size)):
             logits = rule.apply_(nn.functional.linear(hidden[rows], weight, bias).to(wide))  # [chunk, vocabulary]
             slope = 1 - (logits / rule.softcap).square_() if rule.softcap and trains else None
@@ -72,16 +73,26 @@ class _SummedLoss(torch.autograd.Function):
                 d_logits *= rule.scale
             if d_bias is not None:
                 d_bias += d_logits.sum(0)
-            d_logits = d_logits.to(dtype)
+            d_logits = (d_logits if boost is None else d_logits.mul_(boost)).to(dtype)
             if d_hidden is not None:
                 d_hidden[rows] = d_logits @ weight
             if d_weight is not None and dtype == wide:
                 d_weight.addmm_(d_logits.T, hidden[rows])
             elif d_weight is not None:
                 d_weight += d_logits.T @ hidden[rows]
+        for gradient in (d_hidden, d_weight):
+            if gradient is not None and boost is not None:
+                gradient /= boost
         return total
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         stored, ctx.gradients = ctx.gradients, None
         return *(None if tensor is None else tensor.mul_(gradient) for tensor in stored), None, None, None, None
+
+
+def _fp16_boost(hidden: Tensor, weight: Tensor, size: int) -> Tensor:
+    """The loss scale comes too late for these gradients. This is the largest factor under which none can overflow."""
+    # A logit's gradient is at most 1, and a token's add up to at most 2.
+    columns = [chunk.abs().sum(0, dtype=torch.float32).max() for chunk in hidden.split(size)]
+    return 2**15 / torch.stack([*columns, 2 * weight.abs().max().float()]).max().clamp(min=1)

@@ -91,6 +91,15 @@ def sharded_loading(deepspeed_config: dict[str, Any] | None) -> Iterator[None]:
         integration.unset_hf_deepspeed_config()
 
 
+def exact_attention(config: Any, asked: str | None) -> str | None:
+    """sdpa has no soft cap, and some versions of transformers use it all the same."""
+    if not getattr(config.get_text_config(), "attn_logit_softcapping", None):
+        return asked
+    if asked == "sdpa":
+        raise UsageError(f"--attn_implementation sdpa would drop {config.model_type}'s soft cap. Use eager.")
+    return asked or "eager"
+
+
 def load_model(
     name: str,
     config: Any,
@@ -108,6 +117,7 @@ def load_model(
     if type(config) not in mapping and not getattr(config, "auto_map", None):
         kind = "classification" if classifier else "causal language modelling"
         raise UsageError(f"transformers has no {kind} head for {name} ({config.model_type}). Choose another model.")
+    attention = exact_attention(config, attention)
     labels = config.id2label
     stored = load_config(name, trust_remote_code) if classifier and deepspeed_config else config
     # Under ZeRO-3, transformers cannot skip a head of another size, so it is loaded and then replaced.

@@ -16,6 +16,7 @@ from truestep.data.example import Example
 from truestep.models import short_attention
 from truestep.models.attention import PACKED
 from truestep.models.batches import Shape, collate
+from truestep.models.cuda_attention import flex_builds
 from truestep.models.lm_head import ChunkedHead, LogitRule
 
 # How the model's output is reached:
@@ -43,12 +44,19 @@ class Path:
         self._first_tokens: Tensor | None = None
         self._hooks: list[Any] = []
 
-    def use_native_attention(self, compiler: Compiler, device: torch.device, dtype: torch.dtype) -> list[str]:
-        """Where the run may compile, and the kernel applies. Returns a notice if it cannot be built."""
-        if compiler.backend != "inductor" or device.type != "cpu" or dtype != torch.float32:
+    def fit_attention(self, compiler: Compiler, device: torch.device, dtype: torch.dtype) -> list[str]:
+        """Once the path is chosen: builds the kernel that applies, if the run may compile. Returns notices."""
+        config, may_compile = self.model.config.get_text_config(), compiler.backend == "inductor"
+        if self.shape.packed and device.type == "cuda" and getattr(config, "attn_logit_softcapping", None):
+            width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+            is_built = may_compile and not getattr(config, "attention_dropout", 0) and flex_builds(width, dtype, device)
+            lack = "with a soft cap it needs FlexAttention, which is compiled, and has no dropout"
+        elif self.shape.packed and device.type == "cpu" and may_compile and dtype == torch.float32:
+            is_built, lack = short_attention.is_built(), f"it needs {NEEDS}"
+        else:
             return []
-        self.shape = dataclasses.replace(self.shape, native_attention=short_attention.is_built())
-        return [] if self.shape.native_attention else [f"Attention is slower than it could be: it needs {NEEDS}."]
+        self.shape = dataclasses.replace(self.shape, native_attention=is_built)
+        return [] if is_built else [f"Attention is slower than it could be: {lack}."]
 
     def switch(self, head: Head, *, packed: bool, first_position: int = 0) -> None:
         self.head = head

@@ -1,5 +1,6 @@
 """The start-up check: a faster path is taken only if it gives the model's own outputs on a small batch."""
 
+import dataclasses
 import logging
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -26,13 +27,14 @@ REACHES = ("sliding_window", "attention_chunk_size", "local_attention", "window_
 
 
 def tolerance(dtype: torch.dtype, device: torch.device) -> float:
-    uses_tf32 = device.type == "cuda" and torch.backends.cuda.matmul.allow_tf32
+    uses_tf32 = device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
     return max(_TOLERANCES.get(dtype, _TOLERANCES[torch.float32]), _TF32_TOLERANCE if uses_tf32 else 0)
 
 
 class _Probe:
     def __init__(self, path: Path, run: Run, device: torch.device, dtype: torch.dtype, *, classifier: bool) -> None:
         self.path, self.run, self.device, self.classifier = path, run, device, classifier
+        path.shape = dataclasses.replace(path.shape, on_gpu=device.type == "cuda")
         self.tolerance = tolerance(dtype, device)
         self.examples = self._make_examples()
         self.expected = torch.cat([self.outputs([example]) for example in self.examples])

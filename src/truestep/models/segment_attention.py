@@ -1,4 +1,4 @@
-"""Attention over a pack, one example at a time, so that its cost follows the examples' lengths.
+"""Attention over a pack on a CPU, one example at a time, so that its cost follows the examples' lengths.
 
 It is an operator of its own because the loop depends on the data: a compiled graph sees one opaque call.
 Queries are [tokens, heads, width]; keys and values may have fewer heads.
@@ -39,7 +39,7 @@ class _Rules:
         short_attention.run(direction, tensors, bounds, seed=int(seed), **rules)
 
     def is_fused(self, query: Tensor, value: Tensor) -> bool:
-        return query.is_cpu and not self.softcap and not self.dropout and query.shape[-1] == value.shape[-1]
+        return not self.softcap and not self.dropout and query.shape[-1] == value.shape[-1]
 
     def bias(self, length: int, like: Tensor, *, causal: bool) -> Tensor | None:
         """[length, length], with minus infinity where a token may not look."""
@@ -62,7 +62,7 @@ class _Rules:
 
     def keep(self, bits: np.random.BitGenerator, like: Tensor) -> Tensor:
         mask = keep_mask(bits, tuple(like.shape), self.dropout).view(torch.uint8)
-        return mask.to(like.device).to(like.dtype).mul_(1 / (1 - self.dropout))
+        return mask.to(like.dtype).mul_(1 / (1 - self.dropout))
 
 
 def _segments(bounds: Tensor, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
@@ -84,7 +84,7 @@ def _for_each_query_head(tensor: Tensor, heads: int) -> Tensor:
     return tensor if tensor.shape[1] == heads else tensor.repeat_interleave(heads // tensor.shape[1], dim=1)
 
 
-@torch.library.custom_op("truestep::segment_attention", mutates_args=(), tags=torch.Tag.nondeterministic_seeded)
+@torch.library.custom_op("truestep::segment_attention", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,))
 def _forward(
     query: Tensor, key: Tensor, value: Tensor, bounds: Tensor,
     scale: float, causal: bool, window: int, softcap: float, dropout: float, native: bool,

@@ -42,7 +42,7 @@ class ModelTrial(Trial):
         ):
             self.engine.lockstep.trust_modules()
         self._choose_path(context)
-        self._pads = not self.path.shape.packed
+        self._pads, self._loads_ahead = not self.path.shape.packed, context.device.type == "cuda"
         context._write_assets[self.engine.name] = self._write_assets
 
     def train_data(self) -> Any:
@@ -103,11 +103,11 @@ class ModelTrial(Trial):
             return self.engine.run(lambda _: function())
 
         workshop, layout = context._workshop, context.layout
-        notices = self.path.use_native_attention(workshop.compiler, context.device, workshop.dtype)
         with workshop.compiler.paused(), evaluating([self.engine.model]):
-            notices += choose_path(
+            notices = choose_path(
                 self.path, run, context.device, workshop.dtype, classifier=self.is_classifier, packing=layout.packing
             )
+        notices += self.path.fit_attention(workshop.compiler, context.device, workshop.dtype)
         if layout.attn_implementation and self.path.shape.packed:
             notices.append(
                 f"--attn_implementation {layout.attn_implementation} only checks truestep's packed attention here. "

@@ -53,7 +53,13 @@ def deepspeed_config(layout: Layout, *, max_grad_norm: float = 0.0, hidden_size:
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,
         "gradient_clipping": max_grad_norm if layout.zero_stage else 0.0,  # stage 0 is clipped by the engine
-        "data_types": {"grad_accum_dtype": "fp32"},
+        "data_types": {} if sums_on_host(layout) else {"grad_accum_dtype": "fp32"},
+        "timers": {"throughput": {"enabled": False}},  # it would wait for the device before each micro-batch
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,  # torch's fused optimizers run on the CPU, and need no build
     }
+
+
+def sums_on_host(layout: Layout) -> bool:
+    """Asked for fp32 sums, ZeRO-2 would keep them on the GPU in spite of offload. The engine makes them itself."""
+    return layout.zero_stage == 2 and layout.offload_optimizer_device != "none" and layout.mixed_precision != "no"

@@ -16,8 +16,7 @@ from truestep.engines.lockstep import reached_parameters
 from truestep.engines.state import Shard, full_shape
 from truestep.engines.workshop import Workshop
 from truestep.engines.zero import internals
-from truestep.engines.zero.config import deepspeed_config
-from truestep.engines.zero.startup import switch_off_nvtx
+from truestep.engines.zero.config import deepspeed_config, sums_on_host
 from truestep.errors import UsageError
 
 
@@ -39,14 +38,17 @@ class ZeroEngine(Engine):
             raise UsageError("NVMe offload needs libaio's headers and a C++ compiler: apt install libaio-dev g++.")
         if self.stage == 3:
             self._gather_by_block()
-        if workshop.compiler.backend:
-            switch_off_nvtx()
+            move_buffers(self.model, workshop.ranks.device)
         unrounded = self._cast_weights()
         config = deepspeed_config(workshop.layout, max_grad_norm=workshop.max_grad_norm, hidden_size=self._width())
         if workshop.ranks.device.type == "cpu":
             _drop_cuda_options(config["zero_optimization"], workshop.notify)
         self.deepspeed, *_ = deepspeed.initialize(model=self.runner, optimizer=self.optimizer, config=config)
         self.parameters = dict(self.model.named_parameters())
+        if workshop.compiler.backend:
+            internals.make_traceable()
+        if self.optimizer is not None and sums_on_host(workshop.layout):
+            internals.sum_gradients_on_host(self.deepspeed)
         if self.optimizer is not None and workshop.dtype == torch.float16:
             self.loss_scaler = internals.LossScaler(self.deepspeed)
         if self.optimizer is not None and self.stage == 3 and self.blocks:
@@ -115,6 +117,14 @@ class ZeroEngine(Engine):
 
     def shards(self, *, writing: bool = False) -> Iterator[Shard]:
         return internals.shards(self.deepspeed, self.parameters, writing=writing)
+
+
+def move_buffers(model: nn.Module, device: torch.device) -> None:
+    """DeepSpeed does not move a model that was built into shards, and `zero.Init` has placed only its parameters."""
+    moved = {buffer: buffer.to(device) for buffer in model.buffers()}  # a shared one stays shared
+    for module in model.modules():
+        for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
+            setattr(module, name, moved[buffer])
 
 
 def _drop_cuda_options(zero: dict[str, Any], notify: Callable[[str], None]) -> None:

@@ -8,7 +8,10 @@ from typing import Any
 
 import deepspeed
 import torch
-from torch import nn
+from deepspeed.runtime.zero.linear import zero3_linear_wrap
+from deepspeed.runtime.zero.partition_parameters import DeepSpeedTensorOverride
+from deepspeed.runtime.zero.stage_1_and_2 import get_norm_dtype
+from torch import Tensor, nn
 
 from truestep.engines.state import Shard, Span, shard_of, whole
 
@@ -27,6 +30,11 @@ class _OpsOnDemand(dict[str, bool]):
 
     def get(self, name: str, default: Any = None) -> Any:
         return self[name]
+
+
+def building_on_the_cpu(config: dict[str, Any]) -> contextlib.AbstractContextManager[Any]:
+    """`zero.Init`. Left to make modules on the GPU, it would draw other weights than every other layout."""
+    return deepspeed.zero.Init(config_dict_or_path=config, tensor_overrides=[DeepSpeedTensorOverride.dtype])
 
 
 @contextlib.contextmanager
@@ -52,6 +60,41 @@ def keeping_class_decorators() -> Iterator[None]:
         for cls in inside:
             cls._old_init = cls.__init__
         inside.clear()
+
+
+def make_traceable() -> None:
+    """DeepSpeed's NVTX ranges would break a graph, and so would ZeRO-3's own `linear` on torch 2.11."""
+    deepspeed.utils.nvtx.enable_nvtx = False
+    if nn.functional.linear is zero3_linear_wrap:
+        nn.functional.linear = _linear
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    # Run eagerly, torch's own would keep the gathered weight until the backward pass.
+    return (torch._C._nn.linear if torch.compiler.is_compiling() else zero3_linear_wrap)(input, weight, bias)
+
+
+def sum_gradients_on_host(engine: Any) -> None:
+    """ZeRO-2 with offload: adds each reduced gradient to the host's fp32 one. DeepSpeed would add in 16 bits."""
+    optimizer = engine.optimizer
+
+    def add(parameter: Any, group_idx: int | None = None) -> None:
+        key = optimizer.get_param_id(parameter)
+        group, start, offset, length = optimizer.grad_position[key]
+        stored = optimizer.single_partition_of_fp32_groups[group].grad.view(-1)[offset : offset + length]
+        total = parameter.grad.view(-1)[start : start + length].float()
+        if key in optimizer._offload_accumulated_param_ids:  # in this step
+            optimizer._wait_for_offload_copies()
+            total += stored.to(total.device, non_blocking=True)
+        optimizer._offload_accumulated_param_ids.add(key)
+        optimizer.norm_for_param_grads[key] = total.to(get_norm_dtype()).norm()
+        optimizer.update_offload_overflow_tracker(total)
+        stored.copy_(total, non_blocking=True)
+        optimizer._record_gradient_stream(parameter.grad, deepspeed.get_accelerator().current_stream())
+        optimizer._record_offload_copy()
+        parameter.grad = None
+
+    optimizer.copy_grads_in_partition = add
 
 
 def inner_optimizer(engine: Any) -> torch.optim.Optimizer:

@@ -32,11 +32,6 @@ def start_deepspeed() -> None:
     deepspeed.init_distributed(auto_mpi_discovery=False, verbose=False)
 
 
-def switch_off_nvtx() -> None:
-    """Its ranges would break a graph."""
-    deepspeed.utils.nvtx.enable_nvtx = False
-
-
 def construction_config(layout: Layout) -> dict[str, Any]:
     """The config for `zero.Init`. Models are built in fp32, so that master weights start unrounded."""
     config = deepspeed_config(layout)
@@ -50,7 +45,7 @@ def build_sharded(factory: Callable[[], nn.Module], layout: Layout) -> nn.Module
     # A factory may import it, and its first import fails while zero.Init stands in for Tensor.__new__.
     importlib.import_module("torch._dynamo")
     with (
-        deepspeed.zero.Init(config_dict_or_path=construction_config(layout)),
+        internals.building_on_the_cpu(construction_config(layout)),
         internals.keeping_class_decorators(),
         _LostWrites() as writes,
     ):

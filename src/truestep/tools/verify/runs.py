@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from safetensors.torch import load_file, save_file
 
 from truestep.api import open_context
+from truestep.engines.memory import free_host_memory
 from truestep.errors import UsageError
 from truestep.loop.context import Context
 from truestep.loop.shares import is_stream
@@ -163,7 +163,7 @@ def _switch_dropout_off(model: torch.nn.Module) -> None:
 
 def _check_room(context: Context, parameters: int) -> None:
     on_gpu = context.device.type == "cuda"
-    free = torch.cuda.mem_get_info()[0] if on_gpu else psutil.virtual_memory().available
+    free = torch.cuda.mem_get_info()[0] if on_gpu else free_host_memory()
     if (needed := parameters * _BYTES_TO_TRAIN_A_PARAMETER) > free:
         raise UsageError(
             f"The reference does not fit in memory: one process needs {needed / 1e9:.1f} GB more, and "

@@ -1,0 +1,309 @@
+"""truestep against transformers on one GPU, in bf16, with random weights. scripts/gpu_check.py runs this.
+
+Each contender has a process to itself, one after another, and all get the same batches.
+"""
+
+import contextlib
+import importlib.metadata
+import importlib.util
+import json
+import platform
+import shutil
+import sys
+import time
+import warnings
+
+import numpy as np
+import torch
+
+from tests.support.ranks import run_ranks, try_ranks
+
+LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 128256}
+LLAMA_1B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 64, "tie_word_embeddings": True}
+TINY = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "vocab_size": 97}
+TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
+# Examples a step, and the median and the longest of their lengths.
+BATCHES = {"llama": (16, 350, 1024), "lora": (16, 350, 1024), "bert": (64, 80, 512)}
+LORA_RANK = 16
+TARGETS = {"speed": 1.5, "memory": 0.6, "bandwidth": 0.6}
+# Those that compile come last, in case the time runs out. Trainer cannot flatten a classifier's batch.
+FOR_LLAMA = ["truestep", "trainer", "trainer:flat", "truestep:compile", "trainer:flat:flex:compile", "trainer:compile"]
+CONTENDERS = {
+    "llama": FOR_LLAMA,
+    "lora": FOR_LLAMA,
+    "bert": ["truestep", "trainer", "truestep:compile", "trainer:compile"],
+    "decoding": ["truestep", "generate", "truestep:compile", "generate:compile"],
+}
+
+
+def describe_machine():
+    versions = {name: importlib.metadata.version(name) for name in ("torch", "transformers", "deepspeed", "peft")}
+    return {"python": platform.python_version(), **versions} | run_ranks(1, _gpus)[0]
+
+
+def _gpus():
+    return {"gpus": [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]}
+
+
+def compare(name, folder, small, seconds, log):
+    """Yields the machine's peaks, each contender's figures, and last the verdict."""
+    deadline, job, rows = time.monotonic() + seconds, Job(name, folder, small), []
+    yield (peaks := run_ranks(1, job.prepare)[0])
+    for contender in CONTENDERS[name]:
+        left = deadline - time.monotonic()
+        try:
+            (outcome,) = try_ranks(1, measure, job, contender, peaks, timeout=max(left, 0.1), as_launcher=True)
+        except OSError as error:  # ended before it began
+            yield {"contender": contender, "error": repr(error)}
+            continue
+        print(f"=== {contender}\n{outcome.output}", file=log)
+        shutil.rmtree(folder / "run", ignore_errors=True)
+        cause = repr(outcome.error)[:300] if outcome.error else f"ended with {outcome.exit_code}, or out of time"
+        rows.append({"contender": contender} | (outcome.value or {"error": cause}))
+        yield rows[-1]
+    yield verdict(name, rows)
+
+
+def verdict(name, rows):
+    ours, theirs = ([row for row in rows if row["contender"].startswith("truestep") == own] for own in (True, False))
+    finished = [row for row in theirs if "error" not in row]
+    if not ours or not finished or any("error" in row for row in ours):
+        return {"error": "truestep failed, or every peer did"}
+    best, peer = (max(side, key=lambda row: row["tokens_per_second"]) for side in (ours, finished))
+    found = {"verdict": f"{best['contender']} against {peer['contender']}"}
+    found |= {"peers_that_failed": len(theirs) - len(finished)}
+    found["speed"] = best["tokens_per_second"] / peer["tokens_per_second"]
+    if name == "decoding":
+        return found | {"meets_target": best["share_of_bandwidth"] >= TARGETS["bandwidth"]}
+    found["memory"] = best["peak_gb"] / peer["peak_gb"]
+    return found | {"meets_target": found["speed"] >= TARGETS["speed"] and found["memory"] <= TARGETS["memory"]}
+
+
+def now():
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def best_seconds(work, repeats):
+    spans = []
+    for _ in range(repeats):
+        started = now()
+        work()
+        spans.append(now() - started)
+    return min(spans)
+
+
+class Job:
+    def __init__(self, name, folder, small):
+        self.name, self.folder, self.small, self.model = name, folder, small, str(folder / "model")
+        self.warm_up, self.timed = (2, 2) if small else (8, 24)
+        self.backend = "eager" if small else "inductor"
+        self.batch, median, longest = (4, 9, 30) if small else BATCHES.get(name, BATCHES["llama"])
+        generator = np.random.default_rng(0)
+        lengths = generator.lognormal(np.log(median), 0.6, self.batch * (self.warm_up + self.timed + 8))
+        self.lengths = lengths.clip(4, longest).astype(int).tolist()
+
+    @property
+    def device(self):
+        return "cuda" if torch.cuda.is_available() else "cpu"
+
+    def config(self):
+        import transformers
+
+        sizes = TINY if self.small else {} if self.name == "bert" else LLAMA_1B
+        ids = {"pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 3}
+        return transformers.AutoConfig.for_model("bert" if self.name == "bert" else "llama", **sizes, **ids)
+
+    def auto(self):
+        import transformers
+
+        is_classifier = self.name == "bert"
+        return transformers.AutoModelForSequenceClassification if is_classifier else transformers.AutoModelForCausalLM
+
+    def rows(self):
+        """A classifier's texts get two special tokens. A language model learns the last 60% of each row."""
+        generator, vocabulary = np.random.default_rng(1), self.config().vocab_size
+        for index, length in enumerate(self.lengths):
+            if self.name == "bert":
+                yield {"text": " ".join(f"w{n}" for n in generator.integers(93, size=length - 2)), "label": index % 2}
+            else:
+                ids, prompt = generator.integers(4, vocabulary, length).tolist(), int(0.4 * length)
+                yield {"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]}
+
+    def operations_a_token(self):
+        """Of the matmuls that the job needs, whoever runs it. Attention's own are left out."""
+        config = self.config()
+        width, inner = config.hidden_size, config.intermediate_size
+        if self.name == "bert":
+            return 6 * config.num_hidden_layers * (4 * width**2 + 2 * width * inner)
+        attention = 2 * width * config.head_dim * (config.num_attention_heads + config.num_key_value_heads)
+        weights = config.num_hidden_layers * (attention + 3 * width * inner) + 0.6 * width * config.vocab_size
+        return (4 if self.name == "lora" else 6) * weights
+
+    def prepare(self):
+        """Writes the model and the rows, and measures what the device can do."""
+        from tests.support.models import make_tokenizer
+
+        torch.manual_seed(0)
+        with torch.device(self.device):
+            self.auto().from_config(self.config(), dtype=torch.bfloat16).save_pretrained(self.model)
+        make_tokenizer(encoder=self.name == "bert").save_pretrained(self.model)
+        (self.folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in self.rows()))
+        size = 64 if self.small else 8192
+        matrix = torch.randn(size, size, device=self.device, dtype=torch.bfloat16)
+        block = matrix.repeat(16, 1)
+        return {
+            "matmul_teraflops": 2 * size**3 / best_seconds(lambda: matrix @ matrix, 10) / 1e12,
+            "bandwidth_gb_per_second": 2 * block.nbytes / best_seconds(block.clone, 10) / 1e9,
+        }
+
+
+class Done(Exception):
+    pass
+
+
+class Meter:
+    """Called after each step. Steps warm up, are timed, have their waits counted, and then hold a save."""
+
+    def __init__(self, job, saves):
+        self.job, self.step, self.figures, self.saves = job, 0, {}, saves
+        self.timed_until = job.warm_up + job.timed
+        self.save_step = self.timed_until + 3
+        self._watch = contextlib.ExitStack()
+
+    def __call__(self, loss):
+        self.step += 1
+        job, on_gpu = self.job, self.job.device == "cuda"
+        if self.step == job.warm_up:
+            self.started = now()
+        elif self.step == self.timed_until:
+            self.seconds = now() - self.started
+            tokens = sum(job.lengths[job.warm_up * job.batch : self.step * job.batch])
+            self.figures |= {"tokens_per_second": tokens / self.seconds, "peak_gb": peak_gb(), "loss": float(loss)}
+            self._waits = self._watch.enter_context(warnings.catch_warnings(record=True, action="always"))
+            if on_gpu:
+                torch.cuda.set_sync_debug_mode("warn")
+                self._watch.callback(torch.cuda.set_sync_debug_mode, "default")
+        elif self.step == self.timed_until + 2:
+            self._watch.close()
+            waits = sum("called a synchronizing" in str(warning.message) for warning in self._waits)
+            self.figures["host_syncs_a_step"] = waits / 2 if on_gpu else None
+            if not self.saves:
+                raise Done
+        elif self.step == self.save_step:
+            self.started = now()
+        elif self.step == self.save_step + 3:  # a save in the background may hold up the steps after it
+            self.figures["save_pause_seconds"] = now() - self.started - 3 * self.seconds / job.timed
+            raise Done
+
+
+def peak_gb():
+    import resource
+
+    on_cpu = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return (torch.cuda.max_memory_allocated() if torch.cuda.is_available() else on_cpu) / 1e9
+
+
+def measure(job, contender, peaks):
+    name, *options = contender.split(":")
+    if job.name == "decoding":
+        return decode(job, name, options, peaks)
+    meter = Meter(job, saves=not options)
+    with contextlib.suppress(Done):
+        {"truestep": train_with_truestep, "trainer": train_with_trainer}[name](job, options, meter)
+    teraflops = meter.figures["tokens_per_second"] * job.operations_a_token() / 1e12
+    return meter.figures | {"share_of_matmul_peak": teraflops / peaks["matmul_teraflops"]}
+
+
+def train_with_truestep(job, options, meter):
+    from truestep.cli.train import build_parser
+    from truestep.config.resolve import resolve_job
+    from truestep.loop.trainer import Trainer
+    from truestep.loop.units import Batch
+    from truestep.tasks.job import build_trial, open_job_context
+
+    flags = ["--model_name_or_path", job.model, "--train_file", job.folder / "rows.jsonl", "--shuffle", "false"]
+    flags += ["--global_batch_size", job.batch, "--max_steps", 1000, "--output_dir", job.folder / "run", "--bf16"]
+    flags += ["--compile", job.backend if "compile" in options else "off", "--report_to", "none"]
+    flags += ["--lora_r", LORA_RANK] if job.name == "lora" else []
+    resolved = resolve_job(build_parser().parse(list(map(str, flags)))[0], None)
+    with open_job_context(resolved, stream=sys.stdout) as context:
+        steps = Trainer(build_trial(resolved, context), context).steps(checkpoint_period=Batch(meter.save_step))
+        with contextlib.closing(steps):
+            for metrics in steps:
+                meter(metrics["loss"])
+
+
+def train_with_trainer(job, options, meter):
+    import peft
+    import transformers
+
+    class Stepped(transformers.Trainer):
+        def training_step(self, *args, **kwargs):
+            self.last_loss = super().training_step(*args, **kwargs)
+            return self.last_loss
+
+    class AfterStep(transformers.TrainerCallback):
+        def on_step_end(self, *args, **kwargs):
+            meter(trainer.last_loss)
+
+    attention = "sdpa"
+    if "flex" in options and job.device == "cuda":
+        attention = "flex_attention"
+    elif "flat" in options and importlib.util.find_spec("flash_attn"):
+        attention = "flash_attention_2"
+    dtype = torch.bfloat16 if job.name == "lora" else torch.float32  # as in truestep, what trains is fp32
+    model = job.auto().from_pretrained(job.model, dtype=dtype, attn_implementation=attention)
+    model.config.use_cache = False  # also what lets transformers keep flattened examples apart
+    if job.name == "lora":
+        adapter = {"r": LORA_RANK, "lora_alpha": 2 * LORA_RANK, "target_modules": "all-linear"}
+        model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **adapter))
+    tokenizer, rows = transformers.AutoTokenizer.from_pretrained(job.model), list(job.rows())
+    if job.name == "bert":
+        rows = [{**tokenizer(row["text"]), "label": row["label"]} for row in rows]
+    padding = transformers.DataCollatorWithPadding if job.name == "bert" else transformers.DataCollatorForSeq2Seq
+    collate = (
+        transformers.DataCollatorWithFlattening() if "flat" in options else padding(tokenizer, pad_to_multiple_of=8)
+    )
+    arguments = transformers.TrainingArguments(
+        str(job.folder / "run"),
+        per_device_train_batch_size=job.batch,
+        max_steps=1000,
+        bf16=True,
+        use_cpu=job.device == "cpu",
+        optim="adamw_torch_fused",
+        train_sampling_strategy="sequential",
+        torch_compile_backend=job.backend if "compile" in options else None,
+        dataloader_num_workers=2 * (job.device == "cuda"),
+        logging_nan_inf_filter=False,  # which waits for the device in every step
+        save_steps=meter.save_step,
+        report_to="none",
+        disable_tqdm=True,
+    )
+    arguments._n_gpu = min(arguments.n_gpu, 1)
+    trainer = Stepped(model, arguments, collate, rows, callbacks=[AfterStep()])
+    trainer.train()
+
+
+def decode(job, name, options, peaks):
+    """Whole calls, with the prompt's pass and the recording of graphs. The share of the bandwidth is at batch 1."""
+    import truestep
+
+    model = job.auto().from_pretrained(job.model, dtype=torch.bfloat16).to(job.device)
+    prompt, new = (6, 5) if job.small else (128, 256)
+    settings = {"max_new_tokens": new, "min_new_tokens": new, "do_sample": False}
+    weight_bytes = sum(parameter.nbytes for parameter in model.parameters())
+    if name == "truestep":
+        model = truestep.init_inference(model)
+        if options:
+            model.compile(job.backend)
+    elif options:  # with this cache, transformers compiles its step and records CUDA graphs
+        settings["cache_implementation"] = "static"
+    speeds = []
+    for rows in (1, 32):
+        ids = torch.randint(4, 97, (rows, prompt), generator=torch.Generator().manual_seed(0)).to(job.device)
+        seconds = best_seconds(lambda: model.generate(ids, attention_mask=torch.ones_like(ids), **settings), 3)  # noqa: B023
+        speeds.append(rows * new / seconds)
+    share = speeds[0] * weight_bytes / 1e9 / peaks["bandwidth_gb_per_second"]
+    return {"tokens_per_second": speeds[0], "at_batch_32": speeds[1], "share_of_bandwidth": share, "peak_gb": peak_gb()}

@@ -1,0 +1,32 @@
+"""How much of the host's memory this process may still take."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+# By a cgroup's controllers: its mount, and its names for the limit, the usage and the cache that can be dropped.
+_CGROUPS = {
+    "": ("sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
+    "memory": ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+}
+
+
+def free_host_memory(root: Path = Path("/")) -> int:
+    """In bytes. SLURM and containers kill a job at its cgroup's limit, however much the host has free."""
+    return min([psutil.virtual_memory().available, *_room_in_cgroups(root)])
+
+
+def _room_in_cgroups(root: Path) -> Iterator[int]:
+    own = root / "proc/self/cgroup"
+    for line in own.read_text().splitlines() if own.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        if controllers not in _CGROUPS:
+            continue
+        mount, limit, usage, cache = _CGROUPS[controllers]
+        group = Path(path.lstrip("/"))
+        for folder in (root / mount / level for level in (group, *group.parents)):
+            with contextlib.suppress(OSError, ValueError):  # a level that is hidden, or whose limit is "max"
+                stats = dict(entry.split() for entry in (folder / "memory.stat").read_text().splitlines())
+                yield int((folder / limit).read_text()) - int((folder / usage).read_text()) + int(stats.get(cache, 0))
