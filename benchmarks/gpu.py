@@ -219,8 +219,8 @@ def measure(job, contender, peaks):
 def train_with_truestep(job, options, meter):
     from truestep.cli.train import build_parser
     from truestep.config.resolve import resolve_job
+    from truestep.config.units import Batch
     from truestep.loop.trainer import Trainer
-    from truestep.loop.units import Batch
     from truestep.tasks.job import build_trial, open_job_context
 
     flags = ["--model_name_or_path", job.model, "--train_file", job.folder / "rows.jsonl", "--shuffle", "false"]

@@ -16,7 +16,7 @@ import time
 from pathlib import Path
 
 from truestep.config.job import DataSettings
-from truestep.data.prepare import prepare
+from truestep.tasks.prepare import prepare
 
 WORDS = [f"word{number:04}" for number in range(5000)]
 

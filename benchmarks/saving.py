@@ -58,8 +58,8 @@ def truestep(folder):
         for metrics in Trainer(build_trial(job, context), context).steps(checkpoint_period=Batch(PERIOD)):
             meter.step()
             if metrics["step"] == 1:  # also count the time that an optimizer step waits for a save to read its tensors
-                wait = context._workshop.before_weights_change
-                context._workshop.before_weights_change = timed(wait, waits := [])
+                wait = context._runtime.before_weights_change
+                context._runtime.before_weights_change = timed(wait, waits := [])
             if metrics["step"] % PERIOD == 1 and metrics["step"] > 1:
                 pauses.append(meter.ends[-1] - meter.ends[-2] - metrics["seconds"] + waits[-1])
             if metrics["step"] == STEPS - 2:

@@ -117,7 +117,7 @@ def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", default="../shared/data/mnist", help="a folder with MNIST's image files")
     parser.add_argument("--output_dir", default="runs/dcgan")
-    parser.add_argument("--batches", type=int, default=1500, help="in all: raise it to go on")
+    parser.add_argument("--batches", type=int, default=1500, help="in all: raise it to resume")
     parser.add_argument("--width", type=int, default=32)
     args = parser.parse_args(argv)
     with truestep.init(output_dir=args.output_dir, hparams={"data": args.data, "width": args.width}) as context:

@@ -92,7 +92,7 @@ def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", default="../shared/data/shakespeare/input.txt", help="a text file")
     parser.add_argument("--output_dir", default="runs/gpt-neox")
-    parser.add_argument("--batches", type=int, default=300, help="in all: raise it to go on")
+    parser.add_argument("--batches", type=int, default=300, help="in all: raise it to resume")
     parser.add_argument("--stages", type=int, default=2)
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--width", type=int, default=64)

@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from truestep.api import init
     from truestep.config.layout import Layout
     from truestep.config.recipe import Recipe
+    from truestep.config.units import Batch, Epoch
     from truestep.determined.callbacks import PyTorchCallback
     from truestep.determined.config import overwrite_deepspeed_config
     from truestep.determined.context import DeepSpeedTrialContext
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
     from truestep.loop.reducers import MetricReducer
     from truestep.loop.trainer import Trainer
     from truestep.loop.trial import Trial
-    from truestep.loop.units import Batch, Epoch
 
 __all__ = [
     "Batch",

@@ -18,9 +18,9 @@ from truestep.errors import TrialError
 from truestep.launch.environment import is_restart, read_placement
 from truestep.launch.failures import reporting_failures
 from truestep.loop import signals
-from truestep.loop.display import Display
-from truestep.loop.folder import RunFolder
-from truestep.loop.trackers import check_trackers
+from truestep.loop.record.display import Display
+from truestep.loop.record.folder import RunFolder
+from truestep.loop.record.trackers import check_trackers
 
 
 @contextlib.contextmanager

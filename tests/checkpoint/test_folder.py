@@ -67,7 +67,7 @@ def test_with_no_sound_checkpoint_the_run_does_not_silently_restart(tmp_path):
     run_ranks(2, fit, tmp_path, steps=2)
     flip_a_bit(tmp_path / "checkpoint-2" / SHARD)
     before = snapshot(tmp_path)
-    with pytest.raises(UsageError, match="no sound checkpoint"):
+    with pytest.raises(UsageError, match="no valid checkpoint"):
         run_ranks(1, fit, tmp_path, steps=4)
     assert snapshot(tmp_path) == before
 

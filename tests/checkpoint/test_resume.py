@@ -165,7 +165,7 @@ def test_the_format_1_fixture_resumes(tmp_path, name):
 
 
 def test_the_shuffled_order_is_part_of_the_format():
-    from truestep.data.order import Order
+    from truestep.data.batching.order import Order
 
     assert Order(examples=10, batch_size=10, seed=42, shuffle=True).window(2) == (1, [1, 2, 8, 5, 3, 9, 6, 0, 4, 7])
 

@@ -15,7 +15,7 @@ from tests.support.toy import LAYOUTS, ToyTrial, final_weights, fit
 from truestep import Layout
 from truestep.compile.blocks import BlockForward
 from truestep.compile.compiler import Compiler
-from truestep.compile.contest import Contest
+from truestep.compile.tuner import CompileTuner
 from truestep.errors import TruestepError
 
 
@@ -23,9 +23,9 @@ def make_compiler(name, notices=None):
     return Compiler(Layout(compile=name), torch.device("cpu"), ([] if notices is None else notices).append)
 
 
-def contest(eager, compiled, steps=1000, stop_after=None, noise=lambda: 1):
+def tuner(eager, compiled, steps=1000, stop_after=None, noise=lambda: 1):
     compiler = make_compiler("auto")
-    judge, modes = Contest(compiler, "cpu"), []
+    judge, modes = CompileTuner(compiler, "cpu"), []
     while not judge.decided:
         modes.append(compiler.active)
         compiles = compiler.active and not compiler.seconds
@@ -34,7 +34,7 @@ def contest(eager, compiled, steps=1000, stop_after=None, noise=lambda: 1):
         judge.record(seconds, 100, steps - len(modes), failed=False)
         if len(modes) == stop_after:
             state, compiler = copy.deepcopy(judge.state()), make_compiler("auto")
-            judge = Contest(compiler, "cpu")
+            judge = CompileTuner(compiler, "cpu")
             judge.restore(state)
     return compiler, modes
 
@@ -42,19 +42,19 @@ def contest(eager, compiled, steps=1000, stop_after=None, noise=lambda: 1):
 @pytest.mark.parametrize("stop_after", [None, 2, 7, 18])
 @pytest.mark.parametrize(("compiled", "kept"), [(1.6, True), (2.1, False)])
 def test_auto_keeps_the_faster_also_across_a_resume(compiled, kept, stop_after):
-    assert contest(2.0, compiled, stop_after=stop_after)[0].active == kept
+    assert tuner(2.0, compiled, stop_after=stop_after)[0].active == kept
 
 
 @pytest.mark.parametrize(("compiled", "kept"), [(1.9, True), (2.1, False)])
 def test_auto_takes_longer_on_a_busy_machine_and_still_finds_five_percent(compiled, kept):
     draws = random.Random(0)
-    trials = [contest(2.0, compiled, noise=lambda: draws.lognormvariate(0, 0.06)) for _ in range(200)]
+    trials = [tuner(2.0, compiled, noise=lambda: draws.lognormvariate(0, 0.06)) for _ in range(200)]
     assert sum(compiler.active == kept for compiler, _ in trials) > 195
-    assert len(contest(2.0, compiled)[1]) == 18 < max(len(modes) for _, modes in trials) <= 68
+    assert len(tuner(2.0, compiled)[1]) == 18 < max(len(modes) for _, modes in trials) <= 68
 
 
 def test_auto_does_not_try_in_a_short_run():
-    compiler, modes = contest(2.0, 1.0, steps=50)
+    compiler, modes = tuner(2.0, 1.0, steps=50)
     assert not any(modes)
     assert "too short to repay" in compiler.reasons[0]
 
@@ -63,12 +63,12 @@ def fit_with_a_failing_backend(*args, **options):
     """`auto` is made to try at once, and Inductor to fail on one rank."""
     from torch._inductor import compile_fx
 
-    from truestep.compile import contest
+    from truestep.compile import tuner
 
     def fail(*args, **kwargs):
         raise RuntimeError("no luck")
 
-    contest.COMPILE_SECONDS = 0
+    tuner.COMPILE_SECONDS = 0
     if torch.distributed.is_initialized() and torch.distributed.get_rank() == 0:
         compile_fx.compile_fx = fail
     else:

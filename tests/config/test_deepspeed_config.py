@@ -138,7 +138,7 @@ def test_what_cannot_apply_is_set_aside_with_a_notice(resolve):
     config = {"zero_optimization": zero, "communication_data_type": "fp16", "amp": {"enabled": False}, "my_own_key": 1}
     layout = resolve("", config).layout
     assert (layout.offload_param_device, layout.deepspeed) == ("none", {})
-    assert resolve.notices.count("set aside") == 3
+    assert resolve.notices.count("ignored") == 3
 
 
 def test_the_schedulers_rate_overrules_the_optimizers(resolve):

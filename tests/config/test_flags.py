@@ -93,7 +93,7 @@ def test_a_mistake_exits_2_with_one_message(capsys, flags, words):
 def test_a_speed_only_flag_is_set_aside_with_a_notice(resolve):
     assert resolve("--pad_to_max_length --preprocessing_num_workers 4") == resolve("")
     resolve("--pad_to_max_length")
-    assert "--pad_to_max_length is set aside" in resolve.notices
+    assert "--pad_to_max_length is ignored" in resolve.notices
 
 
 def test_every_name_of_trainers_is_known_or_refused_by_name():

@@ -11,9 +11,9 @@ from torch import nn
 from tests.support.jobs import read_steps, train, try_train
 from tests.support.models import token_rows, write_rows
 from truestep.config.recipe import Recipe
-from truestep.engines.elementwise import is_elementwise
-from truestep.engines.optimizers import build_optimizer
-from truestep.engines.update_rules import Adafactor, Lion
+from truestep.engines.optim.elementwise import is_elementwise
+from truestep.engines.optim.optimizers import build_optimizer
+from truestep.engines.optim.update_rules import Adafactor, Lion
 from truestep.errors import UsageError
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from truestep.config.recipe import Recipe
-from truestep.engines.schedules import build_schedule
+from truestep.engines.optim.schedules import build_schedule
 from truestep.errors import UsageError
 
 TOTAL = 20

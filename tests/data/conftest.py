@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from truestep.config.job import DataSettings
-from truestep.data.prepare import prepare
+from truestep.tasks.prepare import prepare
 
 CORPUS = ["the cat sat on the mat.\n\nA dog ran to the park, and the cat ran too.", "Question: why? Answer: yes, no"]
 SPECIAL = ["<s>", "</s>", "<|im_start|>", "<|im_end|>"]

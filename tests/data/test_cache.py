@@ -12,9 +12,9 @@ ROWS = [{"text": "the cat, sat", "label": "a"}, {"text": "a dog", "label": "b"}]
 RANK = """
 import os, signal, sys, time
 import numpy as np
-from truestep.data.cache import cached
+from truestep.data.store.cache import cached
 from truestep.data.example import Example
-from truestep.data.store import write_store
+from truestep.data.store.token_store import write_store
 
 def build(folder):
     print("built")

@@ -137,7 +137,7 @@ def test_a_data_set_keeps_its_class_names_and_splits(prepared, bert, tmp_path, m
     for name, split in splits.items():
         split.to_parquet(tmp_path / "glue" / "sst2" / f"{name}.parquet")
     (tmp_path / "glue" / "README.md").write_text("---\nconfigs:\n- config_name: sst2\n  data_dir: sst2\n---\n")
-    monkeypatch.setattr("truestep.data.sources.GLUE_DATASET", str(tmp_path / "glue"))
+    monkeypatch.setattr("truestep.data.readers.sources.GLUE_DATASET", str(tmp_path / "glue"))
     folder = tmp_path / "glue" / "sst2"
     for settings in (
         {"task_name": "sst2"},

@@ -2,8 +2,8 @@ import pytest
 
 from truestep.config.job import DataSettings
 from truestep.data.columns import choose_schema
-from truestep.data.files import open_table
-from truestep.data.sources import find_sources
+from truestep.data.readers.files import open_table
+from truestep.data.readers.sources import find_sources
 from truestep.errors import UsageError
 
 CHAT = [{"role": "user", "content": "hi"}]

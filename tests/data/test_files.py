@@ -11,8 +11,8 @@ import tracemalloc
 import pytest
 
 from truestep.config.job import DataSettings
-from truestep.data.files import open_table
-from truestep.data.table import MAX_ROW_CHARACTERS
+from truestep.data.readers.files import open_table
+from truestep.data.readers.table import MAX_ROW_CHARACTERS
 from truestep.errors import UsageError
 
 ROWS = [

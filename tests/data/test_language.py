@@ -9,9 +9,9 @@ import pytest
 from truestep.config.job import DataSettings
 from truestep.data.columns import choose_prompt
 from truestep.data.example import IGNORED
-from truestep.data.files import open_table
-from truestep.data.prompts import PromptFormat
-from truestep.data.records import read_prompt
+from truestep.data.readers.files import open_table
+from truestep.data.text.prompts import PromptFormat
+from truestep.data.text.records import read_prompt
 from truestep.errors import UsageError
 
 CHATML = (

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from truestep.config.job import DataSettings
 from truestep.data.columns import choose_schema
-from truestep.data.files import open_table
-from truestep.data.survey import survey
+from truestep.data.readers.files import open_table
 from truestep.errors import UsageError
+from truestep.tasks.survey import survey
 
 seeded = settings(
     derandomize=True, database=None, deadline=None, max_examples=100, suppress_health_check=[*HealthCheck]

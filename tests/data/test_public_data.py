@@ -2,7 +2,7 @@ import csv
 
 import pytest
 
-from truestep.data.files import open_table
+from truestep.data.readers.files import open_table
 
 
 @pytest.mark.parametrize(("name", "count"), [("train.tsv", 3668), ("dev.tsv", 408)])

@@ -1,8 +1,8 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from truestep.data.order import Order
-from truestep.data.plan import Limits, plan
+from truestep.data.batching.order import Order
+from truestep.data.batching.plan import Limits, plan
 
 limits = st.builds(
     Limits, st.none() | st.integers(1, 9), st.none() | st.integers(1, 300), st.integers(1, 5), st.booleans()

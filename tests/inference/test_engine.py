@@ -12,8 +12,8 @@ from torch import nn
 import truestep
 from tests.support.ranks import run_ranks
 from truestep.errors import UsageError
-from truestep.inference import cache
-from truestep.inference.calls import GenerateCall
+from truestep.inference.decoding import cache
+from truestep.inference.decoding.calls import GenerateCall
 
 pytestmark = pytest.mark.gpu
 EVEN_HEADS = {"hidden_size": 32, "num_attention_heads": 4, "intermediate_size": 48}

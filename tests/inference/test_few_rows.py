@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from truestep.inference import few_rows
+from truestep.kernels import few_rows
 
 
 @pytest.mark.parametrize("bias", [False, True])

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 import truestep
 from tests.inference.test_engine import load, prompts
-from truestep.inference import cache, decoding
+from truestep.inference.decoding import cache, decoder
 
 pytestmark = pytest.mark.gpu
 
@@ -54,13 +54,13 @@ def counts(monkeypatch):
     """Of recordings and replays."""
     counts = collections.Counter()
     if not torch.cuda.is_available():
-        for module in (cache, decoding):
+        for module in (cache, decoder):
             monkeypatch.setattr(module, "has_static_shapes", lambda _: True)
         monkeypatch.setattr(torch.cuda, "CUDAGraph", CpuGraph)
         monkeypatch.setattr(torch.cuda, "graph", lambda graph, **_: Operators(lambda *call: graph.append(call)))
         monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
-        monkeypatch.setattr("truestep.inference.graphs._host_waits_refused", refusing_to_wait)
-        monkeypatch.setattr("truestep.inference.few_rows.load_kernel", lambda _: None)
+        monkeypatch.setattr("truestep.inference.decoding.graphs._host_waits_refused", refusing_to_wait)
+        monkeypatch.setattr("truestep.kernels.few_rows.load_kernel", lambda _: None)
     for owner, name in ((torch.cuda, "graph"), (torch.cuda.CUDAGraph, "replay")):
 
         def counted(*args, name=name, call=getattr(owner, name), **kwargs):  # noqa: B008

@@ -13,7 +13,7 @@ from tests.support.jobs import always_sharded, read_steps, train
 from tests.support.models import save_tiny_model, token_rows, write_rows
 from tests.support.ranks import run_ranks
 from truestep.data.columns import Schema
-from truestep.data.table import Row, Tally
+from truestep.data.readers.table import Row, Tally
 from truestep.inference.text import TextFormat
 
 PROMPTS = ["w1 w2 w3", "w40", "w7 w8 w9 w10 w11"]

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from truestep.loop.display import Display
+from truestep.loop.record.display import Display
 
 
 def test_the_speed_forgets_a_slow_start_and_is_not_fooled_by_a_short_step():
@@ -30,6 +30,6 @@ def test_what_libraries_print_reaches_a_bars_terminal_only_in_a_script(monkeypat
     display = Display(terminal)
     for bar in (display.progress("training", 0, 5), display.waiting("loading [red]\x07")):
         with bar:
-            print("chatter", file=sys.stderr)
-    assert [each.getvalue().count("chatter") for each in (terminal, log)] == ([2, 0] if is_scripts_stdout else [0, 2])
+            print("captured", file=sys.stderr)
+    assert [each.getvalue().count("captured") for each in (terminal, log)] == ([2, 0] if is_scripts_stdout else [0, 2])
     assert "loading [red]\\x07" in terminal.getvalue()

@@ -9,8 +9,9 @@ from torch.nn.attention.flex_attention import create_block_mask
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.reference import with_gradients
-from truestep.models import attention, cuda_attention
-from truestep.models.cuda_attention import Rules, lay_in_rows
+from truestep.kernels import cuda_attention
+from truestep.kernels.cuda_attention import Rules, lay_in_rows
+from truestep.models import attention
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 LENGTHS = [5, 1, 12, 7, 6, 9]

@@ -10,10 +10,10 @@ from tests.support.ranks import run_ranks
 from tests.support.reference import with_gradients
 from truestep.data.example import Example
 from truestep.errors import UsageError
-from truestep.models import lm_head
-from truestep.models.dropout import CpuDropout
+from truestep.kernels import lm_head
+from truestep.kernels.dropout import CpuDropout
 from truestep.models.loading import load_config, load_model
-from truestep.models.paths import Path
+from truestep.models.paths import ForwardPath
 from truestep.models.probe import choose_path, tolerance
 
 
@@ -87,7 +87,7 @@ def test_sdpa_is_refused_where_it_would_drop_a_soft_cap(tiny_model):
 
 
 def fastest_path(model, max_length=64):
-    path = Path(model.eval(), 0, max_length)
+    path = ForwardPath(model.eval(), 0, max_length)
     with torch.no_grad():
         notices = choose_path(
             path, lambda run: run(), torch.device("cpu"), torch.float32, classifier=False, packing=True

@@ -8,12 +8,11 @@ import torch
 import transformers
 
 from truestep import Layout
-from truestep.compile import native
 from truestep.compile.compiler import Compiler
 from truestep.data.example import Example
-from truestep.models import short_attention
-from truestep.models.paths import Path
-from truestep.models.segment_attention import segment_attention
+from truestep.kernels import build, short_attention
+from truestep.kernels.segment_attention import segment_attention
+from truestep.models.paths import ForwardPath
 
 LENGTHS = [1, 2, 7, 16, 17, 45]  # every remainder of a tile, and blocks that are whole, short and several
 
@@ -128,7 +127,7 @@ def test_a_model_uses_it_where_the_run_may_compile(tiny_model, monkeypatch, comp
     model, calls, run = transformers.AutoModel.from_pretrained(tiny_model("llama")), [], short_attention.run
     monkeypatch.setattr(short_attention, "run", lambda *args, **rules: calls.append(run(*args, **rules)))
     ids, cpu = np.arange(5, 12), torch.device("cpu")
-    expected, path = model(torch.tensor(ids)[None])[0], Path(model, 0, 64)
+    expected, path = model(torch.tensor(ids)[None])[0], ForwardPath(model, 0, 64)
     assert not path.use_native_attention(Compiler(Layout(compile=compile), cpu, pytest.fail), cpu, torch.float32)
     path.switch("own", packed=True)
     torch.testing.assert_close(model(**path.collate([Example(ids, ids)])["inputs"], use_cache=False)[0], expected)
@@ -137,8 +136,8 @@ def test_a_model_uses_it_where_the_run_may_compile(tiny_model, monkeypatch, comp
 
 def test_a_compiler_that_cannot_build_it_is_announced(tiny_model, monkeypatch):
     monkeypatch.setenv("CXX", "false")
-    monkeypatch.setattr(short_attention, "load_kernel", native.load_kernel.__wrapped__)
-    path, cpu = Path(transformers.AutoModel.from_pretrained(tiny_model("llama")), 0, 64), torch.device("cpu")
+    monkeypatch.setattr(short_attention, "load_kernel", build.load_kernel.__wrapped__)
+    path, cpu = ForwardPath(transformers.AutoModel.from_pretrained(tiny_model("llama")), 0, 64), torch.device("cpu")
     (notice,) = path.use_native_attention(Compiler(Layout(), cpu, pytest.fail), cpu, torch.float32)
     assert "C++ compiler" in notice
     assert not path.shape.native_attention
@@ -147,7 +146,7 @@ def test_a_compiler_that_cannot_build_it_is_announced(tiny_model, monkeypatch):
 def test_a_kernel_is_cached_by_its_source_and_built_also_without_a_usable_cache(tmp_path, monkeypatch):
     def answer(number):
         (tmp_path / "answer.cpp").write_text(f'extern "C" int answer() {{ return {number}; }}')
-        return native.load_kernel.__wrapped__(tmp_path / "answer.cpp").answer()
+        return build.load_kernel.__wrapped__(tmp_path / "answer.cpp").answer()
 
     monkeypatch.setenv("TRUESTEP_CACHE", str(tmp_path / "cache"))
     assert [answer(1), answer(2), answer(1)] == [1, 2, 1]

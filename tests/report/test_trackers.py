@@ -10,7 +10,7 @@ import truestep
 from tests.support.ranks import run_ranks, try_ranks
 from tests.support.toy import SignalAt, figures, fit
 from truestep.errors import Interrupted, UsageError
-from truestep.loop.trackers import check_trackers
+from truestep.loop.record.trackers import check_trackers
 
 
 @pytest.fixture(autouse=True)

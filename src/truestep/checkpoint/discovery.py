@@ -1,4 +1,4 @@
-"""Finds the newest checkpoint that is sound, the same one on all ranks."""
+"""Finds the newest checkpoint that is valid, the same one on all ranks."""
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -22,7 +22,7 @@ def candidates(path: Path) -> list[Path]:
     return found
 
 
-def first_sound(paths: Iterable[Path], notify: Callable[[str], None], ranks: Ranks | None = None) -> Checkpoint:
+def first_valid(paths: Iterable[Path], notify: Callable[[str], None], ranks: Ranks | None = None) -> Checkpoint:
     """Each rank checks a share of the files."""
     skipped: list[str] = []
     for path in paths:
@@ -39,6 +39,6 @@ def first_sound(paths: Iterable[Path], notify: Callable[[str], None], ranks: Ran
             return checkpoint
         skipped.append(damage)
     raise UsageError(
-        f"There is no sound checkpoint. {' '.join(skipped)} Restore one from a copy, "
+        f"There is no valid checkpoint. {' '.join(skipped)} Restore one from a copy, "
         "or start afresh with --overwrite_output_dir."
     )

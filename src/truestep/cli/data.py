@@ -10,7 +10,7 @@ from truestep.cli.output import print_json, stdout_reserved
 from truestep.config.fields import Settings, setting
 from truestep.config.job import DataSettings
 from truestep.errors import UsageError
-from truestep.loop.display import Display
+from truestep.loop.record.display import Display
 
 SHOWN_LABELS = 20
 
@@ -33,7 +33,7 @@ def run(argv: list[str]) -> int:
     if not (settings.train_file or settings.dataset_name or settings.task_name):
         raise UsageError("There is no data to show. Give a file, --dataset_name or --task_name.")
     if settings.max_seq_length and not model.model_name_or_path:
-        stated.notices.append("--max_seq_length is set aside: it needs --model_name_or_path, to count tokens.")
+        stated.notices.append("--max_seq_length is ignored: it needs --model_name_or_path, to count tokens.")
 
     with stdout_reserved(options.json):
         summary = _summarize(settings, model, Display(sys.stderr))
@@ -48,9 +48,9 @@ def run(argv: list[str]) -> int:
 
 
 def _summarize(settings: DataSettings, model: TokenizerSettings, display: Display) -> dict[str, Any]:
-    from truestep.data.prepare import SplitBuilder
-    from truestep.data.sources import find_sources
-    from truestep.data.summary import summarize_rows, summarize_tokens
+    from truestep.data.readers.sources import find_sources
+    from truestep.tasks.prepare import SplitBuilder
+    from truestep.tasks.summary import summarize_rows, summarize_tokens
 
     train, evaluation = find_sources(settings, need_train=True)
     assert train is not None

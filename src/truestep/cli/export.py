@@ -24,7 +24,7 @@ class ExportSettings(Settings):
 
 def build_parser() -> FlagParser:
     parser = FlagParser("export", "Write a checkpoint as a folder that from_pretrained loads.", [ExportSettings])
-    parser.add_argument("checkpoint", help="A checkpoint-N folder, or a run's folder for its last sound one.")
+    parser.add_argument("checkpoint", help="A checkpoint-N folder, or a run's folder for its last valid one.")
     return parser
 
 

@@ -7,8 +7,8 @@ from truestep.cli.inference import check_files, run_job
 from truestep.config.stated import Stated
 from truestep.errors import UsageError
 from truestep.inference.settings import EngineSettings, FileSettings, GenerateSettings
+from truestep.launch.capture_output import CapturedOutput
 from truestep.launch.environment import read_placement
-from truestep.tasks.chatter import Chatter
 
 
 def build_parser() -> FlagParser:
@@ -26,10 +26,10 @@ def run(argv: list[str]) -> int:
     else:
         check_files(files)
 
-    def body(chatter: Chatter) -> dict[str, Any]:
+    def body(captured: CapturedOutput) -> dict[str, Any]:
         from truestep.inference.generate import generate
 
-        return generate(engine, files, settings, None if options.json else chatter.stdout, chatter.stderr)
+        return generate(engine, files, settings, None if options.json else captured.stdout, captured.stderr)
 
     try:
         return run_job(["generate", *argv], engine, body, as_json=options.json)

@@ -10,13 +10,13 @@ from truestep.errors import UsageError
 from truestep.inference.output import refuse_existing
 from truestep.inference.rendering import is_csv
 from truestep.inference.settings import EngineSettings, FileSettings
+from truestep.launch.capture_output import CapturedOutput, capturing_output
 from truestep.launch.environment import read_placement
 from truestep.launch.failures import reporting_failures
-from truestep.tasks.chatter import Chatter, diverted
 
 
 def check_files(files: FileSettings) -> None:
-    from truestep.data.files import find_files
+    from truestep.data.readers.files import find_files
 
     if files.input_file is None:
         raise UsageError("--input_file is missing. Name the file with the rows.")
@@ -34,7 +34,7 @@ def check_files(files: FileSettings) -> None:
 
 
 def run_job(
-    command: list[str], engine: EngineSettings, body: Callable[[Chatter], dict[str, Any]], *, as_json: bool
+    command: list[str], engine: EngineSettings, body: Callable[[CapturedOutput], dict[str, Any]], *, as_json: bool
 ) -> int:
     """Starts the command's ranks, or is one and runs `body`."""
     placement = read_placement()
@@ -45,8 +45,8 @@ def run_job(
         return run_ranks([sys.executable, "-m", "truestep", *command], asked or 1)
     if placement is not None and asked not in (None, placement.world_size):
         raise UsageError(f"{asked} processes are asked for, and the launcher started {placement.world_size}. Drop one.")
-    with reporting_failures(), diverted() as chatter:
-        summary = body(chatter)
+    with reporting_failures(), capturing_output() as captured:
+        summary = body(captured)
     if placement is None or placement.rank == 0:
         if as_json:
             print_json(summary)

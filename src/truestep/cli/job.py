@@ -38,7 +38,7 @@ def resolve_for_tool(stated: Stated, *, needs_task: bool) -> Job:
     if needs_task:
         refuse_missing(job, stated)
     if unused := [name for name in stated.origins if stated.homes[name] is RunSettings]:
-        stated.notices.append(f"Set aside, since no run is kept: {', '.join(unused)}.")
+        stated.notices.append(f"Ignored, since no run is kept: {', '.join(unused)}.")
     for notice in stated.notices:
         print(notice, file=sys.stderr)
     choose_devices(stated)

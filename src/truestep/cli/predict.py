@@ -5,7 +5,7 @@ from typing import Any
 from truestep.cli.flags import FlagParser
 from truestep.cli.inference import check_files, run_job
 from truestep.inference.settings import EngineSettings, FileSettings, PredictSettings
-from truestep.tasks.chatter import Chatter
+from truestep.launch.capture_output import CapturedOutput
 
 
 def build_parser() -> FlagParser:
@@ -18,9 +18,9 @@ def run(argv: list[str]) -> int:
     engine, files, settings = stated.build(EngineSettings), stated.build(FileSettings), stated.build(PredictSettings)
     check_files(files)
 
-    def body(chatter: Chatter) -> dict[str, Any]:
+    def body(captured: CapturedOutput) -> dict[str, Any]:
         from truestep.inference.predict import predict
 
-        return predict(engine, files, settings, chatter.stderr)
+        return predict(engine, files, settings, captured.stderr)
 
     return run_job(["predict", *argv], engine, body, as_json=options.json)

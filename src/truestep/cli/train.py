@@ -54,7 +54,7 @@ def run(argv: list[str]) -> int:
 
         return run_ranks(rank_command, job.layout.num_processes or 1, max_restarts=job.run.max_restarts)
     if job.run.max_restarts > int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
-        stated.notices.append("--max_restarts is set aside: under a launcher, give it to the launcher.")
+        stated.notices.append("--max_restarts is ignored: under a launcher, give it to the launcher.")
 
     environment = dict(os.environ)
     try:

@@ -51,9 +51,9 @@ def read_exports(environ: Mapping[str, str], like: Stated) -> Stated:
             exported.state(name, meaning, variable)
     exported.problems += [f"{name} is not supported. {remedy}" for name, remedy in _UNSUPPORTED.items() if is_on(name)]
     if exported["zero_stage"] == 3 and environ.get("ACCELERATE_DEEPSPEED_ZERO3_INIT", "").lower() == "false":
-        exported.notices.append("zero3_init_flag false is set aside: on ZeRO-3 a model is always built in shards.")
+        exported.notices.append("zero3_init_flag false is ignored: on ZeRO-3 a model is always built in shards.")
     if is_on("ACCELERATE_USE_FSDP"):
         for variable in ("FSDP_SHARDING_STRATEGY", "FSDP_RESHARD_AFTER_FORWARD"):
             if environ.get(variable, "true").lower() not in ("true", "full_shard", "1"):
-                exported.notices.append(f"{variable}={environ[variable]} is set aside: each block is fully sharded.")
+                exported.notices.append(f"{variable}={environ[variable]} is ignored: each block is fully sharded.")
     return exported

@@ -1,4 +1,4 @@
-"""A DeepSpeed config, taken apart: settings of truestep's, options to pass on, and keys to set aside or refuse."""
+"""A DeepSpeed config, taken apart: settings of truestep's, options to pass on, and keys to ignore or refuse."""
 
 import difflib
 from collections import defaultdict
@@ -35,7 +35,7 @@ class _Config:
         return f"{key} in {self.name}"
 
     def state(self) -> None:
-        self._refuse_or_set_aside()
+        self._refuse_or_ignore()
         self._state_settings()
         self._state_precision()
         self._state_compile()
@@ -72,7 +72,7 @@ class _Config:
             remedy = f"Did you mean {keys.ALIASES.get(meant[0], meant[0])}?" if meant else "Remove it."
             self.stated.problems.append(f"{self.origin(key)} is not a key of DeepSpeed's. {remedy}")
         else:  # scripts keep their own settings at the top level
-            self.stated.notices.append(f"{self.origin(key)} is set aside: DeepSpeed has no such key, and ignores it.")
+            self.stated.notices.append(f"{self.origin(key)} is ignored: DeepSpeed has no such key, and ignores it.")
 
     def _modernised(self, values: dict[str, Any]) -> dict[str, Any]:
         for old, (new_keys, meaning) in keys.LEGACY.items():
@@ -85,17 +85,17 @@ class _Config:
                     self.stated.problems.append(f"{self.origin(old)} contradicts {new} = {values[new]}. Keep one.")
         return values
 
-    def _refuse_or_set_aside(self) -> None:
-        set_aside = defaultdict(list)
+    def _refuse_or_ignore(self) -> None:
+        ignored = defaultdict(list)
         for key, value in self.literals.items():
             if is_off(value) or keys.HARMLESS.get(key) == value:
                 continue
             if key in keys.REFUSED:
                 self.stated.problems.append(f"{self.origin(key)} cannot be used: {keys.REFUSED[key]}. Remove it.")
-            elif key in keys.SET_ASIDE:
-                set_aside[keys.SET_ASIDE[key]].append(key)
-        for why, names in set_aside.items():
-            self.stated.notices.append(f"{self.origin(', '.join(names))} is set aside: {why}.")
+            elif key in keys.IGNORED:
+                ignored[keys.IGNORED[key]].append(key)
+        for why, names in ignored.items():
+            self.stated.notices.append(f"{self.origin(', '.join(names))} is ignored: {why}.")
 
     def _state_settings(self) -> None:
         stated = self.stated
@@ -118,7 +118,7 @@ class _Config:
         stage = self.stated["zero_stage"]
         if stage is None or stage >= needed or self.literals[key] == "none":
             return False
-        self.stated.notices.append(f"{self.origin(key)} is set aside: ZeRO-{stage} has no such offload.")
+        self.stated.notices.append(f"{self.origin(key)} is ignored: ZeRO-{stage} has no such offload.")
         return True
 
     def _state_precision(self) -> None:

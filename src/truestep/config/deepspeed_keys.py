@@ -107,11 +107,11 @@ ALREADY_SO = {
     *_under(ZERO, "stage3_gather_16bit_weights_on_model_save ignore_unused_parameters load_from_fp32_weights", None),
 }
 
-# With these values, keys that are otherwise refused or set aside ask for nothing amiss.
+# With these values, keys that are otherwise refused or ignored ask for nothing amiss.
 HARMLESS = {"gradient_allreduce_op": "mean", ZERO + "mics_shard_size": -1, "communication_data_type": "fp32"}
 
 # These cannot change the result, and cannot apply here: why.
-SET_ASIDE: dict[str, str] = {
+IGNORED: dict[str, str] = {
     **_under(
         "",
         "steps_per_print tensorboard wandb csv_monitor comet log_level timers",
@@ -186,7 +186,7 @@ REFUSED: dict[str, str] = {
     **_under("", "data_efficiency dataloader_drop_last", "it drops examples or tokens, so the step cannot be exact"),
 }
 
-KEYS = {*SETTINGS, *TRANSLATED, *PASSED_ON, *ALIASES, *LEGACY, *ALREADY_SO, *SET_ASIDE, *REFUSED} - {"bfloat16"}
+KEYS = {*SETTINGS, *TRANSLATED, *PASSED_ON, *ALIASES, *LEGACY, *ALREADY_SO, *IGNORED, *REFUSED} - {"bfloat16"}
 BLOCKS = {key.rsplit(".", depth)[0] for key in KEYS for depth in range(1, key.count(".") + 1)}
 
 # Each scheduler's parameters.

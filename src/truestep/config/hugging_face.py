@@ -26,8 +26,8 @@ SWITCHES: dict[str, tuple[str, str, str | None]] = {
     "torch_compile": ("compile", "inductor", "off"),
 }
 
-# These cannot change the result, so they are set aside with a notice.
-SET_ASIDE = {
+# These cannot change the result, so they are ignored with a notice.
+IGNORED = {
     "examples are packed, or padded only within a micro-batch": "pad_to_max_length",
     "the tokenized cache is keyed by content, under TRUESTEP_CACHE": "overwrite_cache preprocessing_num_workers",
     "truestep does that by itself": (
@@ -84,7 +84,7 @@ _OPTIMIZERS = {
     "lion_32bit": "lion",
 }
 _WAYS_TO_SAY_NONE = {"max_steps": ("-1",), "save_total_limit": ("0", "-1"), "resume_from_checkpoint": ("true", "none")}
-_WHY_SET_ASIDE = {name: why for why, names in SET_ASIDE.items() for name in names.split()}
+_WHY_IGNORED = {name: why for why, names in IGNORED.items() for name in names.split()}
 _REMEDIES = {name: remedy for remedy, names in UNSUPPORTED.items() for name in names.split()}
 
 
@@ -93,7 +93,7 @@ def other_names(stated: Stated) -> list[str]:
     names = [name for name, target in RENAMED.items() if target in stated.homes]
     names += [name for name, (target, _, _) in SWITCHES.items() if target in stated.homes]
     if "learning_rate" in stated.homes:
-        names += [*_WHY_SET_ASIDE, *_REMEDIES, "local_rank"]
+        names += [*_WHY_IGNORED, *_REMEDIES, "local_rank"]
     return [name for name in names if name not in stated.homes]
 
 
@@ -109,8 +109,8 @@ def state_all(stated: Stated, given: Mapping[str, Any], origin: Callable[[str], 
             stated.problems.append(f"{origin(name)} is not a setting.{suggestion(name, [*stated.homes, *others])}")
         elif name in RENAMED:
             _state(stated, RENAMED[name], value, origin(name))
-        elif name in _WHY_SET_ASIDE:
-            stated.notices.append(f"{origin(name)} is set aside: {_WHY_SET_ASIDE[name]}.")
+        elif name in _WHY_IGNORED:
+            stated.notices.append(f"{origin(name)} is ignored: {_WHY_IGNORED[name]}.")
         elif name in _REMEDIES and not is_off(value):
             stated.problems.append(f"{origin(name)} is not supported. {_REMEDIES[name]}")
     for name in SWITCHES:

@@ -138,7 +138,7 @@ def _check_batch(stated: Stated) -> None:
 def _check_nvme(stated: Stated) -> None:
     if "nvme" not in (stated[name] for name in _OFFLOADS):
         if stated["nvme_path"] is not None:
-            stated.notices.append(f"{stated.origins['nvme_path']} is set aside: nothing is offloaded to nvme.")
+            stated.notices.append(f"{stated.origins['nvme_path']} is ignored: nothing is offloaded to nvme.")
             stated.drop("nvme_path")
     elif stated["nvme_path"] is None:
         stated.problems.append("Offload to nvme needs --nvme_path, a folder on that drive.")

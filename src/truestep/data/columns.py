@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from truestep.config.job import DataSettings, Task
-from truestep.data import names
-from truestep.data.sources import glue_task
-from truestep.data.table import Table, excerpt, fold, listing
+from truestep.data.readers import names
+from truestep.data.readers.sources import glue_task
+from truestep.data.readers.table import Table, excerpt, fold, listing
 from truestep.errors import UsageError
 
 Kind = Literal["labelled", "documents", "completions", "conversations", "tokens"]

@@ -13,14 +13,14 @@ from torch.utils._pytree import tree_map_only
 
 from truestep.checkpoint.format import list_checkpoints
 from truestep.config.layout import Layout
-from truestep.data.seeds import seed_generators
+from truestep.data.batching.seeds import seed_generators
 from truestep.determined import manual
 from truestep.determined.mpu import ModelParallelUnit, make_data_parallel_mpu, make_deepspeed_mpu
 from truestep.engines.base import Engine
 from truestep.errors import TrialError
 from truestep.loop.context import Context, _self_description
-from truestep.loop.folder import TENSORBOARD
-from truestep.loop.windows import to_device
+from truestep.loop.record.folder import TENSORBOARD
+from truestep.loop.steps.windows import to_device
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter

@@ -1,6 +1,6 @@
 """`DataLoader`, and how it is sharded, repeated and skipped.
 
-All passes over the data form one stream of micro-batches, which are dealt to the replicas in turn.
+All passes over the data form one stream of micro-batches, which are assigned to the replicas in turn.
 """
 
 import contextlib
@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from truestep.data.seeds import seed_generators
+from truestep.data.batching.seeds import seed_generators
 from truestep.errors import TrialError
 
-# A pass over the data, and how many examples of it have been dealt. No layout enters it.
+# A pass over the data, and how many examples of it have been assigned. No layout enters it.
 Position = tuple[int, int]
 
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from truestep.config.layout import Layout
 from truestep.config.recipe import Recipe
+from truestep.config.units import Epoch
 from truestep.determined.context import DeepSpeedTrialContext
 from truestep.errors import TrialError
 from truestep.loop.options import FitOptions
-from truestep.loop.units import Epoch
 
 _LAYOUT_FIELDS_USED = ("num_processes", "ddp_timeout", "tf32")
 _RECIPE_FIELDS_UNUSED = ("max_grad_norm", "shuffle")  # the loop checks the optimizer's and the schedule's
@@ -21,7 +21,7 @@ def refuse_unused(context: DeepSpeedTrialContext) -> None:
             "`wrap` was given an optimizer in a DeepSpeedTrial. Use `deepspeed.initialize` and `wrap_model_engine`."
         )
     unused = [name for name in _RECIPE_FIELDS_UNUSED if getattr(context.recipe, name) != getattr(Recipe(), name)]
-    if not context._workshop.engines:  # a frozen model from `wrap` does use the layout
+    if not context._runtime.engines:  # a frozen model from `wrap` does use the layout
         given, default = dataclasses.asdict(context._experiment.layout or Layout()), dataclasses.asdict(Layout())
         unused += [name for name in given if name not in _LAYOUT_FIELDS_USED and given[name] != default[name]]
     if unused:

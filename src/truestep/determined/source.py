@@ -19,7 +19,7 @@ from truestep.determined.validation import Validation
 from truestep.errors import TrialError
 from truestep.loop.means import means_by_name
 from truestep.loop.options import FitOptions
-from truestep.loop.source import StepSource
+from truestep.loop.steps.source import StepSource
 
 if TYPE_CHECKING:
     from truestep.determined.trial import DeepSpeedTrial
@@ -40,7 +40,7 @@ class TrialSteps(StepSource):
         self._is_profiling = False
 
     def start(self, stored: Checkpoint | None) -> None:
-        from truestep.engines.zero.leaks import guarding_against_leaks
+        from truestep.engines.zero.gradient_isolation import guarding_against_leaks
 
         context = self._context
         settings.refuse_unused(context)
@@ -60,8 +60,8 @@ class TrialSteps(StepSource):
         self.global_batch_size = context.get_global_batch_size()
         context._description |= settings.describe(context)
         self._trained = [engine for engine in context._engines.values() if engine.trains]
-        if not context._workshop.engines:  # the trial compiles its own engines, if it wants to
-            context._workshop.compiler.backend = None
+        if not context._runtime.engines:  # the trial compiles its own engines, if it wants to
+            context._runtime.compiler.backend = None
         self._cleanup.enter_context(guarding_against_leaks(self._trained))
         for engine in self._trained:
             engine.deepspeed.train()
@@ -91,7 +91,7 @@ class TrialSteps(StepSource):
     def train_step(self, step: int) -> dict[str, Any]:
         context = self._context
         context._batch_index, self._feed.examples_drawn = step - 1, 0
-        context._workshop.before_weights_change()
+        context._runtime.before_weights_change()
         context._seed(step)
         if context._profiler is not None and not self._is_profiling:
             self._cleanup.enter_context(context._profiler)
@@ -131,7 +131,7 @@ class TrialSteps(StepSource):
         for _ in range(1 if is_one_call else context.get_num_micro_batches_per_slot()):
             returned = self._trial.train_batch(iterator, context.current_train_epoch(), context.current_train_batch())
             results.append(detached(returned))
-            context._workshop.note_progress()
+            context._runtime.note_progress()
         return results
 
     def _check_boundary(self) -> None:

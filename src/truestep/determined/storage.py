@@ -71,7 +71,7 @@ class Storage:
         }
 
     def load(self, stored: Checkpoint, state: dict[str, Any]) -> Position:
-        """On another topology, every rank goes on from the chief's own state."""
+        """On another topology, every rank resumes from the chief's own state."""
         is_same = state["topology"] == self._topology()
         own = json.loads((stored.path / RANKS / f"{self._ranks.rank if is_same else 0}.json").read_bytes())
         parts = {name: stored.engine(name) for name in self._engines}

@@ -12,7 +12,7 @@ from truestep.determined.feeds import ValidationFeed
 from truestep.determined.metrics import Reducer, detached, reduce, scalars
 from truestep.errors import TrialError
 from truestep.loop import signals
-from truestep.loop.evaluation import evaluating
+from truestep.loop.steps.evaluation import evaluating
 
 if TYPE_CHECKING:
     from truestep.determined.trial import DeepSpeedTrial
@@ -56,7 +56,7 @@ class Validation:
                 return None
             weight = self.feed.weight(call)
             try:
-                with contextlib.nullcontext() if weight else context._reducers.set_aside():
+                with contextlib.nullcontext() if weight else context._reducers.ignoring():
                     returned = self._trial.evaluate_batch(iterator, call)
             except StopIteration:
                 raise TrialError(
@@ -64,7 +64,7 @@ class Validation:
                 ) from None
             if weight:
                 results.append((detached(returned, "cpu"), weight))
-            context._workshop.note_progress()
+            context._runtime.note_progress()
         return results
 
     def _whole_dataset(self) -> list[tuple[Any, int]]:
@@ -75,7 +75,7 @@ class Validation:
         if counts:
             return [(detached(self._trial.evaluate_full_dataset(self.feed.loader)), 1)]
         if is_spread or any(engine.forward_needs_all_ranks for engine in context._engines.values()):
-            with context._reducers.set_aside():
+            with context._reducers.ignoring():
                 self._trial.evaluate_full_dataset(self.feed.loader)
         return []
 

@@ -12,24 +12,24 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from truestep.compile.blocks import BlockForward, find_blocks
-from truestep.data.seeds import seed_generators
-from truestep.data.window import Window
-from truestep.engines import adoption
-from truestep.engines.adoption import OptimizerSource
+from truestep.data.batching.seeds import seed_generators
+from truestep.data.batching.window import Window
 from truestep.engines.lockstep import Lockstep
 from truestep.engines.losses import Losses, named_sums, share_of_mean
+from truestep.engines.optim import optimizer_setup
+from truestep.engines.optim.optimizer_setup import OptimizerSource
+from truestep.engines.runtime import Runtime, Update
 from truestep.engines.state import WEIGHT, Shard, aliases, buffers, full_shape, pieces_to_save
-from truestep.engines.workshop import Update, Workshop
 from truestep.errors import TrialError, UsageError
 
 
 class Runner(nn.Module):
     """The module that an engine wraps. A loss runs inside its forward, where sharded parameters can be read."""
 
-    def __init__(self, model: nn.Module, workshop: Workshop) -> None:
+    def __init__(self, model: nn.Module, runtime: Runtime) -> None:
         super().__init__()
         self.model = model
-        self._device_type, self._dtype = workshop.ranks.device.type, workshop.dtype
+        self._device_type, self._dtype = runtime.ranks.device.type, runtime.dtype
 
     def forward(self, function: Callable[[nn.Module], Any]) -> Any:
         if self._dtype == torch.float32:
@@ -41,26 +41,26 @@ class Runner(nn.Module):
 class Engine(abc.ABC):
     """A model on the run's layout. `Context.wrap` makes one."""
 
-    def __init__(self, name: str, model: nn.Module, optimizer: OptimizerSource | None, workshop: Workshop) -> None:
-        self.name, self.model, self.workshop = name, model, workshop
+    def __init__(self, name: str, model: nn.Module, optimizer: OptimizerSource | None, runtime: Runtime) -> None:
+        self.name, self.model, self.runtime = name, model, runtime
         self.optimizer: Optimizer | None = None
         self.scheduler: Any = None
-        self.runner = Runner(model, workshop)
+        self.runner = Runner(model, runtime)
         self.blocks = find_blocks(model)
         self._stand_ins = self._prepare_blocks(trains=optimizer is not None)
         if optimizer is None:
             model.requires_grad_(False).eval()
         else:
             model.train()
-            adoption.widen_trained_weights(name, model, workshop)
-            self.optimizer = adoption.checked_optimizer(name, model, optimizer, sharded=self.shards_optimizer)
-            self._kept_groups = adoption.keep_trained_only(name, model, self.optimizer)
+            optimizer_setup.widen_trained_weights(name, model, runtime)
+            self.optimizer = optimizer_setup.checked_optimizer(name, model, optimizer, sharded=self.shards_optimizer)
+            self._kept_groups = optimizer_setup.keep_trained_only(name, model, self.optimizer)
         self.trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._distribute()
         self.parameters = dict(model.named_parameters())
-        self.replica = (workshop.ranks.rank, workshop.ranks.size)
+        self.replica = (runtime.ranks.rank, runtime.ranks.size)
         self._has_buffers = bool(buffers(model))
-        self.lockstep = Lockstep(self) if self.needs_lockstep and workshop.ranks.size > 1 else None
+        self.lockstep = Lockstep(self) if self.needs_lockstep and runtime.ranks.size > 1 else None
 
     # What an engine supplies.
 
@@ -112,10 +112,10 @@ class Engine(abc.ABC):
         while True:
             with self._others_frozen():
                 on_device = self._accumulate(window, loss)
-            self.workshop.while_device_works()
+            self.runtime.while_device_works()
             # Read before the optimizer starts, so that the host can go on to the next step while it runs.
             sums = {name: value.item() for name, value in on_device.items()}
-            self.workshop.before_weights_change()
+            self.runtime.before_weights_change()
             started = time.perf_counter()
             could_shrink = self.loss_scaler is not None and self.loss_scaler.can_shrink
             grad_norm = self._apply_gradients()
@@ -129,12 +129,12 @@ class Engine(abc.ABC):
         self._advance_schedule()
         self._take_chiefs_buffers()
         update = Update(self.name, sum(terms.values()), terms, grad_norm, learning_rate, seconds)
-        self.workshop.updates.append(update)
+        self.runtime.updates.append(update)
         return update
 
     def state_dict(self) -> dict[str, Tensor]:
         """The plain model's whole state on the CPU, with fp32 master weights. Every rank must call it."""
-        ranks = self.workshop.ranks
+        ranks = self.runtime.ranks
         own = [
             (piece.name, piece.start, piece.tensor.to("cpu", copy=True))
             for shard in self.shards()
@@ -158,7 +158,7 @@ class Engine(abc.ABC):
     # The step.
 
     def _accumulate(self, window: Window, loss: Callable[[nn.Module, Any], Losses]) -> dict[str, Tensor]:
-        workshop, ranks = self.workshop, self.workshop.ranks
+        runtime, ranks = self.runtime, self.runtime.ranks
         sums: dict[str, Tensor] = {}
         for index, micro_batch in enumerate(window.micro_batches):
 
@@ -175,15 +175,15 @@ class Engine(abc.ABC):
                     sums.update({name: sums.get(name, 0) + term.detach() for name, term in terms.items()})
                 return total
 
-            seed_generators(workshop.seed, window.step, ranks.rank, len(workshop.updates), index, device=ranks.device)
-            with contextlib.nullcontext() if micro_batch.examples else workshop.around_filler():
+            seed_generators(runtime.seed, window.step, ranks.rank, len(runtime.updates), index, device=ranks.device)
+            with contextlib.nullcontext() if micro_batch.examples else runtime.around_filler():
                 self._micro_step(objective, last=index == len(window.micro_batches) - 1)
-            workshop.note_progress()
+            runtime.note_progress()
         return sums
 
     def _means(self, sums: dict[str, float], window: Window) -> dict[str, float]:
         totals: dict[str, float] = {}
-        for theirs in self.workshop.ranks.allgather(sums):
+        for theirs in self.runtime.ranks.allgather(sums):
             totals.update({name: totals.get(name, 0.0) + value for name, value in theirs.items()})
         return {name: total * share_of_mean(name, window.weights) for name, total in totals.items()}
 
@@ -195,7 +195,7 @@ class Engine(abc.ABC):
 
     def _take_chiefs_buffers(self) -> None:
         """As in DDP, running statistics are the chief's. So a checkpoint holds every rank's, and all evaluate alike."""
-        if self._has_buffers and self.workshop.ranks.size > 1:
+        if self._has_buffers and self.runtime.ranks.size > 1:
             tensors = list(buffers(self.model).values())
             torch.distributed._broadcast_coalesced(torch.distributed.group.WORLD, tensors, 2**26, 0)  # type: ignore[arg-type]
 
@@ -203,7 +203,7 @@ class Engine(abc.ABC):
     def _others_frozen(self) -> Iterator[None]:
         """A loss may run other engines' models (a GAN's critic), but must leave no gradient in them."""
         own = {id(parameter) for parameter in self.trained}
-        others = [engine for engine in self.workshop.engines.values() if engine is not self]
+        others = [engine for engine in self.runtime.engines.values() if engine is not self]
         frozen = [parameter for engine in others for parameter in engine.trained if id(parameter) not in own]
         for parameter in frozen:
             parameter.requires_grad_(False)
@@ -216,7 +216,7 @@ class Engine(abc.ABC):
     # Construction.
 
     def _prepare_blocks(self, *, trains: bool) -> list[BlockForward]:
-        layout, compiler = self.workshop.layout, self.workshop.compiler
+        layout, compiler = self.runtime.layout, self.runtime.compiler
         recompute = layout.gradient_checkpointing and trains
         if recompute and not self.blocks:
             raise UsageError(
@@ -234,4 +234,4 @@ class Engine(abc.ABC):
 
     def _adopt_scheduler(self, scheduler: Any) -> None:
         self.scheduler = scheduler
-        adoption.drop_groups(scheduler, self._kept_groups)
+        optimizer_setup.drop_groups(scheduler, self._kept_groups)

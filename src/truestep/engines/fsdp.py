@@ -22,7 +22,7 @@ class FsdpEngine(TorchEngine):
     shards_optimizer = True
 
     def _distribute(self) -> None:
-        ranks, dtype = self.workshop.ranks, self.workshop.dtype
+        ranks, dtype = self.runtime.ranks, self.runtime.dtype
         unsharded = dict(self.model.named_parameters())
         for name, parameter in unsharded.items():
             if parameter.dim() == 0:
@@ -92,14 +92,14 @@ class FsdpEngine(TorchEngine):
         return super()._accumulate(*args)
 
     def _total_over_shards(self, own: float) -> float:
-        return self.workshop.ranks.sum([own])[0]
+        return self.runtime.ranks.sum([own])[0]
 
     def discard_gradients(self) -> bool:
         return False
 
     def shards(self, *, writing: bool = False) -> Iterator[Shard]:
         self.runner.reshard()  # type: ignore[operator]
-        ranks, trained = self.workshop.ranks, {id(parameter) for parameter in self.trained}
+        ranks, trained = self.runtime.ranks, {id(parameter) for parameter in self.trained}
         for name, parameter in self.parameters.items():
             rows_a_rank = math.ceil(parameter.shape[0] / ranks.size)
             span = Span(name, ranks.rank * rows_a_rank * parameter.shape[1:].numel(), 0, local(parameter).numel())

@@ -23,7 +23,7 @@ def resolve_precision(layout: Layout, device: torch.device, notify: Callable[[st
             raise UsageError("This GPU has no bf16. Use --mixed_precision fp16 or no.")
         return asked if asked != "auto" else "bf16" if has_bf16 else "no"
     if layout.tf32:
-        notify("--tf32 is set aside: it is a setting of CUDA's, and this run is on the CPU.")
+        notify("--tf32 is ignored: it is a setting of CUDA's, and this run is on the CPU.")
     if asked == "bf16" and not cpu_has("bf16"):
         notify("Warning: this CPU has no bf16 instructions. bf16 may be 100x slower than --mixed_precision no.")
     if asked == "fp16" and not cpu_has("fp16"):

@@ -16,7 +16,7 @@ class Lockstep:
     """Compares the ranks' paths just before each place where a difference would do harm."""
 
     def __init__(self, engine: "Engine") -> None:
-        self._ranks, self._name = engine.workshop.ranks, engine.name
+        self._ranks, self._name = engine.runtime.ranks, engine.name
         self._hooks = [
             module.register_forward_pre_hook(functools.partial(self._check_module, index), prepend=True)
             for index, module in enumerate(getattr(engine, "gathered_modules", []))

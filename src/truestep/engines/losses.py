@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truestep.data.window import UNNAMED
+from truestep.data.batching.window import UNNAMED
 from truestep.errors import TrialError
 
 Losses = Tensor | Mapping[str, Tensor]

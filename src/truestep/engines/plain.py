@@ -17,7 +17,7 @@ class TorchEngine(Engine):
     _is_half_stepped = False  # the optimizer failed, perhaps after moving some weights
 
     def _distribute(self) -> None:
-        ranks = self.workshop.ranks
+        ranks = self.runtime.ranks
         self.model.to(ranks.device)
         self._adopt_optimizer()
         self._ddp = None
@@ -30,7 +30,7 @@ class TorchEngine(Engine):
     def _adopt_optimizer(self) -> None:
         if self.optimizer is None:
             return
-        if self.workshop.dtype == torch.float16:
+        if self.runtime.dtype == torch.float16:
             self.loss_scaler = LossScaler()
         for parameter, state in self.optimizer.state.items():  # Adagrad makes its state on construction
             state.update({key: value.to(parameter.device) for key, value in state.items() if key != "step"})
@@ -45,7 +45,7 @@ class TorchEngine(Engine):
     def _apply_gradients(self) -> float:
         assert self.optimizer is not None
         scale = self.loss_scaler.scale if self.loss_scaler else 1.0
-        norm = clip_(self.trained, self.workshop.max_grad_norm, scale, self._total_over_shards)
+        norm = clip_(self.trained, self.runtime.max_grad_norm, scale, self._total_over_shards)
         if math.isfinite(norm):
             self._is_half_stepped = True
             self.optimizer.step()
@@ -60,7 +60,7 @@ class TorchEngine(Engine):
 
     def discard_gradients(self) -> bool:
         self.model.zero_grad()
-        return self.workshop.ranks.size == 1 and not self._is_half_stepped
+        return self.runtime.ranks.size == 1 and not self._is_half_stepped
 
     def shards(self, *, writing: bool = False) -> Iterator[Shard]:
         trained = {id(parameter) for parameter in self.trained}

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from truestep.data.example import Example
 from truestep.inference.engine import InferenceEngine
-from truestep.loop.windows import to_device
-from truestep.models.paths import Path
+from truestep.loop.steps.windows import to_device
+from truestep.models.paths import ForwardPath
 from truestep.models.probe import choose_path
 
 # A CPU is fastest while a batch's activations stay in its cache.
@@ -24,7 +24,7 @@ class Classifier:
     ) -> None:
         model, self._device, self._batch_size = engine.module, engine.device, batch_size
         pad_id = getattr(model.config.get_text_config(), "pad_token_id", None)
-        self._path = Path(model, pad_id or 0, max_length)
+        self._path = ForwardPath(model, pad_id or 0, max_length)
         with engine._compiler.paused():
             notices = choose_path(
                 self._path, lambda run: run(), self._device, model.dtype, classifier=True, packing=True

@@ -17,13 +17,13 @@ from truestep.engines.hardware import keep_freed_memory
 from truestep.engines.ranks import own_device
 from truestep.errors import UsageError
 from truestep.inference import parallel
-from truestep.inference.calls import GenerateCall
-from truestep.inference.few_rows import few_rows_kernel
-from truestep.inference.generator import Generator
+from truestep.inference.decoding.calls import GenerateCall
+from truestep.inference.decoding.generator import Generator
 from truestep.inference.loading import open_model
 from truestep.inference.settings import DTYPE_NAMES
-from truestep.loop.display import Display
-from truestep.loop.windows import to_device
+from truestep.kernels.few_rows import few_rows_kernel
+from truestep.loop.record.display import Display
+from truestep.loop.steps.windows import to_device
 
 _CACHE_ARGUMENTS = ("use_cache", "cache", "past_key_values", "cache_params")
 

@@ -7,17 +7,17 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from truestep.data.columns import Schema
-from truestep.data.files import open_table
-from truestep.data.table import Row, Tally, empty
+from truestep.data.readers.files import open_table
+from truestep.data.readers.table import Row, Tally, empty
 from truestep.errors import UsageError
-from truestep.inference.generator import Generator
-from truestep.inference.job import Job, open_job
+from truestep.inference.decoding.generator import Generator
+from truestep.inference.decoding.sampling import Request, Sampler
+from truestep.inference.job import InferenceJob, open_job
 from truestep.inference.output import Result
 from truestep.inference.rendering import Renderer
-from truestep.inference.sampling import Request, Sampler
 from truestep.inference.settings import EngineSettings, FileSettings, GenerateSettings
 from truestep.inference.text import TextFormat, prompt_schema
-from truestep.loop.display import visible
+from truestep.loop.record.display import visible
 
 
 def generate(
@@ -32,10 +32,16 @@ def generate(
 
 
 class _Completer:
-    """Made once the prompts are known to be sound: `capacity` is the longest with its completion."""
+    """Made once the prompts are known to be valid: `capacity` is the longest with its completion."""
 
     def __init__(
-        self, job: Job, generator: Generator, text: TextFormat, settings: GenerateSettings, rows: int, capacity: int
+        self,
+        job: InferenceJob,
+        generator: Generator,
+        text: TextFormat,
+        settings: GenerateSettings,
+        rows: int,
+        capacity: int,
     ) -> None:
         self._job, self._generator, self._text, self._rows, self._capacity = job, generator, text, rows, capacity
         self._slots, self._max_new_tokens = min(settings.batch_size, rows), settings.max_new_tokens
@@ -70,7 +76,9 @@ class _Completer:
             started = time.perf_counter()
 
 
-def _complete_file(job: Job, text: TextFormat, files: FileSettings, settings: GenerateSettings) -> dict[str, Any]:
+def _complete_file(
+    job: InferenceJob, text: TextFormat, files: FileSettings, settings: GenerateSettings
+) -> dict[str, Any]:
     assert files.input_file is not None and files.output_file is not None
     reading = files.reading(prompt_column=settings.prompt_column)
     table = open_table(files.input_file, reading)
@@ -98,7 +106,9 @@ def _complete_file(job: Job, text: TextFormat, files: FileSettings, settings: Ge
     return {"output_file": files.output_file} | job.summary(rows)
 
 
-def _complete_prompt(job: Job, text: TextFormat, settings: GenerateSettings, stdout: TextIO | None) -> dict[str, Any]:
+def _complete_prompt(
+    job: InferenceJob, text: TextFormat, settings: GenerateSettings, stdout: TextIO | None
+) -> dict[str, Any]:
     row, tally, shown = Row({"prompt": settings.prompt}, "--prompt", 1), Tally(), ""
     try:
         request = text.request(0, row, Schema("sft", "completions", ("prompt",)), tally)

@@ -1,4 +1,4 @@
-"""What the two commands share: an engine on each rank, rows dealt to the ranks, and one output in order."""
+"""What the two commands share: an engine on each rank, rows assigned to the ranks, and one output in order."""
 
 import contextlib
 import signal
@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any, TextIO, TypeVar
 
 from truestep.compile.compiler import Compiler
-from truestep.compile.contest import Contest
+from truestep.compile.tuner import CompileTuner
 from truestep.config.layout import Layout
-from truestep.data.cache import file_digest
-from truestep.data.files import find_files
-from truestep.data.table import Row, Table, plural
+from truestep.data.readers.files import find_files
+from truestep.data.readers.table import Row, Table, plural
+from truestep.data.store.cache import file_digest
 from truestep.engines.hardware import is_out_of_memory
 from truestep.engines.ranks import Ranks, join_ranks
 from truestep.errors import Interrupted, TruestepError
@@ -22,7 +22,7 @@ from truestep.inference.loading import Kind, ModelSource, fingerprint, open_mode
 from truestep.inference.output import Output, Result
 from truestep.inference.settings import EngineSettings, FileSettings
 from truestep.loop import signals
-from truestep.loop.display import Display
+from truestep.loop.record.display import Display
 
 T = TypeVar("T")
 # Given this rank's numbered rows, takes one step of work at a time, and yields the rows that the step finished.
@@ -33,7 +33,7 @@ _ROWS_AHEAD = 50_000  # a rank that leads by more waits, which bounds the rows i
 
 
 @contextlib.contextmanager
-def open_job(settings: EngineSettings, kind: Kind, stream: TextIO) -> Iterator["Job"]:
+def open_job(settings: EngineSettings, kind: Kind, stream: TextIO) -> Iterator["InferenceJob"]:
     assert settings.model_name_or_path is not None
     with join_ranks(parallel.TIMEOUT_SECONDS) as ranks:
         display = Display(stream if ranks.is_chief else None)
@@ -46,7 +46,7 @@ def open_job(settings: EngineSettings, kind: Kind, stream: TextIO) -> Iterator["
             if settings.tensor_parallel > 1:
                 parallel.check_heads(source.config, settings.tensor_parallel)
             try:
-                yield Job(settings, kind, source, ranks, display, compiler)
+                yield InferenceJob(settings, kind, source, ranks, display, compiler)
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
@@ -54,7 +54,7 @@ def open_job(settings: EngineSettings, kind: Kind, stream: TextIO) -> Iterator["
                 raise TruestepError(f"Out of memory. {remedy}") from None
 
 
-class Job:
+class InferenceJob:
     def __init__(
         self,
         settings: EngineSettings,
@@ -66,7 +66,7 @@ class Job:
     ) -> None:
         self.settings, self.source, self.ranks, self.display, self.compiler = settings, source, ranks, display, compiler
         self._kind = kind
-        self._contest = Contest(compiler, ranks.device.type)
+        self._tuner = CompileTuner(compiler, ranks.device.type)
         # Ranks that split a model all work on every row.
         self._share, self.shares = (ranks.rank, ranks.size) if settings.tensor_parallel == 1 else (0, 1)
         self.written = self.resumed = 0  # rows in the output: now, and before this start
@@ -83,8 +83,8 @@ class Job:
 
     def time_step(self, seconds: float, size: int, steps_left: float) -> None:
         """For `--compile auto`. Ranks share no graph, so each may decide for itself."""
-        if not self._contest.decided:
-            self._contest.record(seconds, size, steps_left, failed=bool(self.compiler.failure))
+        if not self._tuner.decided:
+            self._tuner.record(seconds, size, steps_left, failed=bool(self.compiler.failure))
 
     @contextlib.contextmanager
     def timed(self) -> Iterator[None]:
@@ -119,7 +119,7 @@ class Job:
             self.written, ahead = self.ranks.broadcast((len(output.values), set(output.waiting)) if output else (0, ()))
             first, self.resumed = self.written, self.written + len(ahead)
             if self.resumed:
-                self.display.notice(f"Going on with {path}: {self.resumed:,} of {plural(total, 'row')} are done.")
+                self.display.notice(f"Resuming {path}: {self.resumed:,} of {plural(total, 'row')} are done.")
             own = (
                 (number, row)
                 for number, row in enumerate(table)
@@ -132,7 +132,7 @@ class Job:
                 output.close(complete=self.written == total)
         if self.written < total and stop:
             kept = f"{path} has the first {self.written:,} of {plural(total, 'row')}"
-            raise Interrupted(f"Stopped by {signal.Signals(stop).name}. {kept}. The same command goes on.", stop)
+            raise Interrupted(f"Stopped by {signal.Signals(stop).name}. {kept}. The same command resumes.", stop)
         if self.written != total:
             raise TruestepError(f"{table.name} changed while it was read. Start again, with a new --output_file.")
         return output.values if output else None

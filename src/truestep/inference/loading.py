@@ -12,7 +12,7 @@ import xxhash
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from truestep.checkpoint import format
-from truestep.checkpoint.discovery import candidates, first_sound
+from truestep.checkpoint.discovery import candidates, first_valid
 from truestep.checkpoint.export import export_engine
 from truestep.errors import UsageError
 from truestep.models import loading, lora
@@ -85,7 +85,7 @@ def open_model(name: str, trust_remote_code: bool, notify: Callable[[str], None]
     if not has_checkpoint or (path / "config.json").exists() or lora.is_adapter_folder(path):
         yield ModelSource(name, str(path) if path.exists() else name, trust_remote_code)
         return
-    checkpoint = first_sound(candidates(path), notify)
+    checkpoint = first_valid(candidates(path), notify)
     if checkpoint.path != path:
         notify(f"{name} has no final model yet, so {checkpoint.path.name} is used.")
     with tempfile.TemporaryDirectory(prefix="truestep-") as aside:

@@ -129,7 +129,7 @@ class Output:
         try:
             yield
         except OSError as error:
-            remedy = "Its rows are kept, and the same command goes on from there."
+            remedy = "Its rows are kept, and the same command resumes."
             raise TruestepError(f"Could not write {self.path}: {error.strerror}. {remedy}") from None
 
 

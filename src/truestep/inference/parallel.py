@@ -7,7 +7,7 @@ from torch import nn
 
 from truestep.engines.ranks import join_ranks
 from truestep.errors import UsageError
-from truestep.inference.check import agrees
+from truestep.inference.decoding.check import agrees
 from truestep.launch.environment import read_placement
 
 TIMEOUT_SECONDS = 1800

@@ -13,20 +13,20 @@ import numpy as np
 
 from truestep.config.job import DataSettings
 from truestep.data.columns import Schema, choose_label_column, choose_text_columns
-from truestep.data.encode import Encoder
 from truestep.data.example import Example
-from truestep.data.files import open_table
-from truestep.data.labels import LabelCensus, label_text, parse_number
-from truestep.data.records import read_records
-from truestep.data.table import Row, Table, Tally, empty, fold, listing, plural
+from truestep.data.readers.files import open_table
+from truestep.data.readers.table import Row, Table, Tally, empty, fold, listing, plural
+from truestep.data.text.encode import Encoder
+from truestep.data.text.records import read_records
 from truestep.errors import UsageError
 from truestep.inference.classifier import Classifier, Meaning
-from truestep.inference.job import Job, open_job
+from truestep.inference.job import InferenceJob, open_job
 from truestep.inference.output import Result
 from truestep.inference.rendering import Renderer
 from truestep.inference.settings import EngineSettings, FileSettings, PredictSettings
 from truestep.models.loading import resolve_max_length
-from truestep.models.scores import classification_scores, regression_scores
+from truestep.tasks.classification.labels import LabelCensus, label_text, parse_number
+from truestep.tasks.classification.scores import classification_scores, regression_scores
 
 _WINDOW_ROWS = 1024  # sorted by length together
 
@@ -95,7 +95,7 @@ def _examples(rows: Table, schema: Schema, encoder: Encoder, tally: Tally) -> li
     return list(encode(read_records(rows, schema, tally), lambda _: 0))
 
 
-def _targets(job: Job, table: Table, column: str | None, meaning: Meaning, *, asked: bool) -> Any:
+def _targets(job: InferenceJob, table: Table, column: str | None, meaning: Meaning, *, asked: bool) -> Any:
     """Each row's class or number, with NaN for none. Labels that nobody `asked` for do not stop the job."""
     if column is None:
         return None

@@ -38,7 +38,7 @@ class FileSettings(ReaderSettings):
     """The rows, in and out."""
 
     input_file: str | None = setting(None, "A file, a folder or a glob, in any format that train reads.")
-    output_file: str | None = setting(None, "A new .jsonl or .csv file. The same command again goes on after a stop.")
+    output_file: str | None = setting(None, "A new .jsonl or .csv file. The same command again resumes after a stop.")
 
     def reading(self, **columns: object) -> DataSettings:
         """As the data layer takes them, with the columns that a command's flags name."""

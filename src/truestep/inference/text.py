@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 
 from truestep.config.job import DataSettings
-from truestep.data.chat import TemplateRefusal
 from truestep.data.columns import Schema, choose_prompt, choose_text_columns
 from truestep.data.example import IGNORED
-from truestep.data.messages import Conversation
-from truestep.data.prompts import PromptFormat
-from truestep.data.records import read_prompt
-from truestep.data.store import TokenStore
-from truestep.data.table import Row, Table, Tally, listing
+from truestep.data.readers.table import Row, Table, Tally, listing
+from truestep.data.store.token_store import TokenStore
+from truestep.data.text.chat import TemplateRefusal
+from truestep.data.text.messages import Conversation
+from truestep.data.text.prompts import PromptFormat
+from truestep.data.text.records import read_prompt
 from truestep.errors import UsageError
-from truestep.inference.sampling import Request, token_set
+from truestep.inference.decoding.sampling import Request, token_set
 from truestep.models.loading import position_limit
 
 # In the tokenizer's config, so that it goes wherever the model does.

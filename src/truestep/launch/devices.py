@@ -1,4 +1,4 @@
-"""The launcher's own use of torch, which it imports only once the settings are known to be sound."""
+"""The launcher's own use of torch, which it imports only once the settings are known to be valid."""
 
 import importlib
 import os

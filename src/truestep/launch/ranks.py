@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from truestep.errors import Interrupted, TruestepError, UsageError
-from truestep.launch import tether
+from truestep.launch import rank_wrapper
 from truestep.launch.devices import count_gpus, import_torch_quietly
 from truestep.launch.environment import LOOPBACK, put_scripts_on_path, threads_per_rank
 from truestep.launch.failures import RECORDS_VARIABLE, STOP_SIGNALS, Failure, first_cause
@@ -55,13 +55,13 @@ def run_ranks(
             exports = {name: value for name, value in defaults.items() if name not in os.environ}
             exports[RECORDS_VARIABLE] = f"{os.getpid()}:{scratch}"
             exports["TORCHELASTIC_SIGNALS_TO_HANDLE"] = "SIGQUIT"  # torch would kill the ranks on the others too
-            job = _Job(command, ranks_here, max_restarts, hosts, Path(scratch), port, log_dir or scratch, tee)
+            job = _Supervisor(command, ranks_here, max_restarts, hosts, Path(scratch), port, log_dir or scratch, tee)
             with _exported({**exports, **(variables or {})}), _handling(job.signal_handlers()):
                 return job.run()
 
 
 @dataclass(frozen=True)
-class _Job:
+class _Supervisor:
     command: Sequence[str]
     ranks_here: int
     max_restarts: int
@@ -126,7 +126,7 @@ class _Job:
         port = hosts.states[0].attempts[number].port
         rendezvous = StaticTCPRendezvous(hosts.address_of_first(), port, hosts.rank, len(hosts.states), "truestep", 60)
         counts = (f"TORCHELASTIC_RESTART_COUNT={number}", f"TORCHELASTIC_MAX_RESTARTS={self.max_restarts}")
-        arguments = ("-S", "-P", tether.__file__, str(os.getpid()), *counts, "--", *self.command)
+        arguments = ("-S", "-P", rank_wrapper.__file__, str(os.getpid()), *counts, "--", *self.command)
         spec = WorkerSpec(
             "default", self.ranks_here, rendezvous, entrypoint=sys.executable, args=arguments, max_restarts=0
         )

@@ -13,17 +13,17 @@ from torch import nn
 from truestep.compile.compiler import Compiler
 from truestep.config.layout import Layout
 from truestep.config.recipe import OPTIMIZER_FIELDS, SCHEDULE_FIELDS, Recipe
-from truestep.data.seeds import seed_generators
+from truestep.data.batching.seeds import seed_generators
 from truestep.engines import choose
-from truestep.engines.adoption import OptimizerSource
 from truestep.engines.base import Engine
-from truestep.engines.optimizers import build_optimizer
+from truestep.engines.optim.optimizer_setup import OptimizerSource
+from truestep.engines.optim.optimizers import build_optimizer
+from truestep.engines.optim.schedules import build_schedule
 from truestep.engines.ranks import Ranks
-from truestep.engines.schedules import build_schedule
-from truestep.engines.workshop import Workshop
+from truestep.engines.runtime import Runtime
 from truestep.errors import TrialError, UsageError
-from truestep.loop.display import Display
-from truestep.loop.folder import RunFolder
+from truestep.loop.record.display import Display
+from truestep.loop.record.folder import RunFolder
 from truestep.loop.reducers import Reducers
 
 # Given DeepSpeed's config, makes a library's loaders build models into shards while it is entered.
@@ -53,14 +53,14 @@ class Context:
         self.total_steps: int | None = None
         """The run's length, once `fit` has begun, unless it is in epochs of a stream."""
         compiler = Compiler(self.layout, ranks.device, display.notice)
-        self._workshop = Workshop(ranks, self.layout, compiler, recipe.seed, recipe.max_grad_norm, display.notice)
+        self._runtime = Runtime(ranks, self.layout, compiler, recipe.seed, recipe.max_grad_norm, display.notice)
         self._folder, self._display, self._report_to = folder, display, report_to
         self._sharded_loading = sharded_loading
         self._scheduler_factories: dict[str, Callable[[torch.optim.Optimizer], Any]] = {}
         self._write_assets: dict[str, Callable[[Path], object]] = {}
         self._recipe_fields_used: set[str] = set()
         self._reducers = Reducers(ranks)
-        self._workshop.around_filler = self._reducers.set_aside
+        self._runtime.around_filler = self._reducers.ignoring
         self._stop_requested = False
         self._engine_class: type[Engine] | None = None  # instead of the layout's, for `verify`'s reference
         self._description: dict[str, Any] = {}  # more for run.json
@@ -84,7 +84,7 @@ class Context:
         Each argument may be a factory: `model()`, `optimizer(model)`, `scheduler(optimizer)`. Under ZeRO-3, a model
         from a factory is built straight into shards.
         """
-        engines = self._workshop.engines
+        engines = self._runtime.engines
         name = name or ("model" if "model" not in engines else f"model_{len(engines) + 1}")
         if name in engines or not re.fullmatch(r"\w[\w-]*", name):
             raise TrialError(f"`wrap` got name={name!r}. Give each model its own name, of letters, digits, _ and -.")
@@ -96,7 +96,7 @@ class Context:
         if optimizer is not None and any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in built.modules()):
             self.notice(f"Warning: {name!r} has BatchNorm, so its result depends on the size of the micro-batches.")
         kind = self._engine_class or choose.engine_class(self.layout, trains=optimizer is not None)
-        engine = kind(name, built, optimizer, self._workshop)
+        engine = kind(name, built, optimizer, self._runtime)
         if hasattr(scheduler, "step"):
             engine._adopt_scheduler(scheduler)
         elif scheduler is not None:
@@ -142,7 +142,7 @@ class Context:
         return trained[0]
 
     def _trained_engines(self) -> dict[str, Engine]:
-        return {name: engine for name, engine in self._workshop.engines.items() if engine.optimizer is not None}
+        return {name: engine for name, engine in self._runtime.engines.items() if engine.optimizer is not None}
 
     def _build(self, factory: Callable[[], nn.Module], name: str) -> nn.Module:
         model = None
@@ -163,7 +163,7 @@ class Context:
     def _build_schedulers(self) -> None:
         """Deferred until the run's length is known. Then refuses recipe settings that nothing has read."""
         for name, factory in self._scheduler_factories.items():
-            engine = self._workshop.engines[name]
+            engine = self._runtime.engines[name]
             assert engine.optimizer is not None
             engine.scheduler = factory(engine.optimizer)
         defaults = dataclasses.asdict(Recipe())
@@ -176,9 +176,9 @@ class Context:
                     )
 
     def _close(self) -> None:
-        for engine in self._workshop.engines.values():
+        for engine in self._runtime.engines.values():
             engine.close()
-        self._workshop.compiler.close()
+        self._runtime.compiler.close()
 
 
 def _self_description(model: nn.Module) -> Callable[[Path], object] | None:

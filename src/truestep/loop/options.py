@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+from truestep.config.units import Batch, TrainUnit
 from truestep.errors import TrialError
-from truestep.loop.units import Batch, TrainUnit
 
 _LOWER_IS_BETTER = ("loss", "perplexity", "error", "mse", "mae")
 

@@ -104,7 +104,7 @@ class Reducers:
         return metrics
 
     @contextlib.contextmanager
-    def set_aside(self) -> Iterator[None]:
+    def ignoring(self) -> Iterator[None]:
         """Whatever the reducers collect in here is forgotten, as for a filler batch."""
         kept = [(vars(each.reducer), vars(each.reducer).copy()) for each in self._wrapped]
         for live, state in kept:
@@ -119,7 +119,7 @@ class Reducers:
     @contextlib.contextmanager
     def validating(self) -> Iterator[None]:
         """A validation starts afresh, and leaves what training has collected for the next report."""
-        with self.set_aside():
+        with self.ignoring():
             self._reset()
             yield
 

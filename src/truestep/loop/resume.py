@@ -1,11 +1,11 @@
-"""Which checkpoint a run goes on from, and whether it may."""
+"""Which checkpoint a run resumes from, and whether it may."""
 
 import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from truestep.checkpoint.discovery import candidates, first_sound
+from truestep.checkpoint.discovery import candidates, first_valid
 from truestep.checkpoint.reader import Checkpoint
 from truestep.config.as_json import as_json
 from truestep.config.recipe import SCHEDULE_FIELDS, Recipe
@@ -35,7 +35,7 @@ def choose_checkpoint(context: Context, asked: Path | None) -> Checkpoint | None
             )
         if not is_repeat:
             paths = folder.on_chief(lambda: candidates(asked))
-    return first_sound(paths, context.notice, context.distributed) if paths else None
+    return first_valid(paths, context.notice, context.distributed) if paths else None
 
 
 def check_same_run(stored: Checkpoint, context: Context, identity: Mapping[str, Any], engines: list[str]) -> None:

@@ -13,22 +13,22 @@ from typing import Any, NoReturn
 import torch
 
 from truestep.checkpoint.codec import decode
-from truestep.checkpoint.discovery import first_sound
+from truestep.checkpoint.discovery import first_valid
 from truestep.checkpoint.reader import Checkpoint
 from truestep.config.as_json import finite_or_null
+from truestep.config.units import Batch, TrainUnit
 from truestep.errors import Interrupted, TruestepError, UsageError
-from truestep.loop import opening, resume, signals
+from truestep.loop import resume, signals, startup
 from truestep.loop.callbacks import Callback
+from truestep.loop.checkpoints import CheckpointManager
 from truestep.loop.context import Context
-from truestep.loop.folder import COMPILE_REPORT, EVAL_RESULTS
-from truestep.loop.journal import Journal
-from truestep.loop.keeper import Keeper
 from truestep.loop.means import period_summary
 from truestep.loop.options import FitOptions
 from truestep.loop.profiling import peak_memory_bytes, profiling
-from truestep.loop.source import StepSource
-from truestep.loop.trackers import open_trackers
-from truestep.loop.units import Batch, TrainUnit
+from truestep.loop.record.folder import COMPILE_REPORT, EVAL_RESULTS
+from truestep.loop.record.metrics_log import MetricsLog
+from truestep.loop.record.trackers import open_trackers
+from truestep.loop.steps.source import StepSource
 from truestep.loop.watchdog import watching
 
 MAX_SKIPPED_IN_A_ROW = 10
@@ -76,7 +76,7 @@ class Run:
         if not source.evaluates and (name := next((name for name in needs if getattr(options, name)), None)):
             raise UsageError(f"{name} needs evaluation data, and there is none. Give some, or drop the setting.")
         context.recipe = dataclasses.replace(context.recipe, global_batch_size=source.global_batch_size)
-        context.total_steps, self._total_epochs = opening.run_length(context, source, options)
+        context.total_steps, self._total_epochs = startup.run_length(context, source, options)
         context._build_schedulers()
         if stored:
             resume.check_same_run(stored, context, source.identity(), list(source.engines))
@@ -97,7 +97,7 @@ class Run:
 
     def _open(self, stored: Checkpoint | None, stack: contextlib.ExitStack) -> None:
         context, options, is_chief = self.context, self.options, self._ranks.is_chief
-        self.keeper = keeper = Keeper(context, self.source, self.callbacks, options.save_total_limit)
+        self.keeper = keeper = CheckpointManager(context, self.source, self.callbacks, options.save_total_limit)
         context.step, context._stop_requested = 0, False
         if stored:
             keeper.restore(stored)
@@ -105,15 +105,15 @@ class Run:
             context.notice(f"Resuming from {stored.path}.")
         else:
             keeper.progress.evaluation_due = options.step_zero_validation
-        opening.begin(context, self.source, stored, options)
+        startup.begin(context, self.source, stored, options)
         folder = context.output_dir if is_chief else None
         trackers = open_trackers(context._report_to, context._folder, context.step, context.notice)
-        self.journal = Journal(folder, context.step, keeper.progress.evaluated_step, trackers)
+        self.journal = MetricsLog(folder, context.step, keeper.progress.evaluated_step, trackers)
         stack.callback(self.journal.close)
         if stored:
             self.journal.event(context.step, "resume", layout=context._folder.record["layout"])
         stack.push(self._close)
-        stack.enter_context(watching(context._workshop, context.output_dir, context._stderr))
+        stack.enter_context(watching(context._runtime, context.output_dir, context._stderr))
         stack.enter_context(self._display.progress("training", context.step, context.total_steps))
         trace = context.output_dir / f"profile-rank{self._ranks.rank}.json" if options.profiling_enabled else None
         self._after_step = stack.enter_context(profiling(trace, self._steps_left))
@@ -143,7 +143,7 @@ class Run:
             self.keeper.wait()
 
     def _take_step(self) -> dict[str, Any]:
-        context, compiler = self.context, self.context._workshop.compiler
+        context, compiler = self.context, self.context._runtime.compiler
         started, epochs = time.perf_counter(), self.source.epochs_done
         try:
             metrics = {"step": context.step + 1} | self.source.train_step(context.step + 1)
@@ -154,14 +154,14 @@ class Run:
                 self._interrupt()
             raise
         context.step += 1
-        context._workshop.note_progress()
+        context._runtime.note_progress()
         self._ended_epoch = self.source.epochs_done > epochs
         own = [time.perf_counter() - started, peak_memory_bytes(context.device), compiler.failure is not None]
         seconds, memory, failed = self._ranks.max(own)
         metrics |= {"seconds": seconds, "peak_memory_bytes": int(memory)}
-        if not self.keeper.contest.decided:
+        if not self.keeper.tuner.decided:
             work = metrics.get("tokens") or metrics.get("examples", 1)
-            self.keeper.contest.record(seconds, work, self._steps_left, failed=bool(failed))
+            self.keeper.tuner.record(seconds, work, self._steps_left, failed=bool(failed))
         self.journal.add(metrics)
         self._unreported.append(metrics)
         self._display.step(metrics, context.total_steps)
@@ -232,14 +232,14 @@ class Run:
         context._folder.on_chief(lambda: context._folder.update_record(status="stopped"))
         raise Interrupted(
             f"Stopped by {signal.Signals(self._signal).name} at step {context.step}, and saved "
-            f"{self.keeper.path(context.step)}. Run the same command to go on.",
+            f"{self.keeper.path(context.step)}. Run the same command to resume.",
             self._signal,
         )
 
     def _finish(self) -> None:
         context, keeper, progress = self.context, self.keeper, self.keeper.progress
         self._report()
-        keeper.contest.finish()
+        keeper.tuner.finish()
         progress.evaluation_due = self.source.evaluates and progress.evaluated_step != context.step
         self._evaluate_if_due()
         self._save()
@@ -250,7 +250,7 @@ class Run:
         if self.options.load_best_model_at_end and progress.best_step not in (None, context.step):
             assert progress.best_step is not None
             path = Path(progress.best_path or keeper.path(progress.best_step))
-            final, self.results = first_sound([path], context.notice, self._ranks), progress.best_evaluation
+            final, self.results = first_valid([path], context.notice, self._ranks), progress.best_evaluation
             self._restore_models(final)
             context.notice(
                 f"The final model is that of step {final.step}, which had the best {self.options.best_metric}."
@@ -274,7 +274,7 @@ class Run:
         self.source.load(stored, decode(stored.state["source"]))
 
     def _close(self, kind: type[BaseException] | None, *_: object) -> None:
-        report = self.context._workshop.compiler.report()
+        report = self.context._runtime.compiler.report()
         for reason in report["reasons"]:
             self.context.notice(reason)
         with contextlib.suppress(OSError):

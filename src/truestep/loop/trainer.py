@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from truestep.config.units import TrainUnit
 from truestep.errors import Interrupted, TrialError
 from truestep.loop import signals
 from truestep.loop.callbacks import Callback
 from truestep.loop.context import Context
 from truestep.loop.options import FitOptions
 from truestep.loop.run import Run
-from truestep.loop.units import TrainUnit
 
 
 class Trainer:
@@ -19,7 +19,7 @@ class Trainer:
         self._trial, self._context, self._callbacks = trial, context, list(callbacks)
 
     def fit(self, max_length: TrainUnit | None = None, **options: Any) -> dict[str, Any]:
-        """Trains, going on from the folder's last checkpoint, and returns the last evaluation's metrics.
+        """Trains, resuming from the folder's last checkpoint, and returns the last evaluation's metrics.
 
         `options` are `checkpoint_period`, `validation_period`, `reporting_period`, `checkpoint_policy`,
         `latest_checkpoint`, `step_zero_validation`, `test_mode`, `profiling_enabled`, `save_total_limit`,

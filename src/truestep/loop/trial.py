@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 from torch.utils.data import default_collate
 
-from truestep.data.window import Window
+from truestep.data.batching.window import Window
 from truestep.engines.losses import Losses
 from truestep.errors import TrialError
 
 if TYPE_CHECKING:
     from truestep.loop.context import Context
-    from truestep.loop.source import StepSource
+    from truestep.loop.steps.source import StepSource
 
 
 class Trial:
@@ -24,7 +24,7 @@ class Trial:
     def train_data(self) -> Any:
         """A map-style dataset or an iterable, the same on every rank.
 
-        A dataset with a `lengths` sequence, the tokens in each example, is dealt to ranks by tokens.
+        A dataset with a `lengths` sequence, the tokens in each example, is assigned to ranks by tokens.
         """
         raise TrialError(f"{type(self).__name__} has no `train_data`. Write it, and return a dataset.")
 
@@ -80,7 +80,7 @@ class Trial:
     _loads_ahead = False  # only where loading depends on nothing that a step changes, and draws no random number
 
     def _step_source(self, context: "Context") -> "StepSource":
-        from truestep.loop.planned import PlannedSteps
+        from truestep.loop.steps.planned import PlannedSteps
 
         self._context = context
         return PlannedSteps(self, context)

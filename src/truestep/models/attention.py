@@ -8,9 +8,9 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from truestep.models import cuda_attention
-from truestep.models.cuda_attention import Rules
-from truestep.models.segment_attention import segment_attention
+from truestep.kernels import cuda_attention
+from truestep.kernels.cuda_attention import Rules
+from truestep.kernels.segment_attention import segment_attention
 
 # transformers builds no mask for a name that it has no mask function for.
 PACKED = "truestep_packed"

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from truestep.data.example import IGNORED, Example
-from truestep.models.cuda_attention import lay_in_rows
+from truestep.kernels.cuda_attention import lay_in_rows
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import transformers
 import xxhash
 from torch import nn
 
-from truestep.data.seeds import seed_generators
+from truestep.data.batching.seeds import seed_generators
 from truestep.engines.choose import gathered
 from truestep.errors import UsageError
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from truestep.config.job import ModelSettings
-from truestep.data.seeds import seed_generators
+from truestep.data.batching.seeds import seed_generators
 from truestep.errors import UsageError
 from truestep.models.loading import load_config, load_model, load_tokenizer
 

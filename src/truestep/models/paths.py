@@ -11,13 +11,13 @@ from torch import Tensor, nn
 
 from truestep.compile.blocks import BlockForward, find_blocks
 from truestep.compile.compiler import Compiler
-from truestep.compile.native import NEEDS
 from truestep.data.example import Example
-from truestep.models import short_attention
+from truestep.kernels import short_attention
+from truestep.kernels.build import NEEDS
+from truestep.kernels.cuda_attention import flex_builds
+from truestep.kernels.lm_head import ChunkedHead, LogitRule
 from truestep.models.attention import PACKED
 from truestep.models.batches import Shape, collate
-from truestep.models.cuda_attention import flex_builds
-from truestep.models.lm_head import ChunkedHead, LogitRule
 
 # How the model's output is reached:
 #   own      the model's whole forward
@@ -28,7 +28,7 @@ from truestep.models.lm_head import ChunkedHead, LogitRule
 Head = Literal["own", "chunked", "last", "first", "early"]
 
 
-class Path:
+class ForwardPath:
     """Starts as the plain path. `choose_path` moves it to the fastest one that gives the model's own outputs."""
 
     def __init__(self, model: Any, pad_id: int, max_length: int) -> None:

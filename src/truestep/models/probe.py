@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from truestep.data.example import IGNORED, Example
 from truestep.errors import UsageError
-from truestep.loop.windows import to_device
+from truestep.loop.steps.windows import to_device
 from truestep.models.attention import observed_calls
-from truestep.models.paths import Head, Path
+from truestep.models.paths import ForwardPath, Head
 
 # Runs a function where the model's parameters can be read, without gradients or dropout.
-Run = Callable[[Callable[[], Any]], Any]
+RunModel = Callable[[Callable[[], Any]], Any]
 
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}  # of the outputs' norm
 _TF32_TOLERANCE = 1e-2
@@ -32,7 +32,9 @@ def tolerance(dtype: torch.dtype, device: torch.device) -> float:
 
 
 class _Probe:
-    def __init__(self, path: Path, run: Run, device: torch.device, dtype: torch.dtype, *, classifier: bool) -> None:
+    def __init__(
+        self, path: ForwardPath, run: RunModel, device: torch.device, dtype: torch.dtype, *, classifier: bool
+    ) -> None:
         self.path, self.run, self.device, self.classifier = path, run, device, classifier
         path.shape = dataclasses.replace(path.shape, on_gpu=device.type == "cuda")
         self.tolerance = tolerance(dtype, device)
@@ -93,7 +95,7 @@ class _Probe:
 
 
 def choose_path(
-    path: Path, run: Run, device: torch.device, dtype: torch.dtype, *, classifier: bool, packing: bool
+    path: ForwardPath, run: RunModel, device: torch.device, dtype: torch.dtype, *, classifier: bool, packing: bool
 ) -> list[str]:
     """Switches `path` to the fastest way that passes, and returns notices on what did not."""
     probe, notices = _Probe(path, run, device, dtype, classifier=classifier), []
@@ -123,7 +125,7 @@ def choose_path(
     return notices
 
 
-def _packed_ways(path: Path, heads: list[Head]) -> Iterator[tuple[Head, int]]:
+def _packed_ways(path: ForwardPath, heads: list[Head]) -> Iterator[tuple[Head, int]]:
     if not path.blocks or not path.model._can_set_attn_implementation():
         return
     # RoBERTa's family counts positions from past the padding token's id.

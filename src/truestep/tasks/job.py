@@ -9,18 +9,18 @@ from typing import Any, TextIO
 from truestep.api import open_context
 from truestep.config.as_json import as_json, finite_or_null
 from truestep.config.job import Job, RunSettings
-from truestep.data.prepare import PreparedData, prepare
+from truestep.config.units import Batch, Epoch, TrainUnit
 from truestep.errors import UsageError
 from truestep.inference.text import remember_separator
 from truestep.loop.context import Context
-from truestep.loop.folder import EVAL_RESULTS
+from truestep.loop.record.folder import EVAL_RESULTS
 from truestep.loop.trainer import Trainer
-from truestep.loop.units import Batch, Epoch, TrainUnit
 from truestep.models import loading
-from truestep.tasks.base import ModelTrial
-from truestep.tasks.classification import ClassificationTrial, describe_labels
-from truestep.tasks.language_model import LanguageModelTrial
+from truestep.tasks.causal_lm.trial import LanguageModelTrial
+from truestep.tasks.classification.trial import ClassificationTrial, describe_labels
+from truestep.tasks.prepare import PreparedData, prepare
 from truestep.tasks.samples import Samples
+from truestep.tasks.trial import ModelTrial
 
 
 def open_job_context(

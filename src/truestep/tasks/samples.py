@@ -5,17 +5,17 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from truestep.config.job import DataSettings
-from truestep.data.files import open_table
-from truestep.data.table import empty, excerpt
+from truestep.data.readers.files import open_table
+from truestep.data.readers.table import empty, excerpt
 from truestep.errors import UsageError
-from truestep.inference.generator import Generator
-from truestep.inference.sampling import Request, Sampler
+from truestep.inference.decoding.generator import Generator
+from truestep.inference.decoding.sampling import Request, Sampler
 from truestep.inference.text import TextFormat, prompt_schema
 from truestep.loop.callbacks import Callback
 from truestep.loop.context import Context
-from truestep.loop.evaluation import evaluating
-from truestep.loop.folder import SAMPLES
-from truestep.tasks.base import ModelTrial
+from truestep.loop.record.folder import SAMPLES
+from truestep.loop.steps.evaluation import evaluating
+from truestep.tasks.trial import ModelTrial
 
 _NEW_TOKENS = 128
 _SLOTS = 8
@@ -32,7 +32,7 @@ class Samples(Callback):
             raise UsageError(
                 "--sample_prompts are completed at each evaluation, and there is none. Give --validation_file."
             )
-        self._trial, self._workshop = trial, context._workshop
+        self._trial, self._runtime = trial, context._runtime
         model, table = trial.path.model, open_table(path)
         self._text = TextFormat(trial.tokenizer, model.config, _NEW_TOKENS)
         schema, tally = prompt_schema(table, DataSettings()), table.new_tally()
@@ -43,10 +43,10 @@ class Samples(Callback):
             context.notice(f"{path}: {note}")
         stored = model.generation_config
         self._sampler = Sampler(self._text.end_tokens(stored), repetition_penalty=stored.repetition_penalty or 1.0)
-        self._generator = Generator(model, context.device, self._workshop.dtype, context.notice, self._run)
+        self._generator = Generator(model, context.device, self._runtime.dtype, context.notice, self._run)
 
     def on_evaluation(self, context: Context, metrics: Mapping[str, Any]) -> None:
-        with self._workshop.compiler.paused(), evaluating([self._trial.engine.model]), self._trial.path.plain():
+        with self._runtime.compiler.paused(), evaluating([self._trial.engine.model]), self._trial.path.plain():
             completions = self._complete()
         lines = [
             {"step": context.step, "row": prompt.source.values, "completion": completions[prompt.index]}
@@ -57,11 +57,11 @@ class Samples(Callback):
         context._folder.on_chief(lambda: _append(context, lines))
 
     def _run(self, function: Callable[[], Any]) -> Any:
-        self._workshop.note_progress()
+        self._runtime.note_progress()
         return self._trial.engine.run(lambda _: function())
 
     def _complete(self) -> dict[int, str]:
-        ranks, compiler, generator = self._workshop.ranks, self._workshop.compiler, self._generator
+        ranks, compiler, generator = self._runtime.ranks, self._runtime.compiler, self._generator
         requests = [Request(prompt.index, prompt.prompt, prompt.limit) for prompt in self._prompts]
         capacity = max(request.length + request.limit for request in requests)
         if generator.prepare(capacity, compiler):

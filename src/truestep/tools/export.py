@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError
 
-from truestep.checkpoint.discovery import candidates, first_sound
+from truestep.checkpoint.discovery import candidates, first_valid
 from truestep.checkpoint.export import export_engine
 from truestep.checkpoint.reader import Checkpoint
 from truestep.errors import CheckpointError, UsageError
@@ -18,7 +18,7 @@ def export(
 ) -> Checkpoint:
     if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
         raise UsageError(f"{folder} exists and is not an empty folder. Name a new one.")
-    checkpoint = first_sound(candidates(source), notify)
+    checkpoint = first_valid(candidates(source), notify)
     engines = checkpoint.state["engines"]
     name = name or next(iter(engines))
     if name not in engines:

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from truestep.errors import TruestepError
+from truestep.launch.capture_output import capturing_output
 from truestep.launch.environment import read_placement
 from truestep.launch.failures import report
-from truestep.tasks.chatter import diverted
 
 # Given a number of ranks, "module:function" and its arguments, returns the chief's result.
 Start = Callable[..., Any]
@@ -43,7 +43,7 @@ def call(function: str, *arguments: Any) -> Any:
 def _serve(folder: Path) -> int:
     placement = read_placement()
     try:
-        with diverted():
+        with capturing_output():
             function, arguments = pickle.loads((folder / "call").read_bytes())
             result = call(function, *arguments)
     except Exception as error:

@@ -9,20 +9,20 @@ import deepspeed
 import torch
 from torch import Tensor, nn
 
-from truestep.engines.adoption import OptimizerSource
 from truestep.engines.base import Engine
 from truestep.engines.gradients import clip_
 from truestep.engines.lockstep import reached_parameters
+from truestep.engines.optim.optimizer_setup import OptimizerSource
+from truestep.engines.runtime import Runtime
 from truestep.engines.state import Shard, full_shape
-from truestep.engines.workshop import Workshop
 from truestep.engines.zero import internals
 from truestep.engines.zero.config import deepspeed_config, sums_on_host
 from truestep.errors import UsageError
 
 
 class ZeroEngine(Engine):
-    def __init__(self, name: str, model: nn.Module, optimizer: OptimizerSource | None, workshop: Workshop) -> None:
-        layout = workshop.layout
+    def __init__(self, name: str, model: nn.Module, optimizer: OptimizerSource | None, runtime: Runtime) -> None:
+        layout = runtime.layout
         self.stage = layout.zero_stage or 0
         overlaps = isinstance(layout.deepspeed, dict) and layout.deepspeed.get("zero_optimization", {}).get(
             "overlap_comm", False
@@ -30,27 +30,27 @@ class ZeroEngine(Engine):
         self.needs_lockstep = self.stage >= 2 or (self.stage == 1 and overlaps)
         self.shards_optimizer = self.stage >= 1
         self.shards_stay_valid = "nvme" not in (layout.offload_optimizer_device, layout.offload_param_device)
-        super().__init__(name, model, optimizer, workshop)
+        super().__init__(name, model, optimizer, runtime)
 
     def _distribute(self) -> None:
-        workshop = self.workshop
+        runtime = self.runtime
         if not self.shards_stay_valid and not deepspeed.ops.op_builder.AsyncIOBuilder().is_compatible():
             raise UsageError("NVMe offload needs libaio's headers and a C++ compiler: apt install libaio-dev g++.")
         if self.stage == 3:
             self._gather_by_block()
-            move_buffers(self.model, workshop.ranks.device)
+            move_buffers(self.model, runtime.ranks.device)
         unrounded = self._cast_weights()
-        config = deepspeed_config(workshop.layout, max_grad_norm=workshop.max_grad_norm, hidden_size=self._width())
-        if workshop.ranks.device.type == "cpu":
-            _drop_cuda_options(config["zero_optimization"], workshop.notify)
+        config = deepspeed_config(runtime.layout, max_grad_norm=runtime.max_grad_norm, hidden_size=self._width())
+        if runtime.ranks.device.type == "cpu":
+            _drop_cuda_options(config["zero_optimization"], runtime.notify)
         self.deepspeed, *_ = deepspeed.initialize(model=self.runner, optimizer=self.optimizer, config=config)
         self.parameters = dict(self.model.named_parameters())
-        if workshop.compiler.backend:
+        if runtime.compiler.backend:
             internals.make_traceable()
-        if self.optimizer is not None and sums_on_host(workshop.layout):
+        if self.optimizer is not None and sums_on_host(runtime.layout):
             internals.sum_gradients_on_host(self.deepspeed)
-        if self.optimizer is not None and workshop.dtype == torch.float16:
-            self.loss_scaler = internals.LossScaler(self.deepspeed)
+        if self.optimizer is not None and runtime.dtype == torch.float16:
+            self.loss_scaler = internals.ZeroLossScaler(self.deepspeed)
         if self.optimizer is not None and self.stage == 3 and self.blocks:
             internals.reduce_by_parameter(self.deepspeed)
         self._restore_master_weights(unrounded)
@@ -71,7 +71,7 @@ class ZeroEngine(Engine):
 
     def _cast_weights(self) -> dict[str, tuple[int, Tensor]]:
         """DeepSpeed makes its master weights from the 16-bit ones. Returns the fp32 values, each with its start."""
-        dtype, unrounded = self.workshop.dtype, {}
+        dtype, unrounded = self.runtime.dtype, {}
         if dtype == torch.float32 or not self.shards_stay_valid:
             return {}
         parameter: Any
@@ -80,7 +80,7 @@ class ZeroEngine(Engine):
                 unrounded[name] = (internals.partition_span(name, parameter).start, parameter.ds_tensor.data)
                 internals.take_shard_in(parameter, dtype)
             elif parameter.requires_grad:
-                self.workshop.ranks.take_chiefs([parameter])  # as DeepSpeed will, with the 16-bit ones
+                self.runtime.ranks.take_chiefs([parameter])  # as DeepSpeed will, with the 16-bit ones
                 unrounded[name] = (0, parameter.detach().reshape(-1))
         return unrounded
 
@@ -110,7 +110,7 @@ class ZeroEngine(Engine):
             self.deepspeed.step()
             return internals.last_gradient_norm(self.deepspeed)
         # On stage 0 DeepSpeed neither reports the norm nor skips a step.
-        if math.isfinite(norm := clip_(self.trained, self.workshop.max_grad_norm)):
+        if math.isfinite(norm := clip_(self.trained, self.runtime.max_grad_norm)):
             self.deepspeed.step()
         self.model.zero_grad()
         return norm
@@ -131,5 +131,5 @@ def _drop_cuda_options(zero: dict[str, Any], notify: Callable[[str], None]) -> N
     for part in ("offload_optimizer", "offload_param"):
         if part in zero and zero[part]["device"] == "cpu":
             if zero[part].get("pin_memory"):
-                notify("pin_memory is set aside: it speeds up copies to a GPU, and this run is on the CPU.")
+                notify("pin_memory is ignored: it speeds up copies to a GPU, and this run is on the CPU.")
             zero[part]["pin_memory"] = False

@@ -223,7 +223,7 @@ def last_gradient_norm(engine: Any) -> float:
     return math.inf if engine.optimizer.overflow else float(engine.get_global_grad_norm())
 
 
-class LossScaler:
+class ZeroLossScaler:
     """DeepSpeed's fp16 scaler, as every engine shows it."""
 
     def __init__(self, engine: Any) -> None:

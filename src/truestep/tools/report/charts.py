@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from truestep.tools.report.plot import Curve, Plot
-from truestep.tools.report.runs import NOTHING, Run, Series
+from truestep.tools.report.runs import NOTHING, Series, StoredRun
 
 _LOOP_FIGURES = {
     *("epoch", "loss", "grad_norm", "learning_rate", "examples", "tokens", "skipped", "peak_memory_bytes"),
@@ -13,7 +13,7 @@ _LOOP_FIGURES = {
 }
 
 
-def charts(runs: Sequence[Run]) -> list[Plot]:
+def charts(runs: Sequence[StoredRun]) -> list[Plot]:
     """The loss, the loop's other figures, and then whatever the trials reported themselves."""
     all_series = [series for run in runs for series in (*run.training.values(), *run.evaluation.values())]
     if not all_series:
@@ -27,7 +27,7 @@ def charts(runs: Sequence[Run]) -> list[Plot]:
         "skipped": [run["skipped"].steps.tolist() for run in runs],
     }
 
-    def curves(pick: Callable[[Run], Series], suffix: str = "", *, dotted: bool = False) -> list[Curve]:
+    def curves(pick: Callable[[StoredRun], Series], suffix: str = "", *, dotted: bool = False) -> list[Curve]:
         found = [Curve(index, pick(run), run.name + suffix, dotted) for index, run in enumerate(runs)]
         return [curve for curve in found if len(curve.series.steps)]
 
@@ -56,15 +56,15 @@ def charts(runs: Sequence[Run]) -> list[Plot]:
     ]
 
 
-def work_unit(runs: Sequence[Run]) -> str:
+def work_unit(runs: Sequence[StoredRun]) -> str:
     return "tokens" if all(run.counts_tokens for run in runs if run.training) else "examples"
 
 
-def _rate(run: Run, unit: str) -> Series:
+def _rate(run: StoredRun, unit: str) -> Series:
     work = run[unit]
     seconds = run["seconds"].at(work.steps)
     return Series(work.steps, work.values / np.where(seconds > 0, seconds, np.nan))
 
 
-def _memory(run: Run) -> Series:
+def _memory(run: StoredRun) -> Series:
     return Series(run["peak_memory_bytes"].steps, run["peak_memory_bytes"].values / 2**30)

@@ -12,13 +12,13 @@ from truestep.checkpoint.files import replace_text
 from truestep.errors import UsageError
 from truestep.tools.report import figures, tables
 from truestep.tools.report.charts import charts
-from truestep.tools.report.runs import Run, read_runs
+from truestep.tools.report.runs import StoredRun, read_runs
 
 # Every release's pages must begin so, or a later one would refuse to replace them.
 _SIGNATURE = '<!doctype html>\n<html lang="en" data-generator="truestep report">'
 
 
-def write_report(folders: Sequence[Path], path: Path) -> list[Run]:
+def write_report(folders: Sequence[Path], path: Path) -> list[StoredRun]:
     runs = read_runs(folders)
     try:
         target = path.resolve()
@@ -31,7 +31,7 @@ def write_report(folders: Sequence[Path], path: Path) -> list[Run]:
     return runs
 
 
-def render(runs: Sequence[Run]) -> str:
+def render(runs: Sequence[StoredRun]) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,

@@ -40,7 +40,7 @@ NOTHING = Series(np.empty(0), np.empty(0))
 
 
 @dataclass(frozen=True)
-class Run:
+class StoredRun:
     name: str
     record: dict[str, Any]
     training: dict[str, Series]
@@ -63,21 +63,21 @@ class Run:
         return bool((self["tokens"].values > 0).any())
 
 
-def read_runs(folders: Sequence[Path]) -> list[Run]:
+def read_runs(folders: Sequence[Path]) -> list[StoredRun]:
     """A run goes by its folder's name, or by its path where two share a name."""
     given = {folder.resolve(): folder for folder in folders}
     names = collections.Counter(path.name for path in given)
     return [_read_run(folder, path.name if names[path.name] == 1 else str(folder)) for path, folder in given.items()]
 
 
-def _read_run(folder: Path, name: str) -> Run:
+def _read_run(folder: Path, name: str) -> StoredRun:
     try:
         record = _record(folder)
         if not record:
             raise UsageError(_why_no_run(folder))
         training, evaluation = _read_metrics(folder / "metrics.jsonl")
         events = list(_lines(folder / "events.jsonl"))
-        return Run(name, record, training, evaluation, events, _object(folder / "compile.json"))
+        return StoredRun(name, record, training, evaluation, events, _object(folder / "compile.json"))
     except OSError as error:
         raise UsageError(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.") from None
 

@@ -9,17 +9,17 @@ import numpy as np
 from truestep.config.record import flattened, settings_in
 from truestep.tools.report.charts import work_unit
 from truestep.tools.report.figures import ABSENT, duration, number
-from truestep.tools.report.runs import Run, Series
+from truestep.tools.report.runs import Series, StoredRun
 
-Table = dict[str, list[str]]  # a row's name, and a cell for each run
+Cells = dict[str, list[str]]  # a row's name, and a cell for each run
 
 
-def status(run: Run) -> str:
+def status(run: StoredRun) -> str:
     """A run that was killed could not say so, and looks like one that is going on."""
     return run.record["status"] if run.record.get("status") in ("finished", "stopped") else "unfinished"
 
 
-def summary(runs: Sequence[Run]) -> Table:
+def summary(runs: Sequence[StoredRun]) -> Cells:
     unit = work_unit(runs)
     columns = [_summary(run, unit) for run in runs]
     for run, column in zip(runs[1:], columns[1:], strict=True):
@@ -29,15 +29,15 @@ def summary(runs: Sequence[Run]) -> Table:
     return _side_by_side(columns)
 
 
-def settings(runs: Sequence[Run]) -> Table:
+def settings(runs: Sequence[StoredRun]) -> Cells:
     return _side_by_side([dict(flattened(settings_in(run.record))) for run in runs])
 
 
-def differing(table: Table) -> Table:
+def differing(table: Cells) -> Cells:
     return {name: cells for name, cells in table.items() if len(set(cells)) > 1}
 
 
-def step_time(run: Run) -> dict[str, float]:
+def step_time(run: StoredRun) -> dict[str, float]:
     """The mean seconds of a step's parts. Each start's first step warms up, and counts only if there is no other."""
     timed = run["seconds"].finite()
     if not len(timed.steps):
@@ -53,7 +53,7 @@ def step_time(run: Run) -> dict[str, float]:
     return {name: seconds for name, seconds in parts.items() if seconds > 0}
 
 
-def interruptions(run: Run) -> Iterator[tuple[int, str, str]]:
+def interruptions(run: StoredRun) -> Iterator[tuple[int, str, str]]:
     """Each stop and resume: its step, its time, and what happened."""
     for line in run.events:
         if line.get("event") in ("stop", "resume"):
@@ -63,7 +63,7 @@ def interruptions(run: Run) -> Iterator[tuple[int, str, str]]:
             yield line["step"], f"{time:%Y-%m-%d %H:%M} UTC", what
 
 
-def _summary(run: Run, unit: str) -> dict[str, str]:
+def _summary(run: StoredRun, unit: str) -> dict[str, str]:
     record, timed = run.record, run["seconds"].finite()
     done, total = int(timed.steps.max(initial=0)), record.get("total_steps")
     rows = {"Steps": f"{done:,} of {total:,}" if total else f"{done:,}"}
@@ -98,7 +98,7 @@ def _layout(layout: Mapping[str, Any]) -> str:
     return f"{ranks} rank{'s' * (ranks > 1)}, {engine}, {precision}"
 
 
-def _side_by_side(columns: Sequence[Mapping[str, str]]) -> Table:
+def _side_by_side(columns: Sequence[Mapping[str, str]]) -> Cells:
     names: list[str] = []
     for column in columns:  # a row that only a later run has still goes beside its neighbour
         place = 0

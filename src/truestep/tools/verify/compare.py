@@ -12,7 +12,7 @@ from safetensors import safe_open
 
 from truestep.checkpoint.format import folder_name
 from truestep.checkpoint.reader import Checkpoint
-from truestep.loop.folder import EVAL_RESULTS, METRICS
+from truestep.loop.record.folder import EVAL_RESULTS, METRICS
 from truestep.tools.layouts import NO_ZERO
 from truestep.tools.verify.plan import STEPS, Plan
 from truestep.tools.worker import Start
@@ -30,7 +30,7 @@ _STEP_CHECKS = 4  # the first rows, which a layout's features can change
 
 
 @dataclass(frozen=True)
-class Row:
+class Comparison:
     check: str
     difference: float | None  # None where there was nothing to compare
     tolerance: float
@@ -41,7 +41,7 @@ class Row:
         return self.difference is None or self.difference <= self.tolerance
 
 
-def verify(plan: Plan, start: Start, say: Callable[[str], None]) -> tuple[list[Row], str | None]:
+def verify(plan: Plan, start: Start, say: Callable[[str], None]) -> tuple[list[Comparison], str | None]:
     """The table's rows, and the cause of a difference."""
     say(f"Taking {STEPS} steps on the requested layout, then resuming them.")
     precision = start(plan.job.layout.num_processes, f"{_RUNS}:requested", plan)
@@ -55,7 +55,7 @@ def verify(plan: Plan, start: Start, say: Callable[[str], None]) -> tuple[list[R
         *judge.step_rows("requested", precision),
         judge.update_row("save and resume", "resumed", "requested", 0.0 if on_cpu else limits["update"]),
         judge.update_row("resume on another layout", "moved", "requested", limits["update"]),
-        Row("export and reload", reloaded, limits["loss"]),
+        Comparison("export and reload", reloaded, limits["loss"]),
     ]
     if all(row.agrees for row in rows[:_STEP_CHECKS]):
         return rows, next((row.check for row in rows if not row.agrees), None)
@@ -92,19 +92,21 @@ class _Judge:
     root: Path
     reference: dict[str, Any]
 
-    def step_rows(self, name: str, precision: str) -> list[Row]:
+    def step_rows(self, name: str, precision: str) -> list[Comparison]:
         limits, own, theirs = _TOLERANCES[precision], _steps(self.root / name), _steps(self.root / "reference")
         losses, norms = (
             _relative([line[key] for line in own], [line[key] for line in theirs]) for key in ("loss", "grad_norm")
         )
         return [
-            Row("loss", losses, limits["loss"]),
-            Row("gradient norm", norms, limits["norm"]),
+            Comparison("loss", losses, limits["loss"]),
+            Comparison("gradient norm", norms, limits["norm"]),
             self.update_row("worst parameter update", name, "reference", limits["update"]),
-            Row("evaluation", _relative([_eval_loss(self.root / name)], [self.reference["eval_loss"]]), limits["loss"]),
+            Comparison(
+                "evaluation", _relative([_eval_loss(self.root / name)], [self.reference["eval_loss"]]), limits["loss"]
+            ),
         ]
 
-    def update_row(self, check: str, name: str, other: str, tolerance: float) -> Row:
+    def update_row(self, check: str, name: str, other: str, tolerance: float) -> Comparison:
         """How far one run's weights are from another's, as a share of the way that they have moved."""
         runs = [Checkpoint(self.root / run / folder_name(STEPS)) for run in (name, other)]
         worst = (0.0, "")
@@ -118,7 +120,7 @@ class _Judge:
                     way = (theirs - start.get_tensor(key)).norm() + 1e-5 * theirs.norm() + 1e-30
                     share = ((own - theirs).norm() / way).item()
                     worst = max(worst, (math.inf if math.isnan(share) else share, key))
-        return Row(check, worst[0], tolerance, worst[1] if worst[0] else "")
+        return Comparison(check, worst[0], tolerance, worst[1] if worst[0] else "")
 
 
 def _steps(run: Path) -> list[dict[str, Any]]:

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from truestep.data.batching.window import UNNAMED, Window
 from truestep.data.example import Example
-from truestep.data.window import UNNAMED, Window
 from truestep.engines.plain import TorchEngine
-from truestep.engines.workshop import Update
+from truestep.engines.runtime import Update
 
 
 class ReferenceEngine(TorchEngine):
@@ -37,11 +37,11 @@ class ReferenceEngine(TorchEngine):
             if parameter.grad is not None:
                 size = parameter.grad.square().mean().sqrt().item()
                 self.largest_gradients[name] = max(self.largest_gradients[name], size)
-        norm = nn.utils.clip_grad_norm_(self.trained, self.workshop.max_grad_norm or torch.inf).item()
+        norm = nn.utils.clip_grad_norm_(self.trained, self.runtime.max_grad_norm or torch.inf).item()
         update = Update(self.name, total, {}, norm, float(self.optimizer.param_groups[0]["lr"]), 0.0)
         self.optimizer.step()
         self._advance_schedule()
-        self.workshop.updates.append(update)
+        self.runtime.updates.append(update)
         return update
 
 

@@ -13,13 +13,13 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from truestep.api import open_context
+from truestep.config.units import Batch
 from truestep.engines.memory import free_host_memory
 from truestep.errors import UsageError
 from truestep.loop.context import Context
-from truestep.loop.shares import is_stream
+from truestep.loop.steps.shares import is_stream
 from truestep.loop.trainer import Trainer
 from truestep.loop.trial import Trial
-from truestep.loop.units import Batch
 from truestep.tools.layouts import NO_ZERO
 from truestep.tools.verify.plain import ReferenceEngine, own_loss, own_mean_loss
 from truestep.tools.verify.plan import PLAIN, STEPS, STOP, Plan
@@ -129,7 +129,7 @@ def _build(plan: Plan, context: Context) -> Any:
         trial = _import_trial(plan.trial)(context)
         if not isinstance(trial, Trial):
             raise UsageError(f"{plan.trial} gives {type(trial).__name__}. Only a Trial takes the same step everywhere.")
-    for engine in context._workshop.engines.values():
+    for engine in context._runtime.engines.values():
         _switch_dropout_off(engine.model)
     data = trial.eval_data()
     if data is None and type(trial).loss is not Trial.loss:

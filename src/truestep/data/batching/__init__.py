@@ -1,0 +1,1 @@
+"""Which examples go into which step, rank and micro-batch."""

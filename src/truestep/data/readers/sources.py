@@ -1,0 +1,105 @@
+"""Where the training and evaluation rows come from: files, or a data set of the datasets library."""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from truestep.config.job import DataSettings
+from truestep.data.readers.files import READER_SETTINGS, find_files, named_format, open_table
+from truestep.data.readers.names import GLUE, GlueTask
+from truestep.data.readers.table import Row, Table, Tally, listing
+from truestep.errors import UsageError
+
+GLUE_DATASET = "nyu-mll/glue"
+EVALUATION_SPLITS = ("validation", "validation_matched", "valid", "val", "dev", "eval", "test")
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    files: list[str]  # these hold its content
+    identity: list[Any]  # what else decides its rows and notes
+    open: Callable[[], Table]
+
+
+def glue_task(settings: DataSettings) -> GlueTask | None:
+    if settings.task_name is None:
+        return None
+    if (task := GLUE.get(_glue_name(settings.task_name))) is None:
+        raise UsageError(f"--task_name {settings.task_name!r} is not a GLUE task. Give one of {', '.join(GLUE)}.")
+    return task
+
+
+def _glue_name(name: str) -> str:
+    return name.lower().replace("-", "")
+
+
+def find_sources(settings: DataSettings, need_train: bool) -> tuple[Source | None, Source | None]:
+    """The training and the evaluation source. Files take the place of a GLUE task's own."""
+    glue_task(settings)
+    if settings.train_file and settings.dataset_name:
+        raise UsageError("--train_file and --dataset_name both name the training data. Give one of them.")
+    train = _file_source(settings.train_file, settings) if settings.train_file and need_train else None
+    evaluation = _file_source(settings.validation_file, settings) if settings.validation_file else None
+    from_hub = (settings.dataset_name or settings.task_name) and not settings.train_file
+    if settings.dataset_config_name and not from_hub:
+        raise UsageError("--dataset_config_name needs --dataset_name. Give that, or drop it.")
+    if from_hub and (need_train or evaluation is None):
+        if evaluation is None and (unused := [s for s in READER_SETTINGS if getattr(settings, s) is not None]):
+            raise UsageError(f"--{unused[0]} applies to files, not to a data set. Drop it, or give --train_file.")
+        name, splits = _load_splits(settings)
+        if need_train and "train" not in splits:
+            raise UsageError(f"{name} has no split 'train', only {listing(splits)}. Give --train_file instead.")
+        train = _split_source(name, "train", splits["train"]) if need_train else None
+        if evaluation is None and (split := next((s for s in EVALUATION_SPLITS if s in splits), None)):
+            evaluation = _split_source(name, split, splits[split])
+    if need_train and train is None:
+        raise UsageError("There is no training data. Give --train_file, --dataset_name or --task_name.")
+    if train is None and evaluation is None:
+        raise UsageError("There is no evaluation data. Give --validation_file, or a data set with such a split.")
+    return train, evaluation
+
+
+def _file_source(name: str, settings: DataSettings) -> Source:
+    files, passed_over = find_files(name)
+    identity = [named_format(name)] if files == [name] else [Path(file).name for file in files + passed_over]
+    return Source(name, files, identity, functools.partial(open_table, name, settings))
+
+
+def _load_splits(settings: DataSettings) -> tuple[str, dict[str, Any]]:
+    import datasets
+
+    name, config = settings.dataset_name or GLUE_DATASET, settings.dataset_config_name
+    if name in ("glue", GLUE_DATASET):
+        name, config = GLUE_DATASET, config or (settings.task_name and _glue_name(settings.task_name))
+    try:
+        if any(Path(name, saved).is_file() for saved in ("dataset_dict.json", "state.json")):
+            loaded = datasets.load_from_disk(name)
+        else:
+            loaded = datasets.load_dataset(name, config)
+    except Exception as error:  # the library passes on its network client's and its parsers' own types
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise UsageError(
+            f"The data set {name!r} cannot be loaded: {cause}\n"
+            "Check its name, --dataset_config_name and the network, or give --train_file and --validation_file."
+        ) from None
+    return f"{name}/{config}" if config else name, dict(loaded) if isinstance(loaded, dict) else {"train": loaded}
+
+
+def _split_source(dataset_name: str, split: str, dataset: Any) -> Source:
+    name = f"{dataset_name} ({split})"
+    classes = {column: list(kind.names) for column, kind in dataset.features.items() if hasattr(kind, "names")}
+
+    def read(tally: Tally) -> Iterator[Row]:
+        for number, values in enumerate(dataset.with_format(None), 1):
+            yield Row(values, name, number, "row")
+
+    def table() -> Table:
+        notes = ["used for evaluation, as there is no validation split."] if split == "test" else []
+        if dataset.info.builder_name == "csv":
+            notes.append("the datasets library reads a cell such as NA as missing. --train_file keeps it as text.")
+        return Table(name, "dataset", list(dataset.column_names), read, notes, classes)
+
+    return Source(name, [file["filename"] for file in dataset.cache_files], [split, len(dataset), classes], table)

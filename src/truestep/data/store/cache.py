@@ -1,0 +1,91 @@
+"""Tokenized data kept between runs: built once, by whichever process comes first, and named only when whole."""
+
+import contextlib
+import fcntl
+import json
+import shutil
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from truestep.config.cache import cache_dir
+from truestep.data.readers.decoding import CHUNK
+from truestep.data.store.token_store import TokenStore
+from truestep.errors import UsageError
+
+_REPORT = "report.json"
+
+
+def digest(value: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True, default=str).encode())
+
+
+def file_digest(path: str) -> str:
+    state = xxhash.xxh3_128()
+    try:
+        with Path(path).open("rb") as file:
+            while chunk := file.read(CHUNK):
+                state.update(chunk)
+    except OSError as error:
+        raise UsageError(f"{path} cannot be read: {error.strerror}. Check its permissions.") from None
+    return state.hexdigest()
+
+
+def file_stamps(paths: Iterable[str]) -> list[tuple[int, int]]:
+    return [(stat.st_size, stat.st_mtime_ns) for stat in (Path(path).stat() for path in paths)]
+
+
+def code_digest() -> str:
+    """Changes with this package's source, so that an upgrade never meets tokens made under other rules."""
+    return digest([file_digest(str(file)) for file in sorted(Path(__file__).parent.glob("*.py"))])
+
+
+def tokenizer_digest(tokenizer: Any) -> str:
+    if (backend := getattr(tokenizer, "backend_tokenizer", None)) is not None:
+        # Truncation and padding are left over from the latest call.
+        rules = json.loads(backend.to_str()) | {"truncation": None, "padding": None}
+    else:
+        rules = tokenizer.get_vocab()
+    names = ("chat_template", "special_tokens_map", "truncation_side", "model_input_names", "split_special_tokens")
+    behaviour = tokenizer("A test:  déjà vu,\n1234 中文.")["input_ids"]
+    return digest([type(tokenizer).__name__, rules, behaviour, [getattr(tokenizer, name, None) for name in names]])
+
+
+def cached(key: str, build: Callable[[Path], dict[str, Any]]) -> tuple[TokenStore, dict[str, Any]]:
+    """The store under `key`, and its report. `build` writes a store into a folder and returns the report."""
+    folder = cache_dir("data") / key
+    if entry := _load(folder):
+        return entry
+    partial = folder.with_suffix(".partial")
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with folder.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # the kernel lets go of it however the process ends
+            if entry := _load(folder):
+                return entry
+            for leftover in (folder, partial):
+                shutil.rmtree(leftover, ignore_errors=True)
+            partial.mkdir()
+            try:
+                (partial / _REPORT).write_text(json.dumps(build(partial)))
+                partial.rename(folder)
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
+            return _open(folder)
+    except OSError as error:
+        raise UsageError(
+            f"The tokenized data cannot be written to {folder.parent}: {error.strerror or error}. "
+            "Set TRUESTEP_CACHE to a writable folder with room."
+        ) from None
+
+
+def _open(folder: Path) -> tuple[TokenStore, dict[str, Any]]:
+    return TokenStore(folder), json.loads((folder / _REPORT).read_text())
+
+
+def _load(folder: Path) -> tuple[TokenStore, dict[str, Any]] | None:
+    with contextlib.suppress(OSError, ValueError):  # absent or damaged
+        return _open(folder)
+    return None

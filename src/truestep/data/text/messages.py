@@ -1,0 +1,97 @@
+"""Conversations in OpenAI's and ShareGPT's spellings, brought to the one that chat templates read."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from truestep.data.readers.json_rows import parse_json
+from truestep.data.readers.table import Row, excerpt
+
+MAX_TURNS = 1000
+Message = dict[str, Any]
+_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "bing", "bard", "function_call"), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
+}
+_READ_HERE = ("role", "from", "content", "value", "weight", "tool_calls", "function_call")
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[Message]
+    tools: list[Any] | None = None
+    taught: tuple[int, ...] = ()  # the turns to learn
+
+
+def read_conversation(
+    row: Row, turns: Any, system: str | None = None, tools: Any = None, taught_from: int = 0
+) -> Conversation:
+    if not isinstance(turns, list) or not turns or not all(isinstance(turn, dict) for turn in turns):
+        raise row.error(f'{excerpt(turns)} is not a conversation. Write [{{"role": "user", "content": "..."}}, ...].')
+    if len(turns) > MAX_TURNS:
+        raise row.error(f"the conversation has {len(turns):,} turns, over the limit of {MAX_TURNS:,}. Split it.")
+    if tools is not None and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
+        raise row.error(f"the tools are {excerpt(tools)}. Write them as a list of JSON schemas.")
+    messages = [_message(row, number, turn) for number, turn in enumerate(turns, 1)]
+    opening = [{"role": "system", "content": system}] if system and system != messages[0]["content"] else []
+    taught = tuple(
+        index + len(opening)
+        for index, turn in enumerate(turns)
+        if index >= taught_from and messages[index]["role"] == "assistant" and turn.get("weight") != 0
+    )
+    return Conversation(opening + messages, _without_nulls(tools) or None, taught)
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives every object the keys of all the others, as nulls."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def _message(row: Row, number: int, turn: Message) -> Message:
+    turn = {key: value for key, value in turn.items() if value is not None}
+    speaker = str(turn.get("role", turn.get("from"))).strip().lower()
+    if speaker not in _ROLES:
+        raise row.error(f"turn {number} has the role {excerpt(speaker)}. Use system, user, assistant or tool.")
+    if turn.get("weight", 1) not in (0, 1):
+        raise row.error(f"turn {number} has the weight {excerpt(turn['weight'])}. Use 1 to learn it, or 0 not to.")
+    content = turn.get("content", turn.get("value"))
+    calls = turn.get("tool_calls") or turn.get("function_call")
+    if speaker == "function_call":
+        content, calls = "", _json_or_text(content)
+    if content is None and not calls:
+        raise row.error(f"turn {number} has no content. Fill it in, or remove the turn.")
+    message: Message = {"role": _ROLES[speaker], "content": _content(row, number, content, _ROLES[speaker])}
+    if calls:
+        message["tool_calls"] = [_call(row, number, call) for call in (calls if isinstance(calls, list) else [calls])]
+    return message | {key: value for key, value in turn.items() if key not in _READ_HERE}
+
+
+def _content(row: Row, number: int, content: Any, role: str) -> str:
+    if content is None or isinstance(content, str):
+        return content or ""
+    if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
+        return "".join(part["text"] for part in content)
+    if role == "tool" or isinstance(content, int | float):
+        return json.dumps(content, ensure_ascii=False, default=str)
+    raise row.error(f"turn {number} holds {excerpt(content)}. Only text can be trained on: remove the other parts.")
+
+
+def _json_or_text(value: Any) -> Any:
+    try:
+        return parse_json(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        return value
+
+
+def _call(row: Row, number: int, call: Any) -> Message:
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise row.error(f"turn {number} has the tool call {excerpt(call)}. Give it a name and arguments.")
+    # OpenAI's arguments are JSON text, which a template would encode a second time.
+    arguments = _json_or_text(function.get("arguments") or {})
+    identity = {"id": call["id"]} if call.get("id") is not None else {}
+    return identity | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}

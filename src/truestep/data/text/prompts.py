@@ -1,0 +1,54 @@
+"""Prompts and conversations as tokens: one definition for training and for generation."""
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from truestep.data.example import IGNORED
+from truestep.data.text.chat import ChatFormat
+from truestep.data.text.messages import Conversation
+from truestep.data.text.records import Completion
+from truestep.data.text.tokens import Segment, end_token, start_ids, tokenize_segments
+
+
+class PromptFormat:
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._start = start_ids(tokenizer)
+
+    @functools.cached_property
+    def chat(self) -> ChatFormat:
+        return ChatFormat(self._tokenizer)
+
+    def prompt_ids(self, prompt: str | Conversation, separator: str = "\n") -> list[int]:
+        """The tokens that training puts before an answer.
+
+        `separator` follows a prompt that does not end in white space. Pass "" to continue a text, or where the
+        training data's completions began with white space.
+        """
+        if isinstance(prompt, Conversation):
+            segments = self.chat.prompt(prompt)
+        else:
+            segments = [Segment(prompt if not prompt or prompt[-1].isspace() else prompt + separator, False)]
+        return next(self.encode([segments], [isinstance(prompt, str)]))[0]
+
+    def segments(self, content: Completion | Conversation) -> list[Segment]:
+        if isinstance(content, Conversation):
+            return self.chat.segments(content)
+        prompt, answer, end = content.prompt, content.answer, end_token(self._tokenizer)
+        if prompt and not prompt[-1].isspace() and not answer[:1].isspace():
+            prompt += "\n"
+        return [Segment(prompt, False), Segment(answer.removesuffix(end) + end, True)]
+
+    def encode(
+        self, texts: Sequence[Sequence[Segment]], needs_start: Sequence[bool]
+    ) -> Iterator[tuple[list[int], list[int]]]:
+        """Each text's ids and labels. A chat template writes its own start token."""
+        for segments, pieces, start in zip(texts, tokenize_segments(self._tokenizer, texts), needs_start, strict=True):
+            ids = list(itertools.chain.from_iterable(pieces))
+            labels: list[int] = []
+            for segment, piece in zip(segments, pieces, strict=True):
+                labels += piece if segment.labelled else [IGNORED] * len(piece)
+            opening = self._start if start and ids[: len(self._start)] != self._start else []
+            yield opening + ids, [IGNORED] * len(opening) + labels

@@ -1,0 +1,74 @@
+"""Readies a trial's optimizer and scheduler, so that they mean the same on every engine."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from truestep.engines.optim.elementwise import is_elementwise
+from truestep.engines.runtime import Runtime
+from truestep.errors import TrialError, UsageError
+
+OptimizerSource = Optimizer | Callable[[nn.Module], Optimizer]
+_PER_GROUP = ("lrs", "_last_lr", "lambdas", "momentums")  # how torch's schedulers name such lists
+
+
+def widen_trained_weights(name: str, model: nn.Module, runtime: Runtime) -> None:
+    narrow = [p for p in model.parameters() if p.requires_grad and p.dtype in (torch.bfloat16, torch.float16)]
+    if not narrow:
+        return
+    runtime.notify(f"The trained weights of {name!r} are kept in fp32, not in {narrow[0].dtype}.")
+    for parameter in narrow:
+        parameter.data = parameter.data.float()
+    if runtime.dtype == torch.float32:  # with no autocast, the frozen weights have to match
+        model.float()
+
+
+def checked_optimizer(name: str, model: nn.Module, source: OptimizerSource, *, sharded: bool) -> Optimizer:
+    optimizer = source if isinstance(source, Optimizer) else source(model)
+    if not isinstance(optimizer, Optimizer):
+        raise TrialError(f"`wrap`'s optimizer factory returned {type(optimizer).__name__}, not a torch optimizer.")
+    if isinstance(optimizer, torch.optim.LBFGS):
+        raise UsageError("LBFGS evaluates the loss many times in a step, which truestep does not do.")
+    if sharded and not is_elementwise(optimizer):
+        raise UsageError(
+            f"{type(optimizer).__name__} reads whole parameters, so on shards it would take another step. "
+            "Use --engine torch, or --zero_stage 0 in fp32."
+        )
+    if _held_by(optimizer) - set(map(id, model.parameters())):
+        raise TrialError(
+            f"`wrap` got an optimizer with parameters that are not in the model {name!r}. "
+            "Put all that it trains in one nn.Module, and wrap that."
+        )
+    return optimizer
+
+
+def keep_trained_only(name: str, model: nn.Module, optimizer: Optimizer) -> list[bool]:
+    """Makes the model and the optimizer agree on what trains. Returns which of the optimizer's groups are left."""
+    held = _held_by(optimizer)
+    # A parameter that the optimizer does not hold is frozen, so that it is in no engine's gradient norm.
+    for parameter in model.parameters():
+        parameter.requires_grad_(parameter.requires_grad and id(parameter) in held)
+    for group in optimizer.param_groups:
+        group["params"] = [parameter for parameter in group["params"] if parameter.requires_grad]
+    # DeepSpeed drops empty groups, and a checkpoint needs the same groups on every engine.
+    kept = [bool(group["params"]) for group in optimizer.param_groups]
+    optimizer.param_groups[:] = itertools.compress(optimizer.param_groups, kept)
+    if not optimizer.param_groups:
+        raise TrialError(f"`wrap` got an optimizer that trains nothing of {name!r}. Leave it out to freeze it.")
+    return kept
+
+
+def drop_groups(scheduler: Any, kept: list[bool]) -> None:
+    """For a scheduler that was built before the empty groups were dropped, and keeps a value for each."""
+    for part in (scheduler, *getattr(scheduler, "_schedulers", ())):
+        for name, values in vars(part).items():
+            if name.endswith(_PER_GROUP) and isinstance(values, list) and len(values) == len(kept):
+                values[:] = itertools.compress(values, kept)
+
+
+def _held_by(optimizer: Optimizer) -> set[int]:
+    return {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}

@@ -1,0 +1,1 @@
+"""Choosing tokens: the slot cache, sampling, and their check."""

@@ -1,0 +1,71 @@
+"""The start-up check: the slot cache is used only if it gives the model's own logits."""
+
+import logging
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from truestep.inference.decoding.cache import Unsupported
+from truestep.inference.decoding.decoder import SlotDecoder
+from truestep.inference.decoding.sampling import Request, Sampler
+from truestep.models.loading import position_limit
+from truestep.models.probe import REACHES, tolerance
+
+
+def agrees(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
+    error = (found.float() - expected.to(found.device).float()).norm()
+    return bool(error <= tolerance(dtype, found.device) * expected.float().norm().item())
+
+
+def longest_reach(config: Any, capacity: int) -> int:
+    """The longest length under `capacity` from which the model attends in another way, or 0."""
+    reaches = (getattr(config.get_text_config(), name, None) for name in REACHES)
+    return max((reach for reach in reaches if isinstance(reach, int) and 0 < reach < capacity), default=0)
+
+
+def rescales_positions(config: Any, capacity: int) -> bool:
+    """Such RoPE follows the longest row of a step, and outdates the keys that are already cached."""
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    start = rope.get("original_max_position_embeddings") or position_limit(config) or 0
+    return rope.get("rope_type") in ("dynamic", "longrope") and capacity > start
+
+
+def rehearse(decoder: SlotDecoder, reach: int = 0) -> list[tuple[Request, Tensor]]:
+    """Runs every kind of step: prompts, rows side by side, a row that moves, one that joins, and one alone."""
+    config, generator = decoder.model.config, np.random.default_rng(0)
+    room = position_limit(config) or reach + 32
+    vocabulary = min(config.get_text_config().vocab_size, 5000)
+    requests = [
+        Request(index, generator.integers(vocabulary, size=min(length, room - limit)).tolist(), limit)
+        for index, (length, limit) in enumerate([(5, 2), (reach + 9, 3), (3, 2)])
+    ]
+    logits: list[list[Tensor]] = [[] for _ in requests]
+    sampler = Sampler(watch=lambda request, scores: logits[request.index].append(scores))
+    for _ in decoder.steps(requests, sampler, slots=2, capacity=reach + 12):
+        pass
+    return [(request, torch.stack(own)) for request, own in zip(requests, logits, strict=True)]
+
+
+@torch.no_grad()
+def objection(decoder: SlotDecoder, dtype: torch.dtype, reach: int) -> str | None:
+    model = decoder.model
+    if model.config.is_encoder_decoder or not model._can_set_attn_implementation():
+        return "its attention cannot be replaced"
+    try:
+        rehearsed = rehearse(decoder, reach)
+    except Unsupported as error:
+        return str(error)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # any architecture may be here, and may fail in any way
+        logging.getLogger(__name__).debug("The slot cache failed its check", exc_info=True)
+        return f"it raises {type(error).__name__} with the slot cache"
+    verdicts = []
+    for request, found in rehearsed:
+        ids = torch.tensor([request.prompt + request.tokens[:-1]], device=decoder.device)
+        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": False, "return_dict": True}
+        expected = decoder.run(lambda: model(**inputs).logits[0, -len(found) :])  # noqa: B023  # called at once
+        verdicts.append(agrees(found, expected, dtype))
+    return None if all(verdicts) else "its logits differ with the slot cache"

@@ -1,0 +1,129 @@
+"""Continuous batching: a finished row leaves at once, and a waiting row takes its slot in the next step."""
+
+import contextlib
+import inspect
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from truestep.inference.decoding.cache import CACHED, SlotCache, Step, Unsupported, has_static_shapes
+from truestep.inference.decoding.graphs import DecodeGraphs
+from truestep.inference.decoding.sampling import Request, Sampler
+from truestep.models.probe import RunModel
+
+_PROMPT_TOKENS = 2048  # no more rows join a step that has so many, which bounds its activations
+
+
+class DecodeStep(NamedTuple):
+    finished: list[Request]
+    only_decoded: bool  # no prompt was read, so its time compares with other such steps'
+
+
+class SlotDecoder:
+    """Runs a causal language model through its own forward, with only the attention replaced."""
+
+    def __init__(self, model: Any, device: torch.device, run: RunModel, notify: Callable[[str], None]) -> None:
+        self.model, self.device, self.run, self._notify = model, device, run, notify
+        # Set where the weights stay in place, which CUDA graphs need. It tells which kernels a step would run.
+        self.variant: Callable[[], Hashable] | None = None
+        self._picks_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
+        self._layers = getattr(model.config.get_text_config(), "num_hidden_layers", 1)
+
+    def steps(self, requests: Iterable[Request], sampler: Sampler, slots: int, capacity: int) -> Iterator[DecodeStep]:
+        cache, waiting = SlotCache(slots, capacity, self.device), iter(requests)
+        running: list[Request] = []
+        graphs = DecodeGraphs(cache, self._logits, self._notify) if has_static_shapes(self.device) else None
+        while (joining := _admit(waiting, slots - len(running))) or running:
+            ids, held = [request.tokens[-1] for request in running], [request.length - 1 for request in running]
+            if graphs and self.variant and not joining:
+                logits = graphs.logits(ids, held, self.variant())
+            else:
+                ids += [token for request in joining for token in request.prompt]
+                step = Step(cache, held, [request.length for request in joining])
+                logits = self._logits(torch.tensor(ids, device=self.device), step)
+            running += joining
+            sampler.advance(running, logits)
+            finished = [request for request in running if request.finished]
+            for slot in reversed(range(len(running))):
+                if running[slot].finished:
+                    last = running.pop()
+                    if slot < len(running):  # the last row fills the gap
+                        cache.move(len(running), slot, last.length - 1)
+                        running[slot] = last
+            yield DecodeStep(finished, not joining)
+
+    def idle_step(self) -> None:
+        """A forward pass for no row. With sharded weights, a rank that is done must go on lending its shards."""
+        self._logits(torch.tensor([0], device=self.device), Step(SlotCache(1, 1, self.device), [], [1]))
+
+    def _logits(self, ids: Tensor, step: Step) -> Tensor:
+        """[rows, vocabulary], after each row's last token."""
+        with step.current(), self._cached_attention(), torch.no_grad():
+            inputs = {"input_ids": ids[None], "position_ids": step.positions[None]}
+            if self._picks_logits:
+                inputs["logits_to_keep"] = step.last_tokens
+            logits = self.run(lambda: self.model(**inputs, use_cache=False, return_dict=True).logits)[0]
+        if step.layers_run < self._layers:
+            raise Unsupported("some of its layers mix tokens by other means than attention")
+        return (logits if self._picks_logits else logits[step.last_tokens]).float()
+
+    @contextlib.contextmanager
+    def _cached_attention(self) -> Iterator[None]:
+        config = self.model.config.get_text_config()
+        own, config._attn_implementation = config._attn_implementation, CACHED
+        try:
+            yield
+        finally:
+            config._attn_implementation = own
+
+
+def _admit(waiting: Iterator[Request], free: int) -> list[Request]:
+    joining, tokens = [], 0
+    for request in itertools.islice(waiting, free):
+        joining.append(request)
+        if (tokens := tokens + request.length) >= _PROMPT_TOKENS:
+            break
+    return joining
+
+
+def padded_steps(
+    generate: Callable[..., Any], device: torch.device, requests: Iterable[Request], sampler: Sampler, slots: int
+) -> Iterator[DecodeStep]:
+    """The same rows through transformers' `generate`, a padded batch at a time."""
+    waiting = iter(requests)
+    while batch := list(itertools.islice(waiting, slots)):
+        # Rows near the model's last position go alone: a finished row's positions go on counting in a batch.
+        for part in [batch] if len({request.limit for request in batch}) == 1 else [[request] for request in batch]:
+            _complete(generate, device, part, sampler)
+        yield DecodeStep(batch, only_decoded=False)
+
+
+def _complete(generate: Callable[..., Any], device: torch.device, batch: list[Request], sampler: Sampler) -> None:
+    def choose(_: Tensor, scores: Tensor) -> Tensor:
+        if live := [row for row, request in enumerate(batch) if not request.finished]:
+            sampler.advance([batch[row] for row in live], scores[live].float())
+        chosen = torch.tensor([[request.tokens[-1]] for request in batch], device=device)
+        return torch.full_like(scores, -torch.inf).scatter_(1, chosen, 0)
+
+    def finished(*_: Any, **__: Any) -> Tensor:
+        return torch.tensor([request.finished for request in batch], device=device)
+
+    width = max(request.length for request in batch)
+    # A row is padded with its own first token, which a repetition penalty has seen anyway.
+    ids = [request.prompt[:1] * (width - request.length) + request.prompt for request in batch]
+    mask = [[0] * (width - request.length) + [1] * request.length for request in batch]
+    generate(
+        input_ids=torch.tensor(ids, device=device),
+        attention_mask=torch.tensor(mask, device=device),
+        max_new_tokens=batch[0].limit,
+        do_sample=False,
+        num_beams=1,
+        num_return_sequences=1,
+        repetition_penalty=1.0,  # the sampler's
+        pad_token_id=0,
+        logits_processor=[choose],
+        stopping_criteria=[finished],
+    )

@@ -1,0 +1,1 @@
+"""Attention, the fused head, dropout and few-row linear layers, in Python and C++."""

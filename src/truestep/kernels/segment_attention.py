@@ -1,0 +1,197 @@
+"""Attention over a pack on a CPU, one example at a time, so that its cost follows the examples' lengths.
+
+It is an operator of its own because the loop depends on the data: a compiled graph sees one opaque call.
+Queries are [tokens, heads, width]; keys and values may have fewer heads.
+"""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from truestep.kernels import short_attention
+from truestep.kernels.dropout import draw_seed, keep_mask
+
+_FUSED = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+_FUSED_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+
+
+@dataclass(frozen=True)
+class _Rules:
+    scale: float
+    causal: bool
+    window: int  # a token sees those less than this far away; 0 for all
+    softcap: float
+    dropout: float
+    native: bool  # truestep's own kernel is built, and may be used
+
+    def is_short(self, query: Tensor, key: Tensor, value: Tensor, bounds: Tensor) -> bool:
+        return (
+            self.native and not self.softcap and self.dropout < 1 and short_attention.suits(query, key, value, bounds)
+        )
+
+    def run_short(self, direction: str, bounds: Tensor, seed: Tensor, **tensors: Tensor) -> None:
+        rules = {"scale": self.scale, "causal": self.causal, "window": self.window, "dropout": self.dropout}
+        short_attention.run(direction, tensors, bounds, seed=int(seed), **rules)
+
+    def is_fused(self, query: Tensor, value: Tensor) -> bool:
+        return not self.softcap and not self.dropout and query.shape[-1] == value.shape[-1]
+
+    def bias(self, length: int, like: Tensor, *, causal: bool) -> Tensor | None:
+        """[length, length], with minus infinity where a token may not look."""
+        windowed = 0 < self.window < length
+        if not windowed and not causal:
+            return None
+        hidden = like.new_full((length, length), -torch.inf)
+        before = hidden.tril(-self.window) if windowed else 0
+        return before + hidden.triu(1 if causal else self.window)
+
+    def probabilities(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor | None]:
+        """[heads, length, length], and the soft cap's slope."""
+        scores, slope = torch.bmm(query, key.transpose(1, 2)).float().mul_(self.scale), None
+        if self.softcap:
+            squashed = scores.div_(self.softcap).tanh_()
+            scores, slope = squashed * self.softcap, 1 - squashed.square()
+        if (bias := self.bias(scores.shape[-1], scores, causal=self.causal)) is not None:
+            scores += bias
+        return scores.softmax(-1), slope
+
+    def keep(self, bits: np.random.BitGenerator, like: Tensor) -> Tensor:
+        mask = keep_mask(bits, tuple(like.shape), self.dropout).view(torch.uint8)
+        return mask.to(like.dtype).mul_(1 / (1 - self.dropout))
+
+
+def _segments(bounds: Tensor, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Each example's views of the tensors, as [heads, length, ...]."""
+    lengths = [stop - start for start, stop in itertools.pairwise(bounds.tolist())]
+    return zip(*(tensor.transpose(0, 1).split(lengths, dim=1) for tensor in tensors), strict=True)
+
+
+def _runs(bounds: Tensor, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """The same for neighbours of one length together, as [examples, heads, length, ...]."""
+    start = 0
+    for length, run in itertools.groupby(stop - first for first, stop in itertools.pairwise(bounds.tolist())):
+        stop = start + length * len(list(run))
+        yield tuple(tensor[start:stop].unflatten(0, (-1, length)).transpose(1, 2) for tensor in tensors)
+        start = stop
+
+
+def _for_each_query_head(tensor: Tensor, heads: int) -> Tensor:
+    return tensor if tensor.shape[1] == heads else tensor.repeat_interleave(heads // tensor.shape[1], dim=1)
+
+
+@torch.library.custom_op("truestep::segment_attention", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,))
+def _forward(
+    query: Tensor, key: Tensor, value: Tensor, bounds: Tensor,
+    scale: float, causal: bool, window: int, softcap: float, dropout: float, native: bool,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    """The output, each row's log-sum-exp where the fused kernel ran, and the dropout masks' seed."""
+    rules = _Rules(scale, causal, window, softcap, dropout, native)
+    output, log_sums, seed = _empty_results(query, key, value)
+    seed.fill_(draw_seed() if dropout else 0)
+    if rules.is_short(query, key, value, bounds):
+        rules.run_short("forward", bounds, seed, query=query, key=key, value=value, output=output)
+        return output, log_sums.zero_(), seed
+    with torch.autocast(query.device.type, enabled=False):
+        if rules.is_fused(query, value):
+            for q, k, v, out, sums in _runs(bounds, query, key, value, output, log_sums):
+                bias = rules.bias(q.shape[2], q, causal=causal) if 0 < window < q.shape[2] else None
+                results = _FUSED(q, k, v, is_causal=causal and bias is None, attn_mask=bias, scale=scale)
+                out.copy_(results[0])
+                sums.copy_(results[1])
+            return output, log_sums, seed
+        bits = np.random.SFC64(int(seed))
+        key, value = (_for_each_query_head(tensor, query.shape[1]) for tensor in (key, value))
+        for q, k, v, out in _segments(bounds, query, key, value, output):
+            weights, _ = rules.probabilities(q, k)
+            if dropout:
+                weights *= rules.keep(bits, weights)
+            out.copy_(torch.bmm(weights.to(v.dtype), v))
+    return output, log_sums.zero_(), seed
+
+
+@_forward.register_fake
+def _empty_results(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    output = query.new_empty((*query.shape[:2], value.shape[-1]))
+    log_sums = query.new_empty(query.shape[:2], dtype=torch.promote_types(query.dtype, torch.float32))
+    return output, log_sums, query.new_empty((1,), dtype=torch.int64)
+
+
+@torch.library.custom_op("truestep::segment_attention_backward", mutates_args=())
+def _backward(
+    gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, bounds: Tensor,
+    output: Tensor, log_sums: Tensor, seed: Tensor,
+    scale: float, causal: bool, window: int, softcap: float, dropout: float, native: bool,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    """Recomputes the attention weights, so that nothing of size length x length is kept."""
+    rules = _Rules(scale, causal, window, softcap, dropout, native)
+    if rules.is_short(query, key, value, bounds):
+        results = d_query, d_key, d_value = empty_gradients(gradient, query, query, query)
+        tensors = {"d_output": gradient, "d_query": d_query, "d_key": d_key, "d_value": d_value}
+        rules.run_short("backward", bounds, seed, query=query, key=key, value=value, **tensors)
+        return _summed_over_sharers(results, key.shape[1])
+    if rules.is_fused(query, value):
+        results = empty_gradients(gradient, query, key, value)
+        for *inputs, dq, dk, dv in _segments(bounds, gradient, query, key, value, output, log_sums, *results):
+            length = dq.shape[1]
+            bias = rules.bias(length, dq, causal=causal) if 0 < window < length else None
+            batched = (tensor[None] for tensor in inputs)
+            own = _FUSED_BACKWARD(*batched, 0.0, causal and bias is None, attn_mask=bias, scale=scale)
+            for target, source in zip((dq, dk, dv), own, strict=True):
+                target.copy_(source[0])
+        return results
+    bits, shared_heads = np.random.SFC64(int(seed)), key.shape[1]
+    key, value = (_for_each_query_head(tensor, query.shape[1]) for tensor in (key, value))
+    results = empty_gradients(gradient, query, key, value)
+    for g, q, k, v, dq, dk, dv in _segments(bounds, gradient, query, key, value, *results):
+        weights, slope = rules.probabilities(q, k)
+        kept, d_weights = weights, torch.bmm(g, v.transpose(1, 2)).float()
+        if dropout:
+            keep = rules.keep(bits, weights)
+            kept = weights * keep
+            d_weights *= keep
+        dv.copy_(torch.bmm(kept.to(g.dtype).transpose(1, 2), g))
+        d_scores = torch._softmax_backward_data(d_weights, weights, -1, weights.dtype)
+        d_scores = (d_scores if slope is None else d_scores.mul_(slope)).mul_(scale).to(q.dtype)
+        dq.copy_(torch.bmm(d_scores, k))
+        dk.copy_(torch.bmm(d_scores.transpose(1, 2), q))
+    return _summed_over_sharers(results, shared_heads)
+
+
+def _summed_over_sharers(gradients: tuple[Tensor, Tensor, Tensor], shared_heads: int) -> tuple[Tensor, Tensor, Tensor]:
+    """From gradients for each query head's keys and values."""
+    if shared_heads == gradients[0].shape[1]:
+        return gradients
+    d_key, d_value = (gradient.unflatten(1, (shared_heads, -1)).sum(2) for gradient in gradients[1:])
+    return gradients[0], d_key, d_value
+
+
+@_backward.register_fake
+def empty_gradients(
+    gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, *_: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    return query.new_empty(query.shape), key.new_empty(key.shape), value.new_empty(value.shape)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.save_for_backward(*inputs[:4], *output)
+    ctx.rules = inputs[4:]
+
+
+def _differentiate(ctx: Any, gradient: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
+    return *_backward(gradient.contiguous(), *ctx.saved_tensors, *ctx.rules), *[None] * 7
+
+
+_forward.register_autograd(_differentiate, setup_context=_save)
+
+
+def segment_attention(
+    query: Tensor, key: Tensor, value: Tensor, bounds: Tensor,
+    *, scale: float, causal: bool, window: int = 0, softcap: float = 0.0, dropout: float = 0.0, native: bool = False,
+) -> Tensor:  # fmt: skip
+    """`bounds` is [examples + 1]: where each example starts, and the pack's end."""
+    return _forward(query, key, value, bounds, scale, causal, window, softcap, dropout, native)[0]

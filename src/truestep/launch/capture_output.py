@@ -1,0 +1,52 @@
+"""Sends what libraries print, from Python or from C++, to a log file."""
+
+import contextlib
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TextIO
+
+
+class CapturedOutput:
+    """Collects in a temporary file until the run's folder may be written."""
+
+    def __init__(self, stdout: TextIO, stderr: TextIO, log: TextIO) -> None:
+        self.stdout, self.stderr = stdout, stderr  # the user's
+        self._log = log
+        _redirect(log.fileno(), log.fileno())
+
+    def move_to(self, path: Path) -> None:
+        _flush()
+        with path.open("a", encoding="utf-8") as log:
+            self._log.seek(0)
+            shutil.copyfileobj(self._log, log)
+            log.flush()
+            _redirect(log.fileno(), log.fileno())
+
+
+@contextlib.contextmanager
+def capturing_output() -> Iterator[CapturedOutput]:
+    with (
+        os.fdopen(os.dup(1), "w", errors="backslashreplace") as stdout,
+        os.fdopen(os.dup(2), "w", errors="backslashreplace") as stderr,
+        tempfile.TemporaryFile("a+", encoding="utf-8", errors="replace") as log,
+    ):
+        try:
+            yield CapturedOutput(stdout, stderr, log)
+        finally:
+            _redirect(stdout.fileno(), stderr.fileno())
+
+
+def _redirect(stdout: int, stderr: int) -> None:
+    _flush()
+    os.dup2(stdout, 1)
+    os.dup2(stderr, 2)
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError):  # a full disk must not hide the error that says so
+            stream.flush()

@@ -1,0 +1,1 @@
+"""Where steps come from: windows, a rank's share, evaluation."""

@@ -1,0 +1,106 @@
+"""Evaluation through the same plan as training: each example counts once, on any layout."""
+
+import collections
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from truestep.data.batching.seeds import seed_generators
+from truestep.data.batching.window import UNNAMED
+from truestep.engines.base import Engine
+from truestep.errors import TrialError
+from truestep.loop import signals
+from truestep.loop.steps.windows import Windows
+from truestep.loop.trial import Trial
+
+
+def evaluate(trial: Trial, engine: Engine, windows: Windows, *, one_batch: bool) -> dict[str, Any] | None:
+    runtime, ranks = engine.runtime, engine.runtime.ranks
+    tally = _Totals()
+    with evaluating(each.model for each in runtime.engines.values()), contextlib.closing(windows):
+        while windows.epoch == 0 and not (one_batch and windows.position):
+            if ranks.max([signals.received()])[0]:
+                return None
+            window = windows.next(windows.position + 1)
+            tally.weights.update(window.weights)
+            tally.examples += window.examples
+            for index, micro_batch in enumerate(window.micro_batches):
+                seed_generators(runtime.seed, "evaluation", window.step, ranks.rank, index, device=ranks.device)
+                with contextlib.nullcontext() if micro_batch.examples else runtime.around_filler():
+                    results = engine.run(lambda model: trial.evaluate(model, micro_batch.batch))  # noqa: B023
+                if micro_batch.examples:
+                    tally.add(results)
+                runtime.note_progress()
+    means, rows = tally.merge(ranks.allgather(tally.own()))
+    if "loss" not in means and type(trial).evaluate is Trial.evaluate:
+        means["loss"] = sum(means.values())
+    figures = means | {name: float(value) for name, value in trial.metrics(rows | means).items()}
+    return {f"eval_{name}": value for name, value in figures.items()} | {"eval_samples": tally.examples}
+
+
+@contextlib.contextmanager
+def evaluating(models: Iterable[nn.Module]) -> Iterator[None]:
+    """Evaluation mode without gradients. Each module gets its own mode back."""
+    models = list(models)
+    modes = [(module, module.training) for model in models for module in model.modules()]
+    for model in models:
+        model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, mode in modes:
+            module.training = mode
+
+
+class _Totals:
+    def __init__(self) -> None:
+        self.weights: collections.Counter[str] = collections.Counter()
+        self.examples = 0
+        self._sums: dict[str, Any] = {}
+        self._rows: dict[str, list[Any]] = collections.defaultdict(list)
+        self._key_sets: set[tuple[str, ...]] = set()
+
+    def add(self, results: Any) -> None:
+        if not isinstance(results, Mapping):
+            raise TrialError(f"`evaluate` returned {type(results).__name__}. Return a mapping of names to results.")
+        self._key_sets.add(tuple(sorted(results)))
+        for name, value in results.items():
+            if isinstance(value, torch.Tensor) and value.dim():
+                self._rows[name].append(value.to("cpu", copy=True))
+            elif hasattr(value, "__len__") and not isinstance(value, torch.Tensor):
+                self._rows[name].extend(value)
+            else:
+                self._sums[name] = self._sums.get(name, 0) + torch.as_tensor(value, dtype=torch.float64)
+
+    def own(self) -> tuple[Any, ...]:
+        return self._key_sets, {name: float(value) for name, value in self._sums.items()}, dict(self._rows)
+
+    def merge(self, shares: list[tuple[Any, ...]]) -> tuple[dict[str, float], dict[str, Any]]:
+        key_sets = sorted(set().union(*(keys for keys, _, _ in shares)))
+        if len(key_sets) > 1:
+            raise TrialError(
+                f"`evaluate` returned the keys {list(key_sets[0])} for one batch and {list(key_sets[1])} for another. "
+                "Return the same keys every time."
+            )
+        sums: collections.Counter[str] = collections.Counter()
+        rows: dict[str, list[Any]] = collections.defaultdict(list)
+        for _, own_sums, own_rows in shares:
+            sums.update(own_sums)
+            for name, values in own_rows.items():
+                rows[name].extend(values)
+        totals = {name: self.weights.get(name, self.weights.get(UNNAMED, self.examples)) for name in sums}
+        means = {name: total / totals[name] if totals[name] else 0.0 for name, total in sums.items()}
+        return means, {name: _join(values) for name, values in rows.items()}
+
+
+def _join(values: list[Any]) -> Any:
+    """One tensor where the batches' shapes allow it, and otherwise a list of rows."""
+    if not values or not all(isinstance(value, torch.Tensor) and value.dim() for value in values):
+        return values
+    if len({value.shape[1:] for value in values}) == 1:
+        return torch.cat(values)
+    return [row for value in values for row in value]

@@ -1,0 +1,249 @@
+"""The steps of a `Trial`: planned windows, handed to its `train_step`."""
+
+import dataclasses
+import math
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from truestep.checkpoint import engine_state
+from truestep.checkpoint.reader import Checkpoint
+from truestep.data.batching.plan import Limits
+from truestep.data.batching.seeds import seed_generators
+from truestep.data.batching.window import Window
+from truestep.engines.base import Engine
+from truestep.engines.hardware import is_out_of_memory
+from truestep.engines.runtime import Update
+from truestep.errors import RestartNeeded, TrialError, TruestepError, UsageError
+from truestep.loop.context import Context
+from truestep.loop.means import means_by_name
+from truestep.loop.steps.evaluation import evaluate
+from truestep.loop.steps.shares import ShareLoader, is_stream
+from truestep.loop.steps.source import StepSource
+from truestep.loop.steps.windows import Windows
+from truestep.loop.trial import Trial
+
+# On a CPU, matmuls are at full speed by this size, and more only costs memory.
+DEFAULT_MICRO_BATCH_TOKENS = {"cpu": 1024, "cuda": 16384}
+EVALUATION_WINDOW = 64  # examples for each rank
+
+
+class PlannedSteps(StepSource):
+    def __init__(self, trial: Trial, context: Context) -> None:
+        self._trial, self._context, self._runtime = trial, context, context._runtime
+        seed_generators(context.recipe.seed, "eval_data")
+        self._eval_data = _checked(trial.eval_data(), "eval_data")
+        self.evaluates = self._eval_data is not None
+        self._windows: Windows | None = None
+        self._token_cap = context._folder.memory_cap(context.layout)
+        self._evaluation_cap: int | None = None
+        self._step_start = (0, 0)
+        self.global_batch_size = context.recipe.global_batch_size or context.layout.implied_batch_size
+
+    def start(self, stored: Checkpoint | None) -> None:
+        context, layout = self._context, self._context.layout
+        if not self.engines:
+            raise TrialError("`fit` has nothing to train. Call `context.wrap(model, optimizer)` in the trial first.")
+        seed_generators(context.recipe.seed, "train_data")  # random data is then the same on every rank and start
+        if (data := _checked(self._trial.train_data(), "train_data")) is None:
+            raise TrialError("`train_data` returned None. Return a dataset or an iterable.")
+        self._train_data = data
+        derived = layout.implied_batch_size
+        kept = stored.state["recipe"]["global_batch_size"] if stored else None
+        self.global_batch_size = context.recipe.global_batch_size or kept or derived
+        if context.recipe.global_batch_size is None and self.global_batch_size != derived:
+            context.notice(f"Keeping the run's global batch of {kept}, though this layout alone would give {derived}.")
+        if layout.micro_batch_tokens and not hasattr(data, "lengths"):
+            raise UsageError("micro_batch_tokens needs each example's tokens. Give the dataset a `lengths` sequence.")
+        if self._trial.per_rank_streams and self.global_batch_size < context.distributed.size:
+            raise UsageError("With `per_rank_streams`, the global batch needs an example from each rank. Raise it.")
+        self.steps_per_epoch = None if is_stream(data) else math.ceil(len(data) / self.global_batch_size)
+        self._seek(0, 0)
+
+    @property
+    def engines(self) -> Mapping[str, Engine]:
+        return self._context._trained_engines()
+
+    @property
+    def epochs_done(self) -> int:  # type: ignore[override]
+        return self._windows.epoch if self._windows else 0
+
+    def identity(self) -> dict[str, Any]:
+        own = dict(self._trial.identity())
+        if not is_stream(self._train_data):
+            return own | {"the number of training examples": len(self._train_data)}
+        return own | ({"the number of streams": self._context.distributed.size} if self._trial.per_rank_streams else {})
+
+    def train_step(self, step: int) -> dict[str, Any]:
+        while True:
+            assert self._windows is not None
+            self._runtime.updates.clear()
+            self._step_start = (self._windows.epoch, self._windows.position)
+            started = time.perf_counter()
+            window = self._windows.next(step)
+            data_seconds = time.perf_counter() - started
+            seed_generators(self._runtime.seed, step, self._runtime.ranks.rank, device=self._context.device)
+            try:
+                returned = self._trial.train_step(window)
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                self._halve_micro_batches(step, error)
+            else:
+                return self._metrics(window, returned) | {"data_seconds": data_seconds}
+            torch.cuda.empty_cache()  # out here, the error no longer holds the failed step's tensors
+
+    def evaluate(self, *, one_batch: bool) -> dict[str, Any] | None:
+        reducers, ranks = self._context._reducers, self._runtime.ranks
+        engine = next(iter((self.engines or self._runtime.engines).values()))
+        while True:
+            windows = Windows(self._evaluation_loader(one_batch), ranks, "eval_data")
+            try:
+                with reducers.validating():
+                    metrics = evaluate(self._trial, engine, windows, one_batch=one_batch)
+                    reduced = reducers.reduce(training=False) if metrics else {}
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                self._halve_evaluation_batches(windows.largest // 2, error)
+            else:
+                return metrics and metrics | {f"eval_{name}": value for name, value in reduced.items()}
+            torch.cuda.empty_cache()
+
+    def save(self, user_folder: Path) -> dict[str, Any]:
+        assert self._windows is not None
+        return {"epoch": self._windows.epoch, "position": self._windows.position, "trial": self._trial.state_dict()}
+
+    def load(self, stored: Checkpoint, state: dict[str, Any]) -> None:
+        parts = {name: stored.engine(name) for name in self.engines}
+        for name, engine in self.engines.items():
+            engine_state.check_fit(engine, parts[name])
+        for name, engine in self.engines.items():
+            engine_state.restore(engine, parts[name])
+        self._trial.load_state_dict(state["trial"])
+        self._seek(state["epoch"], state["position"])
+
+    def undo_step(self) -> bool:
+        if self._runtime.updates or not all(engine.discard_gradients() for engine in self.engines.values()):
+            return False
+        self._seek(*self._step_start)
+        return True
+
+    def close(self) -> None:
+        if self._windows:
+            self._windows.close()
+
+    def _seek(self, epoch: int, position: int) -> None:
+        layout = self._context.layout
+        limits = Limits(layout.per_device_train_batch_size, min_parts=layout.gradient_accumulation_steps or 1)
+        loader = self._loader(self._train_data, self.global_batch_size, limits, shuffle=self._context.recipe.shuffle)
+        self._windows = Windows(loader, self._runtime.ranks, "train_data", epoch, position)
+        if self._trial._loads_ahead:
+            self._runtime.while_device_works = self._windows.load_ahead
+
+    def _evaluation_loader(self, one_batch: bool) -> ShareLoader:
+        layout, ranks = self._context.layout, self._runtime.ranks
+        examples = layout.per_device_eval_batch_size or layout.per_device_train_batch_size
+        if examples is None and not hasattr(self._eval_data, "lengths"):  # no more than a training step holds
+            share = self.global_batch_size / ranks.size
+            examples = math.ceil(share / (layout.gradient_accumulation_steps or 1))
+        a_rank = examples or 1
+        size = a_rank * ranks.size * (1 if one_batch else math.ceil(EVALUATION_WINDOW / a_rank))
+        return self._loader(self._eval_data, size, Limits(examples, self._evaluation_cap), shuffle=False)
+
+    def _loader(self, data: Any, batch_size: int, limits: Limits, *, shuffle: bool) -> ShareLoader:
+        layout, ranks = self._context.layout, self._runtime.ranks
+        tokens = layout.micro_batch_tokens if hasattr(data, "lengths") else None
+        if tokens is None and hasattr(data, "lengths") and (limits.examples is None or ranks.device.type == "cpu"):
+            tokens = DEFAULT_MICRO_BATCH_TOKENS[ranks.device.type]
+        tokens = min(filter(None, (tokens, limits.tokens, self._token_cap)), default=None)
+        return ShareLoader(
+            trial=self._trial,
+            data=data,
+            batch_size=batch_size,
+            limits=dataclasses.replace(limits, tokens=tokens, padded=self._trial._pads),
+            seed=self._runtime.seed,
+            shuffle=shuffle,
+            rank=ranks.rank,
+            ranks=ranks.size,
+            lockstep=any(engine.needs_lockstep for engine in self._runtime.engines.values()),
+            workers=layout.dataloader_num_workers,
+        )
+
+    def _halve_micro_batches(self, step: int, error: Exception) -> None:
+        assert self._windows is not None
+        cap = self._windows.largest // 2
+        if not cap:
+            raise TruestepError(
+                f"Out of memory in step {step}, with one example in a micro-batch. Try --gradient_checkpointing, "
+                f"a higher --zero_stage, offload or a lower --max_seq_length. {str(error).partition('. ')[0]}."
+            ) from error
+        unit = _unit(self._train_data)
+        message = (
+            f"Out of memory in step {step}. Micro-batches now hold at most {cap} {unit}; the global batch is kept."
+        )
+        self._token_cap = cap
+        self._context._folder.lower_memory_cap(self._context.layout, cap, self._runtime.ranks.rank)
+        if not self.undo_step():  # the other ranks are waiting inside a collective
+            raise RestartNeeded(f"{message} A restart resumes from the last checkpoint.") from error
+        self._context.notice(message)
+
+    def _halve_evaluation_batches(self, cap: int, error: Exception) -> None:
+        """Apart from training's limit, which decides the dropout masks."""
+        if not cap or self._runtime.ranks.size > 1 or self._context.layout.engine != "torch":
+            remedy = "--per_device_eval_batch_size or --max_seq_length" if cap else "--max_seq_length"
+            raise TruestepError(f"Out of memory in evaluation. Lower {remedy}.") from error
+        self._evaluation_cap, unit = cap, _unit(self._eval_data)
+        self._context.notice(f"Out of memory in evaluation. Its micro-batches now hold at most {cap} {unit}.")
+
+    def _metrics(self, window: Window, returned: Any) -> dict[str, Any]:
+        updates = self._runtime.updates
+        if not updates:
+            raise TrialError("`train_step` updated no engine. Call `engine.update(window, loss)` in it.")
+        metrics: dict[str, Any] = {
+            "epoch": window.step / self.steps_per_epoch if self.steps_per_epoch else self.epochs_done,
+            "loss": sum(update.loss for update in updates),
+            "grad_norm": math.hypot(*(update.grad_norm for update in updates)),
+            "learning_rate": updates[0].learning_rate,
+            "examples": window.examples,
+            "tokens": window.tokens,
+        }
+        for update in updates:
+            prefix = f"{update.engine}_" if len(self.engines) > 1 else ""
+            if prefix:
+                metrics |= {prefix + name: getattr(update, name) for name in ("loss", "grad_norm", "learning_rate")}
+            metrics |= {f"{prefix}loss_{name}": value for name, value in update.terms.items() if name}
+        if any(update.skipped for update in updates):
+            metrics["skipped"] = True
+        metrics["optimizer_seconds"] = sum(update.optimizer_seconds for update in updates)
+        return self._mean_over_ranks(returned) | metrics
+
+    def _mean_over_ranks(self, returned: Any) -> dict[str, float]:
+        if type(self._trial).train_step is Trial.train_step:
+            return {}
+        try:
+            named = {} if returned is None or isinstance(returned, Update) else returned
+            own = {name: float(value.loss if isinstance(value, Update) else value) for name, value in named.items()}
+        except (AttributeError, TypeError, ValueError, RuntimeError):
+            raise TrialError(
+                f"`train_step` returned {returned!r}. Return None, or a mapping of names to numbers."
+            ) from None
+        return means_by_name(self._runtime.ranks.allgather(own))
+
+
+def _unit(data: Any) -> str:
+    return "tokens" if hasattr(data, "lengths") else "examples"
+
+
+def _checked(data: Any, method: str) -> Any:
+    if isinstance(data, DataLoader) and data.batch_sampler is not None:
+        raise TrialError(f"`{method}` returned a DataLoader. Return its dataset: truestep makes the batches itself.")
+    if data is not None and is_stream(data) and not hasattr(data, "__iter__"):
+        raise TrialError(f"`{method}` returned {type(data).__name__}. Return a dataset or an iterable.")
+    if data is not None and not is_stream(data) and len(data) == 0:
+        raise TrialError(f"`{method}` returned an empty dataset.")
+    return data

@@ -1,0 +1,183 @@
+"""Loads one rank's share of each window. Nothing here talks to other ranks, so it can run in a worker process."""
+
+import collections
+import dataclasses
+import itertools
+import numbers
+import signal
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from truestep.data.batching.order import Order
+from truestep.data.batching.plan import Limits, plan
+from truestep.data.batching.seeds import seed_generators
+from truestep.data.batching.window import UNNAMED, MicroBatch
+from truestep.errors import TrialError
+from truestep.loop import signals
+from truestep.loop.trial import Trial
+
+
+@dataclass
+class Share:
+    micro_batches: list[MicroBatch] = field(default_factory=list)
+    weights: dict[str, float] = field(default_factory=dict)
+    tokens: int = 0
+    largest: int = 0  # tokens, or else examples, in the largest micro-batch that could be cut finer
+    spare: list[Any] = field(default_factory=list)  # one example to make a filler from, if there is any
+    ends_epoch: bool = True
+    digest: str = ""  # of a shared stream's window, to see that the ranks read the same one
+
+
+@dataclass(frozen=True)
+class ShareLoader:
+    trial: Trial
+    data: Any
+    batch_size: int
+    limits: Limits
+    seed: int
+    shuffle: bool
+    rank: int
+    ranks: int
+    lockstep: bool
+    workers: int
+
+    def shares(self, epoch: int, skip: int) -> Iterator[Share]:
+        """An epoch's shares, from its window `skip` on."""
+        windows: Any = _Stream(self, epoch, skip) if is_stream(self.data) else _Indexed(self, epoch, skip)
+        if not self.workers:
+            return iter(windows)
+        loader = DataLoader(
+            windows,
+            batch_size=None,
+            collate_fn=_unchanged,
+            num_workers=1 if is_stream(self.data) else self.workers,  # a stream has one reader
+            multiprocessing_context="fork",  # a trial holds engines, which cannot be pickled
+            worker_init_fn=_ignore_stop_signals,
+        )
+        return iter(loader)
+
+    def assign(self, lengths: Sequence[int], *, alone: bool = False) -> list[list[int]]:
+        parts = plan(lengths, 1 if alone else self.ranks, self.limits, lockstep=self.lockstep)
+        return [sorted(part) for part in parts[0 if alone else self.rank] if part]
+
+    def assemble(self, parts: list[list[Any]], sizes: list[list[int]], place: tuple[int, int]) -> Share:
+        weights: collections.Counter[str] = collections.Counter()
+        share = Share(spare=parts[-1][-1:] if parts else [])
+        for index, (examples, lengths) in enumerate(zip(parts, sizes, strict=True)):
+            for example in examples:
+                weights.update(self._weigh(example))
+            seed_generators(self.seed, "collate", *place, self.rank, index)
+            share.micro_batches.append(MicroBatch(self.trial.collate(examples), len(examples)))
+            if len(examples) > 1:
+                share.largest = max(share.largest, max(lengths) * len(lengths) if self.limits.padded else sum(lengths))
+        return dataclasses.replace(share, weights=dict(weights))
+
+    def _weigh(self, example: Any) -> dict[str, float]:
+        weight = self.trial.weight(example)
+        try:
+            named = {
+                name: float(value)
+                for name, value in (weight if isinstance(weight, Mapping) else {UNNAMED: weight}).items()
+            }
+            if all(0 <= value < float("inf") for value in named.values()):
+                return named
+        except (TypeError, ValueError, RuntimeError):
+            pass
+        raise TrialError(f"`weight` returned {weight!r}. Return a number from 0 up, or a mapping of names to numbers.")
+
+
+def is_stream(data: Any) -> bool:
+    return isinstance(data, IterableDataset) or not (hasattr(data, "__getitem__") and hasattr(data, "__len__"))
+
+
+class _Indexed(Dataset[Share]):
+    def __init__(self, loader: ShareLoader, epoch: int, skip: int) -> None:
+        self._loader = loader
+        self._order = Order(len(loader.data), loader.batch_size, loader.seed, loader.shuffle)
+        per_epoch = self._order.steps_per_epoch
+        self._steps = range(epoch * per_epoch + skip + 1, (epoch + 1) * per_epoch + 1)
+
+    def __len__(self) -> int:
+        return len(self._steps)
+
+    def __iter__(self) -> Iterator[Share]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, index: int) -> Share:
+        loader, step = self._loader, self._steps[index]
+        epoch, rows = self._order.window(step)
+        known = getattr(loader.data, "lengths", None)
+        lengths = [1] * len(rows) if known is None else [int(known[row]) for row in rows]
+
+        def load(position: int) -> Any:
+            seed_generators(loader.seed, "example", epoch, rows[position])
+            return loader.data[rows[position]]
+
+        parts = loader.assign(lengths)
+        sizes = [[lengths[position] for position in part] for part in parts]
+        share = loader.assemble([[load(position) for position in part] for part in parts], sizes, (epoch, step))
+        tokens = 0 if known is None else sum(map(sum, sizes))
+        return dataclasses.replace(share, tokens=tokens, ends_epoch=step == self._steps[-1])
+
+
+class _Stream(IterableDataset[Share]):
+    """Every rank reads the whole stream and keeps its share, unless the trial says that each has its own."""
+
+    def __init__(self, loader: ShareLoader, epoch: int, skip: int) -> None:
+        self._loader, self._epoch, self._skip = loader, epoch, skip
+
+    def __iter__(self) -> Iterator[Share]:
+        loader, own = self._loader, self._loader.trial.per_rank_streams
+        size = len(range(loader.rank, loader.batch_size, loader.ranks)) if own else loader.batch_size
+        examples = self._read(loader.rank if own else 0)
+        ahead = list(itertools.islice(examples, 1))
+        for position in itertools.count():
+            ahead += itertools.islice(examples, size)
+            window, ahead = ahead[:size], ahead[size:]
+            if position >= self._skip:
+                parts = [[window[index] for index in part] for part in loader.assign([1] * len(window), alone=own)]
+                share = loader.assemble(parts, [[1] * len(part) for part in parts], (self._epoch, position))
+                digest = "" if own or loader.ranks == 1 else f"{len(window)} {_digest(window[:1])}"
+                yield dataclasses.replace(share, ends_epoch=not ahead, digest=digest)
+            if not ahead:
+                return
+
+    def _read(self, reader: int) -> Iterator[Any]:
+        loader = self._loader
+        if hasattr(loader.data, "set_epoch"):
+            loader.data.set_epoch(self._epoch)
+        seed_generators(loader.seed, "example", self._epoch, reader, 0)
+        for index, example in enumerate(loader.data, start=1):
+            yield example
+            seed_generators(loader.seed, "example", self._epoch, reader, index)
+
+
+def _digest(value: Any) -> str:
+    if isinstance(value, torch.Tensor):
+        content = value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes()
+    elif isinstance(value, np.ndarray) and value.dtype != object:
+        content = value.tobytes()
+    elif isinstance(value, str | bytes | numbers.Number):
+        content = repr(value).encode()
+    else:
+        parts: Iterable[Any] = (
+            value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
+        )
+        content = "".join(map(_digest, parts)).encode()
+    return xxhash.xxh3_64_hexdigest(content)
+
+
+def _unchanged(share: Any) -> Any:
+    return share
+
+
+def _ignore_stop_signals(worker: int) -> None:
+    """A scheduler signals every process of a job, and the rank needs its workers until it has stopped."""
+    for number in signals.STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)

@@ -1,0 +1,105 @@
+"""Turns the ranks' shares into windows: totals known everywhere, and no rank without a micro-batch."""
+
+import collections
+import copy
+from collections.abc import Iterator, Mapping, MutableMapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from truestep.data.batching.window import MicroBatch, Window
+from truestep.engines.ranks import Ranks
+from truestep.errors import TrialError
+from truestep.loop.steps.shares import Share, ShareLoader
+
+
+@dataclass(frozen=True)
+class _ShareTotals:
+    weights: dict[str, float]
+    examples: int
+    tokens: int
+    micro_batches: int
+    ends_epoch: bool
+    digest: str
+
+
+class Windows:
+    """The data, epoch after epoch, from a position."""
+
+    def __init__(self, loader: ShareLoader, ranks: Ranks, method: str, epoch: int = 0, position: int = 0) -> None:
+        self.loader, self.epoch, self.position = loader, epoch, position
+        self.largest = 0  # see Share
+        self._ranks, self._method = ranks, method
+        self._shares: Iterator[Share] | None = None
+        self._ahead: Share | None = None
+
+    def load_ahead(self) -> Share:
+        """This rank's share of the next window."""
+        if self._shares is None:
+            self._shares = self.loader.shares(self.epoch, self.position)
+        # A rank's own stream may end before the others'.
+        self._ahead = self._ahead or next(self._shares, None) or Share()
+        return self._ahead
+
+    def next(self, step: int) -> Window:
+        share, self._ahead = self.load_ahead(), None
+        examples = sum(micro_batch.examples for micro_batch in share.micro_batches)
+        own = _ShareTotals(
+            share.weights, examples, share.tokens, len(share.micro_batches), share.ends_epoch, share.digest
+        )
+        summaries = self._ranks.allgather(own)
+        self._check(summaries)
+        weights: collections.Counter[str] = collections.Counter()
+        for summary in summaries:
+            weights.update(summary.weights)
+        micro_batches = [
+            MicroBatch(to_device(micro_batch.batch, self._ranks.device), micro_batch.examples)
+            for micro_batch in share.micro_batches + self._fillers(share, summaries)
+        ]
+        totals = sum(summary.examples for summary in summaries), sum(summary.tokens for summary in summaries)
+        window = Window(step, self.epoch, micro_batches, dict(weights), *totals)
+        self.largest = share.largest
+        self.position += 1
+        if all(summary.ends_epoch for summary in summaries):
+            self.epoch, self.position, self._shares = self.epoch + 1, 0, None
+        return window
+
+    def close(self) -> None:
+        self._shares = self._ahead = None
+
+    def _check(self, summaries: list[_ShareTotals]) -> None:
+        if len({summary.digest for summary in summaries}) > 1:
+            raise TrialError(
+                f"The stream from `{self._method}` differs between ranks. Return the same one on every rank, "
+                "or set `per_rank_streams = True` on the trial if each rank reads its own examples."
+            )
+        if not any(summary.examples for summary in summaries):
+            raise TrialError(
+                f"`{self._method}` gave no example in epoch {self.epoch + 1}. "
+                "Return a dataset, or an iterable that can be read again, not a generator."
+            )
+
+    def _fillers(self, share: Share, summaries: list[_ShareTotals]) -> list[MicroBatch]:
+        counts = [summary.micro_batches for summary in summaries]
+        spare = share.spare if min(counts) else next(filter(None, self._ranks.allgather(share.spare)))
+        missing = (max(counts) if self.loader.lockstep else 1) - len(share.micro_batches)
+        return [MicroBatch(self.loader.trial.collate(spare), 0) for _ in range(missing)]
+
+
+def to_device(value: Any, device: torch.device) -> Any:
+    """Tensors, and objects with a `to` method, at any depth of mappings, lists and tuples."""
+    if device.type == "cpu":
+        return value
+    if isinstance(value, torch.Tensor):
+        return value.to(device, non_blocking=True)
+    if hasattr(value, "to"):
+        return value.to(device)
+    if isinstance(value, Mapping):
+        moved = copy.copy(value) if isinstance(value, MutableMapping) else {}
+        moved.update({key: to_device(item, device) for key, item in value.items()})
+        return moved
+    if isinstance(value, list | tuple):
+        items = [to_device(item, device) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    return value
