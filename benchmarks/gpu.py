@@ -50,7 +50,7 @@ def compare(name, folder, small, seconds, log):
     deadline, job, rows = time.monotonic() + seconds, Job(name, folder, small), []
     yield (peaks := run_ranks(1, job.prepare)[0])
     for contender in CONTENDERS[name]:
-        left = deadline - time.monotonic()
+        left = min(deadline - time.monotonic(), seconds / 2.5)
         try:
             (outcome,) = try_ranks(1, measure, job, contender, peaks, timeout=max(left, 0.1), as_launcher=True)
         except OSError as error:  # ended before it began
@@ -76,7 +76,8 @@ def verdict(name, rows):
     if name == "decoding":
         return found | {"meets_target": best["share_of_bandwidth"] >= TARGETS["bandwidth"]}
     found["memory"] = best["peak_gb"] / peer["peak_gb"]
-    return found | {"meets_target": found["speed"] >= TARGETS["speed"] and found["memory"] <= TARGETS["memory"]}
+    is_met = found["speed"] >= TARGETS["speed"] and found["memory"] <= TARGETS["memory"]
+    return found | {"meets_target": "unknown, as a peer failed" if is_met and found["peers_that_failed"] else is_met}
 
 
 def now():
@@ -194,7 +195,7 @@ class Meter:
         elif self.step == self.save_step:
             self.started = now()
         elif self.step == self.save_step + 3:  # a save in the background may hold up the steps after it
-            self.figures["save_pause_seconds"] = now() - self.started - 3 * self.seconds / job.timed
+            self.figures["first_save_pause_seconds"] = now() - self.started - 3 * self.seconds / job.timed
             raise Done
 
 
@@ -207,6 +208,7 @@ def peak_gb():
 
 def measure(job, contender, peaks):
     name, *options = contender.split(":")
+    torch.backends.cuda.enable_cudnn_sdp(False)  # a short run would time its plans for each new shape
     if job.name == "decoding":
         return decode(job, name, options, peaks)
     meter = Meter(job, saves=not options)
@@ -276,6 +278,7 @@ def train_with_trainer(job, options, meter):
         train_sampling_strategy="sequential",
         torch_compile_backend=job.backend if "compile" in options else None,
         dataloader_num_workers=2 * (job.device == "cuda"),
+        dataloader_multiprocessing_context="fork" if job.device == "cuda" else None,
         logging_nan_inf_filter=False,  # which waits for the device in every step
         save_steps=meter.save_step,
         report_to="none",
@@ -287,12 +290,12 @@ def train_with_trainer(job, options, meter):
 
 
 def decode(job, name, options, peaks):
-    """Whole calls, with the prompt's pass and the recording of graphs. The share of the bandwidth is at batch 1."""
+    """Speeds are of whole calls, with the recording of graphs. The share of the bandwidth is of a late token alone."""
     import truestep
 
     model = job.auto().from_pretrained(job.model, dtype=torch.bfloat16).to(job.device)
     prompt, new = (6, 5) if job.small else (128, 256)
-    settings = {"max_new_tokens": new, "min_new_tokens": new, "do_sample": False}
+    settings = {}
     weight_bytes = sum(parameter.nbytes for parameter in model.parameters())
     if name == "truestep":
         model = truestep.init_inference(model)
@@ -300,10 +303,17 @@ def decode(job, name, options, peaks):
             model.compile(job.backend)
     elif options:  # with this cache, transformers compiles its step and records CUDA graphs
         settings["cache_implementation"] = "static"
-    speeds = []
-    for rows in (1, 32):
+
+    def seconds(rows, tokens):
         ids = torch.randint(4, 97, (rows, prompt), generator=torch.Generator().manual_seed(0)).to(job.device)
-        seconds = best_seconds(lambda: model.generate(ids, attention_mask=torch.ones_like(ids), **settings), 3)  # noqa: B023
-        speeds.append(rows * new / seconds)
-    share = speeds[0] * weight_bytes / 1e9 / peaks["bandwidth_gb_per_second"]
-    return {"tokens_per_second": speeds[0], "at_batch_32": speeds[1], "share_of_bandwidth": share, "peak_gb": peak_gb()}
+        limits = {"max_new_tokens": tokens, "min_new_tokens": tokens, "attention_mask": torch.ones_like(ids)}
+        return best_seconds(lambda: model.generate(ids, do_sample=False, **limits, **settings), 3)
+
+    whole = seconds(1, new)
+    a_token = (whole - seconds(1, 3 * new // 4)) / (new - 3 * new // 4)
+    return {
+        "tokens_per_second": new / whole,
+        "at_batch_32": 32 * new / seconds(32, new),
+        "share_of_bandwidth": weight_bytes / a_token / 1e9 / peaks["bandwidth_gb_per_second"],
+        "peak_gb": peak_gb(),
+    }

@@ -23,11 +23,12 @@ import torch
 import transformers
 
 import truestep
-from truestep.compile.backend import use_persistent_cache
+from truestep.config.cache import cache_dir
 from truestep.engines.zero.startup import start_deepspeed
 from truestep.inference.generate import generate
 from truestep.inference.predict import predict
 from truestep.inference.settings import EngineSettings, FileSettings, GenerateSettings, PredictSettings
+from truestep.tasks.registry import predictor_for
 
 DATA = Path(os.environ.get("TRUESTEP_SHARED", "../shared")) / "data"
 LANGUAGE_MODEL, ENCODER = "HuggingFaceTB/SmolLM2-135M", "sentence-transformers/all-MiniLM-L6-v2"
@@ -141,7 +142,7 @@ def prediction(folder):
         return peer(classify, texts, tokenizer)
 
     def own(engine, files):
-        return predict(engine, files, PredictSettings(), sys.stderr)
+        return predict(engine, files, PredictSettings(), predictor_for, sys.stderr)
 
     rows = write_rows(folder / "texts.jsonl", "text", texts)
     contenders = {
@@ -194,7 +195,7 @@ def bandwidth_share(rounds):
 def set_up():
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    use_persistent_cache()
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_dir("compile") / "peers")
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     start_deepspeed()
 

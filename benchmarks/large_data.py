@@ -13,10 +13,12 @@ import subprocess
 import sys
 import tempfile
 import time
+import types
 from pathlib import Path
 
 from truestep.config.job import DataSettings
-from truestep.tasks.prepare import prepare
+from truestep.tasks.prepare import SplitBuilder
+from truestep.tasks.registry import Candidates
 
 WORDS = [f"word{number:04}" for number in range(5000)]
 
@@ -48,7 +50,8 @@ def write_rows(path: Path, megabytes: int) -> None:
 
 def measure(path: str) -> dict[str, float]:
     start = time.perf_counter()
-    data = prepare(DataSettings(train_file=path), WordTokenizer(), max_length=1024)
+    config = types.SimpleNamespace(get_text_config=lambda: None, architectures=None, id2label=None)
+    data = SplitBuilder(Candidates(DataSettings(train_file=path), {}), WordTokenizer(), config, 1024).prepare()
     seconds = time.perf_counter() - start
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return {"seconds": seconds, "peak": peak / 1e6, "tokens": data.train.total_tokens}

@@ -49,6 +49,7 @@ def truestep(folder):
     from truestep import Batch, Trainer
     from truestep.cli.train import build_parser
     from truestep.config.resolve import resolve_job
+    from truestep.loop.context import state_of
     from truestep.tasks.job import build_trial, open_job_context
 
     (folder / "rows.jsonl").write_text(json.dumps(ROW) + "\n")
@@ -58,8 +59,8 @@ def truestep(folder):
         for metrics in Trainer(build_trial(job, context), context).steps(checkpoint_period=Batch(PERIOD)):
             meter.step()
             if metrics["step"] == 1:  # also count the time that an optimizer step waits for a save to read its tensors
-                wait = context._runtime.before_weights_change
-                context._runtime.before_weights_change = timed(wait, waits := [])
+                wait = state_of(context).runtime.before_weights_change
+                state_of(context).runtime.before_weights_change = timed(wait, waits := [])
             if metrics["step"] % PERIOD == 1 and metrics["step"] > 1:
                 pauses.append(meter.ends[-1] - meter.ends[-2] - metrics["seconds"] + waits[-1])
             if metrics["step"] == STEPS - 2:

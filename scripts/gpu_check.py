@@ -1,7 +1,7 @@
 """Checks and times the CUDA path on this machine. It needs no network, no data and no installed truestep.
 
 Each stage takes under eight minutes, and a failed one does not stop the rest. DIR gets summary.md, results.jsonl and
-each stage's log as they come. To run a few stages at a time, give --stages and the same DIR.
+log.txt as they come. To run a few stages at a time, give --stages and the same DIR.
 """
 
 import argparse
@@ -20,7 +20,13 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 STAGE_SECONDS = 460
-NEEDED = ("deepspeed", "pydantic", "hjson")  # what `make gpu-wheels` brings, and every stage imports
+NEEDED = (
+    "deepspeed",
+    "pydantic",
+    "hjson",
+    "chardet",
+    "lazy_loader",
+)  # what `make gpu-wheels` brings, and every stage imports
 # The most telling first. A stage is the gpu-marked tests in some files, or a job of benchmarks/gpu.py.
 STAGES = {
     "kernels": ["tests/models", "tests/inference/test_graphs.py", "tests/engines/test_device.py"],
@@ -78,11 +84,12 @@ def set_up(options: argparse.Namespace, scratch: Path) -> None:
     sys.path[:0] = paths
     os.environ.update(PYTHONPATH=os.pathsep.join(paths), HF_HUB_OFFLINE="1", TRUESTEP_TEST_DEVICE=options.device)
     os.environ.update(PYTORCH_NVML_BASED_CUDA_CHECK="1", TOKENIZERS_PARALLELISM="false")
+    os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")  # a padded peer nearly fills 80 GB
     if options.device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
-def run_tests(stage: str, options: argparse.Namespace, results: Results) -> bool:
+def run_tests(stage: str, options: argparse.Namespace, results: Results, seconds: float) -> bool:
     earlier = [path for paths in STAGES.values() for path in paths or () if stage == "rest" and path != "tests"]
     command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "--tb=short", "-p", "no:cacheprovider"]
     command += [*STAGES[stage], *(f"--ignore={path}" for path in earlier)]
@@ -90,20 +97,20 @@ def run_tests(stage: str, options: argparse.Namespace, results: Results) -> bool
     # A test starts up to three ranks. Each of Inductor's pools would else take all cores.
     command += ["--sample"] if options.small else ["-n", str(min(max(len(os.sched_getaffinity(0)) // 2, 2), 8))]
     environment = os.environ | {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
-    with (results.folder / f"{stage}.log").open("w") as log:
+    with (results.folder / "log.txt").open("a") as log:
         tests = subprocess.Popen(command, cwd=ROOT, env=environment, stdout=log, stderr=log, start_new_session=True)
     try:
-        return tests.wait(STAGE_SECONDS) == 0
+        return tests.wait(seconds) == 0
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(tests.pid, signal.SIGKILL)
 
 
-def run_benchmark(stage: str, options: argparse.Namespace, results: Results) -> bool:
+def run_benchmark(stage: str, options: argparse.Namespace, results: Results, seconds: float) -> bool:
     from benchmarks import gpu
 
-    with tempfile.TemporaryDirectory() as folder, (results.folder / f"{stage}.log").open("w", buffering=1) as log:
-        for figures in gpu.compare(stage, Path(folder), options.small, STAGE_SECONDS, log):
+    with tempfile.TemporaryDirectory() as folder, (results.folder / "log.txt").open("a", buffering=1) as log:
+        for figures in gpu.compare(stage, Path(folder), options.small, seconds, log):
             results.add(stage, figures=figures)
     return "error" not in figures  # the last are the verdict
 
@@ -115,7 +122,10 @@ def main() -> int:
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--small", action="store_true", help="A rehearsal: tiny models, and one test of each file.")
     parser.add_argument("--wheels", type=Path, default=ROOT / "wheels", help="Used if the machine lacks a package.")
+    parser.add_argument("--seconds", type=float, default=float("inf"), help="For all stages together.")
     options = parser.parse_args()
+    deadline = time.monotonic() + options.seconds
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the tests' processes are ended too
     results, failed = Results(options.out.resolve()), []
     with tempfile.TemporaryDirectory() as scratch:
         set_up(options, Path(scratch))
@@ -130,8 +140,10 @@ def main() -> int:
             results.add(stage, status="started")
             started = time.monotonic()
             try:
+                if (seconds := min(STAGE_SECONDS, deadline - started)) < 30:
+                    raise subprocess.TimeoutExpired(stage, seconds)
                 run = run_tests if STAGES[stage] else run_benchmark
-                status = "passed" if run(stage, options, results) else "failed"
+                status = "passed" if run(stage, options, results, seconds) else "failed"
             except subprocess.TimeoutExpired:
                 status = "out of time"
             except Exception:
@@ -140,7 +152,7 @@ def main() -> int:
             results.add(stage, status=status, seconds=round(time.monotonic() - started))
             print(results.section(stage), end="\n\n", flush=True)
             failed += [stage] * (status != "passed")
-    print(f"Failed: {', '.join(failed)}. The logs are in {options.out}." if failed else "Every stage passed.")
+    print(f"Failed: {', '.join(failed)}. The log is in {options.out}." if failed else "Every stage passed.")
     return bool(failed)
 
 

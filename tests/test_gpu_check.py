@@ -29,17 +29,18 @@ def test_the_rehearsal_goes_through_every_stage(tmp_path):
     # The same job for all: without dropout and LoRA's random start, they reach the same loss.
     losses = [line["figures"]["loss"] for line in stages["llama"] if "loss" in line.get("figures", {})]
     assert len(losses) == 6 and max(losses) - min(losses) < 0.01
-    assert "save_pause_seconds" in (tmp_path / "summary.md").read_text()
+    assert "first_save_pause_seconds" in (tmp_path / "summary.md").read_text()
 
 
 def test_a_failed_stage_is_written_down_and_the_next_one_runs(tmp_path, monkeypatch, capsys):
-    def run_tests(stage, options, results):
+    def run_tests(stage, options, results, seconds):
         results.add(stage, test="a", outcome="skipped", reason="no libaio")
         if stage == "kernels":
             raise subprocess.TimeoutExpired("pytest", 1)
         return True
 
     monkeypatch.setattr(gpu_check, "run_tests", run_tests)
+    monkeypatch.setattr(gpu_check.signal, "signal", lambda *_: None)
     monkeypatch.setattr(gpu_check, "set_up", lambda *_: None)
     monkeypatch.setattr(sys, "argv", ["", "--out", str(tmp_path), "--device", "cpu", "--stages", "kernels", "rest"])
     assert gpu_check.main() == 1

@@ -11,8 +11,11 @@ from typing import Any, TextIO
 from truestep.config.layout import Layout
 from truestep.config.recipe import Recipe
 from truestep.config.resolve import resolve_for_script
-from truestep.determined import manual
-from truestep.determined.context import DeepSpeedTrialContext, Experiment
+from truestep.determined import manual, source  # noqa: F401  # which registers a DeepSpeedTrial's steps
+from truestep.determined.context import DeepSpeedTrialContext
+from truestep.determined.state import Experiment
+from truestep.engines.choose import fit_to_device
+from truestep.engines.internals import allowing_tf32, keeping_freed_memory
 from truestep.engines.ranks import Ranks, join_ranks
 from truestep.errors import TrialError
 from truestep.launch.environment import is_restart, read_placement
@@ -21,6 +24,7 @@ from truestep.loop import signals
 from truestep.loop.record.display import Display
 from truestep.loop.record.folder import RunFolder
 from truestep.loop.record.trackers import check_trackers
+from truestep.loop.state import LoopState
 
 
 @contextlib.contextmanager
@@ -87,15 +91,15 @@ def open_context(
             display.notice("The job was restarted, so it resumes in spite of --overwrite_output_dir.")
         folder = RunFolder(Path(output_dir).expanduser(), ranks, overwrite=overwrite and not is_restart())
         with folder.held(display.notice):
-            options: dict[str, Any] = {"report_to": tuple(report_to), "experiment": experiment or Experiment()}
-            context = DeepSpeedTrialContext(
-                recipe, layout, ranks, folder, display, sharded_loading=_sharded_loading, **options
-            )
-            try:
-                with ranks.handed_over() if isinstance(ranks, manual.LateRanks) else contextlib.nullcontext():
-                    yield context
-            finally:
-                context._close()
+            layout = fit_to_device(layout, ranks.device, display.notice)
+            state = LoopState(recipe, layout, ranks, folder, display, list(report_to))
+            with state.cleanup as stack:
+                stack.enter_context(keeping_freed_memory(ranks.device))
+                if layout.tf32 is not None and ranks.device.type == "cuda":
+                    stack.enter_context(allowing_tf32(layout.tf32))
+                if isinstance(ranks, manual.LateRanks):
+                    stack.enter_context(ranks.handed_over())
+                yield DeepSpeedTrialContext(state, _sharded_loading, experiment or Experiment())
 
 
 def _check_distributed(stated: Any, ranks: Ranks) -> None:
@@ -110,6 +114,6 @@ def _check_distributed(stated: Any, ranks: Ranks) -> None:
 def _sharded_loading(config: dict[str, Any]) -> contextlib.AbstractContextManager[Any]:
     if "transformers" not in sys.modules:
         return contextlib.nullcontext()
-    from truestep.models.loading import sharded_loading
+    from truestep.models.internals import sharded_loading
 
     return sharded_loading(config)

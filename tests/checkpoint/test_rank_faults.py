@@ -1,5 +1,6 @@
 """A rank's fault in a real run, under the real launcher."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -36,14 +37,15 @@ def launch(tmp_path, fault, *flags):
     ("fault", "shown"),
     [
         *((place, f"ValueError: trouble in {place}") for place in ("evaluation", "saving")),
-        ("exit", "7"),
+        ("exit", "It exited with code 7"),
         ("sleep", "time.sleep(600)"),
     ],
 )
 def test_a_fault_ends_the_job_and_is_shown_with_its_rank(tmp_path, fault, shown):
     result = launch(tmp_path, fault)
-    assert result.returncode != 0
-    assert shown in result.stderr.partition("ank 1")[2], result.stderr
+    assert result.returncode == (7 if fault == "exit" else 1)
+    after_rank_1 = re.split(r"[Rr]ank 0", re.split(r"[Rr]ank 1\b", result.stderr, maxsplit=1)[1])[0]
+    assert shown in after_rank_1, result.stderr
     assert "Connection" not in result.stderr
 
 
@@ -62,4 +64,4 @@ def test_a_restart_goes_on_from_the_last_checkpoint(tmp_path, fault, flags, show
 
 def test_a_short_soak(tmp_path):
     _, resumed_from = soak(tmp_path, kills=4)  # it compares the end with an unbroken run's
-    assert resumed_from
+    assert len(resumed_from) > 1 and max(resumed_from) >= 2  # the kills came at several steps, some after a save

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from truestep import Batch, Epoch
 from truestep.cli import train
 from truestep.cli.main import COMMANDS, main
 from truestep.cli.reference import reference
@@ -42,7 +43,7 @@ def settings(job):
         ("--bf16 false", {"mixed_precision": "no"}),
         ("--fp16 false", {"mixed_precision": "no"}),
         ("--fp16 false --mixed_precision auto", {"mixed_precision": "auto"}),
-        ("--block_size 64 --evaluation_strategy steps --logging_steps 7", {"max_seq_length": 64, "eval_steps": 7}),
+        ("--block_size 64 --evaluation_strategy steps --logging_steps 7", {"max_seq_length": 64}),
         ("--torch_compile", {"compile": "inductor"}),
         ("--torch_compile False", {"compile": "off"}),
         ("--torch_compile --torch_compile_backend eager", {"compile": "eager"}),
@@ -204,3 +205,19 @@ for command in {list(COMMANDS)}:
 def test_the_manuals_page_of_flags_is_in_step():
     page = Path(__file__).parents[2] / "docs" / "flags.md"
     assert page.read_text() == reference(), "run: python -m truestep.cli.reference > docs/flags.md"
+
+
+@pytest.mark.parametrize(
+    ("flags", "evaluation", "save"),
+    [
+        ("", None, Batch(500)),
+        ("--eval_steps 3 --save_strategy no", Batch(3), None),
+        ("--evaluation_strategy steps --logging_steps 7", Batch(7), Batch(500)),
+        ("--eval_strategy epoch --eval_steps 3", Epoch(1), Batch(500)),
+        ("--load_best_model_at_end --save_steps 4", Batch(4), Batch(4)),
+    ],
+)
+def test_periods(resolve, flags, evaluation, save):
+    run = resolve(flags).run
+    assert (run.evaluation_period, run.save_period) == (evaluation, save)
+    assert ("--eval_steps is unused" in resolve.notices) == ("epoch" in flags)

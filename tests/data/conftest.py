@@ -4,8 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from truestep.config.job import DataSettings
-from truestep.tasks.prepare import prepare
+from tests.support.data import prepare
 
 CORPUS = ["the cat sat on the mat.\n\nA dog ran to the park, and the cat ran too.", "Question: why? Answer: yes, no"]
 SPECIAL = ["<s>", "</s>", "<|im_start|>", "<|im_end|>"]
@@ -84,10 +83,4 @@ def bert(make_tokenizer):
 
 @pytest.fixture
 def prepared():
-    """`prepare`, with its own arguments and the data settings as keywords."""
-
-    def prepared(tokenizer, train_file=None, max_length=512, **keywords):
-        own = {k: keywords.pop(k) for k in ("vocab_size", "known_labels", "need_train", "progress") if k in keywords}
-        return prepare(DataSettings(train_file=train_file, **keywords), tokenizer, max_length=max_length, **own)
-
-    return prepared
+    return prepare

@@ -18,7 +18,7 @@ from truestep.data.store.token_store import write_store
 
 def build(folder):
     print("built")
-    write_store(folder, [Example(np.arange(3), target=1)])
+    write_store(folder, [Example(np.arange(3), target=1)], lambda _: 1)
     if sys.argv[1] == "die":
         os.kill(os.getpid(), signal.SIGKILL)
     time.sleep(0.5)

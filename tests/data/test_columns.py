@@ -1,7 +1,8 @@
+import types
+
 import pytest
 
-from truestep.config.job import DataSettings
-from truestep.data.columns import choose_schema
+from tests.support.data import candidates
 from truestep.data.readers.files import open_table
 from truestep.data.readers.sources import find_sources
 from truestep.errors import UsageError
@@ -12,7 +13,8 @@ CHAT = [{"role": "user", "content": "hi"}]
 @pytest.fixture
 def schema(write):
     def schema(rows, **settings):
-        return choose_schema(open_table(write("a.jsonl", rows)), DataSettings(**settings))
+        task, found = candidates(**settings).choose(open_table(write("a.jsonl", rows)))
+        return types.SimpleNamespace(task=task.name, columns=found.columns, **vars(found))
 
     return schema
 
@@ -73,4 +75,5 @@ def test_doubt_or_contradiction_names_the_flags(schema, row, settings, message):
 )
 def test_sources_that_do_not_add_up(settings, message):
     with pytest.raises(UsageError, match=message):
-        find_sources(DataSettings(**settings), need_train=True)
+        allowed = candidates(**settings)
+        find_sources(allowed.data, allowed.reading, need_train=True)

@@ -10,7 +10,7 @@ import tracemalloc
 
 import pytest
 
-from truestep.config.job import DataSettings
+from tests.support.data import table as opened
 from truestep.data.readers.files import open_table
 from truestep.data.readers.table import MAX_ROW_CHARACTERS
 from truestep.errors import UsageError
@@ -56,7 +56,7 @@ SAVED = {
 
 
 def values(path, **settings):
-    return [row.values for row in open_table(path, DataSettings(**settings))]
+    return [row.values for row in opened(path, **settings)]
 
 
 @pytest.mark.parametrize("name", SAVED)
@@ -67,7 +67,7 @@ def test_a_saved_form_gives_the_clean_rows(write, name):
 @pytest.mark.parametrize(
     ("name", "notice"),
     [
-        ("latin1.csv", "Windows-1252 (line 2 has 'café')"),
+        ("latin1.csv", "read as CP1252"),
         ("title.csv", "the header is on line 4"),
         ("blank_rows.csv", "5 rows skipped as blank (line 3, "),
         ("concatenated.csv", "1 row skipped for repeating the header (line 3)"),
@@ -150,12 +150,29 @@ def test_a_legacy_byte_at_the_end_of_a_long_file_decides_its_encoding(write):
     assert values(path)[-1]["text"] == "café"
 
 
-def test_another_script_needs_its_encoding_named(write):
-    text = "Где моя карта"
-    path = write("a.csv", f"text,label\n{text},a\n".encode("cp1251"))
-    with pytest.raises(UsageError, match=r"line 2: the text is not valid UTF-8.*--encoding"):
-        open_table(path)
-    assert values(path, encoding="cp1251")[0]["text"] == text
+@pytest.mark.parametrize(
+    ("text", "encoding", "rows"),
+    [
+        ("naïve café, où?", "cp1252", 1),
+        ("£5 for ÛªX and £6", "cp1252", 60),  # DB AA is also valid UTF-8
+        ("Где моя карта", "cp1251", 1),
+        ("今天天气很好我们去公园", "gbk", 3),
+        ("Zażółć gęślą jaźń i proszę o pomoc", "cp1250", 30),
+    ],
+)
+def test_a_legacy_encoding_is_detected_and_announced(write, text, encoding, rows):
+    path = write("a.tsv", ("text\tlabel\n" + f"{text}\ta\n" * rows).encode(encoding))
+    assert values(path) == [{"text": text, "label": "a"}] * rows
+    assert "If wrong, give --encoding" in open_table(path).notices[0]
+
+
+def test_the_flag_overrides_the_detection(write):
+    assert values(write("a.csv", "text,label\nné,a\n".encode("cp1252")), encoding="cp1251")[0]["text"] == "nй"
+    assert values(write("b.csv", CLEAN.encode("utf-16-be")), encoding="utf-16") == ROWS
+
+
+def test_a_header_that_starts_like_a_picture_is_text(write):
+    assert values(write("a.csv", "BMI,label\n21,a\n")) == [{"BMI": "21", "label": "a"}]
 
 
 @pytest.mark.parametrize(
@@ -166,7 +183,7 @@ def test_another_script_needs_its_encoding_named(write):
         ("a.json", "[]", "is empty"),
         ("a.csv", 'text,label\nfine,a\n"never closed,b\nmore,c\n', "line 3: a cell opens with a double quote"),
         ("a.csv", "text,label\nfine,a\nshort\n", "line 3: the row has 1 cell"),
-        ("a.csv", "text,label\né,a\n".encode() + b"\xe9,b\n", "line 3: the text is not valid UTF-8"),
+        ("a.csv", ("text,label\n" + "é,a\n" * 2000).encode() + b"\xe9,b\n", "line 2002: the text is not valid UTF-8"),
         ("a.csv", bytes(range(256)), "is not text"),
         ("a.csv", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("a.csv.gz", gzip.compress(CLEAN.encode())[:-12], "cut short"),

@@ -6,7 +6,6 @@ import random
 
 import pytest
 
-from truestep.config.job import DataSettings
 from truestep.data.columns import choose_prompt
 from truestep.data.example import IGNORED
 from truestep.data.readers.files import open_table
@@ -89,7 +88,7 @@ def test_a_completion_follows_the_prompt_that_generation_uses(
     assert example.input_ids[example.labels == IGNORED].tolist() == tokenizer(prompt)["input_ids"]
 
     table = open_table(path)
-    read = read_prompt(next(iter(table)), choose_prompt(table, DataSettings()))
+    read = read_prompt(next(iter(table)), choose_prompt(table))
     separator = "" if answer.startswith(" ") else "\n"
     assert PromptFormat(tokenizer).prompt_ids(read, separator) == tokenizer(prompt)["input_ids"]
 
@@ -119,7 +118,7 @@ def test_exactly_the_answers_and_their_end_tokens(prepared, make_tokenizer, writ
         assert example.input_ids.tolist() == expected
 
     table = open_table(write("b.jsonl", [{"messages": CHAT[:-1]}]))
-    prompt = PromptFormat(tokenizer).prompt_ids(read_prompt(next(iter(table)), choose_prompt(table, DataSettings())))
+    prompt = PromptFormat(tokenizer).prompt_ids(read_prompt(next(iter(table)), choose_prompt(table)))
     assert example.input_ids[: len(prompt)].tolist() == prompt
     assert example.labels[len(prompt) - 1] == IGNORED != example.labels[len(prompt)]
 

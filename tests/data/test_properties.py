@@ -7,11 +7,10 @@ import json
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from truestep.config.job import DataSettings
-from truestep.data.columns import choose_schema
+from tests.support.data import candidates
 from truestep.data.readers.files import open_table
 from truestep.errors import UsageError
-from truestep.tasks.survey import survey
+from truestep.tasks.survey import Scan
 
 seeded = settings(
     derandomize=True, database=None, deadline=None, max_examples=100, suppress_health_check=[*HealthCheck]
@@ -65,7 +64,8 @@ def test_any_content_is_read_or_refused_by_name(write, start, fragments, end, su
     path = write(f"a.{suffix}", b"".join([start, *fragments, end]))
     try:
         table = open_table(path)
-        assert survey(table, choose_schema(table, DataSettings()), DataSettings()).rows > 0
+        task, schema = candidates().choose(table)
+        assert task.survey(Scan(table, schema, None, training=True)).rows > 0
     except UsageError as error:
         assert path in str(error)
         assert str(error).isprintable()

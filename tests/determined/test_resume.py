@@ -31,7 +31,7 @@ from tests.determined.trials import (
 from tests.support.ranks import run_ranks
 from tests.support.reference import assert_same_weights
 from truestep import Batch
-from truestep.engines.hardware import cpu_has
+from truestep.engines.internals import cpu_has
 from truestep.errors import Interrupted, UsageError
 
 

@@ -12,6 +12,7 @@ from torch.nn.functional import mse_loss
 import truestep
 from tests.support.ranks import try_ranks
 from truestep import Batch
+from truestep.loop.context import state_of
 
 GLOBAL_BATCH = 8
 
@@ -92,7 +93,7 @@ def fit(folder, length, trial=Regression, *, init=None, options=None, **argument
         built = trial(context, **arguments)
         length = Batch(length) if isinstance(length, int) else length
         built.results = truestep.Trainer(built, context).fit(max_length=length, **options or {})
-        built.notices = context._display.notices
+        built.notices = state_of(context).display.notices
     return built
 
 

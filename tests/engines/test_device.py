@@ -15,6 +15,8 @@ from tests.support.reference import assert_same_weights
 from tests.support.toy import ToyTrial, figures, final_weights, fit
 from truestep import Batch
 from truestep.engines.memory import free_host_memory
+from truestep.loop.context import state_of
+from truestep.loop.steps.planned import PlannedSteps, step_source
 
 pytestmark = pytest.mark.gpu
 
@@ -97,9 +99,7 @@ def test_zero_3_frees_a_blocks_weights_after_its_forward(tmp_path, backend):
     assert run_ranks(2, fit, tmp_path, layout, steps=1, trial=WatchesWeights) == [0, 0]
 
 
-class Ahead(ToyTrial):
-    _loads_ahead = True
-
+class InTurn(ToyTrial):
     def __init__(self, context):
         super().__init__(context, examples=16, noisy=True)
         self.result = []
@@ -113,8 +113,11 @@ class Ahead(ToyTrial):
         return super().collate(examples)
 
 
-class InTurn(Ahead):
-    _loads_ahead = False
+class Ahead(InTurn):
+    pass
+
+
+step_source.register(Ahead, lambda trial, context: PlannedSteps(trial, state_of(context), loads_ahead=True))
 
 
 def test_the_next_window_is_built_before_the_optimizer_is_waited_for_and_nothing_changes(tmp_path):

@@ -14,6 +14,7 @@ from tests.support.ranks import run_ranks, try_ranks
 from tests.support.reference import assert_same_weights
 from tests.support.toy import LAYOUTS, ToyTrial, final_weights, fit
 from truestep.errors import TrialError, TruestepError, UsageError
+from truestep.loop.context import state_of
 
 pytestmark = pytest.mark.gpu
 
@@ -300,7 +301,7 @@ class Built(ToyTrial):
     def __init__(self, context, factory):
         self.examples, self.noisy = toy.make_examples(40), False
         self.engine = context.wrap(factory, toy.two_groups)
-        self.result = (self.engine.model.whole_when_built, context._display.notices, self.engine.state_dict())
+        self.result = (self.engine.model.whole_when_built, state_of(context).display.notices, self.engine.state_dict())
 
 
 def observed_net(reinitialise=False):

@@ -49,8 +49,8 @@ def assert_like_transformers(engine, folder, *, slots=True, forward=True):
             torch.testing.assert_close(logits, expected.logits[len(request.tokens) - 1][request.index])
 
         call = GenerateCall(engine.module, inputs["input_ids"], options)
-        with engine._decoding() as generator:
-            assert generator.prepare(call.capacity, engine._compiler) == slots
+        with engine._placed.decoding() as generator:
+            assert generator.prepare(call.capacity, engine._placed.compiler) == slots
             if slots:  # with fewer slots than rows, so that some join midway
                 sampler = dataclasses.replace(call.sampler(), watch=compare)
                 list(generator.decoder.steps(call.requests, sampler, 3, call.capacity))
@@ -149,17 +149,14 @@ def test_changed_weights_are_used_and_the_model_stays_trainable(tiny_model):
 
 
 def test_any_module_compiles_once_and_keeps_its_names():
-    import deepspeed
-
     model, graphs = nn.Sequential(nn.Linear(4, 6), nn.Dropout(0.5), nn.Linear(6, 2)), []
     reference, engine = copy.deepcopy(model).eval(), truestep.init_inference(model, dtype="fp32")
     assert not engine.is_compiled
-    deepspeed.utils.nvtx.enable_nvtx = True
     engine.compile(lambda graph, _: graphs.append(graph) or graph.forward)
     engine.compile("no such backend")
     for rows in (3, 5, 8):
         torch.testing.assert_close(engine(inputs := torch.randn(rows, 4)).cpu(), reference(inputs))
-    assert engine.is_compiled and len(graphs) == 1 and not deepspeed.utils.nvtx.enable_nvtx
+    assert engine.is_compiled and len(graphs) == 1
     assert list(engine.state_dict()) == list(engine.module.state_dict()) == list(reference.state_dict())
 
 

@@ -57,10 +57,11 @@ def counts(monkeypatch):
         for module in (cache, decoder):
             monkeypatch.setattr(module, "has_static_shapes", lambda _: True)
         monkeypatch.setattr(torch.cuda, "CUDAGraph", CpuGraph)
-        monkeypatch.setattr(torch.cuda, "graph", lambda graph, **_: Operators(lambda *call: graph.append(call)))
+        monkeypatch.setattr(torch.cuda, "graph", lambda graph, *_, **__: Operators(lambda *call: graph.append(call)))
+        monkeypatch.setattr("truestep.inference.decoding.graphs._stream_of", lambda _: None)
         monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
         monkeypatch.setattr("truestep.inference.decoding.graphs._host_waits_refused", refusing_to_wait)
-        monkeypatch.setattr("truestep.kernels.few_rows.load_kernel", lambda _: None)
+        monkeypatch.setattr("truestep.kernels.few_rows._kernel", lambda: None)
     for owner, name in ((torch.cuda, "graph"), (torch.cuda.CUDAGraph, "replay")):
 
         def counted(*args, name=name, call=getattr(owner, name), **kwargs):  # noqa: B008

@@ -68,7 +68,7 @@ def test_a_tuned_model_is_prompted_as_it_was_trained(tmp_path, completion, separ
     for source, expected in ((folder, "a"), (tmp_path / "run", "a" + separator)):
         tokenizer = transformers.AutoTokenizer.from_pretrained(source)
         text = TextFormat(tokenizer, transformers.AutoConfig.from_pretrained(source), 4)
-        request = text.request(0, Row({"prompt": "a"}, "", 1), Schema("sft", "completions", ("prompt",)), Tally())
+        request = text.request(0, Row({"prompt": "a"}, "", 1), Schema("completions", ("prompt",)), Tally())
         assert tokenizer.decode(request.prompt) == expected
 
 

@@ -115,6 +115,7 @@ def test_flex_equals_dense_masked_attention(monkeypatch, window):
         traced = torch.compile(cuda_attention._flex, backend="aot_eager", dynamic=True, fullgraph=True)
         monkeypatch.setattr(cuda_attention, "_compiled_flex", lambda: traced)
         monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *_: None)
+    assert cuda_attention.flex_builds(64, dtype, torch.device(DEVICE))
     for lengths in ([3, 125, 200, 1], [400, 300, 9], [40, 9]):
         inputs = heads(2, 64, dtype, sum(lengths))
         assert_close(packed(inputs, rules, lengths=lengths, native=True), dense(*inputs, rules, lengths), inputs, dtype)

@@ -8,12 +8,15 @@ from torch.nn.functional import cross_entropy
 
 from tests.support.ranks import run_ranks
 from tests.support.reference import with_gradients
+from truestep import Layout
+from truestep.compile.compiler import Compiler
 from truestep.data.example import Example
 from truestep.errors import UsageError
 from truestep.kernels import lm_head
 from truestep.kernels.dropout import CpuDropout
+from truestep.models.kinds import LANGUAGE_MODEL
 from truestep.models.loading import load_config, load_model
-from truestep.models.paths import ForwardPath
+from truestep.models.next_token import NextTokenPath
 from truestep.models.probe import choose_path, tolerance
 
 
@@ -81,16 +84,16 @@ def test_the_check_knows_of_tf32_however_it_was_set(statement, expected):
 
 def test_sdpa_is_refused_where_it_would_drop_a_soft_cap(tiny_model):
     name = str(tiny_model("gemma2"))
-    assert load_model(name, load_config(name), classifier=False)[0].config._attn_implementation == "eager"
+    assert load_model(name, load_config(name), LANGUAGE_MODEL)[0].config._attn_implementation == "eager"
     with pytest.raises(UsageError, match="soft cap"):
-        load_model(name, load_config(name), classifier=False, attention="sdpa")
+        load_model(name, load_config(name), LANGUAGE_MODEL, attention="sdpa")
 
 
 def fastest_path(model, max_length=64):
-    path = ForwardPath(model.eval(), 0, max_length)
+    path, cpu = NextTokenPath(model.eval(), max_length), torch.device("cpu")
     with torch.no_grad():
         notices = choose_path(
-            path, lambda run: run(), torch.device("cpu"), torch.float32, classifier=False, packing=True
+            path, lambda run: run(), Compiler(Layout(compile="off"), cpu, print), cpu, torch.float32, packing=True
         )
     return path, notices
 
@@ -107,7 +110,7 @@ def test_a_packed_example_sees_nothing_of_its_neighbour(tiny_model, implementati
         batch = path.collate([Example(a, a), Example(b, b)])
         assert batch["inputs"]["input_ids"].shape == (1, 11)
         assert batch["targets"].tolist() == [*a[1:], *b[1:]]  # A's last token does not predict B's first
-        torch.testing.assert_close(path.token_logits(batch)[3:], alone)
+        torch.testing.assert_close(path.logits(batch)[3:], alone)
 
 
 def test_a_window_that_only_the_mask_knows_is_caught(tiny_model):
@@ -129,5 +132,5 @@ def test_an_unknown_soft_cap_is_caught_though_the_logits_are_small(tiny_model):
     model = transformers.AutoModelForCausalLM.from_pretrained(tiny_model("llama"))
     model.register_forward_hook(lambda _, __, output: type(output)(logits=200 * (output.logits / 200).tanh()))
     path, notices = fastest_path(model)
-    assert (path.head, path.shape.packed) == ("own", True)
+    assert (path.shortcut, path.shape.packed) == ("own", True)
     assert "full logits" in notices[0]

@@ -12,7 +12,7 @@ from truestep.compile.compiler import Compiler
 from truestep.data.example import Example
 from truestep.kernels import build, short_attention
 from truestep.kernels.segment_attention import segment_attention
-from truestep.models.paths import ForwardPath
+from truestep.models.pooled import PooledPath
 
 LENGTHS = [1, 2, 7, 16, 17, 45]  # every remainder of a tile, and blocks that are whole, short and several
 
@@ -127,9 +127,9 @@ def test_a_model_uses_it_where_the_run_may_compile(tiny_model, monkeypatch, comp
     model, calls, run = transformers.AutoModel.from_pretrained(tiny_model("llama")), [], short_attention.run
     monkeypatch.setattr(short_attention, "run", lambda *args, **rules: calls.append(run(*args, **rules)))
     ids, cpu = np.arange(5, 12), torch.device("cpu")
-    expected, path = model(torch.tensor(ids)[None])[0], ForwardPath(model, 0, 64)
-    assert not path.use_native_attention(Compiler(Layout(compile=compile), cpu, pytest.fail), cpu, torch.float32)
+    expected, path = model(torch.tensor(ids)[None])[0], PooledPath(model, 64)
     path.switch("own", packed=True)
+    assert not path.fit_attention(Compiler(Layout(compile=compile), cpu, pytest.fail), cpu, torch.float32)
     torch.testing.assert_close(model(**path.collate([Example(ids, ids)])["inputs"], use_cache=False)[0], expected)
     assert len(calls) == model.config.num_hidden_layers * is_used
 
@@ -137,8 +137,9 @@ def test_a_model_uses_it_where_the_run_may_compile(tiny_model, monkeypatch, comp
 def test_a_compiler_that_cannot_build_it_is_announced(tiny_model, monkeypatch):
     monkeypatch.setenv("CXX", "false")
     monkeypatch.setattr(short_attention, "load_kernel", build.load_kernel.__wrapped__)
-    path, cpu = ForwardPath(transformers.AutoModel.from_pretrained(tiny_model("llama")), 0, 64), torch.device("cpu")
-    (notice,) = path.use_native_attention(Compiler(Layout(), cpu, pytest.fail), cpu, torch.float32)
+    path, cpu = PooledPath(transformers.AutoModel.from_pretrained(tiny_model("llama")), 64), torch.device("cpu")
+    path.switch("own", packed=True)
+    (notice,) = path.fit_attention(Compiler(Layout(), cpu, pytest.fail), cpu, torch.float32)
     assert "C++ compiler" in notice
     assert not path.shape.native_attention
 

@@ -66,9 +66,7 @@ def handed():
 
 
 def fit_options():
-    from truestep.loop.options import FitOptions
-
-    return {field.name: repr(field.default) for field in dataclasses.fields(FitOptions)}
+    return {name: default for name, _, default in signature(truestep.Trainer.fit)[1:]}
 
 
 def flags():

@@ -121,10 +121,8 @@ def test_inductor_takes_the_references_steps(tmp_path, tiny_model, architecture,
     assert report["recompiles"] <= 2 * ON_CUDA, report["reasons"]
 
 
-@pytest.mark.skipif(not ON_CUDA, reason="these modes differ from the default only on CUDA")
-@pytest.mark.parametrize("mode", ["reduce-overhead", "max-autotune"])
-def test_every_compile_mode_trains_and_evaluates(tmp_path, tiny_model, mode):
-    layout = {"compile": "inductor", "compile_mode": mode, **CUTS["accumulated"]}
+def test_a_mode_that_asks_for_cuda_graphs_trains_and_evaluates(tmp_path, tiny_model):
+    layout = {"compile": "inductor", "compile_mode": "reduce-overhead", **CUTS["accumulated"]}
     check(tmp_path, tiny_model("llama"), classifier=False, optimizer="sgd", **layout)
 
 

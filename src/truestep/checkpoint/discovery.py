@@ -5,6 +5,7 @@ from pathlib import Path
 
 from truestep.checkpoint import format
 from truestep.checkpoint.reader import Checkpoint, Damaged
+from truestep.engines.agreement import failing_together
 from truestep.engines.ranks import Ranks
 from truestep.errors import UsageError
 
@@ -26,18 +27,16 @@ def first_valid(paths: Iterable[Path], notify: Callable[[str], None], ranks: Ran
     """Each rank checks a share of the files."""
     skipped: list[str] = []
     for path in paths:
-        damage = None
         try:
-            checkpoint = Checkpoint(path)
-            checkpoint.check(*((ranks.rank, ranks.size) if ranks else ()))
+            with failing_together(ranks):
+                checkpoint = Checkpoint(path)
+                checkpoint.check(*((ranks.rank, ranks.size) if ranks else ()))
         except Damaged as error:
-            damage = str(error)
-        damage = next(filter(None, ranks.allgather(damage) if ranks else [damage]), None)
-        if damage is None:
-            for message in skipped:
-                notify(f"Skipping a checkpoint. {message}")
-            return checkpoint
-        skipped.append(damage)
+            skipped.append(str(error))
+            continue
+        for message in skipped:
+            notify(f"Skipping a checkpoint. {message}")
+        return checkpoint
     raise UsageError(
         f"There is no valid checkpoint. {' '.join(skipped)} Restore one from a copy, "
         "or start afresh with --overwrite_output_dir."

@@ -75,7 +75,9 @@ def merge(descriptions: list[dict[str, Any]]) -> dict[str, Any]:
     return merged
 
 
-def check_fit(engine: Saveable, stored: StoredEngine, *, whole_model: bool = True) -> None:
+def check_fit(
+    engine: Saveable, stored: StoredEngine, *, whole_model: bool = True, error: type[UsageError] = UsageError
+) -> None:
     """Refuses a checkpoint of another model or optimizer. A pipeline stage is not the `whole_model`."""
     own, theirs = _describe_tensors(engine), stored.tensors
     problems = [f"it has no {name}" for name in own if name not in theirs]
@@ -95,7 +97,7 @@ def check_fit(engine: Saveable, stored: StoredEngine, *, whole_model: bool = Tru
     problems += [f"its {what} is {old}, and here it is {new}" for what, (old, new) in kinds.items() if old != new]
     if problems:
         more = f", and {len(problems) - 3} more" if len(problems) > 3 else ""
-        raise UsageError(
+        raise error(
             f"The checkpoint does not fit {engine.name!r}: {'; '.join(problems[:3])}{more}. "
             "Build it as the stored run did, or start afresh in another folder."
         )

@@ -4,9 +4,11 @@ import json
 import math
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import torch
+from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors.torch import save_file
 
 from truestep.checkpoint import format
@@ -32,33 +34,23 @@ def export_engine(checkpoint: Checkpoint, name: str, folder: Path, dtype: torch.
     else:  # so that a strict load_state_dict works
         sources |= {alias: key for alias, key in stored.entry["aliases"].items() if key in stored.tensors}
     dtypes = {key: dtype if (own := stored.dtype(key)).is_floating_point else own for key in stored.tensors}
-    sizes = {key: math.prod(stored.tensors[own]["shape"]) * dtypes[own].itemsize for key, own in sources.items()}
-    shards = _in_shards(sizes) if config.exists() else [list(sizes)]  # only transformers reads an index
-    names = [f"{stem}-{index + 1:05}-of-{len(shards):05}.safetensors" for index in range(len(shards))]
-    for keys, file in zip(shards, names if len(shards) > 1 else [f"{stem}.safetensors"], strict=True):
-        save_file(
-            {key: stored.weight(sources[key], dtypes[sources[key]]) for key in keys}, folder / file, {"format": "pt"}
-        )
+    split = split_state_dict_into_shards_factory(
+        {key: math.prod(stored.tensors[own]["shape"]) * dtypes[own].itemsize for key, own in sources.items()},
+        get_storage_size=int,
+        filename_pattern=stem + "{suffix}.safetensors",
+        max_shard_size=SHARD_BYTES if config.exists() else sys.maxsize,  # only transformers reads an index
+    )
+    for file, keys in split.filename_to_tensors.items():
+        tensors = {key: stored.weight(sources[key], dtypes[sources[key]]) for key in keys}
+        save_file(tensors, folder / file, {"format": "pt"})
+        del tensors  # before the next shard is read
         (folder / file).chmod(folder.stat().st_mode & 0o666)
         flush(folder / file)
-    if len(shards) > 1:
-        places = {key: file for keys, file in zip(shards, names, strict=True) for key in keys}
-        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         write_json(folder / f"{stem}.safetensors.index.json", index)
 
 
 def _adapter_key(name: str) -> str:
     """peft stores an adapter without its name."""
     return re.sub(r"\.(modules_to_save\.)?default(?=\.|$)", "", name)
-
-
-def _in_shards(sizes: dict[str, int]) -> list[list[str]]:
-    shards: list[list[str]] = [[]]
-    filled = 0
-    for key, size in sizes.items():
-        if shards[-1] and filled + size > SHARD_BYTES:
-            shards.append([])
-            filled = 0
-        shards[-1].append(key)
-        filled += size
-    return shards

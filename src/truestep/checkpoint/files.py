@@ -1,7 +1,10 @@
-"""Writes that survive a crash, and checksums."""
+"""A run's small files: writes that survive a crash, JSON lines, and checksums."""
 
+import contextlib
+import hashlib
 import json
 import os
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +24,7 @@ def replace_text(path: Path, text: str) -> None:
     """A reader finds the old content or the new, never a part."""
     aside = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        aside.write_text(text, encoding="utf-8")
+        aside.write_text(text, encoding="utf-8", errors="backslashreplace")
         flush(aside)
         aside.replace(path)
     finally:
@@ -32,9 +35,19 @@ def write_json(path: Path, content: Any) -> None:
     replace_text(path, json.dumps(content, indent=1, allow_nan=False) + "\n")
 
 
+def read_json_lines(path: Path) -> Iterator[dict[str, Any]]:
+    """A run's lines, each of which names its step. A kill can leave half a line, and a young run no file."""
+    with contextlib.suppress(FileNotFoundError), path.open(encoding="utf-8", errors="replace") as file:
+        for text in file:
+            with contextlib.suppress(ValueError):
+                if isinstance(line := json.loads(text), dict) and isinstance(line.get("step"), int):
+                    yield line
+
+
+def write_json_lines(path: Path, lines: Iterable[dict[str, Any]]) -> None:
+    replace_text(path, "".join(json.dumps(line, ensure_ascii=False, default=str) + "\n" for line in lines))
+
+
 def fingerprint(path: Path) -> dict[str, Any]:
-    digest = xxhash.xxh3_128()
     with path.open("rb") as file:
-        while chunk := file.read(2**22):
-            digest.update(chunk)
-        return {"bytes": file.tell(), "xxh3_128": digest.hexdigest()}
+        return {"xxh3_128": hashlib.file_digest(file, xxhash.xxh3_128).hexdigest(), "bytes": file.tell()}

@@ -20,8 +20,9 @@ from truestep.errors import CheckpointError, UsageError
 class Damaged(CheckpointError):
     exit_code = 2
 
-    def __init__(self, path: Path, cause: str) -> None:
-        super().__init__(f"{path} is damaged: {cause}.")
+    def __str__(self) -> str:
+        path, cause = self.args
+        return f"{path} is damaged: {cause}."
 
 
 class Checkpoint:

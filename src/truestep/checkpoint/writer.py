@@ -13,6 +13,7 @@ from truestep.checkpoint import engine_state, format
 from truestep.checkpoint.engine_state import Saveable
 from truestep.checkpoint.files import fingerprint, flush, write_json
 from truestep.checkpoint.host_copy import Copy, HostCopier
+from truestep.engines.agreement import failing_together
 from truestep.engines.ranks import Ranks
 from truestep.engines.state import Piece
 from truestep.errors import CheckpointError
@@ -112,22 +113,26 @@ class _Save:
         self.pending: dict[str, list[Piece]] = {}
         self.written: list[Path] = []
         self.files: dict[str, dict[str, Any]] = {}
-        self.failure: str | None = None
+        self.failure: CheckpointError | None = None
 
     def attempt(self, action: Callable[[], object]) -> None:
         if self.failure is None:
             try:
                 action()
             except (OSError, SafetensorError) as error:
-                self.failure = f"on rank {self.rank}, {error}"
+                self.failure = CheckpointError(
+                    f"Could not write {self.path}: on rank {self.rank}, {error}. Earlier checkpoints are intact. "
+                    "If the disk is full, free some space and run the same command again."
+                )
 
     def agree(self, ranks: Ranks) -> None:
-        if failure := next(filter(None, ranks.allgather(self.failure)), None):
+        try:
+            with failing_together(ranks):
+                if self.failure:
+                    raise self.failure
+        except CheckpointError:
             shutil.rmtree(self.aside, ignore_errors=True)
-            raise CheckpointError(
-                f"Could not write {self.path}: {failure}. Earlier checkpoints are intact. "
-                "If the disk is full, free some space and run the same command again."
-            )
+            raise
 
     def make_folders(self, engines: Iterable[str]) -> None:
         shutil.rmtree(self.aside, ignore_errors=True)

@@ -5,7 +5,7 @@ import sys
 import tempfile
 
 from truestep.cli.flags import FlagParser
-from truestep.cli.job import JOB_FLAGS, resolve_for_tool
+from truestep.cli.job import job_flags, resolve_for_tool
 from truestep.cli.output import print_json, print_table, stdout_reserved
 from truestep.config.fields import Count, Settings, setting
 
@@ -18,7 +18,7 @@ class BenchSettings(Settings):
 
 
 def build_parser() -> FlagParser:
-    return FlagParser("bench", "Time a job on several layouts, and name the fastest.", [*JOB_FLAGS, BenchSettings])
+    return FlagParser("bench", "Time a job on several layouts, and name the fastest.", [*job_flags(), BenchSettings])
 
 
 def run(argv: list[str]) -> int:

@@ -9,8 +9,13 @@ from truestep.cli.flags import FlagParser
 from truestep.cli.output import print_json, stdout_reserved
 from truestep.config.fields import Settings, setting
 from truestep.config.job import DataSettings
+from truestep.config.resolve import task_flags
+from truestep.data.readers.sources import find_sources
 from truestep.errors import UsageError
 from truestep.loop.record.display import Display
+from truestep.tasks.prepare import SplitBuilder
+from truestep.tasks.registry import Candidates, settings_groups
+from truestep.tasks.summary import summarize_rows, summarize_tokens
 
 SHOWN_LABELS = 20
 
@@ -24,7 +29,8 @@ class TokenizerSettings(Settings):
 
 
 def run(argv: list[str]) -> int:
-    parser = FlagParser("data", "Show what training would see of the data.", [DataSettings, TokenizerSettings])
+    groups: list[type[Settings]] = [DataSettings, *settings_groups(), TokenizerSettings]
+    parser = FlagParser("data", "Show what training would see of the data.", groups)
     parser.add_argument("file", nargs="?", help="A file, a folder or a glob: the same as --train_file.")
     stated, options = parser.parse(argv)
     if options.file is not None:
@@ -36,7 +42,7 @@ def run(argv: list[str]) -> int:
         stated.notices.append("--max_seq_length is ignored: it needs --model_name_or_path, to count tokens.")
 
     with stdout_reserved(options.json):
-        summary = _summarize(settings, model, Display(sys.stderr))
+        summary = _summarize(Candidates(settings, task_flags(stated)), model, Display(sys.stderr))
     summary["notices"] += stated.notices
     if options.json:
         print_json(summary)
@@ -47,26 +53,20 @@ def run(argv: list[str]) -> int:
     return 0
 
 
-def _summarize(settings: DataSettings, model: TokenizerSettings, display: Display) -> dict[str, Any]:
-    from truestep.data.readers.sources import find_sources
-    from truestep.tasks.prepare import SplitBuilder
-    from truestep.tasks.summary import summarize_rows, summarize_tokens
-
-    train, evaluation = find_sources(settings, need_train=True)
+def _summarize(candidates: Candidates, model: TokenizerSettings, display: Display) -> dict[str, Any]:
+    train, evaluation = find_sources(candidates.data, candidates.reading, need_train=True)
     assert train is not None
     if model.model_name_or_path is None:
         with display.stages("data") as progress:
-            return summarize_rows(train, evaluation, settings, progress)
+            return summarize_rows(train, evaluation, candidates, progress)
 
-    from truestep.models.loading import known_labels, load_config, load_tokenizer, resolve_max_length
+    from truestep.models.loading import load_config, load_tokenizer, resolve_max_length
 
     config = load_config(model.model_name_or_path, model.trust_remote_code)
     tokenizer = load_tokenizer(model.model_name_or_path, model.trust_remote_code)
-    max_length = resolve_max_length(settings.max_seq_length, config, tokenizer)
-    vocab_size = getattr(config.get_text_config(), "vocab_size", None)
+    max_length = resolve_max_length(candidates.data.max_seq_length, config, tokenizer)
     with display.stages("data") as progress:
-        builder = SplitBuilder(settings, tokenizer, max_length, vocab_size, known_labels(config), progress)
-        return summarize_tokens(train, evaluation, builder)
+        return summarize_tokens(train, evaluation, SplitBuilder(candidates, tokenizer, config, max_length, progress))
 
 
 def _printable(text: str) -> str:

@@ -5,7 +5,7 @@
     stated, options = parser.parse(argv)
     settings = stated.build(ExportSettings)  # and options.checkpoint, options.json
 
-A command that takes a whole job passes `JOB_GROUPS`, and gives `stated` to `resolve_job`.
+A command that takes a whole job passes `job_flags()`, and gives `stated` to `resolve_job`.
 """
 
 import argparse

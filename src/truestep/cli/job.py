@@ -7,11 +7,14 @@ import sys
 from pathlib import Path
 
 from truestep.config.fields import Settings, setting
-from truestep.config.job import Job, RunSettings
-from truestep.config.resolve import JOB_GROUPS, resolve_job
+from truestep.config.job import DataSettings, Job, ModelSettings, RunSettings
+from truestep.config.layout import Layout
+from truestep.config.recipe import Recipe
+from truestep.config.resolve import resolve_job
 from truestep.config.stated import Stated
 from truestep.errors import UsageError
 from truestep.launch.environment import read_placement
+from truestep.tasks.registry import settings_groups
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -21,7 +24,8 @@ class DeviceSettings(Settings):
     use_cpu: bool = setting(False, "Leave the GPUs unused.")
 
 
-JOB_FLAGS = (*JOB_GROUPS, DeviceSettings)
+def job_flags() -> list[type[Settings]]:
+    return [ModelSettings, DataSettings, *settings_groups(), Recipe, Layout, RunSettings, DeviceSettings]
 
 
 def choose_devices(stated: Stated) -> None:

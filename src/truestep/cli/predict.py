@@ -1,4 +1,4 @@
-"""`truestep predict`: a classifier's labels and scores for a file's rows."""
+"""`truestep predict`: a model's labels and scores for a file's rows."""
 
 from typing import Any
 
@@ -20,7 +20,8 @@ def run(argv: list[str]) -> int:
 
     def body(captured: CapturedOutput) -> dict[str, Any]:
         from truestep.inference.predict import predict
+        from truestep.tasks.registry import predictor_for
 
-        return predict(engine, files, settings, captured.stderr)
+        return predict(engine, files, settings, predictor_for, captured.stderr)
 
     return run_job(["predict", *argv], engine, body, as_json=options.json)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from truestep.cli.flags import FlagParser
-from truestep.cli.job import JOB_FLAGS, choose_devices, refuse_missing
+from truestep.cli.job import choose_devices, job_flags, refuse_missing
 from truestep.cli.output import print_json, stdout_reserved
 from truestep.config.fields import Settings, setting
 from truestep.config.job import Job
@@ -27,7 +27,7 @@ class CommandSettings(Settings):
 
 def build_parser() -> FlagParser:
     description = "Fine-tune a Hugging Face model. The same command again resumes. Trainer's spellings work too."
-    return FlagParser("train", description, [*JOB_FLAGS, CommandSettings])
+    return FlagParser("train", description, [*job_flags(), CommandSettings])
 
 
 def run(argv: list[str]) -> int:
@@ -81,7 +81,7 @@ def _train(job: Job, notices: list[str], *, quiet: bool) -> dict[str, Any]:
 
 
 def _show(job: Job, stated: Stated, as_json: bool) -> None:
-    groups = dataclasses.asdict(job)
+    groups = job.as_dicts()
     origins = {name: stated.origins.get(name, "the default") for values in groups.values() for name in values}
     if as_json:
         print_json({**groups, "origins": origins, "notices": stated.notices})
@@ -89,6 +89,6 @@ def _show(job: Job, stated: Stated, as_json: bool) -> None:
     for group, values in groups.items():
         print(group)
         for name, value in values.items():
-            print(f"  {name:<30}{'-' if value in (None, ()) else value!s:<24} {origins[name]}")
+            print(f"  {name:<30}{'-' if value in (None, (), []) else value!s:<24} {origins[name]}")
     for notice in stated.notices:
         print(f"Note: {notice}")

@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from truestep.cli.flags import FlagParser
-from truestep.cli.job import JOB_FLAGS, resolve_for_tool
+from truestep.cli.job import job_flags, resolve_for_tool
 from truestep.cli.output import print_json, print_table, stdout_reserved
 from truestep.config.fields import Settings, setting
 
@@ -20,7 +20,7 @@ class VerifySettings(Settings):
 
 def build_parser() -> FlagParser:
     description = "Take a few steps on the job's layout and on a plain reference, and compare. Exits 1 if they differ."
-    return FlagParser("verify", description, [*JOB_FLAGS, VerifySettings])
+    return FlagParser("verify", description, [*job_flags(), VerifySettings])
 
 
 def run(argv: list[str]) -> int:

@@ -1,4 +1,4 @@
-"""Which Dynamo backend a name means here, and where its output is cached."""
+"""Which Dynamo backend a name means here."""
 
 import os
 import shutil
@@ -7,9 +7,7 @@ from typing import Any
 
 import torch
 
-from truestep.config.cache import cache_dir
 from truestep.errors import UsageError
-from truestep.version import VERSION
 
 
 def resolve_backend(asked: str, device: torch.device, notify: Callable[[str], None]) -> str | None:
@@ -42,12 +40,3 @@ def without_cuda_graphs(options: dict[str, Any]) -> dict[str, Any]:
     if (options.get("options") or {}).get("triton.cudagraphs"):
         plain["options"] = options["options"] | {"triton.cudagraphs": False}
     return plain
-
-
-def use_persistent_cache() -> None:
-    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
-
-    # Importing Dynamo writes its default, a temporary folder, into this variable.
-    if os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, default_cache_dir()) or "TRUESTEP_CACHE" in os.environ:
-        # A cached graph holds the backward formulas of truestep's operators, which its key does not cover.
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_dir("compile") / VERSION)

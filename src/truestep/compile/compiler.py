@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from truestep.compile.backend import resolve_backend, use_persistent_cache, without_cuda_graphs
+from truestep.compile.backend import resolve_backend, without_cuda_graphs
 from truestep.config.layout import Layout
 from truestep.errors import TruestepError, UsageError
 from truestep.launch.failures import stop_signals_blocked
@@ -37,7 +37,7 @@ class Compiler:
         self._compiled: dict[Callable[..., Any], Callable[..., Any]] = {}
         self._kinds_seen: set[tuple[Any, ...]] = set()
         self._findings: Any = None
-        self._settings = contextlib.ExitStack()
+        self._settings, self._has_settings = contextlib.ExitStack(), False
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Compiler":
         return self
@@ -46,12 +46,15 @@ class Compiler:
         """`function(owner, *args, **kwargs)`, compiled if compiling is on."""
         if not self.active or self.failure or torch.compiler.is_compiling():
             return function(owner, *args, **kwargs)
-        compiled = self._compiled.get(function) or self._compile(function)
+        if not self._has_settings:
+            self._start()
+        if (compiled := self._compiled.get(function)) is None:
+            compiled = self._compiled[function] = torch.compile(function, **self._options)
         graphs, started = self._findings.graphs, time.perf_counter()
         try:
             with self._shield():
                 result = compiled(owner, *args, **kwargs)
-        except torch._dynamo.exc.TorchDynamoException as error:
+        except self._errors as error:
             self._fail(error)
             return function(owner, *args, **kwargs)
         if self._findings.graphs != graphs:
@@ -90,39 +93,25 @@ class Compiler:
             "reasons": list(dict.fromkeys(self.reasons + breaks + recompiles)),
         }
 
-    def close(self) -> None:
-        self._settings.close()
+    def until_closed(self, setting: contextlib.AbstractContextManager[Any]) -> None:
+        """Keeps a process-wide setting that compiling needs."""
+        self._settings.enter_context(setting)
 
-    def _compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        if self._findings is None:
-            self._start()
-        self._compiled[function] = torch.compile(function, **self._options)
-        return self._compiled[function]
+    def close(self) -> None:
+        """Gives the process its own settings back. The next compiled call takes them again."""
+        self._settings.close()
+        self._has_settings = False
 
     def _start(self) -> None:
-        import torch._functorch.config as autograd_config
-        import torch.fx.experimental._config as shape_config
+        from truestep.compile import internals  # which takes a second
 
-        from truestep.compile.findings import Findings
-
-        use_persistent_cache()
-        patches = (
-            # Two sizes that happen to be equal in the first batch must not be taken for one.
-            shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
-            # A failure to compile the backward pass can be survived in the forward call, but not later.
-            autograd_config.patch(force_non_lazy_backward_lowering=True),
-            # Symbolic floats (an epsilon, a dropout rate) make Dynamo trace twice and miss its cache.
-            torch._dynamo.config.patch(specialize_float=True, recompile_limit=64),
-            # Blocks share a graph, and by default one with a hook inside would silently run without it.
-            torch._dynamo.config.patch(skip_nnmodule_hook_guards=False),
-        )
-        for patch in patches:
-            self._settings.enter_context(patch)
-        self._findings = Findings()
+        self.until_closed(internals.compile_settings())
+        self._has_settings, self._errors = True, internals.CompileError
+        self._findings = self._findings or internals.Findings()
 
     def _fail(self, error: Exception) -> None:
         cause = " ".join(str(error).strip().splitlines()[:3])
         if not self.is_auto:
             raise TruestepError(f"--compile {self.backend} failed: {cause}\nUse --compile auto or off.") from error
         self.failure = cause
-        self.explain(f"Compiling failed, so the run goes on eagerly: {cause}")
+        self.explain(f"Compiling failed, so the run continues eagerly: {cause}")

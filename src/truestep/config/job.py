@@ -1,13 +1,15 @@
 """The rest of a `truestep train` job: the model, the data, and the run's bookkeeping."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal, Self
 
+from truestep.config.as_json import as_json
 from truestep.config.fields import Count, Fraction, Natural, Positive, Settings, setting
 from truestep.config.layout import Layout
 from truestep.config.recipe import Recipe
+from truestep.config.units import Batch, Epoch, TrainUnit
 
-Task = Literal["classification", "causal-lm", "sft"]
 FileFormat = Literal["csv", "tsv", "json", "jsonl", "parquet", "xlsx", "text"]
 Strategy = Literal["no", "steps", "epoch"]
 
@@ -37,23 +39,36 @@ class ReaderSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Reading(ReaderSettings):
+    """With what other flags say of the rows, which helps to tell a file's format and to find its header."""
+
+    named_columns: tuple[str, ...] = ()
+    is_table: bool | None = None  # or plain text
+
+    @classmethod
+    def of(cls, flags: ReaderSettings, named: Iterable[str | None] = (), is_table: bool | None = None) -> Self:
+        own = {name: getattr(flags, name) for name in vars(ReaderSettings())}
+        return cls(**own, named_columns=tuple(filter(None, named)), is_table=is_table)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskSettings(Settings):
+    """A task's own flags subclass this. One that names a column ends in `_column`."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class DataSettings(ReaderSettings):
     """The examples, and how rows become them."""
 
-    task: Task | None = setting(None, "Default: inferred, where the columns leave no doubt.")
     train_file: str | None = setting(None, "The training data: a file, a folder or a glob.")
     validation_file: str | None = setting(None, "The evaluation data.")
     dataset_name: str | None = setting(None, "A data set on the Hugging Face Hub.")
     dataset_config_name: str | None = setting(None, "Its configuration.")
     task_name: str | None = setting(None, "A GLUE task, such as mrpc.")
     text_columns: tuple[str, ...] = setting((), "The text's column, or two for a pair: names or 0-based positions.")
-    label_column: str | None = setting(None, "The label's column.")
-    prompt_column: str | None = setting(None, "The prompt's column.")
-    completion_column: str | None = setting(None, "The completion's column.")
     max_seq_length: Count | None = setting(None, "Tokens in an example at most. Default: the model's limit, to 1024.")
     max_train_samples: Count | None = setting(None, "Use only the first so many training examples.")
     max_eval_samples: Count | None = setting(None, "Use only the first so many evaluation examples.")
-    regression: bool | None = setting(None, "Are the labels numbers to predict? Default: where one is fractional.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,7 +82,7 @@ class RunSettings(Settings):
     do_eval: bool | None = setting(None, "Evaluate at the end. Default: where there is evaluation data.")
     logging_steps: Count = setting(10, "Steps between printed lines and points on the curves.")
     eval_strategy: Strategy | None = setting(None, "When to evaluate in training. Default: by eval_steps, else no.")
-    eval_steps: Count | None = setting(None, "Steps between evaluations.")
+    eval_steps: Count | None = setting(None, "Steps between evaluations. Default under that strategy: logging_steps.")
     eval_on_start: bool = setting(False, "Evaluate before the first step too.")
     sample_prompts: str | None = setting(None, "A file of prompts to complete at each evaluation, into samples.jsonl.")
     save_strategy: Strategy = setting("steps", "When to save in training. A run always saves when it ends or stops.")
@@ -82,6 +97,30 @@ class RunSettings(Settings):
     max_restarts: Natural = setting(0, "Restart from the last checkpoint this many times after a failure.")
     profile: bool = setting(False, "Write a torch profiler trace of a few steps.")
 
+    @property
+    def evaluation_period(self) -> TrainUnit | None:
+        """Where a best checkpoint is wanted and no period is given, each save is evaluated."""
+        strategy = self.eval_strategy or ("steps" if self.eval_steps else "no")
+        period = _period(strategy, self.eval_steps or self.logging_steps)
+        return period or (self.save_period if self.keeps_best else None)
+
+    @property
+    def save_period(self) -> TrainUnit | None:
+        return _period(self.save_strategy, self.save_steps)
+
+    @property
+    def keeps_best(self) -> bool:
+        return bool(self.metric_for_best_model or self.load_best_model_at_end)
+
+    def unused_periods(self) -> dict[str, str]:
+        """Each `*_steps` that its `*_strategy` leaves without effect."""
+        kinds = [kind for kind in ("eval", "save") if getattr(self, f"{kind}_strategy") in ("no", "epoch")]
+        return {f"{kind}_steps": f"{kind}_strategy" for kind in kinds}
+
+
+def _period(strategy: Strategy, steps: int) -> TrainUnit | None:
+    return {"no": None, "epoch": Epoch(1), "steps": Batch(steps)}[strategy]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
@@ -92,3 +131,9 @@ class Job:
     recipe: Recipe = field(default_factory=Recipe)
     layout: Layout = field(default_factory=Layout)
     run: RunSettings = field(default_factory=RunSettings)
+    task_flags: dict[str, Any] = field(default_factory=dict)  # --task, and every task's own
+
+    def as_dicts(self) -> dict[str, dict[str, Any]]:
+        """For run.json and --dry_run, where a task's flags count among the data's."""
+        groups = {name: as_json(getattr(self, name)) for name in ("model", "data", "recipe", "layout", "run")}
+        return groups | {"data": self.task_flags | groups["data"]}

@@ -8,16 +8,16 @@ import dataclasses
 import os
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from truestep.config import accelerate
 from truestep.config.deepspeed_file import state_deepspeed_config
 from truestep.config.fields import suggestion
-from truestep.config.job import DataSettings, Job, ModelSettings, RunSettings
+from truestep.config.job import DataSettings, Job, ModelSettings, RunSettings, TaskSettings
 from truestep.config.layout import Layout
 from truestep.config.recipe import Recipe
 from truestep.config.stated import Stated
 
-JOB_GROUPS = (ModelSettings, DataSettings, Recipe, Layout, RunSettings)
 _OFFLOADS = ("offload_optimizer_device", "offload_param_device")
 _WELL_KNOWN_BACKENDS = ("auto", "off", "inductor", "eager", "aot_eager", "cudagraphs", "nvfuser")
 
@@ -34,7 +34,12 @@ def resolve_job(stated: Stated, world_size: int | None) -> Job:
         recipe=stated.build(Recipe),
         layout=stated.build(Layout),
         run=stated.build(RunSettings),
+        task_flags=task_flags(stated),
     )
+
+
+def task_flags(stated: Stated) -> dict[str, Any]:
+    return {name: stated[name] for name, group in stated.homes.items() if issubclass(group, TaskSettings)}
 
 
 def resolve_for_script(
@@ -150,14 +155,11 @@ def _check_nvme(stated: Stated) -> None:
 
 
 def _resolve_evaluation(stated: Stated) -> None:
-    if stated["eval_strategy"] == "steps":
-        stated.fill("eval_steps", stated["logging_steps"], "logging_steps")
-    for kind in ("eval", "save"):
-        if f"{kind}_steps" in stated and stated[f"{kind}_strategy"] in ("no", "epoch"):
-            stated.notices.append(
-                f"{stated.origins[kind + '_steps']} is unused: {stated.describe(kind + '_strategy')}."
-            )
-            stated.drop(f"{kind}_steps")
+    run = RunSettings(**{name: stated[name] for name in vars(RunSettings())})
+    for steps, strategy in run.unused_periods().items():
+        if steps in stated:
+            stated.notices.append(f"{stated.origins[steps]} is unused: {stated.describe(strategy)}.")
+            stated.drop(steps)
     if stated["do_eval"] and "do_train" not in stated:
         # In Hugging Face's scripts, --do_eval alone only evaluates.
         if any(stated[name] for name in ("train_file", "dataset_name", "task_name")):

@@ -1,6 +1,6 @@
 """A tokenized example, as the built-in tasks see it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -10,6 +10,7 @@ IGNORED = -100
 @dataclass(frozen=True)
 class Example:
     input_ids: np.ndarray  # [tokens], integers
-    labels: np.ndarray | None = None  # [tokens], unshifted, IGNORED where there is no loss; for language models
+    labels: np.ndarray | None = None  # [tokens], unshifted, IGNORED where there is no loss
     token_type_ids: np.ndarray | None = None  # [tokens], where the tokenizer makes them
-    target: int | float | None = None  # a class's index, or a regression's value
+    target: int | float | None = None  # one number for the whole example
+    extras: dict[str, np.ndarray] = field(default_factory=dict)  # a task's own, each flat and of any length

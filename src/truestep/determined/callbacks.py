@@ -6,7 +6,7 @@ from typing import Any
 
 from truestep.errors import TrialError
 from truestep.loop.callbacks import Callback
-from truestep.loop.context import Context
+from truestep.loop.context import Context, state_of
 from truestep.loop.means import means_by_name
 
 
@@ -78,7 +78,7 @@ class Hooks(Callback):
 
     def on_report(self, context: Context, metrics: Mapping[str, Any]) -> None:
         batches, self.unreported = self.unreported, []
-        self.fire("on_training_workload_end", means_by_name(batches) | context._reducers.last_report, batches)
+        self.fire("on_training_workload_end", means_by_name(batches) | state_of(context).reducers.last_report, batches)
 
     def on_checkpoint(self, context: Context, path: Path) -> None:
         self.fire("on_checkpoint_write_end", str(path))

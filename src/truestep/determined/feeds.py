@@ -2,15 +2,14 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sized
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
-from truestep.determined.agreement import failing_together
-from truestep.determined.context import DeepSpeedTrialContext
+from truestep.determined.context import DeepSpeedTrialContext, trial_state_of
 from truestep.determined.loader import DataLoader, Position, all_passes, loading, one_pass, repeated
+from truestep.determined.state import TrialState
+from truestep.determined.trial import DeepSpeedTrial
+from truestep.engines.agreement import failing_together
 from truestep.errors import TrialError
-
-if TYPE_CHECKING:
-    from truestep.determined.trial import DeepSpeedTrial
 
 _TRAINING, _VALIDATION = "build_training_data_loader", "build_validation_data_loader"
 
@@ -18,13 +17,14 @@ _TRAINING, _VALIDATION = "build_training_data_loader", "build_validation_data_lo
 class TrainingFeed:
     """An endless iterator that counts what is really drawn, so that a resume skips just that."""
 
-    def __init__(self, trial: "DeepSpeedTrial", context: DeepSpeedTrialContext) -> None:
-        self._context, self._mpu = context, context._mpu
+    def __init__(self, trial: DeepSpeedTrial, context: DeepSpeedTrialContext) -> None:
+        self._own = trial_state_of(context)
+        self._context, self._mpu = context, self._own.mpu
         self.position: Position = (0, 0)
         self.examples_drawn = 0
         self._batches: Iterator[Any] | None = None
         with failing_together(context.distributed):
-            self.loader = _build(trial, context, _TRAINING)
+            self.loader = _build(trial, self._own, _TRAINING)
             own = self._measure()
         shares = [share for share in context.distributed.allgather(own) if share]
         if not shares:
@@ -43,7 +43,7 @@ class TrainingFeed:
         if (size := loader.batch_size) is not None:
             if size != (expected := context.get_train_micro_batch_size_per_gpu()):
                 context.notice(f"Warning: the training loader's batch_size is {size}, and DeepSpeed's is {expected}.")
-            if context._needs_full_batches and (short := len(loader.sampler) % size):  # type: ignore[arg-type]
+            if self._own.needs_full_batches and (short := len(loader.sampler) % size):  # type: ignore[arg-type]
                 context.notice(f"A pipeline needs full micro-batches, so each pass leaves out {short} examples.")
                 micro_batches = len(loader.sampler) // size  # type: ignore[arg-type]
         if not micro_batches:
@@ -67,7 +67,7 @@ class TrainingFeed:
     def _own_batches(self) -> Iterator[Any]:
         context, replica = self._context, self._mpu.data_parallel_rank
         seed = context.get_trial_seed()
-        tickets = all_passes(self.loader, seed, self.position, full_only=context._needs_full_batches)
+        tickets = all_passes(self.loader, seed, self.position, full_only=self._own.needs_full_batches)
         # The workers run ahead, and the position must follow what the trial has drawn.
         ahead, drawn = itertools.tee(zip(*[tickets] * self._mpu.data_parallel_world_size, strict=True))
         for batch, turn in zip(loading(self.loader, (turn[replica] for turn in ahead), seed), drawn, strict=True):
@@ -84,11 +84,12 @@ class TrainingFeed:
 class ValidationFeed:
     """Every rank makes the same number of calls, since a call may hold collectives. Fillers make up the shortfall."""
 
-    def __init__(self, trial: "DeepSpeedTrial", context: DeepSpeedTrialContext, *, sharded: bool) -> None:
-        self._context, replica = context, context._mpu.data_parallel_rank
+    def __init__(self, trial: DeepSpeedTrial, context: DeepSpeedTrialContext, *, sharded: bool) -> None:
+        self._own = trial_state_of(context)
+        self._context, replica = context, self._own.mpu.data_parallel_rank
         self._per_call = context.get_num_micro_batches_per_slot() if context.use_pipeline_parallel else 1
         with failing_together(context.distributed):
-            self.loader = _build(trial, context, _VALIDATION)
+            self.loader = _build(trial, self._own, _VALIDATION)
             own = self._shard() if sharded and self.loader is not None else None
         shares = context.distributed.allgather((replica, own, self.loader is not None))
         self.exists = any(has_loader for _, _, has_loader in shares)
@@ -107,13 +108,13 @@ class ValidationFeed:
 
     def _shard(self) -> list[int]:
         """Readies this replica's share, and returns its micro-batches' weights."""
-        context, mpu = self._context, self._context._mpu
+        context, mpu = self._context, self._own.mpu
         if not isinstance(self.loader, DataLoader):
             if not (length := _length(self.loader)):
                 raise TrialError(f"The loader from `{_VALIDATION}` is empty, or has no length. Give it a `__len__`.")
             self._batches: Iterable[Any] = self.loader
             return [1] * length
-        tickets = one_pass(self.loader, context.get_trial_seed(), full_only=context._needs_full_batches)
+        tickets = one_pass(self.loader, context.get_trial_seed(), full_only=self._own.needs_full_batches)
         if len(tickets) < len(self.loader):
             context.notice("A pipeline needs full micro-batches, so validation leaves out its short last one.")
         own = tickets[mpu.data_parallel_rank :: mpu.data_parallel_world_size]
@@ -130,11 +131,11 @@ class ValidationFeed:
         return itertools.islice(repeated(self._batches, _VALIDATION), self.calls * self._per_call)
 
 
-def _build(trial: "DeepSpeedTrial", context: DeepSpeedTrialContext, method: str) -> Any:
-    loader = getattr(trial, method)() if context._mpu.should_build_data_loader else None
+def _build(trial: DeepSpeedTrial, own: TrialState, method: str) -> Any:
+    loader = getattr(trial, method)() if own.mpu.should_build_data_loader else None
     if loader is None or isinstance(loader, DataLoader):
         return loader
-    if not context._allows_foreign_loaders or not isinstance(loader, Iterable):
+    if not own.allows_foreign_loaders or not isinstance(loader, Iterable):
         raise TrialError(
             f"`{method}` returned a {type(loader).__module__}.{type(loader).__name__}, which truestep cannot shard or "
             "resume. Return a `truestep.DataLoader`, or shard a loader yourself and call "

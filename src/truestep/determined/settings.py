@@ -7,7 +7,7 @@ from typing import Any
 from truestep.config.layout import Layout
 from truestep.config.recipe import Recipe
 from truestep.config.units import Epoch
-from truestep.determined.context import DeepSpeedTrialContext
+from truestep.determined.context import DeepSpeedTrialContext, trial_state_of
 from truestep.errors import TrialError
 from truestep.loop.options import FitOptions
 
@@ -16,13 +16,14 @@ _RECIPE_FIELDS_UNUSED = ("max_grad_norm", "shuffle")  # the loop checks the opti
 
 
 def refuse_unused(context: DeepSpeedTrialContext) -> None:
-    if context._trained_engines():
+    own = trial_state_of(context)
+    if own.loop.trained_engines:
         raise TrialError(
             "`wrap` was given an optimizer in a DeepSpeedTrial. Use `deepspeed.initialize` and `wrap_model_engine`."
         )
     unused = [name for name in _RECIPE_FIELDS_UNUSED if getattr(context.recipe, name) != getattr(Recipe(), name)]
-    if not context._runtime.engines:  # a frozen model from `wrap` does use the layout
-        given, default = dataclasses.asdict(context._experiment.layout or Layout()), dataclasses.asdict(Layout())
+    if not own.loop.engines:  # a frozen model from `wrap` does use the layout
+        given, default = dataclasses.asdict(own.experiment.layout or Layout()), dataclasses.asdict(Layout())
         unused += [name for name in given if name not in _LAYOUT_FIELDS_USED and given[name] != default[name]]
     if unused:
         raise TrialError(
@@ -39,13 +40,14 @@ def refuse_unused(context: DeepSpeedTrialContext) -> None:
 
 
 def complete_options(options: FitOptions, context: DeepSpeedTrialContext, *, evaluates: bool) -> FitOptions:
+    own = trial_state_of(context)
     units = (options.max_length, options.checkpoint_period, options.validation_period, options.reporting_period)
     counts_epochs = any(isinstance(unit, Epoch) for unit in units) or context.recipe.num_train_epochs
-    if counts_epochs and context._steps_per_epoch is None:
+    if counts_epochs and own.steps_per_epoch is None:
         raise TrialError("`fit` cannot count epochs of a loader without a length. Use Batch(n), or add a `__len__`.")
-    if options.profiling_enabled and context._profiler is not None:
+    if options.profiling_enabled and own.profiler is not None:
         raise TrialError("`fit` got profiling_enabled after `set_profiler`, and torch runs one profiler. Keep one.")
-    searcher = (context._experiment.exp_conf or {}).get("searcher") or {}
+    searcher = (own.experiment.exp_conf or {}).get("searcher") or {}
     if options.metric_for_best_model or not searcher.get("metric") or not evaluates:
         return options
     return dataclasses.replace(
@@ -55,6 +57,7 @@ def complete_options(options: FitOptions, context: DeepSpeedTrialContext, *, eva
 
 def describe(context: DeepSpeedTrialContext) -> dict[str, Any]:
     """For run.json."""
-    engines = {name: engine.describe() for name, engine in context._engines.items()}
-    record = {"hparams": context._experiment.hparams, "deepspeed_engines": engines}
+    own = trial_state_of(context)
+    engines = {name: engine.describe() for name, engine in own.engines.items()}
+    record = {"hparams": own.experiment.hparams, "deepspeed_engines": engines}
     return json.loads(json.dumps(record, default=repr, skipkeys=True))

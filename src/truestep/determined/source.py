@@ -4,36 +4,36 @@ import contextlib
 import functools
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from truestep.checkpoint.engine_state import Saveable
 from truestep.checkpoint.reader import Checkpoint
 from truestep.determined import settings
-from truestep.determined.agreement import failing_together
 from truestep.determined.callbacks import Hooks
-from truestep.determined.context import DeepSpeedTrialContext
+from truestep.determined.context import DeepSpeedTrialContext, trial_state_of
 from truestep.determined.feeds import TrainingFeed
 from truestep.determined.metrics import detached, scalars
 from truestep.determined.storage import Storage
+from truestep.determined.trial import DeepSpeedTrial
 from truestep.determined.validation import Validation
+from truestep.engines.agreement import failing_together
 from truestep.errors import TrialError
 from truestep.loop.means import means_by_name
 from truestep.loop.options import FitOptions
+from truestep.loop.steps.planned import step_source
 from truestep.loop.steps.source import StepSource
-
-if TYPE_CHECKING:
-    from truestep.determined.trial import DeepSpeedTrial
 
 # A trial's metric of such a name gets the prefix train_ in the log.
 _LOOP_NAMES = ("step", "steps", "epoch", "examples", "seconds", "skipped", "peak_memory_bytes")
 
 
+@step_source.register(DeepSpeedTrial)
 class TrialSteps(StepSource):
-    def __init__(
-        self, trial: "DeepSpeedTrial", context: DeepSpeedTrialContext, hooks: Hooks, *, evaluates_whole: bool
-    ) -> None:
-        context._first("fit")
-        self._trial, self._context, self._hooks, self._evaluates_whole = trial, context, hooks, evaluates_whole
+    def __init__(self, trial: DeepSpeedTrial, context: DeepSpeedTrialContext) -> None:
+        self._hooks = hooks = Hooks(trial.build_callbacks())
+        self._trial, self._context, self._own, self.callbacks = trial, context, trial_state_of(context), [hooks]
+        self._own.first("fit")
+        self._evaluates_whole = type(trial).evaluate_full_dataset is not DeepSpeedTrial.evaluate_full_dataset
         self._storage = Storage(trial, context, hooks)
         self._cleanup = contextlib.ExitStack()
         self._steps_done, self._furthest = 0, (0, 0)
@@ -46,7 +46,7 @@ class TrialSteps(StepSource):
         settings.refuse_unused(context)
         if stored:
             self._storage.check(stored)
-        self._steps_done = context._initial_batch = context._batch_index = stored.step if stored else 0
+        self._steps_done = self._own.initial_batch = self._own.batch_index = stored.step if stored else 0
         for callback in self._hooks.named.values():
             callback.on_trial_startup(self._steps_done, str(stored.path) if stored else None)
             self._cleanup.callback(callback.on_trial_shutdown)
@@ -56,12 +56,12 @@ class TrialSteps(StepSource):
             context.notice("The trial's own loader is not skipped on a resume. It can ask `get_initial_batch()`.")
         # Kept on a resume, since another micro-batch size can round it differently.
         self.steps_per_epoch = stored.state["source"]["steps_per_epoch"] if stored else self._feed.steps_per_epoch
-        context._steps_per_epoch = self.steps_per_epoch
+        self._own.steps_per_epoch = self.steps_per_epoch
         self.global_batch_size = context.get_global_batch_size()
-        context._description |= settings.describe(context)
-        self._trained = [engine for engine in context._engines.values() if engine.trains]
-        if not context._runtime.engines:  # the trial compiles its own engines, if it wants to
-            context._runtime.compiler.backend = None
+        self._own.loop.description |= settings.describe(context)
+        self._trained = [engine for engine in self._own.engines.values() if engine.trains]
+        if not self._own.loop.engines:  # the trial compiles its own engines, if it wants to
+            self._own.loop.compiler.backend = None
         self._cleanup.enter_context(guarding_against_leaks(self._trained))
         for engine in self._trained:
             engine.deepspeed.train()
@@ -79,7 +79,7 @@ class TrialSteps(StepSource):
 
     @property
     def engines(self) -> Mapping[str, Saveable]:
-        return self._context._engines
+        return self._own.engines
 
     @property
     def epochs_done(self) -> int:  # type: ignore[override]
@@ -90,11 +90,11 @@ class TrialSteps(StepSource):
 
     def train_step(self, step: int) -> dict[str, Any]:
         context = self._context
-        context._batch_index, self._feed.examples_drawn = step - 1, 0
-        context._runtime.before_weights_change()
-        context._seed(step)
-        if context._profiler is not None and not self._is_profiling:
-            self._cleanup.enter_context(context._profiler)
+        self._own.batch_index, self._feed.examples_drawn = step - 1, 0
+        self._own.loop.runtime.before_weights_change()
+        self._own.seed(step)
+        if self._own.profiler is not None and not self._is_profiling:
+            self._cleanup.enter_context(self._own.profiler)
             self._is_profiling = True
         if context.is_epoch_start():
             self._hooks.fire("on_training_epoch_start", context.current_train_epoch())
@@ -104,8 +104,8 @@ class TrialSteps(StepSource):
         self._check_boundary()
         metrics = self._gather(results)
         self._steps_done = step
-        if context._profiler is not None and self._is_profiling:
-            context._profiler.step()
+        if self._own.profiler is not None and self._is_profiling:
+            self._own.profiler.step()
         if context.is_epoch_end():
             self._hooks.fire("on_training_epoch_end", context.current_train_epoch())
         return {"epoch": step / self.steps_per_epoch if self.steps_per_epoch else 0} | metrics
@@ -126,24 +126,24 @@ class TrialSteps(StepSource):
 
     def _call_trial(self) -> list[Any]:
         context, results = self._context, []
-        is_one_call = context.use_pipeline_parallel or context._accumulates_manually
+        is_one_call = context.use_pipeline_parallel or self._own.accumulates_manually
         iterator = None if self._feed.loader is None else self._feed
         for _ in range(1 if is_one_call else context.get_num_micro_batches_per_slot()):
             returned = self._trial.train_batch(iterator, context.current_train_epoch(), context.current_train_batch())
             results.append(detached(returned))
-            context._runtime.note_progress()
+            self._own.loop.runtime.note_progress()
         return results
 
     def _check_boundary(self) -> None:
         """Raised without asking the other ranks: they may be waiting for this one's gradients."""
         unfinished = [engine for engine in self._trained if not engine.is_at_boundary]
         if unfinished or not any(engine.has_stepped for engine in self._trained):
-            engine = (unfinished or [self._context._first("fit")])[0]
+            engine = (unfinished or [self._own.first("fit")])[0]
             count = engine.deepspeed.gradient_accumulation_steps()
             remedy = "Call its `backward` and `step` once in each call, or `disable_auto_grad_accumulation()`"
             if engine.is_pipeline:
                 remedy = "Call the engine's `train_batch`"
-            elif self._context._accumulates_manually:
+            elif self._own.accumulates_manually:
                 remedy = f"Call its `backward` and `step` for each of the {count} micro-batches"
             raise TrialError(
                 f"`train_batch` ended batch {self._context.current_train_batch()} before {engine.name!r} had finished "
@@ -153,8 +153,10 @@ class TrialSteps(StepSource):
     def _gather(self, results: list[Any]) -> dict[str, Any]:
         context, ranks = self._context, self._context.distributed
         with failing_together(ranks):
-            own = [scalars(returned, "train_batch", context.notice) for returned in results if context._reports]
-        shares = ranks.allgather((own, context._mpu.data_parallel_rank, self._feed.examples_drawn, self._feed.position))
+            own = [scalars(returned, "train_batch", context.notice) for returned in results if self._own.reports]
+        shares = ranks.allgather(
+            (own, self._own.mpu.data_parallel_rank, self._feed.examples_drawn, self._feed.position)
+        )
         means = means_by_name([call for share in shares for call in share[0]])
         self._hooks.unreported.append(means)
         self._furthest = max(position for *_, position in shares)

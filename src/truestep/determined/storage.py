@@ -5,20 +5,18 @@ import inspect
 import json
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from truestep.checkpoint import engine_state, format
 from truestep.checkpoint.codec import decode, encode
 from truestep.checkpoint.reader import Checkpoint, StoredEngine
-from truestep.determined.agreement import failing_together
 from truestep.determined.callbacks import Hooks
-from truestep.determined.context import DeepSpeedTrialContext
+from truestep.determined.context import DeepSpeedTrialContext, trial_state_of
 from truestep.determined.loader import Position
+from truestep.determined.trial import DeepSpeedTrial
+from truestep.engines.agreement import failing_together
 from truestep.engines.state import buffers
 from truestep.errors import TrialError
-
-if TYPE_CHECKING:
-    from truestep.determined.trial import DeepSpeedTrial
 
 CODE = "code"  # the user's script
 RANKS = "ranks"  # RANKS/N.json: what differs from rank to rank
@@ -26,9 +24,10 @@ _STAGE_KEYS = ("groups", "scheduler_state")  # DeepSpeed drops the parameter gro
 
 
 class Storage:
-    def __init__(self, trial: "DeepSpeedTrial", context: DeepSpeedTrialContext, hooks: Hooks) -> None:
+    def __init__(self, trial: DeepSpeedTrial, context: DeepSpeedTrialContext, hooks: Hooks) -> None:
+        self._own = trial_state_of(context)
         self._trial, self._context, self._hooks = trial, context, hooks
-        self._ranks, self._engines = context.distributed, context._engines
+        self._ranks, self._engines = context.distributed, self._own.engines
         self._scripts = _read_scripts(trial) if self._ranks.is_chief else {}  # now, as they may be edited in the run
 
     def check(self, stored: Checkpoint) -> None:
@@ -101,7 +100,7 @@ class Storage:
             if key in engine.parameters and (is_stateless or entry.get("optimizer_state")):
                 entry["trained"] = engine.parameters[key].requires_grad
         with failing_together(self._ranks):
-            engine_state.check_fit(engine, part, whole_model=False)
+            engine_state.check_fit(engine, part, whole_model=False, error=TrialError)
             if extra := sorted(part.tensors.keys() - held):
                 raise TrialError(
                     f"The checkpoint does not fit {name!r}: the engine given to `wrap_model_engine` has no {extra[0]}. "

@@ -6,12 +6,10 @@ from typing import Any
 
 import torch
 
-from truestep.determined.callbacks import Hooks, PyTorchCallback
+from truestep.determined.callbacks import PyTorchCallback
 from truestep.determined.context import DeepSpeedTrialContext
 from truestep.determined.metrics import Reducer
-from truestep.determined.source import TrialSteps
 from truestep.errors import TrialError
-from truestep.loop.callbacks import Callback
 
 
 class DeepSpeedTrial:
@@ -62,11 +60,3 @@ class DeepSpeedTrial:
 
     def load(self, context: DeepSpeedTrialContext, load_path: Path) -> None:
         """Reads what `save` wrote, on every rank, after the engines are restored."""
-
-    def _step_source(self, context: DeepSpeedTrialContext) -> TrialSteps:
-        self.__hooks = Hooks(self.build_callbacks())
-        evaluates_whole = type(self).evaluate_full_dataset is not DeepSpeedTrial.evaluate_full_dataset
-        return TrialSteps(self, context, self.__hooks, evaluates_whole=evaluates_whole)
-
-    def _callbacks(self) -> Iterable[Callback]:
-        return [self.__hooks]

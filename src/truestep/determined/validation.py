@@ -3,25 +3,24 @@
 import contextlib
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from truestep.determined.agreement import failing_together
 from truestep.determined.callbacks import Hooks
-from truestep.determined.context import DeepSpeedTrialContext
+from truestep.determined.context import DeepSpeedTrialContext, trial_state_of
 from truestep.determined.feeds import ValidationFeed
 from truestep.determined.metrics import Reducer, detached, reduce, scalars
+from truestep.determined.trial import DeepSpeedTrial
+from truestep.engines.agreement import failing_together
 from truestep.errors import TrialError
 from truestep.loop import signals
 from truestep.loop.steps.evaluation import evaluating
-
-if TYPE_CHECKING:
-    from truestep.determined.trial import DeepSpeedTrial
 
 _LOSS_NAMES = re.compile(r"(val|valid|validation|test)_?loss")
 
 
 class Validation:
-    def __init__(self, trial: "DeepSpeedTrial", context: DeepSpeedTrialContext, hooks: Hooks, *, whole: bool) -> None:
+    def __init__(self, trial: DeepSpeedTrial, context: DeepSpeedTrialContext, hooks: Hooks, *, whole: bool) -> None:
+        self._own = trial_state_of(context)
         self._trial, self._context, self._hooks, self._whole = trial, context, hooks, whole
         self.feed = ValidationFeed(trial, context, sharded=not whole)
 
@@ -30,10 +29,10 @@ class Validation:
         context, hooks = self._context, self._hooks
         with contextlib.ExitStack() as stack:
             stack.enter_context(evaluating(context.models))
-            stack.enter_context(context._reducers.validating())
-            for engine in context._engines.values():
+            stack.enter_context(self._own.loop.reducers.validating())
+            for engine in self._own.engines.values():
                 stack.enter_context(engine.other_shapes())
-            context._seed("validation")
+            self._own.seed("validation")
             hooks.fire("on_validation_start")
             hooks.fire("on_validation_epoch_start")
             results = self._whole_dataset() if self._whole else self._batches(1 if one_batch else self.feed.calls)
@@ -41,7 +40,7 @@ class Validation:
                 return None
             metrics = self._reduce(results)
             hooks.fire("on_validation_epoch_end", [returned for returned, _ in results])
-            metrics |= context._reducers.reduce(training=False)
+            metrics |= self._own.loop.reducers.reduce(training=False)
             hooks.fire("on_validation_end", dict(metrics))
         named = {"eval_" + name.removeprefix("eval_"): value for name, value in metrics.items()}
         # The loop looks for the best checkpoint by eval_loss.
@@ -56,7 +55,7 @@ class Validation:
                 return None
             weight = self.feed.weight(call)
             try:
-                with contextlib.nullcontext() if weight else context._reducers.ignoring():
+                with contextlib.nullcontext() if weight else self._own.loop.reducers.ignoring():
                     returned = self._trial.evaluate_batch(iterator, call)
             except StopIteration:
                 raise TrialError(
@@ -64,18 +63,18 @@ class Validation:
                 ) from None
             if weight:
                 results.append((detached(returned, "cpu"), weight))
-            context._runtime.note_progress()
+            self._own.loop.runtime.note_progress()
         return results
 
     def _whole_dataset(self) -> list[tuple[Any, int]]:
         """One rank's result counts. The others run it too where a forward pass needs them."""
         context = self._context
-        counts = context.distributed.allgather(context._reports).index(True) == context.distributed.rank
-        is_spread = context._mpu.data_parallel_world_size < context.distributed.size
+        counts = context.distributed.allgather(self._own.reports).index(True) == context.distributed.rank
+        is_spread = self._own.mpu.data_parallel_world_size < context.distributed.size
         if counts:
             return [(detached(self._trial.evaluate_full_dataset(self.feed.loader)), 1)]
-        if is_spread or any(engine.forward_needs_all_ranks for engine in context._engines.values()):
-            with context._reducers.ignoring():
+        if is_spread or any(engine.forward_needs_all_ranks for engine in self._own.engines.values()):
+            with self._own.loop.reducers.ignoring():
                 self._trial.evaluate_full_dataset(self.feed.loader)
         return []
 
@@ -84,7 +83,7 @@ class Validation:
         with failing_together(context.distributed):
             own = [
                 (scalars(returned, method, context.notice), weight, sorted(returned))
-                for returned, weight in (results if context._reports else [])
+                for returned, weight in (results if self._own.reports else [])
             ]
         rows = [row for share in context.distributed.allgather(own) for row in share]
         for values, _, keys in rows:

@@ -4,7 +4,7 @@ import abc
 import contextlib
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from truestep.compile.blocks import BlockForward, find_blocks
 from truestep.data.batching.seeds import seed_generators
 from truestep.data.batching.window import Window
+from truestep.engines import internals
 from truestep.engines.lockstep import Lockstep
 from truestep.engines.losses import Losses, named_sums, share_of_mean
 from truestep.engines.optim import optimizer_setup
@@ -60,12 +61,15 @@ class Engine(abc.ABC):
         self.parameters = dict(model.named_parameters())
         self.replica = (runtime.ranks.rank, runtime.ranks.size)
         self._has_buffers = bool(buffers(model))
-        self.lockstep = Lockstep(self) if self.needs_lockstep and runtime.ranks.size > 1 else None
+        runtime.trained += self.trained
+        is_checked = self.needs_lockstep and runtime.ranks.size > 1
+        self.lockstep = Lockstep(runtime.ranks, name, self.gathered_modules, self.trained) if is_checked else None
 
     # What an engine supplies.
 
     needs_lockstep = False  # every micro-batch holds collectives, so ranks must run the same ones
     shards_optimizer = False
+    gathered_modules: Sequence[nn.Module] = ()  # each holds a collective in its forward
 
     @abc.abstractmethod
     def _distribute(self) -> None:
@@ -190,21 +194,19 @@ class Engine(abc.ABC):
     def _advance_schedule(self) -> None:
         # Also after a skipped step, so that the rate stays a function of the step's number.
         if self.scheduler is not None and not isinstance(self.scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
-            self.optimizer._opt_called = True  # type: ignore[union-attr]  # silences torch's warning about that
+            internals.mark_as_stepped(self.optimizer)  # type: ignore[arg-type]
             self.scheduler.step()
 
     def _take_chiefs_buffers(self) -> None:
         """As in DDP, running statistics are the chief's. So a checkpoint holds every rank's, and all evaluate alike."""
         if self._has_buffers and self.runtime.ranks.size > 1:
-            tensors = list(buffers(self.model).values())
-            torch.distributed._broadcast_coalesced(torch.distributed.group.WORLD, tensors, 2**26, 0)  # type: ignore[arg-type]
+            internals.broadcast_from_chief(list(buffers(self.model).values()))
 
     @contextlib.contextmanager
     def _others_frozen(self) -> Iterator[None]:
         """A loss may run other engines' models (a GAN's critic), but must leave no gradient in them."""
         own = {id(parameter) for parameter in self.trained}
-        others = [engine for engine in self.runtime.engines.values() if engine is not self]
-        frozen = [parameter for engine in others for parameter in engine.trained if id(parameter) not in own]
+        frozen = [parameter for parameter in self.runtime.trained if id(parameter) not in own]
         for parameter in frozen:
             parameter.requires_grad_(False)
         try:
@@ -232,6 +234,6 @@ class Engine(abc.ABC):
             stand_in.install()
         return stand_ins
 
-    def _adopt_scheduler(self, scheduler: Any) -> None:
+    def adopt_scheduler(self, scheduler: Any) -> None:
         self.scheduler = scheduler
         optimizer_setup.drop_groups(scheduler, self._kept_groups)

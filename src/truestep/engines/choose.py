@@ -11,7 +11,7 @@ from torch import nn
 
 from truestep.config.layout import Layout
 from truestep.engines.base import Engine
-from truestep.engines.hardware import keep_freed_memory, resolve_precision
+from truestep.engines.hardware import resolve_precision
 from truestep.engines.plain import TorchEngine
 
 
@@ -21,8 +21,6 @@ def fit_to_device(layout: Layout, device: torch.device, notify: Callable[[str], 
     if layout.zero_stage == 0 and layout.mixed_precision != "no":
         notify(f"Using ZeRO stage 1: stage 0 cannot take an exact step in {layout.mixed_precision}.")
         layout = dataclasses.replace(layout, zero_stage=1)
-    if device.type == "cpu":
-        keep_freed_memory()
     if layout.engine == "deepspeed" or "deepspeed" in sys.modules:  # a script may call DeepSpeed itself
         from truestep.engines.zero.startup import start_deepspeed
 

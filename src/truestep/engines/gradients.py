@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from truestep.engines.internals import divide_each_, norm_of_each
 from truestep.engines.state import local
 
 
@@ -21,7 +22,7 @@ def clip_(
     norm = math.sqrt(total(_squared_norm(gradients).item())) / scale
     divisor = scale * (max((norm + 1e-6) / max_norm, 1.0) if max_norm else 1.0)
     if math.isfinite(norm) and divisor != 1:
-        torch._foreach_div_(gradients, divisor)
+        divide_each_(gradients, divisor)
     return norm
 
 
@@ -37,7 +38,7 @@ def _dense_gradients(parameters: list[nn.Parameter]) -> list[Tensor]:
 
 def _squared_norm(gradients: list[Tensor]) -> Tensor:
     if gradients[0].is_cuda:
-        return torch.stack(torch._foreach_norm(gradients)).double().square().sum()
+        return torch.stack(norm_of_each(gradients)).double().square().sum()
     # On a CPU, BLAS is faster than `norm`, and loses less to rounding in a large tensor.
     return torch.stack([torch.dot(flat := gradient.reshape(-1), flat).double() for gradient in gradients]).sum()
 

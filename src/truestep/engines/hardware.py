@@ -1,23 +1,22 @@
-"""What this machine can do well: the precision to compute in, and the allocator's settings."""
+"""What this machine can do well: the precision to compute in, and where tensors go."""
 
-import ctypes
-import sys
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
 
 import torch
 
 from truestep.config.layout import Layout
+from truestep.engines.internals import cpu_has
 from truestep.errors import UsageError
 
 DTYPES = {"no": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def resolve_precision(layout: Layout, device: torch.device, notify: Callable[[str], None]) -> str:
-    """One of DTYPES' keys. Also applies `tf32`."""
+    """One of DTYPES' keys."""
     asked = layout.mixed_precision
     if device.type == "cuda":
-        if layout.tf32 is not None:
-            torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = layout.tf32
         has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
         if asked == "bf16" and not has_bf16:
             raise UsageError("This GPU has no bf16. Use --mixed_precision fp16 or no.")
@@ -32,21 +31,24 @@ def resolve_precision(layout: Layout, device: torch.device, notify: Callable[[st
     return "no" if asked == "auto" else asked
 
 
-def cpu_has(precision: str) -> bool:
-    if precision == "bf16":
-        return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_fp16_supported()
-
-
-def keep_freed_memory() -> None:
-    """Has glibc reuse large blocks. By default it returns each to the kernel, and every step faults them in again."""
-    mallopt = getattr(ctypes.CDLL(None), "mallopt", None) if sys.platform == "linux" else None
-    if mallopt is not None:
-        trim_threshold, mmap_max = -1, -4  # from malloc.h
-        mallopt(trim_threshold, 2**31 - 1)
-        mallopt(mmap_max, 0)
-
-
 def is_out_of_memory(error: BaseException) -> bool:
     on_cpu = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
     return on_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+def to_device(value: Any, device: torch.device) -> Any:
+    """Tensors, and objects with a `to` method, at any depth of mappings, lists and tuples."""
+    if device.type == "cpu":
+        return value
+    if isinstance(value, torch.Tensor):
+        return value.to(device, non_blocking=True)
+    if hasattr(value, "to"):
+        return value.to(device)
+    if isinstance(value, Mapping):
+        moved = copy.copy(value) if isinstance(value, MutableMapping) else {}
+        moved.update({key: to_device(item, device) for key, item in value.items()})
+        return moved
+    if isinstance(value, list | tuple):
+        items = [to_device(item, device) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    return value

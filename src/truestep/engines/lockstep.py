@@ -1,27 +1,26 @@
 """Sharded engines pair up collectives by their order. If ranks run different modules, they hang or mix up tensors."""
 
 import functools
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 
+from truestep.engines.internals import in_backward_pass
+from truestep.engines.ranks import Ranks
 from truestep.errors import TrialError
-
-if TYPE_CHECKING:
-    from truestep.engines.base import Engine
 
 
 class Lockstep:
     """Compares the ranks' paths just before each place where a difference would do harm."""
 
-    def __init__(self, engine: "Engine") -> None:
-        self._ranks, self._name = engine.runtime.ranks, engine.name
+    def __init__(self, ranks: Ranks, name: str, gathered: Sequence[nn.Module], trained: list[nn.Parameter]) -> None:
+        self._ranks, self._name = ranks, name
         self._hooks = [
             module.register_forward_pre_hook(functools.partial(self._check_module, index), prepend=True)
-            for index, module in enumerate(getattr(engine, "gathered_modules", []))
+            for index, module in enumerate(gathered)
         ]
-        self._trained = {id(parameter): index for index, parameter in enumerate(engine.trained)}
+        self._trained = {id(parameter): index for index, parameter in enumerate(trained)}
 
     def trust_modules(self) -> None:
         """For a model known to run the same modules on any data: saves a message for each of them."""
@@ -38,7 +37,7 @@ class Lockstep:
             hook.remove()
 
     def _check_module(self, index: int, module: nn.Module, args: Any) -> None:
-        if torch._C._current_graph_task_id() == -1:  # not a recomputation inside the backward pass
+        if not in_backward_pass():  # which may compute it again
             self._agree(index)
 
     def _agree(self, place: int) -> None:

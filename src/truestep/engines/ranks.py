@@ -45,6 +45,9 @@ class Ranks:
     def close(self) -> None:
         if self._group is not None:
             dist.destroy_process_group(self._group)
+        self.forget_group()
+
+    def forget_group(self) -> None:
         self._group = None  # the last reference, so this waits for gloo's threads
 
     def sum(self, values: Sequence[float]) -> list[float]:
@@ -117,7 +120,7 @@ def join_ranks(timeout_seconds: int, kind: type[Ranks] = Ranks) -> Iterator[Rank
 def _leave() -> None:
     """A gloo thread that frees its last message while Python shuts down aborts the process."""
     for ranks in _finished:
-        ranks._group = None
+        ranks.forget_group()
     if dist.is_initialized():
         dist.destroy_process_group()
 

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -13,9 +13,6 @@ from truestep.compile.compiler import Compiler
 from truestep.config.layout import Layout
 from truestep.engines.hardware import DTYPES
 from truestep.engines.ranks import Ranks
-
-if TYPE_CHECKING:
-    from truestep.engines.base import Engine
 
 
 @dataclass
@@ -26,7 +23,7 @@ class Runtime:
     seed: int
     max_grad_norm: float
     notify: Callable[[str], None]
-    engines: dict[str, "Engine"] = field(default_factory=dict)
+    trained: list[torch.nn.Parameter] = field(default_factory=list)  # by any engine
     updates: list["Update"] = field(default_factory=list)  # of the step in progress
     # The host's work for the next step, done while the device is still busy with this one's backward pass.
     while_device_works: Callable[[], object] = lambda: None

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from truestep.engines.internals import unsaved_buffers
 from truestep.errors import CheckpointError
 
 WEIGHT = "weight"
@@ -78,7 +79,7 @@ def buffers(model: nn.Module) -> dict[str, Tensor]:
     skipped = {
         f"{prefix}.{name}" if prefix else name
         for prefix, module in model.named_modules()
-        for name in module._non_persistent_buffers_set
+        for name in unsaved_buffers(module)
     }
     return {name: buffer for name, buffer in model.named_buffers() if name not in skipped}
 

@@ -1,29 +1,25 @@
 """`truestep.init_inference`: a model that is called as before, and runs faster."""
 
-import contextlib
 import inspect
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from truestep.compile.blocks import BlockForward, find_blocks
 from truestep.compile.compiler import Compiler
 from truestep.config.layout import Layout
-from truestep.engines.hardware import keep_freed_memory
+from truestep.engines.hardware import to_device
 from truestep.engines.ranks import own_device
 from truestep.errors import UsageError
 from truestep.inference import parallel
 from truestep.inference.decoding.calls import GenerateCall
-from truestep.inference.decoding.generator import Generator
 from truestep.inference.loading import open_model
+from truestep.inference.placed import PlacedModel
 from truestep.inference.settings import DTYPE_NAMES
-from truestep.kernels.few_rows import few_rows_kernel
 from truestep.loop.record.display import Display
-from truestep.loop.steps.windows import to_device
 
 _CACHE_ARGUMENTS = ("use_cache", "cache", "past_key_values", "cache_params")
 
@@ -89,17 +85,12 @@ class InferenceEngine:
     def __init__(
         self, module: nn.Module, device: torch.device, tensor_parallel: int, notify: Callable[[str], None]
     ) -> None:
-        module.eval()
-        self.module: Any = parallel.split(module, tensor_parallel, device) if tensor_parallel > 1 else module.to(device)
-        self.device, self._notify, self._is_whole = device, notify, tensor_parallel == 1
-        self._compiler = Compiler(Layout(compile="off"), device, notify)
-        self._stand_ins: list[BlockForward] = []
-        self._generator: Generator | None = None
-        self._core: Any = module.get_base_model() if hasattr(module, "peft_config") else module  # type: ignore[operator]
+        self._placed = PlacedModel(
+            module, device, tensor_parallel, Compiler(Layout(compile="off"), device, notify), notify
+        )
+        self.module, self.device, self._core, self._notify = self._placed.module, device, self._placed.core, notify
         accepted = inspect.signature(self._core.forward).parameters if hasattr(module, "config") else {}
         self._caches_by_default = "use_cache" in accepted
-        if device.type == "cpu":
-            keep_freed_memory()
 
     def __getattr__(self, name: str) -> Any:
         if name == "module":  # while it is copied or unpickled
@@ -108,7 +99,7 @@ class InferenceEngine:
 
     @property
     def is_compiled(self) -> bool:
-        return bool(self._stand_ins)
+        return self._placed.compiler.backend is not None
 
     def compile(
         self, backend: str | Callable[..., Any] = "inductor", compile_kwargs: Mapping[str, Any] | None = None
@@ -123,11 +114,11 @@ class InferenceEngine:
         if backend == "auto":
             raise UsageError("backend cannot be 'auto': only a whole job can tell if compiling pays. Use 'inductor'.")
         name, own = (backend, {}) if isinstance(backend, str) else ("eager", {"backend": backend})
-        self._use(Compiler(Layout(compile=name), self.device, self._notify, **options | own))
+        self._placed.compiler = Compiler(Layout(compile=name), self.device, self._notify, **options | own)
 
     def compile_report(self) -> dict[str, Any]:
         """What a run's compile.json holds."""
-        return self._compiler.report()
+        return self._placed.compiler.report()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """The model's forward, without gradients. Once compiled, it fills a key-value cache only if asked to."""
@@ -139,7 +130,7 @@ class InferenceEngine:
                 return self.module(*args, **kwargs)
         if self.is_compiled and self._caches_by_default:
             kwargs["use_cache"] = False
-        with self._compiled_blocks():
+        with self._placed.compiled_blocks():
             return self.module(*args, **kwargs)
 
     forward = __call__
@@ -153,8 +144,8 @@ class InferenceEngine:
         ids = options.pop("input_ids", None) if inputs is None else inputs
         if not args and self._takes_token_rows(ids):
             call = GenerateCall(self._core, ids, options)
-            with self._decoding() as generator:
-                if generator.prepare(call.capacity, self._compiler, call):
+            with self._placed.decoding() as generator:
+                if generator.prepare(call.capacity, self._placed.compiler, call):
                     for _ in generator.decoder.steps(call.requests, call.sampler(), len(ids), call.capacity):
                         pass
                     return call.result()
@@ -162,37 +153,6 @@ class InferenceEngine:
             self._notify(f"This call runs {type(self._core).__name__}'s own generate, uncompiled.")
         with torch.no_grad():
             return self.module.generate(*([] if inputs is None else [inputs]), *args, **kwargs)
-
-    # For the commands too.
-
-    def _use(self, compiler: Compiler) -> None:
-        self._compiler = compiler
-        if compiler.backend is None:
-            return
-        if "deepspeed" in sys.modules:
-            from truestep.engines.zero.internals import make_traceable
-
-            make_traceable()
-        blocks = find_blocks(self.module) or [self.module]
-        self._stand_ins = [BlockForward(block, compiler, recompute=False) for block in blocks]
-
-    @contextlib.contextmanager
-    def _compiled_blocks(self) -> Iterator[None]:
-        """Only for a call's length, so that the model stays as it was for any other use."""
-        with contextlib.ExitStack() as stack, torch.no_grad():
-            for stand_in in self._stand_ins:
-                stand_in.install()
-                stack.callback(stand_in.remove)
-            yield
-
-    @contextlib.contextmanager
-    def _decoding(self) -> Iterator[Generator]:
-        if self._generator is None:
-            self._generator = Generator(self._core, self.device, self._core.dtype, self._notify, lambda run: run())
-            if self._is_whole:  # else its steps hold collectives
-                self._generator.decoder.variant = lambda: self._compiler.active
-        with self._compiled_blocks(), few_rows_kernel(self.module, self._notify):
-            yield self._generator
 
     def _takes_token_rows(self, ids: Any) -> bool:
         adapters = getattr(self.module, "peft_config", {}).values()

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+from truestep.config.job import Reading
 from truestep.data.columns import Schema
 from truestep.data.readers.files import open_table
 from truestep.data.readers.table import Row, Tally, empty
@@ -18,12 +19,13 @@ from truestep.inference.rendering import Renderer
 from truestep.inference.settings import EngineSettings, FileSettings, GenerateSettings
 from truestep.inference.text import TextFormat, prompt_schema
 from truestep.loop.record.display import visible
+from truestep.models.kinds import LANGUAGE_MODEL
 
 
 def generate(
     engine: EngineSettings, files: FileSettings, settings: GenerateSettings, stdout: TextIO | None, stderr: TextIO
 ) -> dict[str, Any]:
-    with open_job(engine, "language model", stderr) as job:
+    with open_job(engine, lambda _: LANGUAGE_MODEL, stderr) as job:
         options: dict[str, Any] = {"chat": settings.chat, "stop": settings.stop}
         text = TextFormat(job.source.tokenizer(), job.source.config, settings.max_new_tokens, **options)
         if settings.prompt is None:
@@ -80,9 +82,9 @@ def _complete_file(
     job: InferenceJob, text: TextFormat, files: FileSettings, settings: GenerateSettings
 ) -> dict[str, Any]:
     assert files.input_file is not None and files.output_file is not None
-    reading = files.reading(prompt_column=settings.prompt_column)
+    reading = Reading.of(files, [settings.prompt_column], bool(settings.prompt_column) or None)
     table = open_table(files.input_file, reading)
-    schema, tally, rows, capacity = prompt_schema(table, reading), table.new_tally(), 0, 0
+    schema, tally, rows, capacity = prompt_schema(table, settings.prompt_column), table.new_tally(), 0, 0
     for rows, row in enumerate(table, 1):
         request = text.request(rows, row, schema, tally)
         capacity = max(capacity, request.length + request.limit)
@@ -92,7 +94,7 @@ def _complete_file(
         job.display.notice(notice)
     renderer = Renderer(Path(files.output_file), table.columns, ["completion"], job.display.notice)
 
-    with job.load_engine()._decoding() as generator:
+    with job.load_model().decoding() as generator:
         completer = _Completer(job, generator, text, settings, rows, capacity)
 
         def work(own: Iterator[tuple[int, Row]]) -> Iterator[list[Result]]:
@@ -111,7 +113,7 @@ def _complete_prompt(
 ) -> dict[str, Any]:
     row, tally, shown = Row({"prompt": settings.prompt}, "--prompt", 1), Tally(), ""
     try:
-        request = text.request(0, row, Schema("sft", "completions", ("prompt",)), tally)
+        request = text.request(0, row, Schema("completions", ("prompt",)), tally)
     except UsageError as error:
         raise UsageError(str(error).replace(row.where, "--prompt", 1)) from None
     for note in tally.counts:
@@ -126,7 +128,7 @@ def _complete_prompt(
             shown = settled
         return stopped
 
-    with job.load_engine()._decoding() as generator:
+    with job.load_model().decoding() as generator:
         completer = _Completer(job, generator, text, settings, 1, request.length + request.limit)
         completer.sampler = dataclasses.replace(completer.sampler, watch=show)
         with job.timed():

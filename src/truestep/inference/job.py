@@ -5,7 +5,7 @@ import signal
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TextIO, TypeVar
+from typing import Any, TextIO
 
 from truestep.compile.compiler import Compiler
 from truestep.compile.tuner import CompileTuner
@@ -13,18 +13,20 @@ from truestep.config.layout import Layout
 from truestep.data.readers.files import find_files
 from truestep.data.readers.table import Row, Table, plural
 from truestep.data.store.cache import file_digest
+from truestep.engines.agreement import on_chief
 from truestep.engines.hardware import is_out_of_memory
 from truestep.engines.ranks import Ranks, join_ranks
 from truestep.errors import Interrupted, TruestepError
 from truestep.inference import parallel
-from truestep.inference.engine import InferenceEngine, as_dtype
-from truestep.inference.loading import Kind, ModelSource, fingerprint, open_model
+from truestep.inference.engine import as_dtype
+from truestep.inference.loading import ModelSource, fingerprint, open_model
 from truestep.inference.output import Output, Result
+from truestep.inference.placed import PlacedModel
 from truestep.inference.settings import EngineSettings, FileSettings
 from truestep.loop import signals
 from truestep.loop.record.display import Display
+from truestep.models.kinds import ModelKind
 
-T = TypeVar("T")
 # Given this rank's numbered rows, takes one step of work at a time, and yields the rows that the step finished.
 Work = Callable[[Iterator[tuple[int, Row]]], Iterator[list[Result]]]
 
@@ -33,7 +35,9 @@ _ROWS_AHEAD = 50_000  # a rank that leads by more waits, which bounds the rows i
 
 
 @contextlib.contextmanager
-def open_job(settings: EngineSettings, kind: Kind, stream: TextIO) -> Iterator["InferenceJob"]:
+def open_job(
+    settings: EngineSettings, kind_for: Callable[[Any], ModelKind], stream: TextIO
+) -> Iterator["InferenceJob"]:
     assert settings.model_name_or_path is not None
     with join_ranks(parallel.TIMEOUT_SECONDS) as ranks:
         display = Display(stream if ranks.is_chief else None)
@@ -42,7 +46,7 @@ def open_job(settings: EngineSettings, kind: Kind, stream: TextIO) -> Iterator["
             contextlib.closing(compiler),
             open_model(settings.model_name_or_path, settings.trust_remote_code, display.notice) as source,
         ):
-            source.require(kind)
+            source.require(kind := kind_for(source.config))
             if settings.tensor_parallel > 1:
                 parallel.check_heads(source.config, settings.tensor_parallel)
             try:
@@ -58,7 +62,7 @@ class InferenceJob:
     def __init__(
         self,
         settings: EngineSettings,
-        kind: Kind,
+        kind: ModelKind,
         source: ModelSource,
         ranks: Ranks,
         display: Display,
@@ -73,13 +77,11 @@ class InferenceJob:
         self.tokens = 0
         self._seconds = 0.0
 
-    def load_engine(self) -> InferenceEngine:
+    def load_model(self) -> PlacedModel:
         with self.display.waiting(f"loading {self.source.name}"):
             model = self.source.model(as_dtype(self.settings.dtype), self.ranks.device, self._kind)
         self._fingerprint = fingerprint(model)
-        engine = InferenceEngine(model, self.ranks.device, self.settings.tensor_parallel, self.display.notice)
-        engine._use(self.compiler)
-        return engine
+        return PlacedModel(model, self.ranks.device, self.settings.tensor_parallel, self.compiler, self.display.notice)
 
     def time_step(self, seconds: float, size: int, steps_left: float) -> None:
         """For `--compile auto`. Ranks share no graph, so each may decide for itself."""
@@ -111,10 +113,11 @@ class InferenceJob:
         path, inputs = Path(files.output_file).expanduser(), find_files(files.input_file)[0]
 
         def open_output() -> Output:
+            reader = {name: value for name, value in vars(files).items() if not name.endswith("_file")}
             identity = {"model": self._fingerprint, "input": list(map(file_digest, inputs))}
-            return Output(path, header, identity | {"settings": [vars(files.reading()), choices]})
+            return Output(path, header, identity | {"settings": [reader, choices]})
 
-        output = self._on_chief(open_output)
+        output = on_chief(self.ranks, open_output)
         try:
             self.written, ahead = self.ranks.broadcast((len(output.values), set(output.waiting)) if output else (0, ()))
             first, self.resumed = self.written, self.written + len(ahead)
@@ -153,20 +156,9 @@ class InferenceJob:
             reports = self.ranks.allgather((finished, done, signals.received()))
             results = [result for theirs, _, _ in reports[: self.shares] for result in theirs]
             if results:
-                self._on_chief(lambda: output.add(results) if output else None)  # noqa: B023  # called at once
+                on_chief(self.ranks, lambda: output.add(results) if output else None)  # noqa: B023  # called at once
                 self.written = self.ranks.broadcast(len(output.values) if output else 0)
                 self.display.advance(self.written, total)
             stop = max(number for _, _, number in reports)
             if stop or all(is_done for _, is_done, _ in reports):
                 return stop
-
-    def _on_chief(self, action: Callable[[], T]) -> T | None:
-        """Its deliberate error is raised on every rank."""
-        result, failure = None, None
-        try:
-            result = action() if self.ranks.is_chief else None
-        except TruestepError as error:
-            failure = error
-        if failure := self.ranks.broadcast(failure):
-            raise failure
-        return result

@@ -4,7 +4,7 @@ import contextlib
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import transformers
@@ -16,12 +16,7 @@ from truestep.checkpoint.discovery import candidates, first_valid
 from truestep.checkpoint.export import export_engine
 from truestep.errors import UsageError
 from truestep.models import loading, lora
-
-Kind = Literal["classifier", "language model"]
-_REMEDIES = {
-    "classifier": "Train one with `truestep train --task classification`, or use `truestep generate`.",
-    "language model": "Choose a causal language model, or use `truestep predict` for a classifier.",
-}
+from truestep.models.kinds import BY_PEFT_TYPE, LANGUAGE_MODEL, ModelKind
 
 
 class ModelSource:
@@ -41,40 +36,40 @@ class ModelSource:
         self._architecture = (self.config.architectures or [""])[0]
 
     @property
-    def kind(self) -> Kind | None:
-        name = self._architecture
+    def kind(self) -> ModelKind | None:
         if self._adapter is not None:
-            return "classifier" if self._adapter.task_type == "SEQ_CLS" else "language model"
-        if name.endswith("ForSequenceClassification"):
-            return "classifier"
-        is_causal = name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values() or name.endswith("ForCausalLM")
-        return "language model" if is_causal else None
+            return BY_PEFT_TYPE.get(self._adapter.task_type, LANGUAGE_MODEL)
+        if self._architecture in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values():
+            return LANGUAGE_MODEL
+        return next((kind for kind in BY_PEFT_TYPE.values() if kind.describes(self.config)), None)
 
-    def require(self, kind: Kind) -> None:
+    def require(self, kind: ModelKind) -> None:
         # A model for text and images holds a language model. Where the config is silent, the weights will tell.
-        may_be = not self._architecture or (kind == "language model" and self.config.get_text_config() != self.config)
-        if self.kind != kind and not (self.kind is None and may_be):
-            found = self.kind or self._architecture
-            raise UsageError(f"{self.name} is a {found}, and this command needs a {kind}. {_REMEDIES[kind]}")
+        may_be = not self._architecture or (kind == LANGUAGE_MODEL and self.config.get_text_config() != self.config)
+        if self.kind != kind and not kind.describes(self.config) and not (self.kind is None and may_be):
+            found = self.kind.noun if self.kind else self._architecture
+            raise UsageError(f"{self.name} is a {found}, and this command needs a {kind.noun}. {kind.remedy}")
 
     def tokenizer(self) -> Any:
         has_own = Path(self._folder, "tokenizer_config.json").exists()
         return loading.load_tokenizer(self._folder if has_own else self._base, self._trust)
 
-    def model(self, dtype: torch.dtype | None, device: torch.device, kind: Kind | None = None) -> Any:
+    def model(self, dtype: torch.dtype | None, device: torch.device, kind: ModelKind | None = None) -> Any:
         """On the CPU. Without a `dtype` it is fp32 for a CPU, where 16 bits are slow, and as stored for a GPU."""
         dtype = dtype or (self.config.dtype if device.type == "cuda" else None) or torch.float32
         kind = kind or self.kind
         if self._adapter is not None:
-            return lora.load_merged(Path(self._folder), dtype, self._trust)
+            return lora.load_merged(Path(self._folder), dtype, self._trust, kind)
         if kind is None:
             own_class = getattr(transformers, self._architecture, transformers.AutoModel)
             with loading.explained("model", self.name):
                 return own_class.from_pretrained(self._folder, dtype=dtype, trust_remote_code=self._trust)
         options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": self._trust}
-        model, absent = loading.load_model(self._folder, self.config, classifier=kind == "classifier", **options)
+        model, absent = loading.load_model(self._folder, self.config, kind, **options)
         if absent:
-            raise UsageError(f"{self.name} lacks the weight {absent[0]}, so it is no trained {kind}. {_REMEDIES[kind]}")
+            raise UsageError(
+                f"{self.name} lacks the weight {absent[0]}, so it is no trained {kind.noun}. {kind.remedy}"
+            )
         return model
 
 

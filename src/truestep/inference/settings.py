@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import pydantic
 
 from truestep.config.fields import Count, Natural, NonNegative, Settings, setting
-from truestep.config.job import DataSettings, ReaderSettings
+from truestep.config.job import ReaderSettings
 from truestep.errors import UsageError
 
 DTYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
@@ -40,15 +40,10 @@ class FileSettings(ReaderSettings):
     input_file: str | None = setting(None, "A file, a folder or a glob, in any format that train reads.")
     output_file: str | None = setting(None, "A new .jsonl or .csv file. The same command again resumes after a stop.")
 
-    def reading(self, **columns: object) -> DataSettings:
-        """As the data layer takes them, with the columns that a command's flags name."""
-        own = {name: value for name, value in vars(self).items() if not name.endswith("_file")}
-        return DataSettings(**own, **columns)  # type: ignore[arg-type]
-
 
 @dataclass(frozen=True, kw_only=True)
 class PredictSettings(Settings):
-    """What is classified."""
+    """What is predicted from."""
 
     text_columns: tuple[str, ...] = setting((), "The text's column, or two for a pair: names or 0-based positions.")
     label_column: str | None = setting(None, "The true label's column, for metrics. Default: by its name, if any.")

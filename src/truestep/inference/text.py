@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from truestep.config.job import DataSettings
 from truestep.data.columns import Schema, choose_prompt, choose_text_columns
 from truestep.data.example import IGNORED
 from truestep.data.readers.table import Row, Table, Tally, listing
@@ -32,17 +31,17 @@ def remember_separator(tokenizer: Any, examples: TokenStore) -> None:
             return
 
 
-def prompt_schema(table: Table, settings: DataSettings) -> Schema:
-    if schema := choose_prompt(table, settings):
+def prompt_schema(table: Table, column: str | None = None) -> Schema:
+    if schema := choose_prompt(table, column):
         return schema
     try:
-        (column,) = choose_text_columns(table, settings)
+        (column,) = choose_text_columns(table, ())
     except ValueError:
         raise UsageError(
             f"{table.name}: which of {listing(table.columns)} is the prompt? "
             "Name it prompt or messages, or give --prompt_column."
         ) from None
-    return Schema("sft", "completions", (column,))
+    return Schema("completions", (column,))
 
 
 class TextFormat:

@@ -20,6 +20,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.attention.varlen import varlen_attn
 
+from truestep.compile.internals import compile_settings
+from truestep.kernels.internals import flash_attention
+
 # cuDNN's kernel builds a plan for each new shape, which takes longer than many steps.
 WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _SHARED_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters  # before that option, it took them anyway
@@ -54,10 +57,9 @@ def flash(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, longest: in
     left = rules.window - 1  # -1 is no limit
     right = 0 if rules.causal else left
     arguments = (query, key, value, bounds, bounds, longest, longest)
-    if rules.dropout:  # which the public function lacks
+    if rules.dropout:
         reach = {"window_size_left": left, "window_size_right": right} if rules.window else {}
-        attend = torch.ops.aten._flash_attention_forward
-        return attend(*arguments, rules.dropout, rules.causal, False, scale=rules.scale, **reach)[0]
+        return flash_attention(*arguments, rules.dropout, rules.causal, False, scale=rules.scale, **reach)[0]
     shared = {"enable_gqa": True} if _SHARED_HEADS and key.shape[1] != query.shape[1] else {}
     return varlen_attn(*arguments, scale=rules.scale, window_size=(left, right), **shared)  # type: ignore[arg-type,return-value]
 
@@ -66,7 +68,7 @@ def flex(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, rules: Rules
     """FlexAttention is fused only when compiled, so it is compiled in an eager block too."""
     if torch.compiler.is_compiling():
         return _flex(query, key, value, bounds, rules)
-    with torch._dynamo.config.patch(specialize_float=True, recompile_limit=64):  # it cannot trace a symbolic cap
+    with compile_settings():
         return _compiled_flex()(query, key, value, bounds, rules)
 
 
@@ -115,15 +117,16 @@ def block_mask(bounds: Tensor, tokens: int, rules: Rules) -> BlockMask:
 
 def flex_builds(width: int, dtype: torch.dtype, device: torch.device) -> bool:
     """Triton fails on some GPUs and widths, and a failure in a backward pass could not be survived."""
-    heads = [torch.ones(200, count, width, dtype=dtype, device=device, requires_grad=True) for count in (4, 2, 2)]
-    bounds = torch.tensor([0, 70, 200], dtype=torch.int32, device=device)
+    heads = [torch.randn(200, count, width, dtype=dtype, device=device, requires_grad=True) for count in (4, 2, 2)]
+    (query, key, value), rules = heads, Rules(width**-0.5, causal=True, softcap=2.0)
+    bounds, rows = torch.tensor([0, 70, 200], dtype=torch.int32, device=device), lay_in_rows([70, 130]).to(device)
     try:
-        query, key, value = heads
-        torch.autograd.grad(flex(query, key, value, bounds, Rules(0.1, causal=True, softcap=50.0)).sum(), heads)
+        outputs = flex(query, key, value, bounds, rules), in_rows(query, key, value, rows, rules)
+        found, expected = ([out, *torch.autograd.grad(out.float().square().sum(), heads)] for out in outputs)
     except Exception:
         logging.getLogger(__name__).warning("FlexAttention failed its check", exc_info=True)
         return False
-    return True
+    return all((a - b).float().norm() <= 0.05 * b.float().norm() for a, b in zip(found, expected, strict=True))
 
 
 def lay_in_rows(lengths: Sequence[int]) -> Tensor:

@@ -13,15 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from truestep.kernels import short_attention
+from truestep.kernels import internals, short_attention
 from truestep.kernels.dropout import draw_seed, keep_mask
-
-_FUSED = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-_FUSED_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
 
 @dataclass(frozen=True)
-class _Rules:
+class _CpuRules:
     scale: float
     causal: bool
     window: int  # a token sees those less than this far away; 0 for all
@@ -90,7 +87,7 @@ def _forward(
     scale: float, causal: bool, window: int, softcap: float, dropout: float, native: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """The output, each row's log-sum-exp where the fused kernel ran, and the dropout masks' seed."""
-    rules = _Rules(scale, causal, window, softcap, dropout, native)
+    rules = _CpuRules(scale, causal, window, softcap, dropout, native)
     output, log_sums, seed = _empty_results(query, key, value)
     seed.fill_(draw_seed() if dropout else 0)
     if rules.is_short(query, key, value, bounds):
@@ -100,7 +97,9 @@ def _forward(
         if rules.is_fused(query, value):
             for q, k, v, out, sums in _runs(bounds, query, key, value, output, log_sums):
                 bias = rules.bias(q.shape[2], q, causal=causal) if 0 < window < q.shape[2] else None
-                results = _FUSED(q, k, v, is_causal=causal and bias is None, attn_mask=bias, scale=scale)
+                results = internals.cpu_attention(
+                    q, k, v, is_causal=causal and bias is None, attn_mask=bias, scale=scale
+                )
                 out.copy_(results[0])
                 sums.copy_(results[1])
             return output, log_sums, seed
@@ -128,7 +127,7 @@ def _backward(
     scale: float, causal: bool, window: int, softcap: float, dropout: float, native: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """Recomputes the attention weights, so that nothing of size length x length is kept."""
-    rules = _Rules(scale, causal, window, softcap, dropout, native)
+    rules = _CpuRules(scale, causal, window, softcap, dropout, native)
     if rules.is_short(query, key, value, bounds):
         results = d_query, d_key, d_value = empty_gradients(gradient, query, query, query)
         tensors = {"d_output": gradient, "d_query": d_query, "d_key": d_key, "d_value": d_value}
@@ -140,7 +139,7 @@ def _backward(
             length = dq.shape[1]
             bias = rules.bias(length, dq, causal=causal) if 0 < window < length else None
             batched = (tensor[None] for tensor in inputs)
-            own = _FUSED_BACKWARD(*batched, 0.0, causal and bias is None, attn_mask=bias, scale=scale)
+            own = internals.cpu_attention_backward(*batched, 0.0, causal and bias is None, attn_mask=bias, scale=scale)
             for target, source in zip((dq, dk, dv), own, strict=True):
                 target.copy_(source[0])
         return results
@@ -155,7 +154,7 @@ def _backward(
             kept = weights * keep
             d_weights *= keep
         dv.copy_(torch.bmm(kept.to(g.dtype).transpose(1, 2), g))
-        d_scores = torch._softmax_backward_data(d_weights, weights, -1, weights.dtype)
+        d_scores = internals.softmax_backward(d_weights, weights, -1, weights.dtype)
         d_scores = (d_scores if slope is None else d_scores.mul_(slope)).mul_(scale).to(q.dtype)
         dq.copy_(torch.bmm(d_scores, k))
         dk.copy_(torch.bmm(d_scores.transpose(1, 2), q))

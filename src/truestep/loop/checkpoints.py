@@ -15,11 +15,10 @@ from truestep.checkpoint.codec import decode, encode
 from truestep.checkpoint.export import export_engine
 from truestep.checkpoint.reader import Checkpoint
 from truestep.checkpoint.writer import Writer, remove
-from truestep.compile.tuner import CompileTuner
 from truestep.config.as_json import as_json
 from truestep.errors import CheckpointError
 from truestep.loop.callbacks import Callback
-from truestep.loop.context import Context
+from truestep.loop.context import Context, state_of
 from truestep.loop.progress import Progress
 from truestep.loop.record.metrics_log import MetricsLog
 from truestep.loop.steps.source import StepSource
@@ -27,89 +26,92 @@ from truestep.loop.steps.source import StepSource
 
 class CheckpointManager:
     def __init__(self, context: Context, source: StepSource, callbacks: Sequence[Callback], limit: int | None) -> None:
-        self.progress = Progress()
-        self.tuner = CompileTuner(context._runtime.compiler, context.device.type)
+        self._state = state = state_of(context)
         self.saved_step: int | None = None
         self._context, self._source, self._limit = context, source, limit
         self._callbacks = _by_name(callbacks)
-        self._writer = Writer(context.distributed)
+        self._writer = Writer(state.ranks)
         self._unannounced: Path | None = None
-        context._runtime.before_weights_change = self._writer.wait_for_tensors
+        state.runtime.before_weights_change = self._writer.wait_for_tensors
 
     def path(self, step: int) -> Path:
-        return self._context.output_dir / format.folder_name(step)
+        return self._state.folder.path / format.folder_name(step)
 
     @property
     def busy(self) -> bool:
         return self._writer.busy
 
-    def save(self, journal: MetricsLog) -> None:
-        context, step = self._context, self._context.step
+    def save(self, log: MetricsLog) -> None:
+        state, step = self._state, self._state.step
         if self.saved_step == step:
             return
         started = time.perf_counter()
         self.wait()
-        state: dict[str, Any] = {
+        saved: dict[str, Any] = {
             "step": step,
-            "total_steps": context.total_steps,
-            "recipe": as_json(context.recipe),
-            "layout": as_json(context.layout),
+            "total_steps": state.total_steps,
+            "recipe": as_json(state.recipe),
+            "layout": as_json(state.layout),
             "identity": self._source.identity(),
-            "loop": encode(dataclasses.asdict(self.progress), "the loop"),
-            "compile": encode(self.tuner.state(), "the compiler"),
+            "loop": encode(dataclasses.asdict(state.progress), "the loop"),
+            "compile": encode(state.tuner.state(), "the compiler"),
         }
 
         def write_extras(folder: Path) -> None:
-            state["source"] = encode(self._source.save(folder / format.USER), "the trial")
-            state["callbacks"] = {name: encode(each.state_dict(), name) for name, each in self._callbacks.items()}
-            for name, write in context._write_assets.items():
-                if context.distributed.is_chief and name in self._source.engines:
+            saved["source"] = encode(self._source.save(folder / format.USER), "the trial")
+            saved["callbacks"] = {name: encode(each.state_dict(), name) for name, each in self._callbacks.items()}
+            for name, write in state.write_assets.items():
+                if state.ranks.is_chief and name in self._source.engines:
                     write(folder / format.ASSETS / name)
 
-        best = self.progress.best_step
+        best = state.progress.best_step
 
         def on_commit() -> None:
             self.prune(step, best)
 
-        journal.flush()
-        self._writer.save(self.path(step), state, self._source.engines, write_extras, on_commit)
+        log.flush()
+        self._writer.save(self.path(step), saved, self._source.engines, write_extras, on_commit)
         self.saved_step, self._unannounced = step, self.path(step)
-        journal.event(step, "save", seconds=round(time.perf_counter() - started, 4))
+        log.event(step, "save", seconds=round(time.perf_counter() - started, 4))
 
     def wait(self) -> None:
         """Until the last save is whole."""
         self._writer.wait()
-        self._context._runtime.note_progress()
+        self._state.runtime.note_progress()
         path, self._unannounced = self._unannounced, None
         for callback in self._callbacks.values() if path else ():
             assert path is not None
             callback.on_checkpoint(self._context, path)
 
     def prune(self, latest: int, best: int | None) -> None:
-        checkpoints = format.list_checkpoints(self._context.output_dir)
+        checkpoints = format.list_checkpoints(self._state.folder.path)
         removable = [path for step, path in checkpoints.items() if step not in (latest, best)]
         for path in removable[: max(len(checkpoints) - (self._limit or len(checkpoints)), 0)]:
             remove(path)
 
     def restore(self, stored: Checkpoint) -> None:
-        state, context = stored.state, self._context
-        self._source.load(stored, decode(state["source"]))
-        self.progress = Progress(**decode(state["loop"]))
-        self.tuner.restore(decode(state["compile"]))
-        for name in self._callbacks.keys() | state["callbacks"].keys():
-            if name in self._callbacks and name in state["callbacks"]:
-                self._callbacks[name].load_state_dict(decode(state["callbacks"][name]))
-            elif state["callbacks"].get(name):
-                context.notice(f"The checkpoint has state for the callback {name}, which this run does not use.")
-        context.step = stored.step
+        saved, state = stored.state, self._state
+        self._source.load(stored, decode(saved["source"]))
+        state.progress = Progress(**decode(saved["loop"]))
+        state.tuner.restore(decode(saved["compile"]))
+        for name in self._callbacks.keys() | saved["callbacks"].keys():
+            if name in self._callbacks and name in saved["callbacks"]:
+                self._callbacks[name].load_state_dict(decode(saved["callbacks"][name]))
+            elif saved["callbacks"].get(name):
+                state.notice(f"The checkpoint has state for the callback {name}, which this run does not use.")
+        state.step = stored.step
+        state.progress.stopped_early &= saved["total_steps"] == state.total_steps
+        state.notice(f"Resuming from {stored.path}.")
         if stored.path.resolve() == self.path(stored.step).resolve():
             self.saved_step = stored.step
-        elif self.progress.best_step is not None and self.progress.best_path is None:
-            self.progress.best_path = str(stored.path.resolve().with_name(format.folder_name(self.progress.best_step)))
+        elif state.progress.best_step is not None and state.progress.best_path is None:
+            state.progress.best_path = str(
+                stored.path.resolve().with_name(format.folder_name(state.progress.best_step))
+            )
 
     def export(self, checkpoint: Checkpoint) -> None:
         """The first trained model goes to the folder's top level, and each other one to model-NAME/."""
-        folder = self._context._folder
+        folder = self._state.folder
         staged = folder.path / ".model.partial"
 
         def write() -> None:

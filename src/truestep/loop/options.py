@@ -1,11 +1,11 @@
-"""The arguments of `Trainer.fit`."""
+"""The arguments of `Trainer.fit`, checked. Their defaults are there."""
 
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from truestep.config.units import Batch, TrainUnit
+from truestep.config.units import TrainUnit
 from truestep.errors import TrialError
 
 _LOWER_IS_BETTER = ("loss", "perplexity", "error", "mse", "mae")
@@ -13,19 +13,19 @@ _LOWER_IS_BETTER = ("loss", "perplexity", "error", "mse", "mae")
 
 @dataclass(frozen=True)
 class FitOptions:
-    max_length: TrainUnit | None = None  # the total, not an addition. Default: the recipe's
-    checkpoint_period: TrainUnit | None = None
-    validation_period: TrainUnit | None = None
-    reporting_period: TrainUnit = Batch(100)  # frozen
-    checkpoint_policy: Literal["best", "all", "none"] = "best"  # whether to save after an evaluation
-    latest_checkpoint: str | os.PathLike[str] | None = None
-    step_zero_validation: bool = False
-    test_mode: bool = False
-    profiling_enabled: bool = False
-    save_total_limit: int | None = None
-    metric_for_best_model: str | None = None  # default: the loss
-    greater_is_better: bool | None = None
-    load_best_model_at_end: bool = False
+    max_length: TrainUnit | None
+    checkpoint_period: TrainUnit | None
+    validation_period: TrainUnit | None
+    reporting_period: TrainUnit
+    checkpoint_policy: Literal["best", "all", "none"]
+    latest_checkpoint: str | os.PathLike[str] | None
+    step_zero_validation: bool
+    test_mode: bool
+    profiling_enabled: bool
+    save_total_limit: int | None
+    metric_for_best_model: str | None
+    greater_is_better: bool | None
+    load_best_model_at_end: bool
 
     def __post_init__(self) -> None:
         for name in ("max_length", "checkpoint_period", "validation_period", "reporting_period"):

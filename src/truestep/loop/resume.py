@@ -11,13 +11,13 @@ from truestep.config.as_json import as_json
 from truestep.config.recipe import SCHEDULE_FIELDS, Recipe
 from truestep.errors import TrialError, UsageError
 from truestep.launch.environment import is_restart
-from truestep.loop.context import Context
+from truestep.loop.state import LoopState
 
 _LENGTHS = ("max_steps", "num_train_epochs")
 
 
-def choose_checkpoint(context: Context, asked: Path | None) -> Checkpoint | None:
-    folder = context._folder
+def choose_checkpoint(state: LoopState, asked: Path | None) -> Checkpoint | None:
+    folder = state.folder
     folder.read_record()
     own = [] if folder.overwrite else list(folder.checkpoints().values())[::-1]
     paths = own
@@ -35,21 +35,21 @@ def choose_checkpoint(context: Context, asked: Path | None) -> Checkpoint | None
             )
         if not is_repeat:
             paths = folder.on_chief(lambda: candidates(asked))
-    return first_valid(paths, context.notice, context.distributed) if paths else None
+    return first_valid(paths, state.notice, state.ranks) if paths else None
 
 
-def check_same_run(stored: Checkpoint, context: Context, identity: Mapping[str, Any], engines: list[str]) -> None:
-    state = stored.state
-    if sorted(state["engines"]) != sorted(engines):
+def check_same_run(stored: Checkpoint, state: LoopState, identity: Mapping[str, Any], engines: list[str]) -> None:
+    saved = stored.state
+    if sorted(saved["engines"]) != sorted(engines):
         raise TrialError(
-            f"{stored.path} holds the engines {sorted(state['engines'])}, and this trial wrapped {sorted(engines)}. "
+            f"{stored.path} holds the engines {sorted(saved['engines'])}, and this trial wrapped {sorted(engines)}. "
             "Wrap the same models under the same names, or start afresh in another folder."
         )
-    old, new = as_json(Recipe()) | state["recipe"], as_json(context.recipe)
+    old, new = as_json(Recipe()) | saved["recipe"], as_json(state.recipe)
     changes = [
         f"{name} was {old[name]}, and is {new[name]}" for name in new if name not in _LENGTHS and old[name] != new[name]
     ]
-    old, new = state["identity"], json.loads(json.dumps(identity))
+    old, new = saved["identity"], json.loads(json.dumps(identity))
     changes += [
         f"{name} has changed" if name.endswith("content") else f"{name} was {old.get(name)}, and is {new.get(name)}"
         for name in old | new
@@ -60,25 +60,25 @@ def check_same_run(stored: Checkpoint, context: Context, identity: Mapping[str, 
             f"Cannot resume {stored.path}, which would then be another run: {'; '.join(changes)}. "
             "Undo that, choose another --output_dir, or start afresh with --overwrite_output_dir."
         )
-    _check_length(stored, context)
-    if (before := state["layout"]["mixed_precision"]) != context.layout.mixed_precision:
-        context.notice(f"Mixed precision changes from {before} to {context.layout.mixed_precision} with this resume.")
+    _check_length(stored, state)
+    if (before := saved["layout"]["mixed_precision"]) != state.layout.mixed_precision:
+        state.notice(f"Mixed precision changes from {before} to {state.layout.mixed_precision} with this resume.")
 
 
-def _check_length(stored: Checkpoint, context: Context) -> None:
-    old, new = stored.state["total_steps"], context.total_steps
+def _check_length(stored: Checkpoint, state: LoopState) -> None:
+    old, new = stored.state["total_steps"], state.total_steps
     if old is None or new is None or old == new:
         return
-    follows_length = context._recipe_fields_used.issuperset(SCHEDULE_FIELDS)
+    follows_length = state.recipe_fields_used.issuperset(SCHEDULE_FIELDS)
     if new < stored.step or (new < old and follows_length):
         raise UsageError(
             f"Cannot shorten the run in {stored.path} from {old} steps to {new}: "
             "max_steps and num_train_epochs may only grow. Or start afresh with --overwrite_output_dir."
         )
-    effect = "Its scheduler goes on from where it was."
+    effect = "Its scheduler resumes from where it was."
     if follows_length:
         effect = (
-            f"From step {stored.step + 1} the rate follows the {context.recipe.lr_scheduler_type} schedule of a "
+            f"From step {stored.step + 1} the rate follows the {state.recipe.lr_scheduler_type} schedule of a "
             f"{new}-step run, so a decayed rate rises again. The steps taken stay as they were."
         )
-    context.notice(f"The run's length changes from {old} steps to {new}. {effect}")
+    state.notice(f"The run's length changes from {old} steps to {new}. {effect}")

@@ -1,5 +1,6 @@
 """What a run settles before its first step: its length, and its record in the folder."""
 
+import dataclasses
 import math
 import platform
 from importlib import metadata
@@ -9,21 +10,41 @@ from typing import Any
 from truestep.checkpoint import format
 from truestep.checkpoint.reader import Checkpoint
 from truestep.config.as_json import as_json
+from truestep.config.recipe import OPTIMIZER_FIELDS, SCHEDULE_FIELDS, Recipe
 from truestep.config.units import Batch
-from truestep.errors import TrialError
-from truestep.loop.context import Context
+from truestep.errors import TrialError, UsageError
 from truestep.loop.options import FitOptions
+from truestep.loop.state import LoopState
 from truestep.loop.steps.source import StepSource
 from truestep.version import VERSION
 
 _LIBRARIES = ("torch", "deepspeed", "transformers", "peft", "safetensors")
 
 
-def run_length(context: Context, source: StepSource, options: FitOptions) -> tuple[int | None, float | None]:
+def settle(state: LoopState, source: StepSource, options: FitOptions) -> float | None:
+    """Fixes the batch and the length, and builds the schedulers. Returns the epochs, if steps cannot be counted."""
+    needs = ("validation_period", "step_zero_validation", "metric_for_best_model", "load_best_model_at_end")
+    if not source.evaluates and (name := next((name for name in needs if getattr(options, name)), None)):
+        raise UsageError(f"{name} needs evaluation data, and there is none. Give some, or drop the setting.")
+    state.recipe = dataclasses.replace(state.recipe, global_batch_size=source.global_batch_size)
+    state.total_steps, epochs = _run_length(state, source, options)
+    for name, factory in state.scheduler_factories.items():
+        state.engines[name].scheduler = factory(state.engines[name].optimizer)  # type: ignore[arg-type]
+    for fields, method in ((OPTIMIZER_FIELDS, "recipe_optimizer"), (SCHEDULE_FIELDS, "recipe_scheduler")):
+        for field in fields:
+            if field not in state.recipe_fields_used and getattr(state.recipe, field) != getattr(Recipe(), field):
+                raise UsageError(
+                    f"The recipe sets {field}, but nothing uses it. "
+                    f"Pass `context.{method}` to `context.wrap`, or drop the setting."
+                )
+    return epochs
+
+
+def _run_length(state: LoopState, source: StepSource, options: FitOptions) -> tuple[int | None, float | None]:
     """In steps, or where only a stream's end can tell, in epochs."""
     if options.test_mode:
         return 1, None
-    recipe = context.recipe
+    recipe = state.recipe
     steps, epochs = recipe.max_steps, recipe.num_train_epochs
     if (length := options.max_length) is not None:
         if steps or epochs:
@@ -41,17 +62,17 @@ def run_length(context: Context, source: StepSource, options: FitOptions) -> tup
     return None, epochs
 
 
-def begin(context: Context, source: StepSource, stored: Checkpoint | None, options: FitOptions) -> None:
+def begin(state: LoopState, source: StepSource, stored: Checkpoint | None, options: FitOptions) -> None:
     """Takes over the folder. Checkpoints past the one resumed, damaged or from an abandoned future, are ignored."""
-    folder, asked = context._folder, options.latest_checkpoint
+    folder, asked = state.folder, options.latest_checkpoint
     record: dict[str, Any] = {
         "status": "running",
-        "total_steps": context.total_steps,
-        "recipe": as_json(context.recipe),
-        "layout": as_json(context.layout),
-        **context._description,
+        "total_steps": state.total_steps,
+        "recipe": as_json(state.recipe),
+        "layout": as_json(state.layout),
+        **state.description,
         "identity": source.identity(),
-        "device": context.device.type,
+        "device": state.ranks.device.type,
         "resumed_from": str(Path(asked).resolve()) if asked else None,
         "versions": {"python": platform.python_version(), "truestep": VERSION}
         | {name: metadata.version(name) for name in _LIBRARIES},
@@ -60,8 +81,8 @@ def begin(context: Context, source: StepSource, stored: Checkpoint | None, optio
     folder.begin(record | {"trackers": {} if afresh else folder.record.get("trackers", {})}, afresh=afresh)
 
     def set_aside_later() -> list[str]:
-        later = [path for step, path in format.list_checkpoints(folder.path).items() if step > context.step]
+        later = [path for step, path in format.list_checkpoints(folder.path).items() if step > state.step]
         return [f"{path.name} is now {folder.set_aside(path)}" for path in later]
 
     if moved := folder.on_chief(set_aside_later):
-        context.notice(f"{'; '.join(moved)}. Delete what you do not need.")
+        state.notice(f"{'; '.join(moved)}. Delete what you do not need.")

@@ -1,18 +1,19 @@
 """What a user writes: the data, and the loss."""
 
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+import contextvars
+from collections.abc import Mapping
+from typing import Any
 
 from torch import nn
 from torch.utils.data import default_collate
 
 from truestep.data.batching.window import Window
+from truestep.engines.base import Engine
 from truestep.engines.losses import Losses
 from truestep.errors import TrialError
 
-if TYPE_CHECKING:
-    from truestep.loop.context import Context
-    from truestep.loop.steps.source import StepSource
+# While `fit` calls a trial's `train_step`: the engines that train.
+TRAINED_ENGINES: contextvars.ContextVar[list[Engine]] = contextvars.ContextVar("trained_engines")
 
 
 class Trial:
@@ -46,7 +47,12 @@ class Trial:
 
     def train_step(self, window: Window) -> Mapping[str, float] | None:
         """One step. Override it to update several engines. What it returns is logged with the step."""
-        self._context._sole_engine("train_step").update(window, self.loss)
+        if len(engines := TRAINED_ENGINES.get()) != 1:
+            raise TrialError(
+                f"The default `train_step` trains one model, but {len(engines)} were wrapped with an optimizer. "
+                "Call `context.wrap(model, optimizer)` once, or override `train_step` to update each engine."
+            )
+        engines[0].update(window, self.loss)
         return None
 
     def evaluate(self, model: nn.Module, batch: Any) -> Mapping[str, Any]:
@@ -72,18 +78,3 @@ class Trial:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Takes what `state_dict` gave."""
-
-    # For truestep's own trials.
-
-    _context: "Context"
-    _pads = True  # whether a micro-batch costs its longest example in every row
-    _loads_ahead = False  # only where loading depends on nothing that a step changes, and draws no random number
-
-    def _step_source(self, context: "Context") -> "StepSource":
-        from truestep.loop.steps.planned import PlannedSteps
-
-        self._context = context
-        return PlannedSteps(self, context)
-
-    def _callbacks(self) -> Iterable[Any]:
-        return ()

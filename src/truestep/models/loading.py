@@ -14,6 +14,8 @@ from torch import nn
 from truestep.data.batching.seeds import seed_generators
 from truestep.engines.choose import gathered
 from truestep.errors import UsageError
+from truestep.models import internals
+from truestep.models.kinds import ModelKind
 
 DEFAULT_MAX_LENGTH = 1024
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
@@ -50,12 +52,6 @@ def load_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
     return tokenizer
 
 
-def known_labels(config: Any) -> list[str] | None:
-    """A fine-tuned classifier's labels, in its order."""
-    is_classifier = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
-    return [label for _, label in sorted(config.id2label.items())] if is_classifier else None
-
-
 def position_limit(config: Any) -> int | None:
     config = config.get_text_config()
     positions = getattr(config, "max_position_embeddings", None)
@@ -75,22 +71,6 @@ def resolve_max_length(requested: int | None, config: Any, tokenizer: Any) -> in
     return requested
 
 
-@contextlib.contextmanager
-def sharded_loading(deepspeed_config: dict[str, Any] | None) -> Iterator[None]:
-    """Has transformers build models under `zero.Init`. The switch is global, so it is on no longer than needed."""
-    if deepspeed_config is None:
-        yield
-        return
-    from transformers.integrations import deepspeed as integration
-
-    switch = integration.HfDeepSpeedConfig(deepspeed_config)  # transformers holds it only weakly
-    try:
-        yield
-    finally:
-        del switch
-        integration.unset_hf_deepspeed_config()
-
-
 def exact_attention(config: Any, asked: str | None) -> str | None:
     """sdpa has no soft cap, and some versions of transformers use it all the same."""
     if not getattr(config.get_text_config(), "attn_logit_softcapping", None):
@@ -103,8 +83,8 @@ def exact_attention(config: Any, asked: str | None) -> str | None:
 def load_model(
     name: str,
     config: Any,
+    kind: ModelKind,
     *,
-    classifier: bool,
     seed: int = 0,
     dtype: torch.dtype = torch.float32,
     trust_remote_code: bool = False,
@@ -112,26 +92,23 @@ def load_model(
     deepspeed_config: dict[str, Any] | None = None,
 ) -> tuple[Any, list[str]]:
     """The model, and the names of the weights that its files lack, which are initialised alike on every layout."""
-    auto = transformers.AutoModelForSequenceClassification if classifier else transformers.AutoModelForCausalLM
-    mapping = auto._model_mapping
-    if type(config) not in mapping and not getattr(config, "auto_map", None):
-        kind = "classification" if classifier else "causal language modelling"
-        raise UsageError(f"transformers has no {kind} head for {name} ({config.model_type}). Choose another model.")
+    if not internals.has_model_for(kind.auto_class, config):
+        raise UsageError(f"transformers has no {kind.noun} for {name} ({config.model_type}). Choose another model.")
     attention = exact_attention(config, attention)
     labels = config.id2label
-    stored = load_config(name, trust_remote_code) if classifier and deepspeed_config else config
+    stored = load_config(name, trust_remote_code) if kind.sized_by_labels and deepspeed_config else config
     # Under ZeRO-3, transformers cannot skip a head of another size, so it is loaded and then replaced.
-    replaces_head = known_labels(stored) is not None and len(stored.id2label) != len(labels)
+    replaces_head = kind.describes(stored) and len(stored.id2label) != len(labels)
     if replaces_head:
         config.id2label = stored.id2label
-    with explained("model", name), sharded_loading(deepspeed_config):
-        model, report = auto.from_pretrained(
+    with explained("model", name), internals.sharded_loading(deepspeed_config):
+        model, report = kind.auto_class.from_pretrained(
             name,
             config=config,
             dtype=dtype,
             attn_implementation=attention,
             trust_remote_code=trust_remote_code,
-            ignore_mismatched_sizes=classifier,
+            ignore_mismatched_sizes=kind.sized_by_labels,
             output_loading_info=True,
         )
     absent = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
@@ -149,17 +126,15 @@ def load_model(
 @torch.no_grad()
 def _initialise(model: Any, names: list[str], seed: int) -> None:
     """What transformers draws depends on the device and on ZeRO-3, so new weights are drawn again, by name."""
-    from transformers.initialization import guard_torch_init_functions
-
     for owner in dict.fromkeys(name.rpartition(".")[0] for name in names):
         module = model.get_submodule(owner)
         own = dict(module.named_parameters(owner, recurse=False))
-        with gathered(own.values()), guard_torch_init_functions():
+        with gathered(own.values()):
             homes = {name: parameter.data for name, parameter in own.items()}
-            for name, parameter in own.items():
-                parameter.data, parameter._is_hf_initialized = parameter.data.to("cpu", copy=True), name not in names
+            for parameter in own.values():
+                parameter.data = parameter.data.to("cpu", copy=True)
             seed_generators(seed, "new weights", owner)
-            model._init_weights(module)
+            internals.initialise(model, module, [own[name] for name in own if name in names])
             for name, parameter in own.items():
                 parameter.data = homes[name].copy_(parameter.data) if name in names else homes[name]
 

@@ -8,17 +8,18 @@ import torch
 from truestep.config.job import ModelSettings
 from truestep.data.batching.seeds import seed_generators
 from truestep.errors import UsageError
+from truestep.models.kinds import BY_PEFT_TYPE, LANGUAGE_MODEL, ModelKind
 from truestep.models.loading import load_config, load_model, load_tokenizer
 
 # Beside an adapter, this keeps the label names. As config.json, it would make the folder pass for a whole model.
 BASE_CONFIG = "base_config.json"
 
 
-def add_adapters(model: Any, settings: ModelSettings, new_weights: list[str], seed: int, *, classifier: bool) -> Any:
+def add_adapters(model: Any, settings: ModelSettings, new_weights: list[str], seed: int, kind: ModelKind) -> Any:
     import peft
 
     config = peft.LoraConfig(
-        task_type="SEQ_CLS" if classifier else "CAUSAL_LM",
+        task_type=kind.peft_type,
         r=settings.lora_r,
         lora_alpha=settings.lora_alpha or 2 * settings.lora_r,
         lora_dropout=settings.lora_dropout,
@@ -26,7 +27,7 @@ def add_adapters(model: Any, settings: ModelSettings, new_weights: list[str], se
         if settings.lora_target_modules not in ((), ("all-linear",))
         else "all-linear",
         # Weights that the base model's files lack are trained whole, or the adapter would not load as it was trained.
-        modules_to_save=sorted({name.rpartition(".")[0] for name in new_weights if not _in_classifier(name)}) or None,
+        modules_to_save=sorted({name.rpartition(".")[0] for name in new_weights if not _in_head(name)}) or None,
     )
     if Path(model.name_or_path).is_dir():  # the adapter names its base model, and may be loaded from elsewhere
         model.name_or_path = str(Path(model.name_or_path).resolve())
@@ -38,7 +39,7 @@ def add_adapters(model: Any, settings: ModelSettings, new_weights: list[str], se
         raise UsageError(f"Cannot add LoRA adapters: {cause} Check --lora_target_modules.") from error
 
 
-def _in_classifier(name: str) -> bool:
+def _in_head(name: str) -> bool:
     """peft saves these by itself."""
     return name.startswith(("classifier.", "score."))
 
@@ -47,15 +48,17 @@ def is_adapter_folder(folder: Path) -> bool:
     return (folder / "adapter_config.json").exists()
 
 
-def load_merged(folder: Path, dtype: torch.dtype = torch.float32, trust_remote_code: bool = False) -> Any:
+def load_merged(
+    folder: Path, dtype: torch.dtype = torch.float32, trust_remote_code: bool = False, kind: ModelKind | None = None
+) -> Any:
     """The plain model that an adapter's folder and its base model make together."""
     import peft
 
     adapter = peft.PeftConfig.from_pretrained(str(folder))
     base = adapter.base_model_name_or_path
     config = load_config(str(folder / BASE_CONFIG) if (folder / BASE_CONFIG).exists() else base, trust_remote_code)
-    classifier = adapter.task_type == "SEQ_CLS"
-    model, _ = load_model(base, config, classifier=classifier, trust_remote_code=trust_remote_code)
+    kind = kind or BY_PEFT_TYPE.get(adapter.task_type, LANGUAGE_MODEL)
+    model, _ = load_model(base, config, kind, trust_remote_code=trust_remote_code)
     return peft.PeftModel.from_pretrained(model, str(folder)).merge_and_unload().to(dtype)
 
 

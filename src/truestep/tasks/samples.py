@@ -1,10 +1,9 @@
 """`--sample_prompts`: greedy completions at each evaluation, on any engine."""
 
-import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from truestep.config.job import DataSettings
+from truestep.checkpoint.files import read_json_lines, write_json_lines
 from truestep.data.readers.files import open_table
 from truestep.data.readers.table import empty, excerpt
 from truestep.errors import UsageError
@@ -12,7 +11,7 @@ from truestep.inference.decoding.generator import Generator
 from truestep.inference.decoding.sampling import Request, Sampler
 from truestep.inference.text import TextFormat, prompt_schema
 from truestep.loop.callbacks import Callback
-from truestep.loop.context import Context
+from truestep.loop.context import Context, state_of
 from truestep.loop.record.folder import SAMPLES
 from truestep.loop.steps.evaluation import evaluating
 from truestep.tasks.trial import ModelTrial
@@ -24,18 +23,20 @@ _SHOWN = 2
 
 class Samples(Callback):
     def __init__(self, path: str, trial: ModelTrial, context: Context) -> None:
-        if trial.is_classifier:
-            raise UsageError("--sample_prompts is for language models, and this is a classifier. Drop it.")
+        if not trial.path.model.can_generate():
+            raise UsageError(
+                f"--sample_prompts is for language models, and this is a {trial.model_kind.noun}. Drop it."
+            )
         if trial.data.train is None:
             raise UsageError("--sample_prompts is for training. For a finished model, use `truestep generate`.")
         if trial.data.eval is None:
             raise UsageError(
                 "--sample_prompts are completed at each evaluation, and there is none. Give --validation_file."
             )
-        self._trial, self._runtime = trial, context._runtime
+        self._trial, self._runtime = trial, state_of(context).runtime
         model, table = trial.path.model, open_table(path)
         self._text = TextFormat(trial.tokenizer, model.config, _NEW_TOKENS)
-        schema, tally = prompt_schema(table, DataSettings()), table.new_tally()
+        schema, tally = prompt_schema(table), table.new_tally()
         self._prompts = [self._text.request(index, row, schema, tally) for index, row in enumerate(table)]
         if not self._prompts:
             raise empty(path)
@@ -53,8 +54,8 @@ class Samples(Callback):
             for prompt in self._prompts
         ]
         for line in lines[:_SHOWN]:
-            context._display.line(f"step {context.step}  sample {excerpt(line['completion'], 100)}")
-        context._folder.on_chief(lambda: _append(context, lines))
+            state_of(context).display.line(f"step {context.step}  sample {excerpt(line['completion'], 100)}")
+        state_of(context).folder.on_chief(lambda: _append(context, lines))
 
     def _run(self, function: Callable[[], Any]) -> Any:
         self._runtime.note_progress()
@@ -81,11 +82,4 @@ class Samples(Callback):
 def _append(context: Context, lines: list[dict[str, Any]]) -> None:
     """A resumed run may repeat steps, whose earlier samples are then dropped."""
     path = context.output_dir / SAMPLES
-    earlier = path.read_bytes().splitlines(keepends=True) if path.exists() else []
-    kept = [line for line in earlier if json.loads(line)["step"] < context.step]
-    new = [
-        json.dumps(line, ensure_ascii=False, default=str).encode(errors="backslashreplace") + b"\n" for line in lines
-    ]
-    draft = path.with_name(f".{SAMPLES}.draft")
-    draft.write_bytes(b"".join(kept + new))
-    draft.replace(path)
+    write_json_lines(path, [line for line in read_json_lines(path) if line["step"] < context.step] + lines)

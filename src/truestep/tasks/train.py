@@ -9,11 +9,12 @@ from truestep.launch.capture_output import capturing_output
 def train(job: Job, notices: list[str], *, quiet: bool) -> dict[str, Any]:
     """Returns the run's summary. With `quiet`, nothing goes to standard output."""
     with capturing_output() as captured:
+        from truestep.loop.context import state_of
         from truestep.loop.record.folder import LOGS
         from truestep.tasks.job import open_job_context, run_job
 
         with open_job_context(job, notices, captured.stderr if quiet else captured.stdout) as context:
             log = context.output_dir / LOGS / f"rank-{context.distributed.rank}.log"
-            context._folder.on_begin.append(lambda: captured.move_to(log))
-            context._stderr = captured.stderr.fileno()
+            state_of(context).folder.on_begin.append(lambda: captured.move_to(log))
+            state_of(context).stderr = captured.stderr.fileno()
             return run_job(job, context)

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from truestep.config.job import Job, RunSettings
+from truestep.engines.internals import TorchDispatchMode
 from truestep.launch.environment import threads_per_rank
 from truestep.tools.layouts import NO_ZERO, as_flags, with_layout
 from truestep.tools.worker import Start, WorkerFailed
@@ -77,13 +77,14 @@ def _distributions(job: Job) -> Iterator[Job]:
 
 def measure(job: Job, steps: int, counts_operations: bool) -> dict[str, Any]:
     """On each rank. Every layout gets the same windows."""
+    from truestep.loop.context import state_of
     from truestep.loop.steps.planned import DEFAULT_MICRO_BATCH_TOKENS
     from truestep.loop.trainer import Trainer
     from truestep.tasks.job import build_trial, open_job_context
 
     with open_job_context(job) as context:
         ranks = context.distributed
-        peak = ranks.sum([_matmul_peak(context.device, context._runtime.dtype)])[0]
+        peak = ranks.sum([_matmul_peak(context.device, state_of(context).runtime.dtype)])[0]
         loop = Trainer(build_trial(job, context), context).steps()
         first, *lines = (next(loop) for _ in range(steps + 1))
         with _MatmulCounter() as counter:

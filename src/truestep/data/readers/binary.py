@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from truestep.config.job import DataSettings
+from truestep.config.job import Reading
 from truestep.data.readers.decoding import CHUNK, open_bytes
 from truestep.data.readers.grid import GridRow, grid_table
 from truestep.data.readers.table import SAMPLE_ROWS, Row, Table, Tally, excerpt, listing
@@ -61,7 +61,7 @@ def _cells(sheet: Any) -> Iterator[GridRow]:
         yield number, [unescape(cell) if isinstance(cell, str) else "" if cell is None else cell for cell in cells]
 
 
-def read_workbook(path: str, settings: DataSettings) -> Table:
+def read_workbook(path: str, settings: Reading) -> Table:
     def filled_rows(sheet: Any) -> tuple[bool, bool]:
         sample = itertools.islice(_cells(sheet), SAMPLE_ROWS)
         counts = [count for _, cells in sample if (count := sum(cell != "" for cell in cells))]

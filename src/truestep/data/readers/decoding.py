@@ -5,6 +5,7 @@ import codecs
 import contextlib
 import gzip
 import io
+import itertools
 import lzma
 import re
 import zlib
@@ -13,7 +14,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from truestep.data.readers.table import MAX_ROW_CHARACTERS, excerpt, too_long
+import chardet
+
+from truestep.data.readers.table import MAX_ROW_CHARACTERS, too_long
 from truestep.errors import UsageError
 
 CHUNK = 1 << 20
@@ -23,13 +26,8 @@ _DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
     rb"BZh\d1AY&SY": bz2.open,
     rb"\xfd7zXZ\x00": lzma.open,
 }
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+# From a few accents chardet cannot tell Windows-1252 from its neighbours, so those are left out.
+_COMMON = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252", "cp1251", "gb18030", "cp932")
 
 
 @contextlib.contextmanager
@@ -79,26 +77,25 @@ class TextFile:
 
 def open_text(path: str, encoding: str | None = None) -> TextFile:
     """Checks that the whole file decodes, since the one byte that tells may be its last."""
+    name = _known(encoding or _detect(path))
+    if encoding and name in ("utf-16", "utf-32"):  # whose decoders insist on a mark of the byte order
+        name = found if (found := _known(_detect(path))).startswith(name) else f"{name}-le"
+    if line := _first_fault(path, name):
+        raise UsageError(
+            f"{path}, line {line}: the text is not valid {name.upper()}. "
+            "Repair the line, save the file as UTF-8, or give --encoding. A file that is not text cannot be read."
+        )
+    is_usual = encoding or name in ("utf-8", "utf-8-sig")
+    return TextFile(path, name, () if is_usual else (f"read as {name.upper()}. If wrong, give --encoding.",))
+
+
+def _detect(path: str) -> str:
+    """chardet looks at a file's start only, so it is given that and the first lines that are more than ASCII."""
     with open_bytes(path) as content:
-        head = content.read(4096)
-    stated = _known(encoding) if encoding else _wide_encoding(head)
-    if stated in ("utf-16", "utf-32") and not head.startswith(tuple(_MARKS)):
-        stated = _wide_encoding(head) or f"{stated}-le"  # these two decoders insist on a mark
-    if stated is None and len(re.findall(rb"[\x00-\x08\x0e-\x1a]", head)) > max(8, len(head) // 20):
-        raise UsageError(f"{path} is not text. Save the data as CSV, TSV, JSON, JSONL, Parquet, xlsx or plain text.")
-    fault = _first_fault(path, stated or "utf-8")
-    if fault is None:
-        notes = (f"read as {stated.upper()}.",) if stated and not encoding else ()
-        return TextFile(path, stated or "utf-8", notes)
-    line, sample = fault
-    if stated is None and _looks_western(sample) and not _holds_utf8(path) and not _first_fault(path, "cp1252"):
-        word = re.findall(r"[!-~]{0,20}[^\x00-\x7f]+[!-~]{0,20}", sample.decode("cp1252"))[0]
-        note = f"not UTF-8, so read as Windows-1252 (line {line} has {excerpt(word)}). If wrong, give --encoding."
-        return TextFile(path, "cp1252", (note,))
-    raise UsageError(
-        f"{path}, line {line}: the text is not valid {(stated or 'utf-8').upper()}. "
-        f"Repair the line, save the file as UTF-8, or give --encoding{_guess(sample)}."
-    )
+        head, lines = content.read(4096), iter(lambda: content.readline(4096), b"")
+        sample = head + b"".join(itertools.islice((line for line in lines if not line.isascii()), 200))
+    choices, era = _COMMON if len(re.findall(rb"[\x80-\xff]", sample)) < 200 else None, chardet.EncodingEra.MODERN_WEB
+    return chardet.detect(sample, encoding_era=era, include_encodings=choices)["encoding"] or "utf-8"
 
 
 def _known(encoding: str) -> str:
@@ -109,48 +106,13 @@ def _known(encoding: str) -> str:
         raise UsageError(f"--encoding {encoding!r} is unknown. Give a name such as utf-8, cp1252 or gbk.") from None
 
 
-def _wide_encoding(head: bytes) -> str | None:
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > max(1, len(head) // 8) and min(even, odd) * 8 < max(even, odd):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return None
-
-
-def _first_fault(path: str, encoding: str) -> tuple[int, bytes] | None:
-    """The first line that does not decode, and bytes from its start on."""
-    decoder = codecs.getincrementaldecoder(encoding)()
-    line = 1
+def _first_fault(path: str, encoding: str) -> int | None:
+    """The first line that does not decode."""
+    decoder, line = codecs.getincrementaldecoder(encoding)(), 1
     with open_bytes(path) as content:
-        while True:
-            chunk = content.read(CHUNK)
-            try:
+        try:
+            for chunk in itertools.chain(iter(lambda: content.read(CHUNK), b""), [b""]):
                 line += decoder.decode(chunk, final=not chunk).count("\n")
-            except UnicodeDecodeError as error:
-                before = error.object[: error.start]
-                start = max(before.rfind(b"\n") + 1, error.start - 100)
-                return line + before.decode(encoding, "ignore").count("\n"), error.object[start : start + (1 << 16)]
-            if not chunk:
-                return None
-
-
-def _holds_utf8(path: str) -> bool:
-    """Whether some characters are UTF-8: then the file is damaged or mixed, and any one encoding would garble it."""
-    with open_bytes(path) as content:
-        return any(not chunk.decode("utf-8", "ignore").isascii() for chunk in iter(lambda: content.read(CHUNK), b""))
-
-
-def _looks_western(sample: bytes) -> bool:
-    """Western text has accents here and there. Other scripts come in runs, or use bytes that it has no need of."""
-    runs = re.findall(rb"[\x80-\xff]+", sample)
-    strange = sum(len(run) for run in runs if len(run) > 2 or re.search(rb"[\x81-\x83\x86-\x90\x98\x9d\xb3\xb9]", run))
-    return strange * 5 <= sum(map(len, runs))
-
-
-def _guess(sample: bytes) -> str:
-    import charset_normalizer
-
-    best = charset_normalizer.from_bytes(sample[: sample.rfind(b"\n") + 1] or sample).best()
-    return f" (it may be {best.encoding})" if best and not best.encoding.startswith("utf") else ""
+        except UnicodeDecodeError as error:
+            return line + error.object[: error.start].decode(encoding, "ignore").count("\n")
+    return None

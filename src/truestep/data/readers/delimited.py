@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from truestep.config.job import DataSettings
+from truestep.config.job import Reading
 from truestep.data.readers.decoding import TextFile
 from truestep.data.readers.grid import MAX_TITLE_ROWS, GridRow, expected_names, grid_table
 from truestep.data.readers.table import MAX_ROW_CHARACTERS, Row, Table, Tally, fold, too_long
@@ -18,7 +18,7 @@ DELIMITERS = "\t;,|"  # the earlier wins a tie: a file with semicolons may have 
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 
 
-def read_delimited(file: TextFile, form: str, settings: DataSettings) -> Table:
+def read_delimited(file: TextFile, form: str, settings: Reading) -> Table:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS + 1))
     head = file.head()
     usual = "\t" if form == "tsv" else ","
@@ -89,7 +89,7 @@ def _split(head: str, delimiter: str, quoting: bool) -> list[list[str]]:
     return list(itertools.islice((cells for cells in reader if any(map(str.strip, cells))), 200))
 
 
-def _find_delimiter(head: str, usual: str, settings: DataSettings) -> str:
+def _find_delimiter(head: str, usual: str, settings: Reading) -> str:
     """The one that lays bare a header, or else cuts most rows into the same number of cells."""
     expected = expected_names(settings)
 

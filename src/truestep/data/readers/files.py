@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from truestep.config.job import DataSettings
+from truestep.config.job import Reading
 from truestep.data.readers.binary import read_parquet, read_workbook
 from truestep.data.readers.decoding import COMPRESSED_SUFFIXES, TextFile, open_bytes, open_text
 from truestep.data.readers.delimited import read_delimited
@@ -42,11 +42,11 @@ _APPLIES_TO = {
 READER_SETTINGS = ("file_format", *_APPLIES_TO)
 
 
-def open_table(path: str | os.PathLike[str], settings: DataSettings | None = None) -> Table:
+def open_table(path: str | os.PathLike[str], settings: Reading | None = None) -> Table:
     """`settings` can settle what would be detected, and the columns that it names help to find the header."""
     name = os.fspath(path)
     files, passed_over = find_files(name)
-    tables = [_open_file(file, settings or DataSettings()) for file in files]
+    tables = [_open_file(file, settings or Reading()) for file in files]
     if files == [name]:
         return tables[0]
     table = _join(name, tables)
@@ -85,7 +85,7 @@ def named_format(file: str) -> str | None:
     return FORMATS.get((path.with_suffix("") if path.suffix in COMPRESSED_SUFFIXES else path).suffix)
 
 
-def _open_file(path: str, settings: DataSettings) -> Table:
+def _open_file(path: str, settings: Reading) -> Table:
     with open_bytes(path) as content:
         magic = content.read(32)
     if not magic:
@@ -116,7 +116,7 @@ def _open_file(path: str, settings: DataSettings) -> Table:
     return table
 
 
-def _text_format(head: str, named: str | None, settings: DataSettings) -> str:
+def _text_format(head: str, named: str | None, settings: Reading) -> str:
     if named in ("json", "jsonl"):
         return named
     lines = [line for line in re.split(r"[\r\n]+", head) if line.strip()][:100]
@@ -124,11 +124,8 @@ def _text_format(head: str, named: str | None, settings: DataSettings) -> str:
         return "json"
     if named in ("csv", "tsv"):
         return named
-    columns = (settings.label_column, settings.prompt_column, settings.completion_column, settings.task_name)
-    if any(columns) or settings.delimiter or settings.task in ("classification", "sft"):
-        return "tsv"
-    if settings.task == "causal-lm" and not settings.text_columns:
-        return "text"
+    if settings.delimiter or settings.is_table is not None:
+        return "tsv" if settings.delimiter or settings.is_table else "text"
     whole = lines[:-1] if len(lines) > 2 else lines  # the last may be cut
     tabs = {line.strip().count("\t") for line in whole}
     return "tsv" if len(whole) > 1 and len(tabs) == 1 and tabs != {0} else "text"

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from truestep.config.job import DataSettings
+from truestep.config.job import Reading
 from truestep.data.readers import names
 from truestep.data.readers.table import BLANK, SAMPLE_ROWS, Row, Table, Tally, empty, fold, listing, plural
 from truestep.errors import UsageError
@@ -18,17 +18,12 @@ SAMPLE_CHARACTERS = 4_000_000
 _NUMBER = re.compile(r"[-+]?(\d[\d.,]*|\.\d+)(e[-+]?\d+)?")
 
 
-def expected_names(settings: DataSettings) -> frozenset[str]:
+def expected_names(settings: Reading) -> frozenset[str]:
     """Cells that mark a row as the header."""
-    return names.KNOWN | {fold(name) for name in _asked_for(settings) if not name.isdecimal()}
+    return names.KNOWN | {fold(name) for name in settings.named_columns if not name.isdecimal()}
 
 
-def _asked_for(settings: DataSettings) -> list[str]:
-    asked = (*settings.text_columns, settings.label_column, settings.prompt_column, settings.completion_column)
-    return [name for name in asked if name]
-
-
-def grid_table(path: str, form: str, records: Callable[[Tally], Iterator[GridRow]], settings: DataSettings) -> Table:
+def grid_table(path: str, form: str, records: Callable[[Tally], Iterator[GridRow]], settings: Reading) -> Table:
     sample = _sample(records(Tally()), settings.header_line or 0)
     if not sample:
         raise empty(path)
@@ -111,7 +106,7 @@ def _name_columns(header: list[str], notes: list[str]) -> list[str]:
     return list(columns)
 
 
-def _find_header(path: str, sample: list[GridRow], settings: DataSettings) -> int | None:
+def _find_header(path: str, sample: list[GridRow], settings: Reading) -> int | None:
     """The header's index in the sample."""
     if settings.header_line is not None:
         lines = [line for line, _ in sample]
@@ -135,7 +130,7 @@ def _find_header(path: str, sample: list[GridRow], settings: DataSettings) -> in
         i for i, count in enumerate(filled) if count >= usual or (1 < count == usual - 1 and len(rows[i]) >= usual)
     )
     verdict = _is_header(rows[first], rows[first + 1 :], expected) if first < MAX_TITLE_ROWS else False
-    by_position = _asked_for(settings) and all(map(str.isdecimal, _asked_for(settings)))
+    by_position = settings.named_columns and all(map(str.isdecimal, settings.named_columns))
     if verdict is None and not by_position:
         line, cells = sample[first]
         raise UsageError(

@@ -1,34 +1,5 @@
 """The column names that data sets commonly use, in folded form."""
 
-from dataclasses import dataclass
-
-
-@dataclass(frozen=True)
-class GlueTask:
-    layouts: tuple[tuple[str, ...], ...]  # text columns, then the label's: on the Hub, and in the original files
-    classes: tuple[str, ...] | None  # None for regression
-
-
-_PAIR = ("sentence1", "sentence2", "label")
-_ENTAILMENT = ("entailment", "not_entailment")
-GLUE = {
-    "cola": GlueTask((("sentence", "label"), ("3", "1")), ("unacceptable", "acceptable")),
-    "sst2": GlueTask((("sentence", "label"),), ("negative", "positive")),
-    "mrpc": GlueTask((_PAIR, ("#1 string", "#2 string", "quality")), ("not_equivalent", "equivalent")),
-    "qqp": GlueTask(
-        (("question1", "question2", "label"), ("question1", "question2", "is_duplicate")),
-        ("not_duplicate", "duplicate"),
-    ),
-    "stsb": GlueTask((_PAIR, ("sentence1", "sentence2", "score")), None),
-    "mnli": GlueTask(
-        (("premise", "hypothesis", "label"), ("sentence1", "sentence2", "gold_label")),
-        ("entailment", "neutral", "contradiction"),
-    ),
-    "qnli": GlueTask((("question", "sentence", "label"),), _ENTAILMENT),
-    "rte": GlueTask((_PAIR,), _ENTAILMENT),
-    "wnli": GlueTask((_PAIR,), ("not_entailment", "entailment")),
-}
-
 TEXTS = ("text", "sentence", "content", "document", "review", "tweet", "comment", "message", "utterance", "body")
 TEXT_PAIRS = (
     ("sentence1", "sentence2"),

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from truestep.config.job import DataSettings
+from truestep.config.job import DataSettings, Reading
 from truestep.data.readers.files import READER_SETTINGS, find_files, named_format, open_table
-from truestep.data.readers.names import GLUE, GlueTask
 from truestep.data.readers.table import Row, Table, Tally, listing
 from truestep.errors import UsageError
 
@@ -24,25 +23,16 @@ class Source:
     open: Callable[[], Table]
 
 
-def glue_task(settings: DataSettings) -> GlueTask | None:
-    if settings.task_name is None:
-        return None
-    if (task := GLUE.get(_glue_name(settings.task_name))) is None:
-        raise UsageError(f"--task_name {settings.task_name!r} is not a GLUE task. Give one of {', '.join(GLUE)}.")
-    return task
-
-
-def _glue_name(name: str) -> str:
+def glue_config(name: str) -> str:
     return name.lower().replace("-", "")
 
 
-def find_sources(settings: DataSettings, need_train: bool) -> tuple[Source | None, Source | None]:
+def find_sources(settings: DataSettings, reading: Reading, need_train: bool) -> tuple[Source | None, Source | None]:
     """The training and the evaluation source. Files take the place of a GLUE task's own."""
-    glue_task(settings)
     if settings.train_file and settings.dataset_name:
         raise UsageError("--train_file and --dataset_name both name the training data. Give one of them.")
-    train = _file_source(settings.train_file, settings) if settings.train_file and need_train else None
-    evaluation = _file_source(settings.validation_file, settings) if settings.validation_file else None
+    train = _file_source(settings.train_file, reading) if settings.train_file and need_train else None
+    evaluation = _file_source(settings.validation_file, reading) if settings.validation_file else None
     from_hub = (settings.dataset_name or settings.task_name) and not settings.train_file
     if settings.dataset_config_name and not from_hub:
         raise UsageError("--dataset_config_name needs --dataset_name. Give that, or drop it.")
@@ -62,10 +52,10 @@ def find_sources(settings: DataSettings, need_train: bool) -> tuple[Source | Non
     return train, evaluation
 
 
-def _file_source(name: str, settings: DataSettings) -> Source:
+def _file_source(name: str, reading: Reading) -> Source:
     files, passed_over = find_files(name)
     identity = [named_format(name)] if files == [name] else [Path(file).name for file in files + passed_over]
-    return Source(name, files, identity, functools.partial(open_table, name, settings))
+    return Source(name, files, identity, functools.partial(open_table, name, reading))
 
 
 def _load_splits(settings: DataSettings) -> tuple[str, dict[str, Any]]:
@@ -73,7 +63,7 @@ def _load_splits(settings: DataSettings) -> tuple[str, dict[str, Any]]:
 
     name, config = settings.dataset_name or GLUE_DATASET, settings.dataset_config_name
     if name in ("glue", GLUE_DATASET):
-        name, config = GLUE_DATASET, config or (settings.task_name and _glue_name(settings.task_name))
+        name, config = GLUE_DATASET, config or (settings.task_name and glue_config(settings.task_name))
     try:
         if any(Path(name, saved).is_file() for saved in ("dataset_dict.json", "state.json")):
             loaded = datasets.load_from_disk(name)

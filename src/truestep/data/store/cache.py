@@ -1,17 +1,17 @@
 """Tokenized data kept between runs: built once, by whichever process comes first, and named only when whole."""
 
 import contextlib
-import fcntl
+import hashlib
 import json
 import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+import filelock
 import xxhash
 
 from truestep.config.cache import cache_dir
-from truestep.data.readers.decoding import CHUNK
 from truestep.data.store.token_store import TokenStore
 from truestep.errors import UsageError
 
@@ -23,23 +23,21 @@ def digest(value: Any) -> str:
 
 
 def file_digest(path: str) -> str:
-    state = xxhash.xxh3_128()
     try:
         with Path(path).open("rb") as file:
-            while chunk := file.read(CHUNK):
-                state.update(chunk)
+            return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
     except OSError as error:
         raise UsageError(f"{path} cannot be read: {error.strerror}. Check its permissions.") from None
-    return state.hexdigest()
 
 
 def file_stamps(paths: Iterable[str]) -> list[tuple[int, int]]:
     return [(stat.st_size, stat.st_mtime_ns) for stat in (Path(path).stat() for path in paths)]
 
 
-def code_digest() -> str:
-    """Changes with this package's source, so that an upgrade never meets tokens made under other rules."""
-    return digest([file_digest(str(file)) for file in sorted(Path(__file__).parent.glob("*.py"))])
+def code_digest(folders: Iterable[Path]) -> str:
+    """Changes with the source here and in `folders`, so that an upgrade never meets tokens made under other rules."""
+    files = {file for folder in (Path(__file__).parents[1], *folders) for file in folder.rglob("*.py")}
+    return digest(sorted(file_digest(str(file)) for file in files))
 
 
 def tokenizer_digest(tokenizer: Any) -> str:
@@ -61,8 +59,7 @@ def cached(key: str, build: Callable[[Path], dict[str, Any]]) -> tuple[TokenStor
     partial = folder.with_suffix(".partial")
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with folder.with_suffix(".lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)  # the kernel lets go of it however the process ends
+        with filelock.FileLock(folder.with_suffix(".lock")):
             if entry := _load(folder):
                 return entry
             for leftover in (folder, partial):

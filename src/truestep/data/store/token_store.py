@@ -1,17 +1,19 @@
 """Tokenized examples on disk: flat arrays, written in one pass and then mapped into memory."""
 
+import collections
 import contextlib
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from truestep.data.example import IGNORED, Example
+from truestep.data.example import Example
 
+# A run's identity holds a hash over all of these, in this order. So a new field goes into `Example.extras`.
 _TYPES = {
     "input_ids": "<i4",  # [all tokens]
     "labels": "<i4",  # [all tokens], unless they are the ids themselves
@@ -24,30 +26,36 @@ _TYPES = {
 _INDEX = "store.json"
 
 
-def write_store(folder: Path, examples: Iterable[Example], labels_are_ids: bool = False) -> None:
+def write_store(folder: Path, examples: Iterable[Example], weigh: Callable[[Example], int]) -> None:
     """The examples must all have the same fields."""
-    digests = {name: xxhash.xxh3_128() for name in _TYPES}
-    count = tokens = weight = 0
-    integer_targets = False
+    types, files = dict(_TYPES), {}
+    digests: dict[str, Any] = collections.defaultdict(xxhash.xxh3_128)
+    totals: collections.Counter[str] = collections.Counter()
+    integer_targets = labels_are_ids = False
     with contextlib.ExitStack() as stack:
-        files = {name: stack.enter_context((folder / name).open("wb", buffering=1 << 18)) for name in _TYPES}
         for example in examples:
-            own_weight = 1 if example.labels is None else np.count_nonzero(example.labels[1:] != IGNORED)
-            count, tokens, weight = count + 1, tokens + len(example.input_ids), weight + int(own_weight)
-            integer_targets = isinstance(example.target, int)
+            weight, integer_targets = weigh(example), isinstance(example.target, int)
+            if not totals:
+                labels_are_ids = example.labels is example.input_ids
+            totals.update(examples=1, tokens=len(example.input_ids), weight=weight)
             fields = {
                 "input_ids": example.input_ids,
                 "labels": None if labels_are_ids else example.labels,
                 "token_type_ids": example.token_type_ids,
-                "ends": tokens,
+                "ends": totals["tokens"],
                 "lengths": len(example.input_ids),
-                "weights": own_weight,
+                "weights": weight,
                 "targets": example.target,
             }
+            for name, values in example.extras.items():
+                totals[f"extra-{name}"] += len(values)
+                fields |= {f"extra-{name}": values, f"ends-{name}": totals[f"extra-{name}"]}
+                types |= {f"extra-{name}": values.dtype.str, f"ends-{name}": "<i8"}
             for name, value in fields.items():
                 if value is not None:
-                    content = np.asarray(value, dtype=_TYPES[name]).tobytes()
-                    files[name].write(content)
+                    if name not in files:
+                        files[name] = stack.enter_context((folder / name).open("wb", buffering=1 << 18))
+                    files[name].write(content := np.asarray(value, dtype=types[name]).tobytes())
                     digests[name].update(content)
         for file in files.values():
             file.flush()
@@ -56,13 +64,12 @@ def write_store(folder: Path, examples: Iterable[Example], labels_are_ids: bool 
     if labels_are_ids:
         digests["labels"] = digests["input_ids"]
     index = {
-        "examples": count,
-        "tokens": tokens,
-        "weight": weight,
+        **{name: totals[name] for name in ("examples", "tokens", "weight")},
+        "types": types,
         "labels_are_ids": labels_are_ids,
         "integer_targets": integer_targets,
         "sizes": sizes,
-        "fingerprint": xxhash.xxh3_128_hexdigest(b"".join(digest.digest() for digest in digests.values())),
+        "fingerprint": xxhash.xxh3_128_hexdigest(b"".join(digests[name].digest() for name in types)),
     }
     (folder / _INDEX).write_text(json.dumps(index))
 
@@ -81,7 +88,7 @@ class TokenStore:
             if (self.path / name).stat().st_size != size:
                 raise ValueError(f"{self.path / name} is not the size that was written")
             if size:
-                self._arrays[name] = np.asarray(np.memmap(self.path / name, _TYPES[name], "r"))
+                self._arrays[name] = np.asarray(np.memmap(self.path / name, self._index["types"][name], "r"))
         if self._index["labels_are_ids"] and len(self):
             self._arrays["labels"] = self._arrays["input_ids"]
 
@@ -100,7 +107,6 @@ class TokenStore:
 
     @property
     def weights(self) -> np.ndarray:
-        """Labelled tokens after the first, or 1 for a classifier's example."""
         return self._arrays["weights"]
 
     def __getitem__(self, index: int) -> Example:
@@ -110,4 +116,7 @@ class TokenStore:
         fields: dict[str, Any] = {name: self._arrays[name][span].astype(np.int64) for name in names}
         if "targets" in self._arrays:
             fields["target"] = (int if self._index["integer_targets"] else float)(self._arrays["targets"][index])
+        for name in (name.removeprefix("ends-") for name in self._arrays if name.startswith("ends-")):
+            ends, values = self._arrays[f"ends-{name}"], self._arrays.get(f"extra-{name}", np.empty(0))
+            fields.setdefault("extras", {})[name] = values[ends[index - 1] if index else 0 : ends[index]].copy()
         return Example(**fields)

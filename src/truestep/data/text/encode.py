@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,7 @@ _LINE_END = re.compile(r".*\S\n(?=\S)", re.DOTALL)
 def encode_texts(
     tokenizer: Any, texts: Sequence[tuple[str, ...]], max_length: int
 ) -> list[tuple[list[int], list[int] | None, int]]:
-    """For each text or pair, a classifier's ids, its token types, and its length before truncation."""
+    """For each text or pair, its ids, its token types, and its length before truncation."""
 
     def run(batch: Sequence[tuple[str, ...]], **options: Any) -> list[tuple[list[int], list[int] | None]]:
         encoded = tokenizer(*map(list, zip(*batch, strict=True)), return_attention_mask=False, verbose=False, **options)
@@ -101,14 +101,14 @@ class Encoder:
             self._tally.add(NO_LABELLED_TOKEN, record.row)
         return Example(np.asarray(ids[: self._max_length]), kept)
 
-    def labelled(self, records: Iterable[Record], target: Callable[[Record], float]) -> Iterator[Example]:
+    def texts(self, records: Iterable[Record]) -> Iterator[Example]:
         for batch in self._batches(records):
             encoded = encode_texts(self._tokenizer, [record.content for record in batch], self._max_length)
             for record, (ids, types, length) in zip(batch, encoded, strict=True):
                 self._measure(record, length)
-                yield Example(np.asarray(ids), None, None if types is None else np.asarray(types), target(record))
+                yield Example(np.asarray(ids), None, None if types is None else np.asarray(types), record.target)
 
-    def tokens(self, records: Iterable[Record], target: Callable[[Record], float]) -> Iterator[Example]:
+    def tokens(self, records: Iterable[Record]) -> Iterator[Example]:
         limit = self._vocab_size or len(self._tokenizer)
         typed = None
         for record in records:
@@ -124,7 +124,7 @@ class Encoder:
             if typed not in (None, typed := types is not None) or (typed and not 0 <= types.min() <= types.max() < 256):
                 raise record.row.error("token_type_ids must be small numbers, in all rows or in none. Correct them.")
             self._measure(record, len(ids))
-            yield Example(ids[: self._max_length], None, types[: self._max_length] if typed else None, target(record))
+            yield Example(ids[: self._max_length], None, types[: self._max_length] if typed else None, record.target)
 
     def exchanges(self, records: Iterable[Record]) -> Iterator[Example]:
         for batch in self._batches(records):

@@ -1,7 +1,6 @@
 """Checks a row's values, and gives them in the form that tokenizing needs."""
 
 import json
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +9,8 @@ import numpy as np
 from truestep.data.columns import Schema
 from truestep.data.example import IGNORED
 from truestep.data.readers.json_rows import parse_json
-from truestep.data.readers.table import MAX_ROW_CHARACTERS, Row, Table, Tally, excerpt, listing, too_long
+from truestep.data.readers.table import MAX_ROW_CHARACTERS, Row, Tally, excerpt, listing, too_long
 from truestep.data.text.messages import Conversation, read_conversation
-from truestep.tasks.classification.labels import label_text
 
 EMPTY_TEXT = "kept with an empty text"
 
@@ -34,33 +32,19 @@ class Tokens:
 class Record:
     row: Row
     content: Any  # a tuple of texts, a Completion, a Conversation or Tokens
-    label: str | None = None
+    target: Any = None
 
 
-def read_records(table: Table, schema: Schema, tally: Tally) -> Iterator[Record]:
-    for row in table:
-        label = None
-        if schema.task == "classification" and schema.target is not None:
-            label = label_text(row, schema.target, table.class_names.get(schema.target))
-            if label is None:
-                tally.add("skipped for having no label", row)
-                continue
-        content: Any
-        if schema.kind == "tokens":
-            content = _tokens(row, schema, tally)
-        elif schema.kind in ("conversations", "completions"):
-            content = _exchange(row, schema, tally)
-        elif schema.kind == "documents" and _is_empty(row, schema.inputs[0]):
-            tally.add("skipped for having no text", row)
-            continue
-        else:
-            content = read_texts(row, schema.inputs)
-            if not all(map(str.strip, content)):
-                tally.add(EMPTY_TEXT, row)
-        yield Record(row, content, label)
+def read_input(row: Row, schema: Schema, tally: Tally) -> tuple[str, ...] | Tokens:
+    """A text, a pair of texts, or unlabelled tokens."""
+    if schema.kind == "tokens":
+        return read_tokens(row, schema, tally, labelled=False)
+    if not all(map(str.strip, texts := read_texts(row, schema.inputs))):
+        tally.add(EMPTY_TEXT, row)
+    return texts
 
 
-def _is_empty(row: Row, column: str) -> bool:
+def is_blank(row: Row, column: str) -> bool:
     """A missing key is more likely a mistake, which `_value` reports."""
     return column in row.values and not str("" if row.values[column] is None else row.values[column]).strip()
 
@@ -127,7 +111,7 @@ def read_prompt(row: Row, schema: Schema) -> str | Conversation:
     return "\n\n".join(read_texts(row, (*system, column, *context)))
 
 
-def _exchange(row: Row, schema: Schema, tally: Tally) -> Completion | Conversation:
+def read_exchange(row: Row, schema: Schema, tally: Tally) -> Completion | Conversation:
     if schema.target is None:
         conversation = read_prompt(row, schema)
         assert isinstance(conversation, Conversation)
@@ -151,18 +135,16 @@ def _integers(row: Row, column: str, length: int | None = None) -> np.ndarray:
     return np.array(values, dtype=np.int32)
 
 
-def _tokens(row: Row, schema: Schema, tally: Tally) -> Tokens:
+def read_tokens(row: Row, schema: Schema, tally: Tally, *, labelled: bool) -> Tokens:
     ids = _integers(row, schema.inputs[0])
     mask, types = (
         None if _optional(row, schema, role) is None else _integers(row, schema.extras[role], len(ids))
         for role in ("attention_mask", "token_type_ids")
     )
     labels = None
-    if schema.task != "classification":
+    if labelled:
         given = schema.target is not None and row.values.get(schema.target) is not None
         labels = _integers(row, str(schema.target), len(ids)) if given else ids
-        if not given and schema.task == "sft":
-            tally.add("without labels, so that every token is learned", row)
     if ids.min() < 0 or (labels is not None and ((labels < 0) & (labels != IGNORED)).any()):
         raise row.error(f"a token id is negative. Only labels may be, as {IGNORED} for no loss.")
     if mask is None or mask.all():

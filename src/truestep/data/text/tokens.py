@@ -17,7 +17,7 @@ def end_token(tokenizer: Any) -> str:
     if tokenizer.eos_token is None:
         raise UsageError(
             "The model's tokenizer has no end token, so it cannot learn to write text. "
-            "Use a causal language model, or data with labels for --task classification."
+            "Use a causal language model, or data with labels."
         )
     return str(tokenizer.eos_token)
 

@@ -46,7 +46,7 @@ class ZeroEngine(Engine):
         self.deepspeed, *_ = deepspeed.initialize(model=self.runner, optimizer=self.optimizer, config=config)
         self.parameters = dict(self.model.named_parameters())
         if runtime.compiler.backend:
-            internals.make_traceable()
+            runtime.compiler.until_closed(internals.traceable())
         if self.optimizer is not None and sums_on_host(runtime.layout):
             internals.sum_gradients_on_host(self.deepspeed)
         if self.optimizer is not None and runtime.dtype == torch.float16:

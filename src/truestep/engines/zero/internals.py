@@ -62,11 +62,17 @@ def keeping_class_decorators() -> Iterator[None]:
         inside.clear()
 
 
-def make_traceable() -> None:
+@contextlib.contextmanager
+def traceable() -> Iterator[None]:
     """DeepSpeed's NVTX ranges would break a graph, and so would ZeRO-3's own `linear` on torch 2.11."""
+    before = deepspeed.utils.nvtx.enable_nvtx, nn.functional.linear
     deepspeed.utils.nvtx.enable_nvtx = False
     if nn.functional.linear is zero3_linear_wrap:
         nn.functional.linear = _linear
+    try:
+        yield
+    finally:
+        deepspeed.utils.nvtx.enable_nvtx, nn.functional.linear = before
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 from truestep.inference.decoding.cache import Unsupported
 from truestep.inference.decoding.decoder import SlotDecoder
 from truestep.inference.decoding.sampling import Request, Sampler
+from truestep.models.internals import can_replace_attention
 from truestep.models.loading import position_limit
 from truestep.models.probe import REACHES, tolerance
 
@@ -51,7 +52,7 @@ def rehearse(decoder: SlotDecoder, reach: int = 0) -> list[tuple[Request, Tensor
 @torch.no_grad()
 def objection(decoder: SlotDecoder, dtype: torch.dtype, reach: int) -> str | None:
     model = decoder.model
-    if model.config.is_encoder_decoder or not model._can_set_attn_implementation():
+    if model.config.is_encoder_decoder or not can_replace_attention(model):
         return "its attention cannot be replaced"
     try:
         rehearsed = rehearse(decoder, reach)

@@ -12,6 +12,7 @@ from torch import Tensor
 from truestep.inference.decoding.cache import CACHED, SlotCache, Step, Unsupported, has_static_shapes
 from truestep.inference.decoding.graphs import DecodeGraphs
 from truestep.inference.decoding.sampling import Request, Sampler
+from truestep.models.internals import attention_of, set_attention
 from truestep.models.probe import RunModel
 
 _PROMPT_TOKENS = 2048  # no more rows join a step that has so many, which bounds its activations
@@ -73,11 +74,12 @@ class SlotDecoder:
     @contextlib.contextmanager
     def _cached_attention(self) -> Iterator[None]:
         config = self.model.config.get_text_config()
-        own, config._attn_implementation = config._attn_implementation, CACHED
+        own = attention_of(config)
+        set_attention(config, CACHED)
         try:
             yield
         finally:
-            config._attn_implementation = own
+            set_attention(config, own)
 
 
 def _admit(waiting: Iterator[Request], free: int) -> list[Request]:

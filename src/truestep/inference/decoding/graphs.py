@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import logging
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from truestep.inference.decoding.cache import SlotCache, Step, rounded_up
 
+_stream_of = functools.cache(lambda device: torch.cuda.Stream(device))
 _EAGER_STEPS = 2  # of a shape, before it is recorded: one warms up, and one shows that the host is not needed
 
 
@@ -48,7 +50,8 @@ class DecodeGraphs:
             if self._seen[shape] < _EAGER_STEPS or self._needs_host:
                 return self._forward(inputs[0], step)[: len(ids)]
             graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
+            stream = _stream_of(self._cache.device)  # torch's own is on whichever GPU was current first
+            with torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local"):
                 self._recordings[shape] = _Recording(graph.replay, inputs, self._forward(inputs[0], step), step)
         recording = self._recordings[shape]
         recording.inputs.copy_(inputs, non_blocking=True)

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import GenerationConfig
 from transformers.generation import logits_process
+
+from truestep.models.internals import default_generation_settings
 
 # The settings of transformers' `generate` that are followed here, or that do not change its tokens.
 _FOLLOWED = frozenset(
@@ -20,7 +21,7 @@ _FOLLOWED = frozenset(
 
 def settings_objection(settings: dict[str, Any]) -> str | None:
     """Names one of `generate`'s settings that only transformers' own loop can follow."""
-    neutral = GenerationConfig._get_default_generation_params()
+    neutral = default_generation_settings()
     plain = (str, int, float, list)
     others = [
         name
@@ -77,8 +78,8 @@ class Sampler:
             seen = torch.tensor([request.prompt + request.tokens], device=scores.device)
             penalise = logits_process.RepetitionPenaltyLogitsProcessor(float(self.repetition_penalty))
             scores.copy_(penalise(seen, scores[None])[0])
-        if len(request.tokens) < self.min_new_tokens:
-            scores[list(self.end_tokens)] = -torch.inf
+        for token in self.end_tokens if len(request.tokens) < self.min_new_tokens else ():
+            scores[token].fill_(-torch.inf)  # a list of indices would wait for the GPU
 
     def _with_noise(self, requests: Sequence[Request], logits: Tensor) -> Tensor:
         """The largest score plus Gumbel noise is a sample, and one that rounding all but never changes."""

@@ -14,8 +14,9 @@ from truestep.checkpoint.files import write_json
 from truestep.checkpoint.writer import remove
 from truestep.config.as_json import as_json
 from truestep.config.layout import Layout
+from truestep.engines.agreement import on_chief
 from truestep.engines.ranks import Ranks
-from truestep.errors import CheckpointError, TruestepError, UsageError
+from truestep.errors import CheckpointError, UsageError
 from truestep.loop.record.lock import locked
 
 T = TypeVar("T")
@@ -59,18 +60,14 @@ class RunFolder:
 
     def on_chief(self, action: Callable[[], T]) -> T:
         """Runs `action` on the chief. Every rank gets its result, or its error."""
-        outcome: Any = None
-        if self._ranks.is_chief:
+
+        def attempt() -> T:
             try:
-                outcome = action()
-            except TruestepError as error:
-                outcome = error
+                return action()
             except OSError as error:
-                outcome = CheckpointError(f"Could not write in {self.path}: {error}.")
-        outcome = self._ranks.broadcast(outcome)
-        if isinstance(outcome, TruestepError):
-            raise outcome
-        return outcome
+                raise CheckpointError(f"Could not write in {self.path}: {error}.") from None
+
+        return self._ranks.broadcast(on_chief(self._ranks, attempt))  # type: ignore[return-value]
 
     def checkpoints(self) -> dict[int, Path]:
         return self.on_chief(lambda: format.list_checkpoints(self.path))

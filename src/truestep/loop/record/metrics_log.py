@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TextIO
 
-from truestep.checkpoint.files import replace_text
+from truestep.checkpoint.files import read_json_lines, write_json_lines
 from truestep.config.as_json import finite_or_null
 from truestep.errors import CheckpointError
 from truestep.loop.record.folder import EVENTS, METRICS
@@ -60,13 +60,8 @@ def _is_number(value: Any) -> bool:
 
 
 def _keep_until(path: Path, step: int, evaluated_step: int | None) -> None:
-    if not path.exists():
-        return
-    kept = []
-    for text in path.read_text(encoding="utf-8", errors="replace").splitlines():
-        with contextlib.suppress(ValueError, KeyError, TypeError):  # a kill can leave half a line
-            line = json.loads(text)
-            is_evaluation = any(name.startswith("eval_") for name in line)
-            if line["step"] < step or (line["step"] == step and (evaluated_step == step or not is_evaluation)):
-                kept.append(text + "\n")
-    replace_text(path, "".join(kept))
+    def is_kept(line: dict[str, Any]) -> bool:
+        is_evaluation = any(name.startswith("eval_") for name in line)
+        return line["step"] < step or (line["step"] == step and (evaluated_step == step or not is_evaluation))
+
+    write_json_lines(path, filter(is_kept, read_json_lines(path)))

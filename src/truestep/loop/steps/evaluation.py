@@ -20,7 +20,7 @@ from truestep.loop.trial import Trial
 def evaluate(trial: Trial, engine: Engine, windows: Windows, *, one_batch: bool) -> dict[str, Any] | None:
     runtime, ranks = engine.runtime, engine.runtime.ranks
     tally = _Totals()
-    with evaluating(each.model for each in runtime.engines.values()), contextlib.closing(windows):
+    with contextlib.closing(windows):
         while windows.epoch == 0 and not (one_batch and windows.position):
             if ranks.max([signals.received()])[0]:
                 return None

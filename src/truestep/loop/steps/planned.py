@@ -1,6 +1,7 @@
 """The steps of a `Trial`: planned windows, handed to its `train_step`."""
 
 import dataclasses
+import functools
 import math
 import time
 from collections.abc import Mapping
@@ -19,54 +20,68 @@ from truestep.engines.base import Engine
 from truestep.engines.hardware import is_out_of_memory
 from truestep.engines.runtime import Update
 from truestep.errors import RestartNeeded, TrialError, TruestepError, UsageError
-from truestep.loop.context import Context
+from truestep.loop.context import Context, state_of
 from truestep.loop.means import means_by_name
-from truestep.loop.steps.evaluation import evaluate
+from truestep.loop.state import LoopState
+from truestep.loop.steps.evaluation import evaluate, evaluating
 from truestep.loop.steps.shares import ShareLoader, is_stream
 from truestep.loop.steps.source import StepSource
 from truestep.loop.steps.windows import Windows
-from truestep.loop.trial import Trial
+from truestep.loop.trial import TRAINED_ENGINES, Trial
 
 # On a CPU, matmuls are at full speed by this size, and more only costs memory.
 DEFAULT_MICRO_BATCH_TOKENS = {"cpu": 1024, "cuda": 16384}
 EVALUATION_WINDOW = 64  # examples for each rank
 
 
+@functools.singledispatch
+def step_source(trial: object, context: Context) -> StepSource:
+    """Each kind of trial registers its own."""
+    raise NotImplementedError
+
+
+@step_source.register
+def _(trial: Trial, context: Context) -> StepSource:
+    return PlannedSteps(trial, state_of(context))
+
+
 class PlannedSteps(StepSource):
-    def __init__(self, trial: Trial, context: Context) -> None:
-        self._trial, self._context, self._runtime = trial, context, context._runtime
-        seed_generators(context.recipe.seed, "eval_data")
+    def __init__(self, trial: Trial, state: LoopState, *, pads: bool = True, loads_ahead: bool = False) -> None:
+        """`pads`: a micro-batch costs its longest example in every row. `loads_ahead`: no step changes the data."""
+        self._trial, self._state, self._runtime = trial, state, state.runtime
+        self._pads, self._loads_ahead = pads, loads_ahead
+        seed_generators(state.recipe.seed, "eval_data")
         self._eval_data = _checked(trial.eval_data(), "eval_data")
         self.evaluates = self._eval_data is not None
         self._windows: Windows | None = None
-        self._token_cap = context._folder.memory_cap(context.layout)
+        self._token_cap = state.folder.memory_cap(state.layout)
         self._evaluation_cap: int | None = None
         self._step_start = (0, 0)
-        self.global_batch_size = context.recipe.global_batch_size or context.layout.implied_batch_size
+        self.global_batch_size = state.recipe.global_batch_size or state.layout.implied_batch_size
 
     def start(self, stored: Checkpoint | None) -> None:
-        context, layout = self._context, self._context.layout
+        state, layout = self._state, self._state.layout
         if not self.engines:
             raise TrialError("`fit` has nothing to train. Call `context.wrap(model, optimizer)` in the trial first.")
-        seed_generators(context.recipe.seed, "train_data")  # random data is then the same on every rank and start
+        seed_generators(state.recipe.seed, "train_data")  # random data is then the same on every rank and start
         if (data := _checked(self._trial.train_data(), "train_data")) is None:
             raise TrialError("`train_data` returned None. Return a dataset or an iterable.")
         self._train_data = data
         derived = layout.implied_batch_size
         kept = stored.state["recipe"]["global_batch_size"] if stored else None
-        self.global_batch_size = context.recipe.global_batch_size or kept or derived
-        if context.recipe.global_batch_size is None and self.global_batch_size != derived:
-            context.notice(f"Keeping the run's global batch of {kept}, though this layout alone would give {derived}.")
+        self.global_batch_size = state.recipe.global_batch_size or kept or derived
+        if state.recipe.global_batch_size is None and self.global_batch_size != derived:
+            state.notice(f"Keeping the run's global batch of {kept}, though this layout alone would give {derived}.")
         if layout.micro_batch_tokens and not hasattr(data, "lengths"):
             raise UsageError("micro_batch_tokens needs each example's tokens. Give the dataset a `lengths` sequence.")
-        if self._trial.per_rank_streams and self.global_batch_size < context.distributed.size:
+        if self._trial.per_rank_streams and self.global_batch_size < state.ranks.size:
             raise UsageError("With `per_rank_streams`, the global batch needs an example from each rank. Raise it.")
         self.steps_per_epoch = None if is_stream(data) else math.ceil(len(data) / self.global_batch_size)
         self._seek(0, 0)
 
     @property
     def engines(self) -> Mapping[str, Engine]:
-        return self._context._trained_engines()
+        return self._state.trained_engines
 
     @property
     def epochs_done(self) -> int:  # type: ignore[override]
@@ -76,7 +91,7 @@ class PlannedSteps(StepSource):
         own = dict(self._trial.identity())
         if not is_stream(self._train_data):
             return own | {"the number of training examples": len(self._train_data)}
-        return own | ({"the number of streams": self._context.distributed.size} if self._trial.per_rank_streams else {})
+        return own | ({"the number of streams": self._state.ranks.size} if self._trial.per_rank_streams else {})
 
     def train_step(self, step: int) -> dict[str, Any]:
         while True:
@@ -86,7 +101,8 @@ class PlannedSteps(StepSource):
             started = time.perf_counter()
             window = self._windows.next(step)
             data_seconds = time.perf_counter() - started
-            seed_generators(self._runtime.seed, step, self._runtime.ranks.rank, device=self._context.device)
+            seed_generators(self._runtime.seed, step, self._runtime.ranks.rank, device=self._state.ranks.device)
+            token = TRAINED_ENGINES.set(list(self.engines.values()))
             try:
                 returned = self._trial.train_step(window)
             except Exception as error:
@@ -95,15 +111,17 @@ class PlannedSteps(StepSource):
                 self._halve_micro_batches(step, error)
             else:
                 return self._metrics(window, returned) | {"data_seconds": data_seconds}
+            finally:
+                TRAINED_ENGINES.reset(token)
             torch.cuda.empty_cache()  # out here, the error no longer holds the failed step's tensors
 
     def evaluate(self, *, one_batch: bool) -> dict[str, Any] | None:
-        reducers, ranks = self._context._reducers, self._runtime.ranks
-        engine = next(iter((self.engines or self._runtime.engines).values()))
+        reducers, ranks = self._state.reducers, self._runtime.ranks
+        engine = next(iter((self.engines or self._state.engines).values()))
         while True:
             windows = Windows(self._evaluation_loader(one_batch), ranks, "eval_data")
             try:
-                with reducers.validating():
+                with reducers.validating(), evaluating(each.model for each in self._state.engines.values()):
                     metrics = evaluate(self._trial, engine, windows, one_batch=one_batch)
                     reduced = reducers.reduce(training=False) if metrics else {}
             except Exception as error:
@@ -138,15 +156,15 @@ class PlannedSteps(StepSource):
             self._windows.close()
 
     def _seek(self, epoch: int, position: int) -> None:
-        layout = self._context.layout
+        layout = self._state.layout
         limits = Limits(layout.per_device_train_batch_size, min_parts=layout.gradient_accumulation_steps or 1)
-        loader = self._loader(self._train_data, self.global_batch_size, limits, shuffle=self._context.recipe.shuffle)
+        loader = self._loader(self._train_data, self.global_batch_size, limits, shuffle=self._state.recipe.shuffle)
         self._windows = Windows(loader, self._runtime.ranks, "train_data", epoch, position)
-        if self._trial._loads_ahead:
+        if self._loads_ahead:
             self._runtime.while_device_works = self._windows.load_ahead
 
     def _evaluation_loader(self, one_batch: bool) -> ShareLoader:
-        layout, ranks = self._context.layout, self._runtime.ranks
+        layout, ranks = self._state.layout, self._runtime.ranks
         examples = layout.per_device_eval_batch_size or layout.per_device_train_batch_size
         if examples is None and not hasattr(self._eval_data, "lengths"):  # no more than a training step holds
             share = self.global_batch_size / ranks.size
@@ -156,7 +174,7 @@ class PlannedSteps(StepSource):
         return self._loader(self._eval_data, size, Limits(examples, self._evaluation_cap), shuffle=False)
 
     def _loader(self, data: Any, batch_size: int, limits: Limits, *, shuffle: bool) -> ShareLoader:
-        layout, ranks = self._context.layout, self._runtime.ranks
+        layout, ranks = self._state.layout, self._runtime.ranks
         tokens = layout.micro_batch_tokens if hasattr(data, "lengths") else None
         if tokens is None and hasattr(data, "lengths") and (limits.examples is None or ranks.device.type == "cpu"):
             tokens = DEFAULT_MICRO_BATCH_TOKENS[ranks.device.type]
@@ -165,12 +183,12 @@ class PlannedSteps(StepSource):
             trial=self._trial,
             data=data,
             batch_size=batch_size,
-            limits=dataclasses.replace(limits, tokens=tokens, padded=self._trial._pads),
+            limits=dataclasses.replace(limits, tokens=tokens, padded=self._pads),
             seed=self._runtime.seed,
             shuffle=shuffle,
             rank=ranks.rank,
             ranks=ranks.size,
-            lockstep=any(engine.needs_lockstep for engine in self._runtime.engines.values()),
+            lockstep=any(engine.needs_lockstep for engine in self._state.engines.values()),
             workers=layout.dataloader_num_workers,
         )
 
@@ -187,18 +205,18 @@ class PlannedSteps(StepSource):
             f"Out of memory in step {step}. Micro-batches now hold at most {cap} {unit}; the global batch is kept."
         )
         self._token_cap = cap
-        self._context._folder.lower_memory_cap(self._context.layout, cap, self._runtime.ranks.rank)
+        self._state.folder.lower_memory_cap(self._state.layout, cap, self._runtime.ranks.rank)
         if not self.undo_step():  # the other ranks are waiting inside a collective
             raise RestartNeeded(f"{message} A restart resumes from the last checkpoint.") from error
-        self._context.notice(message)
+        self._state.notice(message)
 
     def _halve_evaluation_batches(self, cap: int, error: Exception) -> None:
         """Apart from training's limit, which decides the dropout masks."""
-        if not cap or self._runtime.ranks.size > 1 or self._context.layout.engine != "torch":
+        if not cap or self._runtime.ranks.size > 1 or self._state.layout.engine != "torch":
             remedy = "--per_device_eval_batch_size or --max_seq_length" if cap else "--max_seq_length"
             raise TruestepError(f"Out of memory in evaluation. Lower {remedy}.") from error
         self._evaluation_cap, unit = cap, _unit(self._eval_data)
-        self._context.notice(f"Out of memory in evaluation. Its micro-batches now hold at most {cap} {unit}.")
+        self._state.notice(f"Out of memory in evaluation. Its micro-batches now hold at most {cap} {unit}.")
 
     def _metrics(self, window: Window, returned: Any) -> dict[str, Any]:
         updates = self._runtime.updates

@@ -1,12 +1,13 @@
 """Where the loop gets its steps from."""
 
 import abc
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from truestep.checkpoint.engine_state import Saveable
 from truestep.checkpoint.reader import Checkpoint
+from truestep.loop.callbacks import Callback
 from truestep.loop.options import FitOptions
 
 
@@ -17,6 +18,7 @@ class StepSource(abc.ABC):
     epochs_done: int
     global_batch_size: int
     evaluates: bool
+    callbacks: Sequence[Callback] = ()  # the trial's own
 
     @abc.abstractmethod
     def start(self, stored: Checkpoint | None) -> None:

@@ -1,14 +1,11 @@
 """Turns the ranks' shares into windows: totals known everywhere, and no rank without a micro-batch."""
 
 import collections
-import copy
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
-
-import torch
 
 from truestep.data.batching.window import MicroBatch, Window
+from truestep.engines.hardware import to_device
 from truestep.engines.ranks import Ranks
 from truestep.errors import TrialError
 from truestep.loop.steps.shares import Share, ShareLoader
@@ -85,21 +82,3 @@ class Windows:
         spare = share.spare if min(counts) else next(filter(None, self._ranks.allgather(share.spare)))
         missing = (max(counts) if self.loader.lockstep else 1) - len(share.micro_batches)
         return [MicroBatch(self.loader.trial.collate(spare), 0) for _ in range(missing)]
-
-
-def to_device(value: Any, device: torch.device) -> Any:
-    """Tensors, and objects with a `to` method, at any depth of mappings, lists and tuples."""
-    if device.type == "cpu":
-        return value
-    if isinstance(value, torch.Tensor):
-        return value.to(device, non_blocking=True)
-    if hasattr(value, "to"):
-        return value.to(device)
-    if isinstance(value, Mapping):
-        moved = copy.copy(value) if isinstance(value, MutableMapping) else {}
-        moved.update({key: to_device(item, device) for key, item in value.items()})
-        return moved
-    if isinstance(value, list | tuple):
-        items = [to_device(item, device) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    return value

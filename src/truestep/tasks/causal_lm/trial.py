@@ -1,24 +1,28 @@
-"""Causal language modelling and SFT. They differ only in which tokens the data labels."""
+"""A language model learns the tokens that its data labels."""
 
 import math
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 from torch import Tensor, nn
 
-from truestep.data.example import IGNORED
-from truestep.tasks.trial import ModelTrial
+from truestep.data.example import Example
+from truestep.models.kinds import LANGUAGE_MODEL
+from truestep.models.next_token import NextTokenPath
+from truestep.tasks.trial import ModelTrial, own_logits
 
 
 class LanguageModelTrial(ModelTrial):
-    is_classifier = False
-
-    def weight(self, example: Any) -> float:
-        return int(np.count_nonzero(example.labels[1:] != IGNORED))
+    model_kind, path_class = LANGUAGE_MODEL, NextTokenPath
+    path: NextTokenPath
 
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
-        return self.path.token_loss(batch)
+        return self.path.loss(batch)
+
+    def own_loss(self, model: Any, example: Example) -> Tensor:
+        logits = own_logits(model, example)[:-1]
+        labels = logits.new_tensor(example.labels[1:]).long()  # type: ignore[index]
+        return nn.functional.cross_entropy(logits, labels, reduction="sum")
 
     def metrics(self, results: Mapping[str, Any]) -> Mapping[str, float]:
         return {"perplexity": math.exp(min(results["loss"], 700))}

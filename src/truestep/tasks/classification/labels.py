@@ -4,12 +4,14 @@ import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, Self
 
 from truestep.data.readers.table import Row, excerpt, fold, listing, plural
 from truestep.errors import UsageError
+from truestep.models.kinds import CLASSIFIER
 
 MAX_CLASSES = 100_000
 _PLAIN = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
@@ -51,6 +53,10 @@ class Labels:
     numbered: tuple[str, ...] = ()  # the names that the labels 0, 1... stand for
     origin: str = "the training data"
 
+    @classmethod
+    def of(cls, facts: Mapping[str, Any]) -> Self:
+        return cls(facts["names"] and tuple(facts["names"]), tuple(facts["numbered"]), facts["origin"])
+
     @cached_property
     def _indices(self) -> dict[str, int]:
         exact = {name: index for index, name in enumerate(self.names or ())}
@@ -59,6 +65,15 @@ class Labels:
 
     def index(self, text: str) -> int | None:
         return self._indices[text] if text in self._indices else self._indices.get(fold(text))
+
+    def target(self, text: str, decimal_comma: bool) -> float | None:
+        """A class's index, or a regression's value."""
+        return parse_number(text, decimal_comma) if self.names is None else self.index(text)
+
+
+def known_labels(config: Any) -> list[str] | None:
+    """A fine-tuned classifier's labels, in its order."""
+    return [label for _, label in sorted(config.id2label.items())] if CLASSIFIER.describes(config) else None
 
 
 class LabelCensus:

@@ -1,45 +1,60 @@
-"""Classification and regression, of one text or a pair."""
+"""A classifier's or a regressor's training."""
 
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from truestep.data.example import Example
+from truestep.models.kinds import CLASSIFIER
+from truestep.models.pooled import PooledPath
 from truestep.tasks.classification.scores import classification_scores, regression_scores
-from truestep.tasks.prepare import PreparedData
-from truestep.tasks.trial import ModelTrial
-
-
-def describe_labels(config: Any, tokenizer: Any, data: PreparedData) -> None:
-    """Sets the config up for the data, so that the saved model names its labels."""
-    names = data.label_names or ("LABEL_0",)
-    config.id2label = dict(enumerate(names))
-    config.label2id = {name: index for index, name in enumerate(names)}
-    config.problem_type = "regression" if data.is_regression else "single_label_classification"
-    if tokenizer.pad_token is None and tokenizer.eos_token is not None:  # a decoder finds an example's end by it
-        tokenizer.pad_token = tokenizer.eos_token
-    if getattr(config.get_text_config(), "pad_token_id", None) is None:
-        config.get_text_config().pad_token_id = tokenizer.pad_token_id
+from truestep.tasks.trial import ModelTrial, own_logits
 
 
 class ClassificationTrial(ModelTrial):
-    is_classifier = True
+    model_kind, path_class = CLASSIFIER, PooledPath
+
+    @property
+    def names(self) -> list[str] | None:
+        """None for regression."""
+        return self.data.facts["names"]
+
+    def describe_model(self, config: Any) -> None:
+        config.id2label = dict(enumerate(self.names or ["LABEL_0"]))
+        config.label2id = {name: index for index, name in config.id2label.items()}
+        config.problem_type = "single_label_classification" if self.names else "regression"
+        if self.tokenizer.pad_token is None and self.tokenizer.eos_token is not None:  # a decoder pools by it
+            self.tokenizer.pad_token = self.tokenizer.eos_token
+        if getattr(config.get_text_config(), "pad_token_id", None) is None:
+            config.get_text_config().pad_token_id = self.tokenizer.pad_token_id
+
+    def identity(self) -> Mapping[str, Any]:
+        return {**super().identity(), "labels": self.names}
 
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
-        return self._summed_loss(self.path.class_logits(batch).float(), batch["targets"])
+        return self._summed_loss(self.path.logits(batch), batch["targets"])
+
+    def own_loss(self, model: Any, example: Example) -> Tensor:
+        logits = own_logits(model, example)
+        return -logits.log_softmax(0)[example.target] if self.names else (logits[0] - example.target).square()  # type: ignore[index,operator]
 
     def evaluate(self, model: nn.Module, batch: Any) -> Mapping[str, Any]:
-        logits, targets = self.path.class_logits(batch).float(), batch["targets"]
-        predictions = logits[:, 0] if self.data.is_regression else logits.argmax(-1)
+        logits, targets = self.path.logits(batch), batch["targets"]
+        predictions = logits.argmax(-1) if self.names else logits[:, 0]
         return {"loss": self._summed_loss(logits, targets), "predictions": predictions, "targets": targets}
 
     def metrics(self, results: Mapping[str, Any]) -> Mapping[str, float]:
         targets, predictions = results["targets"].numpy(), results["predictions"].numpy()
-        if self.data.is_regression:
-            return regression_scores(targets, predictions)
-        return classification_scores(targets, predictions, len(self.data.label_names or ()))
+        if self.names:
+            return classification_scores(targets, predictions, len(self.names))
+        return regression_scores(targets, predictions)
+
+    def metric_names(self) -> list[str]:
+        return ["loss", *self.metrics(dict.fromkeys(["targets", "predictions"], torch.tensor([0, 1])))]
 
     def _summed_loss(self, logits: Tensor, targets: Tensor) -> Tensor:
-        if self.data.is_regression:
-            return nn.functional.mse_loss(logits[:, 0], targets.float(), reduction="sum")
-        return nn.functional.cross_entropy(logits, targets, reduction="sum")
+        if self.names:
+            return nn.functional.cross_entropy(logits, targets, reduction="sum")
+        return nn.functional.mse_loss(logits[:, 0], targets.float(), reduction="sum")

@@ -5,13 +5,14 @@ import contextlib
 import json
 import math
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from truestep.checkpoint.files import read_json_lines
 from truestep.errors import UsageError
 
 _LARGEST = 1e150  # beyond it a value is as good as infinite, and sums of such would overflow
@@ -76,7 +77,7 @@ def _read_run(folder: Path, name: str) -> StoredRun:
         if not record:
             raise UsageError(_why_no_run(folder))
         training, evaluation = _read_metrics(folder / "metrics.jsonl")
-        events = list(_lines(folder / "events.jsonl"))
+        events = list(read_json_lines(folder / "events.jsonl"))
         return StoredRun(name, record, training, evaluation, events, _object(folder / "compile.json"))
     except OSError as error:
         raise UsageError(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.") from None
@@ -105,22 +106,11 @@ def _object(path: Path) -> dict[str, Any]:
     return {}
 
 
-def _lines(path: Path) -> Iterator[dict[str, Any]]:
-    with contextlib.suppress(FileNotFoundError), path.open(encoding="utf-8", errors="replace") as file:
-        for text in file:
-            try:
-                line = json.loads(text)
-            except ValueError:  # a kill can leave half a line
-                continue
-            if isinstance(line, dict) and isinstance(line.get("step"), int):
-                yield line
-
-
 def _read_metrics(path: Path) -> tuple[dict[str, Series], dict[str, Series]]:
     # Flat (step, value) pairs, so that a million steps take little memory.
     training: dict[str, array[float]] = collections.defaultdict(lambda: array("d"))
     evaluation: dict[str, array[float]] = collections.defaultdict(lambda: array("d"))
-    for line in _lines(path):
+    for line in read_json_lines(path):
         step, columns = line.pop("step"), training if "seconds" in line else evaluation
         for name, value in line.items():
             if value is None or isinstance(value, int | float):

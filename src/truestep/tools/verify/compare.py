@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
+from truestep.checkpoint.files import read_json_lines
 from truestep.checkpoint.format import folder_name
 from truestep.checkpoint.reader import Checkpoint
 from truestep.loop.record.folder import EVAL_RESULTS, METRICS
@@ -124,7 +125,7 @@ class _Judge:
 
 
 def _steps(run: Path) -> list[dict[str, Any]]:
-    return [line for line in map(json.loads, (run / METRICS).read_text().splitlines()) if "loss" in line]
+    return [line for line in read_json_lines(run / METRICS) if "loss" in line]
 
 
 def _eval_loss(run: Path) -> float | None:

@@ -1,15 +1,13 @@
-"""The reference's own step and loss, in plain PyTorch. They share nothing with the fast path."""
+"""The reference's own step, in plain PyTorch. It shares nothing with the fast path."""
 
 import collections
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from truestep.data.batching.window import UNNAMED, Window
-from truestep.data.example import Example
 from truestep.engines.plain import TorchEngine
 from truestep.engines.runtime import Update
 
@@ -43,27 +41,3 @@ class ReferenceEngine(TorchEngine):
         self._advance_schedule()
         self.runtime.updates.append(update)
         return update
-
-
-def own_loss(model: Any, example: Example) -> tuple[Tensor, int]:
-    """One example through a Hugging Face model's own forward: its summed loss, and its weight."""
-
-    def tensor(values: Any) -> Tensor:
-        return torch.tensor(np.asarray(values), dtype=torch.int64, device=model.device)
-
-    inputs = {"input_ids": tensor(example.input_ids)[None]}
-    if example.token_type_ids is not None:
-        inputs["token_type_ids"] = tensor(example.token_type_ids)[None]
-    logits = model(**inputs).logits[0].float()
-    if example.labels is not None:
-        labels = tensor(example.labels[1:])
-        return nn.functional.cross_entropy(logits[:-1], labels, reduction="sum"), int((labels >= 0).sum())
-    if len(logits) == 1:
-        return (logits[0] - example.target).square(), 1
-    return nn.functional.cross_entropy(logits, tensor(example.target)), 1
-
-
-@torch.no_grad()
-def own_mean_loss(model: Any, examples: Iterable[Example]) -> float:
-    losses, weights = zip(*(own_loss(model.eval(), example) for example in examples), strict=True)
-    return float(sum(losses)) / max(sum(weights), 1)

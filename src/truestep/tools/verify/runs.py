@@ -14,14 +14,15 @@ from safetensors.torch import load_file, save_file
 
 from truestep.api import open_context
 from truestep.config.units import Batch
+from truestep.engines.internals import Dropout
 from truestep.engines.memory import free_host_memory
 from truestep.errors import UsageError
-from truestep.loop.context import Context
+from truestep.loop.context import Context, state_of
 from truestep.loop.steps.shares import is_stream
 from truestep.loop.trainer import Trainer
 from truestep.loop.trial import Trial
 from truestep.tools.layouts import NO_ZERO
-from truestep.tools.verify.plain import ReferenceEngine, own_loss, own_mean_loss
+from truestep.tools.verify.plain import ReferenceEngine
 from truestep.tools.verify.plan import PLAIN, STEPS, STOP, Plan
 
 _EVALUATED = 16
@@ -55,9 +56,9 @@ def train(plan: Plan, name: str, *, resumes: bool = False) -> str:
 def _reference(plan: Plan) -> dict[str, Any]:
     plan = plan.on(**PLAIN, **plan.reference_micro_batches)
     with _opened(plan, "reference") as context:
-        context._engine_class = ReferenceEngine
+        state_of(context).engine_class = ReferenceEngine
         trial = _build(plan, context)
-        engines: dict[str, Any] = context._trained_engines()
+        engines: dict[str, Any] = state_of(context).trained_engines
         _check_room(context, sum(parameter.numel() for engine in engines.values() for parameter in engine.trained))
         for name, engine in engines.items():
             start = {key: value.detach().cpu().contiguous() for key, value in engine.parameters.items()}
@@ -76,29 +77,25 @@ def _reference(plan: Plan) -> dict[str, Any]:
 
 
 def _reference_task(plan: Plan, trial: Any, context: Context) -> dict[str, Any]:
-    import transformers
-
     from truestep.models.lora import load_merged
 
     examples = trial.eval_data()
     trial.path.switch("own", packed=False)
     trial.eval_data, trial.collate = lambda: None, lambda alone: _Alone(alone[0])
-    trial.loss = lambda model, batch: own_loss(model, batch.example)[0]
+    trial.loss = lambda model, batch: trial.own_loss(model, batch.example)
     _fit(trial, context)
     exported, trust = plan.root / "requested", plan.job.model.trust_remote_code
     if plan.job.model.lora_r:
-        reloaded = load_merged(exported, trust_remote_code=trust)
+        reloaded = load_merged(exported, trust_remote_code=trust, kind=trial.model_kind)
     else:
-        auto = (
-            transformers.AutoModelForSequenceClassification
-            if trial.is_classifier
-            else transformers.AutoModelForCausalLM
-        )
-        reloaded = auto.from_pretrained(exported, trust_remote_code=trust)
-    return {
-        "eval_loss": own_mean_loss(trial.engine.model, examples),
-        "reloaded_loss": own_mean_loss(reloaded.to(context.device), examples),
-    }
+        reloaded = trial.model_kind.auto_class.from_pretrained(exported, trust_remote_code=trust)
+
+    @torch.no_grad()
+    def mean_loss(model: Any) -> float:
+        total = sum(trial.own_loss(model.eval(), example) for example in examples)
+        return float(total) / max(sum(map(trial.weight, examples)), 1)
+
+    return {"eval_loss": mean_loss(trial.engine.model), "reloaded_loss": mean_loss(reloaded.to(context.device))}
 
 
 @dataclasses.dataclass
@@ -129,7 +126,7 @@ def _build(plan: Plan, context: Context) -> Any:
         trial = _import_trial(plan.trial)(context)
         if not isinstance(trial, Trial):
             raise UsageError(f"{plan.trial} gives {type(trial).__name__}. Only a Trial takes the same step everywhere.")
-    for engine in context._runtime.engines.values():
+    for engine in state_of(context).engines.values():
         _switch_dropout_off(engine.model)
     data = trial.eval_data()
     if data is None and type(trial).loss is not Trial.loss:
@@ -153,7 +150,7 @@ def _import_trial(name: str) -> Any:
 
 def _switch_dropout_off(model: torch.nn.Module) -> None:
     for module in model.modules():
-        if isinstance(module, torch.nn.modules.dropout._DropoutNd):
+        if isinstance(module, Dropout):
             module.p = 0.0
         for owner in (module, getattr(module, "config", module)):
             for name, value in getattr(owner, "__dict__", {}).items():

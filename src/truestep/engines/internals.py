@@ -1,0 +1,69 @@
+"""The engines' uses of torch's private names, and their changes to the whole process, each of which is undone."""
+
+import contextlib
+import ctypes
+import threading
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import tree_map_only as tree_map_only
+
+BatchNorm, Dropout = nn.modules.batchnorm._BatchNorm, nn.modules.dropout._DropoutNd
+divide_each_, norm_of_each = torch._foreach_div_, torch._foreach_norm
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # from malloc.h
+_keeping = threading.Lock()  # held by the outermost caller
+
+
+def cpu_has(precision: str) -> bool:
+    if precision == "bf16":
+        return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_fp16_supported()
+
+
+def in_backward_pass() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def broadcast_from_chief(tensors: list[Tensor]) -> None:
+    torch.distributed._broadcast_coalesced(torch.distributed.group.WORLD, tensors, 2**26, 0)  # type: ignore[arg-type]
+
+
+def unsaved_buffers(module: nn.Module) -> set[str]:
+    return module._non_persistent_buffers_set
+
+
+def mark_as_stepped(optimizer: torch.optim.Optimizer) -> None:
+    """A scheduler warns if it moves on before its optimizer has."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def allowing_tf32(allowed: bool) -> Iterator[None]:
+    """Through the older switches, which set the newer ones too. The other way round, reading the older ones raises."""
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    before = matmul.fp32_precision == "tf32", cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
+    matmul.allow_tf32 = cudnn.allow_tf32 = allowed
+    try:
+        yield
+    finally:
+        matmul.allow_tf32, cudnn.allow_tf32 = before
+
+
+@contextlib.contextmanager
+def keeping_freed_memory(device: torch.device) -> Iterator[None]:
+    """Has glibc reuse large blocks. By default it returns each to the kernel, and every step faults them in again."""
+    if device.type != "cpu" or _keeping.locked() or not hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        yield
+        return
+    with _keeping:
+        libc.mallopt(_TRIM_THRESHOLD, 2**31 - 1)
+        libc.mallopt(_MMAP_MAX, 0)
+        try:
+            yield
+        finally:
+            # glibc cannot be asked, nor made to adapt again. These are the values at which its adapting ends.
+            for setting, value in ((_MMAP_MAX, 2**16), (_MMAP_THRESHOLD, 2**25), (_TRIM_THRESHOLD, 2**26)):
+                libc.mallopt(setting, value)
+            libc.malloc_trim(0)

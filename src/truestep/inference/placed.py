@@ -1,0 +1,52 @@
+"""A model on its device, with what runs it faster. `init_inference` and the commands are both built on this."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from truestep.compile.blocks import BlockForward, find_blocks
+from truestep.compile.compiler import Compiler
+from truestep.engines.internals import keeping_freed_memory
+from truestep.inference import parallel
+from truestep.inference.decoding.generator import Generator
+from truestep.kernels.few_rows import few_rows_kernel
+
+
+class PlacedModel:
+    def __init__(
+        self, module: Any, device: torch.device, parts: int, compiler: Compiler, notify: Callable[[str], None]
+    ) -> None:
+        module.eval()
+        self.module: Any = parallel.split(module, parts, device) if parts > 1 else module.to(device)
+        self.core: Any = module.get_base_model() if hasattr(module, "peft_config") else module
+        self.device, self.compiler, self.notify, self._parts = device, compiler, notify, parts
+        self._blocks = find_blocks(self.module) or [self.module]
+        self._generator: Generator | None = None
+
+    @contextlib.contextmanager
+    def compiled_blocks(self) -> Iterator[None]:
+        """Only for a call's length, so that the model and the process stay as they were for any other use."""
+        with contextlib.ExitStack() as stack, torch.no_grad():
+            stack.enter_context(keeping_freed_memory(self.device))
+            stack.enter_context(torch.cuda.device(self.device if self.device.type == "cuda" else -1))
+            stack.callback(self.compiler.close)
+            for block in self._blocks if self.compiler.backend else ():
+                (stand_in := BlockForward(block, self.compiler, recompute=False)).install()
+                stack.callback(stand_in.remove)
+            if self.compiler.backend and "deepspeed" in sys.modules:
+                from truestep.engines.zero.internals import traceable
+
+                stack.enter_context(traceable())
+            yield
+
+    @contextlib.contextmanager
+    def decoding(self) -> Iterator[Generator]:
+        if self._generator is None:
+            self._generator = Generator(self.core, self.device, self.core.dtype, self.notify, lambda run: run())
+            if self._parts == 1:  # else its steps hold collectives
+                self._generator.decoder.variant = lambda: self.compiler.active
+        with self.compiled_blocks(), few_rows_kernel(self.module, self.notify):
+            yield self._generator

@@ -1,0 +1,168 @@
+"""What goes on around the loop's steps. Each concern is a hook, and they are called in a fixed order."""
+
+import contextlib
+import resource
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from truestep.errors import TruestepError
+from truestep.loop.callbacks import Callback
+from truestep.loop.context import Context, state_of
+from truestep.loop.record.folder import COMPILE_REPORT
+from truestep.loop.record.metrics_log import MetricsLog
+from truestep.loop.state import LoopState
+
+Metrics = dict[str, Any]
+MAX_SKIPPED_IN_A_ROW = 10
+
+
+class Hook:
+    """Every method runs on every rank."""
+
+    def __init__(self, state: LoopState) -> None:
+        self.state = state
+
+    def active(self) -> contextlib.AbstractContextManager[None]:
+        """Entered before the first step, and left when the loop ends, also after an error."""
+        return contextlib.nullcontext()
+
+    def before_step(self) -> None: ...
+
+    def after_step(self, metrics: Metrics) -> None:
+        """May add to the step's metrics, for the hooks after it."""
+
+    def after_report(self, means: Metrics) -> None: ...
+
+    def after_evaluation(self, metrics: Metrics) -> None: ...
+
+
+class Timing(Hook):
+    """The slowest rank's time, and the fullest rank's memory."""
+
+    def before_step(self) -> None:
+        self._started = time.perf_counter()
+
+    def after_step(self, metrics: Metrics) -> None:
+        ranks = self.state.ranks
+        if ranks.device.type == "cuda":
+            peak = torch.cuda.max_memory_allocated(ranks.device)
+        else:
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        seconds, memory = ranks.max([time.perf_counter() - self._started, peak])
+        metrics |= {"seconds": seconds, "peak_memory_bytes": int(memory)}
+
+
+class CompileTuning(Hook):
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            report = self.state.compiler.report()
+            for reason in report["reasons"]:
+                self.state.notice(reason)
+            with contextlib.suppress(OSError):
+                self.state.folder.write(COMPILE_REPORT, report)
+
+    def after_step(self, metrics: Metrics) -> None:
+        state = self.state
+        if not state.tuner.decided:
+            work, (failed,) = (
+                metrics.get("tokens") or metrics.get("examples", 1),
+                state.ranks.max([bool(state.compiler.failure)]),
+            )
+            state.tuner.record(metrics["seconds"], work, state.steps_left, failed=bool(failed))
+
+
+class Logging(Hook):
+    def __init__(self, state: LoopState, log: MetricsLog) -> None:
+        self.state, self._log = state, log
+
+    def after_step(self, metrics: Metrics) -> None:
+        self._log.add(metrics)
+
+    def after_report(self, means: Metrics) -> None:
+        self._log.track(self.state.step, means)
+
+    def after_evaluation(self, metrics: Metrics) -> None:
+        self._log.add({"step": self.state.step} | metrics)
+        self._log.track(self.state.step, metrics)
+
+
+class Displaying(Hook):
+    def active(self) -> contextlib.AbstractContextManager[None]:
+        return self.state.display.progress("training", self.state.step, self.state.total_steps)
+
+    def after_step(self, metrics: Metrics) -> None:
+        self.state.display.step(metrics, self.state.total_steps)
+
+    def after_report(self, means: Metrics) -> None:
+        self.state.display.report(means, self.state.total_steps)
+
+    def after_evaluation(self, metrics: Metrics) -> None:
+        self.state.display.evaluation(self.state.step, metrics)
+
+
+class Profiling(Hook):
+    """Records three steps, after two that compile and fill caches."""
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        trace = str(self.state.folder.path / f"profile-rank{self.state.ranks.rank}.json")
+        skipped = int(min(2, self.state.steps_left - 1))
+        schedule = torch.profiler.schedule(wait=max(skipped - 1, 0), warmup=min(skipped, 1), active=3, repeat=1)
+        self._profiler = torch.profiler.profile(
+            schedule=schedule, on_trace_ready=lambda p: p.export_chrome_trace(trace)
+        )
+        with self._profiler:
+            yield
+
+    def after_step(self, metrics: Metrics) -> None:
+        self._profiler.step()
+
+
+class SkippedSteps(Hook):
+    def __init__(self, state: LoopState, wait_for_save: Callable[[], None]) -> None:
+        self.state, self._wait_for_save = state, wait_for_save
+
+    def after_step(self, metrics: Metrics) -> None:
+        progress, step = self.state.progress, self.state.step
+        progress.skipped_in_a_row = progress.skipped_in_a_row + 1 if metrics.get("skipped") else 0
+        if metrics.get("skipped"):
+            self.state.display.line(f"Step {step} was skipped: its gradient is not finite.")
+        if progress.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
+            self._wait_for_save()
+            raise TruestepError(
+                f"The gradient was not finite in {MAX_SKIPPED_IN_A_ROW} steps in a row, up to step {step}. "
+                "Look for NaN in the data, lower the learning rate, or use a wider precision."
+            )
+
+
+class UserCallbacks(Hook):
+    def __init__(self, context: Context, callbacks: Sequence[Callback]) -> None:
+        self.state, self._context, self._callbacks = state_of(context), context, callbacks
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        try:
+            self._call("on_start")
+            yield
+        finally:
+            self._call("on_end")
+
+    def after_step(self, metrics: Metrics) -> None:
+        self._call("on_step", metrics)
+
+    def after_report(self, means: Metrics) -> None:
+        self._call("on_report", means)
+
+    def after_evaluation(self, metrics: Metrics) -> None:
+        self._call("on_evaluation", metrics)
+
+    def _call(self, method: str, *arguments: Metrics) -> None:
+        for callback in self._callbacks:
+            getattr(callback, method)(self._context, *arguments)

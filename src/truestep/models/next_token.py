@@ -1,0 +1,75 @@
+"""The forward paths of a model that predicts each next token."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from truestep.data.example import IGNORED, Example
+from truestep.errors import UsageError
+from truestep.kernels.lm_head import ChunkedHead, LogitRule
+from truestep.models.batches import lay_out
+from truestep.models.paths import ForwardPath
+from truestep.models.probe import LABELLED_TOKENS, Probe
+
+
+class NextTokenPath(ForwardPath):
+    """Its shortcut is `chunked`: the model's body, then the head on labelled tokens only."""
+
+    def __init__(self, model: Any, max_length: int) -> None:
+        super().__init__(model, max_length)
+        self.rule = LogitRule.of(self.model.config.get_text_config())
+
+    def collate(self, examples: Sequence[Example]) -> dict[str, Any]:
+        # A token predicts the next one's label, and an example's last token predicts nothing.
+        rows = [np.append(example.labels[1:], IGNORED) for example in examples]  # type: ignore[index]
+        shifted = lay_out(rows, IGNORED, self.shape).flatten()
+        labelled = (shifted != IGNORED).nonzero().flatten()
+        return super().collate(examples) | {"labelled": labelled, "targets": shifted[labelled]}
+
+    def logits(self, batch: dict[str, Any]) -> Tensor:
+        """[labelled tokens, vocabulary]"""
+        if self.shortcut == "own":
+            return self._forward(batch).flatten(0, 1)[batch["labelled"]].float()
+        return self.rule.apply_(self.model.get_output_embeddings()(self._body(batch)[batch["labelled"]]).float())
+
+    def loss(self, batch: dict[str, Any]) -> Tensor:
+        """Summed over the labelled tokens."""
+        if self.shortcut == "own":
+            return nn.functional.cross_entropy(self.logits(batch), batch["targets"], reduction="sum")
+        hidden = self._body(batch).index_select(0, batch["labelled"])
+        return self.model.get_output_embeddings()(hidden, batch["targets"], self.rule)
+
+    def example_for_check(self, ids: np.ndarray) -> Example:
+        return Example(ids, np.where(np.arange(len(ids)) >= len(ids) - LABELLED_TOKENS, ids, IGNORED))
+
+    def shortcuts(self, probe: Probe) -> tuple[list[str], str]:
+        name = type(self.model).__name__
+        if self._sees_the_future(probe):
+            raise UsageError(f"{name} lets a token see the ones after it, so it is no causal language model.")
+        if self._head_is_known(probe) and not probe.objection("chunked", packed=False):
+            return ["chunked"], "chunked"
+        probe.notices.append(f"{name} has a head of an unusual kind, so its full logits are computed.")
+        return ["own"], "own"
+
+    def _take_shortcut(self) -> list[Any]:
+        if self.shortcut == "chunked":
+            self.model.get_output_embeddings().__class__ = ChunkedHead
+        return []
+
+    def _head_is_known(self, probe: Probe) -> bool:
+        """Small logits would hide a soft cap, so the head's output is replaced by large ones."""
+        head = self.model.get_output_embeddings()
+        if not isinstance(head, nn.Linear) or type(head).__name__ not in ("Linear", "ChunkedHead"):
+            return False
+        ramp = torch.linspace(-60, 60, head.out_features, device=probe.device)
+        with head.register_forward_hook(lambda _, __, output: ramp.to(output.dtype).expand_as(output).clone()):
+            found = probe.outputs(probe.examples[-1:])[0]
+        return probe.agrees(found, self.rule.apply_(ramp.clone()))
+
+    def _sees_the_future(self, probe: Probe) -> bool:
+        example, other = probe.examples[:2]
+        found = probe.outputs([Example(np.append(example.input_ids[:-1], other.input_ids[0]), example.labels)])
+        return not probe.agrees(found, probe.expected[: len(found)])

@@ -1,0 +1,67 @@
+"""The forward paths of a model that gives one row of logits for each example."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from truestep.compile.blocks import BlockForward
+from truestep.data.example import Example
+from truestep.models.batches import starts_of
+from truestep.models.paths import ForwardPath
+
+
+class PooledPath(ForwardPath):
+    """Its shortcuts:
+
+    last   a decoder's body, then its head on each example's last token
+    first  an encoder whose last block's output is cut down to each example's first token
+    early  the same, cut already after that block's attention, which spares most of the block
+    """
+
+    def collate(self, examples: Sequence[Example]) -> dict[str, Any]:
+        starts, pad_id = starts_of(examples, self.shape), self.shape.pad_id
+        # transformers' decoders pool by the last token that is not the padding token.
+        ends = [max(np.flatnonzero(np.asarray(example.input_ids) != pad_id), default=0) for example in examples]
+        batch = {"first": torch.from_numpy(starts), "last": torch.from_numpy(starts + np.array(ends))}
+        if examples[0].target is not None:
+            batch["targets"] = torch.tensor([example.target for example in examples])
+        return super().collate(examples) | batch
+
+    def logits(self, batch: dict[str, Any]) -> Tensor:
+        """[examples, outputs]"""
+        if self.shortcut == "last":
+            return self.model.score(self._body(batch)[batch["last"]]).float()
+        self._first_tokens = batch["first"]  # kept until the next batch, for a recomputation in the backward pass
+        return self._forward(batch).float()
+
+    def example_for_check(self, ids: np.ndarray) -> Example:
+        if isinstance(end := getattr(self.model.config.get_text_config(), "eos_token_id", None), int):
+            ids = np.append(
+                np.where(ids == end, ids[ids != end].max(initial=0), ids)[:-1], end
+            )  # BART and T5 pool by it
+        return Example(ids)
+
+    def shortcuts(self, probe: Any) -> tuple[list[str], str]:
+        if hasattr(self.model, "score"):
+            return ["last"], "own"
+        return ["early", "first"] if self._attention_output() else ["first"], "own"
+
+    def _take_shortcut(self) -> list[Any]:
+        if self.blocks and isinstance(self.blocks[-1].forward, BlockForward):
+            self.blocks[-1].forward.stays_eager = self.shortcut == "early"  # little but matmuls is left of it
+        if self.shortcut == "early":
+            return [self._attention_output().register_forward_pre_hook(lambda _, inputs: tuple(map(self._cut, inputs)))]
+        return [self.blocks[-1].register_forward_hook(self._cut_output)] if self.shortcut == "first" else []
+
+    def _attention_output(self) -> Any:
+        """In BERT's family, the module after which the last block treats each token on its own."""
+        return getattr(getattr(self.blocks[-1], "attention", None), "output", None) if self.blocks else None
+
+    def _cut(self, hidden: Tensor) -> Tensor:
+        return hidden.flatten(0, 1).index_select(0, self._first_tokens)[:, None]  # [examples, 1, width]
+
+    def _cut_output(self, module: nn.Module, inputs: Any, output: Any) -> Any:
+        return self._cut(output) if isinstance(output, torch.Tensor) else (self._cut(output[0]), *output[1:])

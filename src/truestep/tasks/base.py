@@ -1,0 +1,78 @@
+"""What a task is. Nothing here imports torch, so `truestep data` and the flags need none."""
+
+import abc
+import enum
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar, NamedTuple
+
+from truestep.config.job import DataSettings, TaskSettings
+from truestep.data.columns import Schema
+from truestep.data.example import Example
+from truestep.data.readers.table import Table, Tally
+from truestep.data.text.encode import Encoder
+from truestep.data.text.records import Record
+from truestep.tasks.survey import Scan, Survey, count_rows
+
+
+class Fit(enum.IntEnum):
+    """How surely a table is a task's. The surest task gets it, and a tie is for the user to settle."""
+
+    NONE = 0
+    GUESS = 1  # from the cells' content
+    FAIR = 2
+    LIKELY = 3
+    SURE = 4
+
+
+class Match(NamedTuple):
+    fit: Fit = Fit.NONE
+    evidence: str = ""  # what the table has, such as "a column 'label'"
+
+
+class Task(abc.ABC):
+    name: ClassVar[str]  # for --task. It is stored in runs, so it never changes
+    needs: ClassVar[str]  # the flags that settle its columns, for a table that is no task's
+    settings_class: ClassVar[type[TaskSettings]] = TaskSettings
+    reads_plain_text: ClassVar[bool] = False
+    # As "module:Class", since they import torch.
+    trial: ClassVar[str]  # a ModelTrial
+    predictor: ClassVar[str | None] = None  # a Predictor, for `truestep predict`
+
+    def __init__(self, data: DataSettings, flags: Mapping[str, Any]) -> None:
+        self.data, self.is_named = data, flags.get("task") == self.name
+        own = vars(self.settings_class())
+        self.settings: Any = self.settings_class(**{name: value for name, value in flags.items() if name in own})
+
+    def stated_flags(self) -> list[str]:
+        """Those of its own that were given. They rule out the tasks that lack them."""
+        return [
+            name for name, default in vars(self.settings_class()).items() if getattr(self.settings, name) != default
+        ]
+
+    @abc.abstractmethod
+    def match(self, table: Table) -> Match:
+        """Asked only where the flags leave several tasks."""
+
+    @abc.abstractmethod
+    def schema(self, table: Table, like: Schema | None) -> Schema:
+        """Which columns hold what, or UnclearTask. `like` is the training data's, where this is evaluation data."""
+
+    @abc.abstractmethod
+    def records(self, table: Table, schema: Schema, tally: Tally) -> Iterator[Record]:
+        """The rows, checked. What is skipped goes on the tally."""
+
+    def survey(self, scan: Scan) -> Survey:
+        """A pass without a tokenizer, which finds bad input before the slow work."""
+        return count_rows(scan, self.records)
+
+    @abc.abstractmethod
+    def examples(self, scan: Scan, survey: Survey, encoder: Encoder) -> Iterator[Example]:
+        """What is stored. `survey.records` gives the records again, and shows the progress."""
+
+    def weight(self, example: Example) -> int:
+        """What it adds to the loss's denominator."""
+        return 1
+
+    def shown_target(self, example: Example, facts: Mapping[str, Any]) -> Any:
+        """For `truestep data`."""
+        return example.target

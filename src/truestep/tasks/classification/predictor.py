@@ -1,0 +1,84 @@
+"""A classifier's or a regressor's rows for `truestep predict`, as its config says to read its logits."""
+
+import math
+from array import array
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from truestep.data.readers.table import Table, plural
+from truestep.errors import UsageError
+from truestep.inference.predictor import Predictor
+from truestep.inference.settings import PredictSettings
+from truestep.models.kinds import CLASSIFIER
+from truestep.models.pooled import PooledPath
+from truestep.tasks.classification.labels import LabelCensus, label_text
+from truestep.tasks.classification.scores import classification_scores, regression_scores
+
+
+class LabelPredictor(Predictor):
+    model_kind, path_class = CLASSIFIER, PooledPath
+
+    def __init__(self, config: Any, table: Table, settings: PredictSettings, notify: Callable[[str], None]) -> None:
+        super().__init__(config, table, settings, notify)
+        self._names = [str(name) for _, name in sorted(config.id2label.items())]
+        self._is_multi_label = config.problem_type == "multi_label_classification"
+        self._is_regression = config.problem_type == "regression" or (
+            len(self._names) == 1 and not self._is_multi_label
+        )
+        scores = ["scores"] if self._is_multi_label else ["score", "scores"]
+        self.columns = ["prediction", *([] if self._is_regression else scores)]
+        try:
+            self._targets = self._read_targets(table, self.label_column, notify) if self.label_column else array("d")
+        except UsageError as error:
+            if settings.label_column is not None:  # labels that nobody asked for do not stop the job
+                raise
+            notify(f"No metrics: {error}")
+            self._targets = array("d")
+
+    def read(self, logits: Tensor) -> Iterator[tuple[list[Any], float]]:
+        if self._is_regression:
+            yield from (([row[0] if len(row) == 1 else row], row[0]) for row in logits.tolist())
+            return
+        probabilities = logits.double().sigmoid() if self._is_multi_label else logits.double().softmax(-1)
+        rows = torch.round(probabilities, decimals=8).tolist()
+        for row, best in zip(rows, logits.argmax(-1).tolist(), strict=True):
+            scores = dict(zip(self._names, row, strict=True))
+            if self._is_multi_label:
+                yield [[name for name, score in scores.items() if score > 0.5], scores], best
+            else:
+                yield [self._names[best], row[best], scores], best
+
+    def metrics(self, values: np.ndarray) -> dict[str, float]:
+        if not (labelled := ~np.isnan(self._targets)).any():
+            return {}
+        targets, values = np.asarray(self._targets)[labelled], values[labelled]
+        if self._is_regression:
+            return regression_scores(targets, values) | {"samples": len(targets)}
+        scores = classification_scores(targets.astype(int), values.astype(int), len(self._names))
+        return scores | {"samples": len(targets)}
+
+    def _read_targets(self, table: Table, column: str, notify: Callable[[str], None]) -> Any:
+        """Each row's class or number, with NaN for none."""
+        if self._is_multi_label or (self._is_regression and len(self._names) > 1):
+            raise UsageError("The model gives several values for a row, and metrics need one. Drop --label_column.")
+        census, declared = LabelCensus(table.name), table.class_names.get(column)
+        for row in table:
+            if (text := label_text(row, column, declared)) is not None:
+                census.add(text, row)
+        labels = census.decide(self._is_regression, declared, self._names, training=False)
+        census.check(labels)
+        found = (
+            text and labels.target(text, census.decimal_comma)
+            for text in (label_text(row, column, declared) for row in table)
+        )
+        targets = array("d", (math.nan if target is None else float(target) for target in found))
+        unlabelled = sum(map(math.isnan, targets))
+        for note in census.notes + [f"metrics leave out {plural(unlabelled, 'row')} without a label."] * bool(
+            unlabelled
+        ):
+            notify(f"{table.name}: {note}")
+        return targets

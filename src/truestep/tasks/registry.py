@@ -1,0 +1,94 @@
+"""The tasks, and which of them the flags and a table mean."""
+
+import dataclasses
+import functools
+import pkgutil
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from truestep.config.fields import setting
+from truestep.config.job import DataSettings, Reading, TaskSettings
+from truestep.data.columns import Schema, UnclearTask
+from truestep.data.readers.table import Table, listing
+from truestep.errors import UsageError
+from truestep.tasks.base import Task
+
+TASKS = [
+    "truestep.tasks.classification:Classification",
+    "truestep.tasks.causal_lm:CausalLm",
+    "truestep.tasks.sft:Sft",
+]
+
+
+def task_classes() -> dict[str, type[Task]]:
+    return {kind.name: kind for kind in map(pkgutil.resolve_name, TASKS)}
+
+
+def settings_groups() -> list[type[TaskSettings]]:
+    """--task, and each task's own flags."""
+    kinds = task_classes()
+    return [_choice(tuple(kinds)), *dict.fromkeys(kind.settings_class for kind in kinds.values())]
+
+
+@functools.cache
+def _choice(names: tuple[str, ...]) -> type[TaskSettings]:
+    field = ("task", Literal[names] | None, setting(None, "Default: inferred, where the columns leave no doubt."))
+    options: dict[str, Any] = {"namespace": {"__doc__": "What is learned."}, "frozen": True, "kw_only": True}
+    return dataclasses.make_dataclass("TaskChoice", [field], bases=(TaskSettings,), **options)
+
+
+class Candidates:
+    """The tasks that the flags allow."""
+
+    def __init__(self, data: DataSettings, flags: Mapping[str, Any]) -> None:
+        self.data, self.flags = data, flags
+        self._all = [kind(data, flags) for kind in task_classes().values()]
+        self.tasks = [task for task in self._all if flags.get("task") in (None, task.name)]
+        because = flags.get("task") and f"--task {flags['task']}"
+        for flag in dict.fromkeys(flag for task in self._all for flag in task.stated_flags()):
+            owners = [task for task in self._all if flag in task.stated_flags()]
+            if not set(owners) & set(self.tasks):
+                names = " and ".join(task.name for task in owners)
+                raise UsageError(f"--{flag} is for {names}, and does not go with {because}. Drop one of them.")
+            self.tasks, because = [task for task in self.tasks if task in owners], because or f"--{flag}"
+
+    def __getitem__(self, name: str) -> Task:
+        return next(task for task in self._all if task.name == name)
+
+    @property
+    def reading(self) -> Reading:
+        named = [value for name, value in self.flags.items() if name.endswith("_column")]
+        is_table = {not task.reads_plain_text for task in self.tasks}
+        is_sure = is_table == {True} or (is_table == {False} and not self.data.text_columns)
+        return Reading.of(self.data, [*self.data.text_columns, *named], is_table.pop() if is_sure else None)
+
+    def choose(self, table: Table) -> tuple[Task, Schema]:
+        task = self.tasks[0] if len(self.tasks) == 1 else self._infer(table)
+        return task, checked_schema(task, table)
+
+    def _infer(self, table: Table) -> Task:
+        matches = {task: task.match(table) for task in self.tasks}
+        best = max(match.fit for match in matches.values())
+        surest = [task for task, match in matches.items() if match.fit == best]
+        if best and len(surest) == 1:
+            return surest[0]
+        remedy = f"Give {'; or '.join(task.needs for task in self.tasks)}."
+        if not best:
+            raise UnclearTask(f"{table.name}: the columns {listing(table.columns)} do not settle the task. {remedy}")
+        evidence = " and ".join(matches[task].evidence for task in surest[:2])
+        raise UnclearTask(f"{table.name} has both {evidence}. Give --task. {remedy}")
+
+
+def checked_schema(task: Task, table: Table, like: Schema | None = None) -> Schema:
+    schema = task.schema(table, like)
+    if len(set(schema.columns)) < len(schema.columns):
+        raise UsageError(
+            f"{table.name}: one column has two roles among {listing(schema.columns)}. Name different ones."
+        )
+    return schema
+
+
+def predictor_for(config: Any) -> Any:
+    """Of the tasks that recognise a model, the latest in TASKS, which is the most particular."""
+    kinds = [pkgutil.resolve_name(kind.predictor) for kind in task_classes().values() if kind.predictor]
+    return next((kind for kind in reversed(kinds) if kind.recognises(config)), kinds[0])

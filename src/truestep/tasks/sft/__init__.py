@@ -1,0 +1,82 @@
+"""Supervised fine-tuning: a language model that learns only the answers, or the assistant's turns."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from truestep.config.fields import setting
+from truestep.config.job import TaskSettings
+from truestep.data import columns
+from truestep.data.columns import Schema, UnclearTask
+from truestep.data.example import Example
+from truestep.data.readers import names
+from truestep.data.readers.table import Table, Tally, listing
+from truestep.data.text.encode import Encoder
+from truestep.data.text.records import Record, read_exchange, read_tokens
+from truestep.errors import UsageError
+from truestep.tasks.base import Fit, Match, Task
+from truestep.tasks.causal_lm import CausalLm
+from truestep.tasks.survey import Scan, Survey
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SftSettings(TaskSettings):
+    """SFT."""
+
+    prompt_column: str | None = setting(None, "The prompt's column.")
+    completion_column: str | None = setting(None, "The completion's column.")
+
+
+class Sft(Task):
+    name = "sft"
+    needs = "--prompt_column and --completion_column for SFT"
+    settings_class = SftSettings
+    trial = "truestep.tasks.sft.trial:SftTrial"
+    weight = CausalLm.weight
+
+    def match(self, table: Table) -> Match:
+        if texts := self.data.text_columns:
+            return Match(Fit.SURE, "conversations") if columns.holds_conversations(table, texts[0]) else Match()
+        if tokens := columns.token_schema(table, texts, per_token=True):
+            return (
+                Match(Fit.SURE, "labelled tokens")
+                if tokens.target in table.columns and columns.holds_lists(table, str(tokens.target))
+                else Match()
+            )
+        prompt = columns.choose_prompt(table)
+        has_answers = prompt and (prompt.kind == "conversations" or columns.named(table, names.COMPLETIONS))
+        return Match(Fit.SURE, "answers") if has_answers else Match()
+
+    def schema(self, table: Table, like: Schema | None) -> Schema:
+        own, texts = self.settings, self.data.text_columns
+        if texts and self.stated_flags():
+            raise UsageError(
+                "--text_columns does not go with --prompt_column or --completion_column. Drop one of them."
+            )
+        if len(texts) > 1:
+            raise UsageError(f"{self.name} reads one of --text_columns, not a pair. Give one, or another --task.")
+        if not self.stated_flags() and (tokens := columns.token_schema(table, texts, per_token=True)):
+            return tokens
+        schema = columns.choose_prompt(table, own.prompt_column, texts, converses=own.completion_column is None)
+        if schema is not None and schema.kind == "conversations":
+            return schema
+        completion = columns.named(table, names.COMPLETIONS)
+        if own.completion_column is not None:
+            completion = columns.find_column(table, own.completion_column, "completion_column")
+        if schema is None or completion is None:
+            raise UnclearTask(
+                f"{table.name}: no conversation, or prompt and completion, among the columns {listing(table.columns)}. "
+                "Give --prompt_column and --completion_column, or --text_columns for a column of conversations."
+            )
+        return dataclasses.replace(schema, target=completion)
+
+    def records(self, table: Table, schema: Schema, tally: Tally) -> Iterator[Record]:
+        for row in table:
+            if schema.kind != "tokens":
+                yield Record(row, read_exchange(row, schema, tally))
+                continue
+            if row.values.get(str(schema.target)) is None:
+                tally.add("without labels, so that every token is learned", row)
+            yield Record(row, read_tokens(row, schema, tally, labelled=True))
+
+    def examples(self, scan: Scan, survey: Survey, encoder: Encoder) -> Iterator[Example]:
+        return (encoder.tokens if scan.schema.kind == "tokens" else encoder.exchanges)(survey.records())
