@@ -219,5 +219,5 @@ def test_the_manuals_page_of_flags_is_in_step():
 )
 def test_periods(resolve, flags, evaluation, save):
     run = resolve(flags).run
-    assert (run.evaluation_period, run.save_period) == (evaluation, save)
+    assert (run.validation_period, run.checkpoint_period) == (evaluation, save)
     assert ("--eval_steps is unused" in resolve.notices) == ("epoch" in flags)

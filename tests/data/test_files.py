@@ -166,6 +166,12 @@ def test_a_legacy_encoding_is_detected_and_announced(write, text, encoding, rows
     assert "If wrong, give --encoding" in open_table(path).notices[0]
 
 
+@pytest.mark.parametrize("text", ["plain", "a +AGkAbg- b", "café"])
+def test_ascii_and_utf_8_need_no_notice(write, text):
+    table = open_table(write("a.csv", f"text,label\n{text},a\n"))
+    assert ([row.values["text"] for row in table], table.notices) == ([text], [])
+
+
 def test_the_flag_overrides_the_detection(write):
     assert values(write("a.csv", "text,label\nné,a\n".encode("cp1252")), encoding="cp1251")[0]["text"] == "nй"
     assert values(write("b.csv", CLEAN.encode("utf-16-be")), encoding="utf-16") == ROWS
@@ -183,6 +189,7 @@ def test_a_header_that_starts_like_a_picture_is_text(write):
         ("a.json", "[]", "is empty"),
         ("a.csv", 'text,label\nfine,a\n"never closed,b\nmore,c\n', "line 3: a cell opens with a double quote"),
         ("a.csv", "text,label\nfine,a\nshort\n", "line 3: the row has 1 cell"),
+        ("a.csv", "text,label\né,a\n".encode() + b"\xe9,b\n", "line 3: the text is not valid UTF-8"),
         ("a.csv", ("text,label\n" + "é,a\n" * 2000).encode() + b"\xe9,b\n", "line 2002: the text is not valid UTF-8"),
         ("a.csv", bytes(range(256)), "is not text"),
         ("a.csv", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),

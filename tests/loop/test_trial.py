@@ -4,6 +4,7 @@ import json
 import random
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
@@ -298,3 +299,20 @@ def test_the_native_api_needs_no_hugging_face():
     names = ", ".join(name for name in truestep.__all__ if name != "init_inference")
     code = f"import sys; from truestep import {names}; assert not {{'transformers', 'deepspeed'}} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+class Uploads(truestep.Callback):
+    def on_end(self, context):
+        assert (context.output_dir / "compile.json").exists()
+        time.sleep(5)
+
+
+def test_a_slow_end_is_no_hang(tmp_path):
+    run_ranks(1, fit, tmp_path, {"ddp_timeout": 2}, steps=1, callbacks=[Uploads()])
+    assert json.loads((tmp_path / "run.json").read_text())["status"] == "finished"
+
+
+def test_an_evaluation_is_kept_though_the_best_metric_is_not_in_it(tmp_path):
+    with pytest.raises(TrialError, match="metric_for_best_model is eval_absent"):
+        run_ranks(1, fit, tmp_path, steps=1, metric_for_best_model="absent")
+    assert "eval_loss" in read_lines(tmp_path)[-1]

@@ -14,6 +14,7 @@ from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 from truestep.config.cache import cache_dir
 from truestep.version import VERSION
 
+_CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 CompileError = torch._dynamo.exc.TorchDynamoException
 
 
@@ -36,15 +37,16 @@ def compile_settings() -> Iterator[None]:
 
 @contextlib.contextmanager
 def persistent_cache() -> Iterator[None]:
+    before = os.environ.get(_CACHE_VARIABLE)
     # Importing Dynamo writes its default, a temporary folder, into this variable.
-    before = os.environ.get("TORCHINDUCTOR_CACHE_DIR", default_cache_dir())
-    if before == default_cache_dir() or "TRUESTEP_CACHE" in os.environ:
+    if before in (None, default_cache_dir()) or "TRUESTEP_CACHE" in os.environ:
         # A cached graph holds the backward formulas of truestep's operators, which its key does not cover.
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_dir("compile") / VERSION)
+        os.environ[_CACHE_VARIABLE] = str(cache_dir("compile") / VERSION)
     try:
         yield
     finally:
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = before
+        os.environ.pop(_CACHE_VARIABLE)
+        os.environ.update({_CACHE_VARIABLE: before} if before else {})
 
 
 def graphs_so_far() -> int:

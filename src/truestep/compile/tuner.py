@@ -54,9 +54,7 @@ class CompileTuner:
             return
         self._compiler.active, self._seconds, self._costs = state["active"], state["seconds"], state["costs"]
         if state["decided"]:
-            self._decide(
-                state["active"], f"Running {'compiled' if state['active'] else 'eagerly'}, as before the stop."
-            )
+            self._decide(state["active"], f"{'Compiling' if state['active'] else 'Not compiling'}, as before the stop.")
         elif len(self._costs) > WARM_UP:  # the next compiled step compiles again, which would spoil its time
             del self._costs[WARM_UP:], self._seconds[WARM_UP:]
             self._compiler.active = True

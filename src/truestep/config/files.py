@@ -1,6 +1,5 @@
 """Reads settings files, as editors really save them, into plain mappings."""
 
-import codecs
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any, ClassVar
 import hjson
 import yaml
 
+from truestep.config.encoding import detect_encoding
 from truestep.errors import UsageError
 
 
@@ -75,16 +75,9 @@ def _read_mapping(path: str, parse: Callable[[str], Any]) -> dict[str, Any]:
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     try:
-        mapping = parse(_decode(content).replace("\r\n", "\n").replace("\r", "\n"))
+        mapping = parse(content.decode(detect_encoding(content), "replace").replace("\r\n", "\n").replace("\r", "\n"))
     except RecursionError:
         raise UsageError(f"{path} is nested too deeply to be a settings file.") from None
     if not mapping or not isinstance(mapping, dict):
         raise UsageError(f"{path} holds no settings: it should map their names to values.")
     return {str(key): value for key, value in mapping.items()}
-
-
-def _decode(content: bytes) -> str:
-    try:
-        return content.decode("utf-16" if content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
-    except UnicodeDecodeError:
-        return content.decode("cp1252", errors="replace")

@@ -98,24 +98,23 @@ class RunSettings(Settings):
     profile: bool = setting(False, "Write a torch profiler trace of a few steps.")
 
     @property
-    def evaluation_period(self) -> TrainUnit | None:
-        """Where a best checkpoint is wanted and no period is given, each save is evaluated."""
-        strategy = self.eval_strategy or ("steps" if self.eval_steps else "no")
-        period = _period(strategy, self.eval_steps or self.logging_steps)
-        return period or (self.save_period if self.keeps_best else None)
+    def asked_validation_period(self) -> TrainUnit | None:
+        return _period(
+            self.eval_strategy or ("steps" if self.eval_steps else "no"), self.eval_steps or self.logging_steps
+        )
 
     @property
-    def save_period(self) -> TrainUnit | None:
+    def validation_period(self) -> TrainUnit | None:
+        """Where a best checkpoint is wanted and no period is asked for, each save is evaluated."""
+        return self.asked_validation_period or (self.checkpoint_period if self.keeps_best else None)
+
+    @property
+    def checkpoint_period(self) -> TrainUnit | None:
         return _period(self.save_strategy, self.save_steps)
 
     @property
     def keeps_best(self) -> bool:
         return bool(self.metric_for_best_model or self.load_best_model_at_end)
-
-    def unused_periods(self) -> dict[str, str]:
-        """Each `*_steps` that its `*_strategy` leaves without effect."""
-        kinds = [kind for kind in ("eval", "save") if getattr(self, f"{kind}_strategy") in ("no", "epoch")]
-        return {f"{kind}_steps": f"{kind}_strategy" for kind in kinds}
 
 
 def _period(strategy: Strategy, steps: int) -> TrainUnit | None:

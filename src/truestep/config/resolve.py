@@ -155,9 +155,8 @@ def _check_nvme(stated: Stated) -> None:
 
 
 def _resolve_evaluation(stated: Stated) -> None:
-    run = RunSettings(**{name: stated[name] for name in vars(RunSettings())})
-    for steps, strategy in run.unused_periods().items():
-        if steps in stated:
+    for steps, strategy in (("eval_steps", "eval_strategy"), ("save_steps", "save_strategy")):
+        if steps in stated and stated[strategy] in ("no", "epoch"):
             stated.notices.append(f"{stated.origins[steps]} is unused: {stated.describe(strategy)}.")
             stated.drop(steps)
     if stated["do_eval"] and "do_train" not in stated:

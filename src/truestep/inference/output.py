@@ -76,9 +76,7 @@ class Output:
         self._file.seek(0)
         entries = self._entries()
         stored = next(entries, None)
-        if isinstance(stored, dict) and stored.get(
-            "settings"
-        ):  # release 8272a20 also stored unused settings, all unset
+        if isinstance(stored, dict) and stored.get("settings"):  # an older journal has more keys beside the reader's
             stored["settings"][0] = {name: stored["settings"][0].get(name) for name in identity["settings"][0]}
         if stored != identity and not self.path.stat().st_size:  # nothing is written, so this job may start afresh
             self._journal.truncate(0)

@@ -1,4 +1,4 @@
-"""Hooks into the loop."""
+"""A user's code, called between the loop's steps."""
 
 import math
 from collections.abc import Mapping

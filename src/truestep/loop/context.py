@@ -40,6 +40,10 @@ class Context:
     def recipe(self) -> Recipe:
         return self._state.recipe
 
+    @recipe.setter
+    def recipe(self, recipe: Recipe) -> None:
+        self._state.recipe = recipe
+
     @property
     def step(self) -> int:
         """Optimizer steps done."""

@@ -12,9 +12,11 @@ import torch
 from truestep.errors import TruestepError
 from truestep.loop.callbacks import Callback
 from truestep.loop.context import Context, state_of
+from truestep.loop.options import FitOptions
 from truestep.loop.record.folder import COMPILE_REPORT
 from truestep.loop.record.metrics_log import MetricsLog
 from truestep.loop.state import LoopState
+from truestep.loop.steps.source import StepSource
 
 Metrics = dict[str, Any]
 MAX_SKIPPED_IN_A_ROW = 10
@@ -142,17 +144,26 @@ class SkippedSteps(Hook):
             )
 
 
+class BestAndPlateau(Hook):
+    """Notes the best evaluation, and tells the schedulers that wait for a plateau."""
+
+    def __init__(self, state: LoopState, source: StepSource, options: FitOptions) -> None:
+        self.state, self._source, self._options = state, source, options
+
+    def after_evaluation(self, metrics: Metrics) -> None:
+        self.state.progress.note_evaluation(self.state.step, metrics, self._options, self.state.notice)
+        for engine in self._source.engines.values():
+            if isinstance(engine.scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+                engine.scheduler.step(self._options.watched_in(metrics))
+
+
 class UserCallbacks(Hook):
     def __init__(self, context: Context, callbacks: Sequence[Callback]) -> None:
         self.state, self._context, self._callbacks = state_of(context), context, callbacks
 
-    @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
-        try:
-            self._call("on_start")
-            yield
-        finally:
-            self._call("on_end")
+    def active(self) -> contextlib.AbstractContextManager[None]:
+        self._call("on_start")
+        return super().active()  # `on_end` may take long, so the loop calls it once the watchdog is gone
 
     def after_step(self, metrics: Metrics) -> None:
         self._call("on_step", metrics)

@@ -1,4 +1,4 @@
-"""The loop's own state, which checkpoints hold."""
+"""The part of the loop's state that checkpoints hold."""
 
 import math
 from collections.abc import Callable
@@ -21,17 +21,16 @@ class Progress:
 
     def note_evaluation(
         self, step: int, metrics: dict[str, Any], options: FitOptions, notify: Callable[[str], None]
-    ) -> bool:
-        """Returns whether it is the best so far, where that matters."""
+    ) -> None:
+        """Also as the best so far, where that matters."""
         self.evaluation_due, self.evaluated_step, self.evaluation = False, step, metrics
         is_asked = options.metric_for_best_model or options.load_best_model_at_end
         if options.checkpoint_policy == "none" and not is_asked:
-            return False
+            return
         if not is_asked and options.best_metric not in metrics:
             notify("No checkpoint is kept as the best: evaluation gives no loss, and no metric is named.")
-            return False
+            return
         best, value = self.best_evaluation.get(options.best_metric), options.watched_in(metrics)
         if not math.isfinite(value) or (best is not None and options.sign_of_better * (value - best) <= 0):
-            return False
+            return
         self.best_step, self.best_evaluation, self.best_path = step, metrics, None
-        return True

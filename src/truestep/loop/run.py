@@ -7,8 +7,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-import torch
-
 from truestep.checkpoint.codec import decode
 from truestep.checkpoint.discovery import first_valid
 from truestep.checkpoint.reader import Checkpoint
@@ -42,7 +40,7 @@ class Run:
     def steps(self) -> Iterator[dict[str, Any]]:
         with signals.deferred(), contextlib.ExitStack() as stack:
             stack.callback(self.source.close)
-            stored = self._settle()
+            stored = self._choose_start()
             if stored and self._is_finished(stored):
                 return
             self._open(stored, stack)
@@ -60,12 +58,12 @@ class Run:
 
     # Before the first step.
 
-    def _settle(self) -> Checkpoint | None:
+    def _choose_start(self) -> Checkpoint | None:
         state, source, asked = self.state, self.source, self.options.latest_checkpoint
         stored = resume.choose_checkpoint(state, Path(asked) if asked else None)
         source.start(stored)
         self.options = source.complete(self.options)
-        self._total_epochs = startup.settle(state, source, self.options)
+        self._total_epochs = startup.plan_run(state, source, self.options)
         if stored:
             resume.check_same_run(stored, state, source.identity(), list(source.engines))
         return stored
@@ -105,6 +103,7 @@ class Run:
             hooks.Displaying(state),
             *([hooks.Profiling(state)] if options.profiling_enabled and state.steps_left else []),
             hooks.SkippedSteps(state, self.checkpoints.wait),
+            hooks.BestAndPlateau(state, self.source, options),
             Watchdog(state),
             hooks.UserCallbacks(self.context, self.callbacks),
         ]
@@ -163,12 +162,9 @@ class Run:
         state, options, policy = self.state, self.options, self.options.checkpoint_policy
         if not state.progress.evaluation_due or (metrics := self.source.evaluate(one_batch=options.test_mode)) is None:
             return
-        is_best = state.progress.note_evaluation(state.step, metrics, options, state.notice)
-        for engine in self.source.engines.values():
-            if isinstance(engine.scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
-                engine.scheduler.step(options.watched_in(metrics))
         for hook in self.hooks:
             hook.after_evaluation(metrics)
+        is_best = state.progress.best_step == state.step
         is_wanted = policy == "all" or (policy == "best" and is_best)
         if (is_wanted and state.step) or (is_best and options.load_best_model_at_end):
             self._save()
@@ -225,6 +221,8 @@ class Run:
         self.source.load(stored, decode(stored.state["source"]))
 
     def _close(self, kind: type[BaseException] | None, *_: object) -> None:
+        for callback in self.callbacks:
+            callback.on_end(self.context)
         # After another error a save in progress is given up, since a rank that it waits for may be gone.
         if kind in (None, GeneratorExit, Interrupted) or self.state.ranks.size == 1:
             self.checkpoints.close()

@@ -21,7 +21,7 @@ from truestep.version import VERSION
 _LIBRARIES = ("torch", "deepspeed", "transformers", "peft", "safetensors")
 
 
-def settle(state: LoopState, source: StepSource, options: FitOptions) -> float | None:
+def plan_run(state: LoopState, source: StepSource, options: FitOptions) -> float | None:
     """Fixes the batch and the length, and builds the schedulers. Returns the epochs, if steps cannot be counted."""
     needs = ("validation_period", "step_zero_validation", "metric_for_best_model", "load_best_model_at_end")
     if not source.evaluates and (name := next((name for name in needs if getattr(options, name)), None)):

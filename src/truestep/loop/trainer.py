@@ -77,6 +77,6 @@ class Trainer:
         return metrics
 
     def _run(self, arguments: dict[str, Any]) -> Run:
-        options = FitOptions(**{name: value for name, value in arguments.items() if name != "self"})
+        options = FitOptions(**{name: arguments[name] for name in FitOptions.__annotations__})
         source = step_source(self._trial, self._context)
         return Run(self._context, source, [*source.callbacks, *self._callbacks], options)

@@ -14,7 +14,7 @@ from truestep.data.text.records import Record
 from truestep.tasks.survey import Scan, Survey, count_rows
 
 
-class Fit(enum.IntEnum):
+class Certainty(enum.IntEnum):
     """How surely a table is a task's. The surest task gets it, and a tie is for the user to settle."""
 
     NONE = 0
@@ -25,7 +25,7 @@ class Fit(enum.IntEnum):
 
 
 class Match(NamedTuple):
-    fit: Fit = Fit.NONE
+    certainty: Certainty = Certainty.NONE
     evidence: str = ""  # what the table has, such as "a column 'label'"
 
 

@@ -83,8 +83,8 @@ def fit_options(run: RunSettings, trial: ModelTrial) -> dict[str, Any]:
             )
     return {
         "reporting_period": Batch(run.logging_steps),
-        "validation_period": run.evaluation_period,
-        "checkpoint_period": run.save_period,
+        "validation_period": run.validation_period,
+        "checkpoint_period": run.checkpoint_period,
         "checkpoint_policy": "best" if run.keeps_best else "none",
         "latest_checkpoint": run.resume_from_checkpoint,
         "step_zero_validation": run.eval_on_start,
@@ -108,7 +108,7 @@ def _prepare(job: Job, context: Context, config: Any, tokenizer: Any) -> Prepare
         data = SplitBuilder(candidates, tokenizer, config, max_length, progress).prepare(need_train=run.do_train)
     for notice in data.notices:
         context.notice(notice)
-    evaluates_in_training = run.evaluation_period or run.eval_on_start
+    evaluates_in_training = run.asked_validation_period or run.eval_on_start
     if data.eval is None and (run.do_eval or not run.do_train or evaluates_in_training):
         raise UsageError("Evaluation is asked for, but there is no evaluation data. Give --validation_file.")
     return dataclasses.replace(data, eval=None) if run.do_eval is False and not evaluates_in_training else data

@@ -33,7 +33,7 @@ def settings_groups() -> list[type[TaskSettings]]:
 @functools.cache
 def _choice(names: tuple[str, ...]) -> type[TaskSettings]:
     field = ("task", Literal[names] | None, setting(None, "Default: inferred, where the columns leave no doubt."))
-    options: dict[str, Any] = {"namespace": {"__doc__": "What is learned."}, "frozen": True, "kw_only": True}
+    options: dict[str, Any] = {"namespace": {"__doc__": "The task."}, "frozen": True, "kw_only": True}
     return dataclasses.make_dataclass("TaskChoice", [field], bases=(TaskSettings,), **options)
 
 
@@ -58,9 +58,12 @@ class Candidates:
     @property
     def reading(self) -> Reading:
         named = [value for name, value in self.flags.items() if name.endswith("_column")]
-        is_table = {not task.reads_plain_text for task in self.tasks}
-        is_sure = is_table == {True} or (is_table == {False} and not self.data.text_columns)
-        return Reading.of(self.data, [*self.data.text_columns, *named], is_table.pop() if is_sure else None)
+        is_table = None
+        if not any(task.reads_plain_text for task in self.tasks):
+            is_table = True
+        elif len(self.tasks) == 1 and not self.data.text_columns:
+            is_table = False
+        return Reading.of(self.data, [*self.data.text_columns, *named], is_table)
 
     def choose(self, table: Table) -> tuple[Task, Schema]:
         task = self.tasks[0] if len(self.tasks) == 1 else self._infer(table)
@@ -68,8 +71,8 @@ class Candidates:
 
     def _infer(self, table: Table) -> Task:
         matches = {task: task.match(table) for task in self.tasks}
-        best = max(match.fit for match in matches.values())
-        surest = [task for task, match in matches.items() if match.fit == best]
+        best = max(match.certainty for match in matches.values())
+        surest = [task for task, match in matches.items() if match.certainty == best]
         if best and len(surest) == 1:
             return surest[0]
         remedy = f"Give {'; or '.join(task.needs for task in self.tasks)}."

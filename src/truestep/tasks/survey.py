@@ -1,6 +1,5 @@
 """A pass over the rows without a tokenizer."""
 
-import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -71,5 +70,8 @@ def count_rows(
         column = " or ".join(map(excerpt, schema.inputs if rows else schema.columns[-1:]))
         raise UsageError(f"{table.name}: {column} is empty in every row. Fill it in, or name another column.")
     rows = min(rows, scan.limit or rows)
-    again = itertools.islice(read(table, schema, table.new_tally()), scan.limit)
-    return Survey(rows, table.all_notes + tally.notes(), functools.partial(scan.counted, "Tokenizing", again, rows))
+
+    def again() -> Iterator[Record]:
+        return scan.counted("Tokenizing", itertools.islice(read(table, schema, table.new_tally()), scan.limit), rows)
+
+    return Survey(rows, table.all_notes + tally.notes(), again)

@@ -8,7 +8,7 @@ from truestep.config.fields import setting
 from truestep.config.job import TaskSettings
 from truestep.data import columns
 from truestep.data.text.records import Record, read_texts
-from truestep.tasks.base import Fit, Match, Task
+from truestep.tasks.base import Certainty, Match, Task
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -26,7 +26,7 @@ class Rating(Task):
     predictor = "tests.tasks.rating.model:RatingPredictor"
 
     def match(self, table):
-        return Match(Fit.SURE, "stars") if columns.named(table, ["stars"]) else Match()
+        return Match(Certainty.SURE, "stars") if columns.named(table, ["stars"]) else Match()
 
     def schema(self, table, like):
         texts = columns.choose_text_columns(table, self.data.text_columns)

@@ -14,8 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-import chardet
-
+from truestep.config.encoding import detect_encoding
 from truestep.data.readers.table import MAX_ROW_CHARACTERS, too_long
 from truestep.errors import UsageError
 
@@ -26,8 +25,6 @@ _DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
     rb"BZh\d1AY&SY": bz2.open,
     rb"\xfd7zXZ\x00": lzma.open,
 }
-# From a few accents chardet cannot tell Windows-1252 from its neighbours, so those are left out.
-_COMMON = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252", "cp1251", "gb18030", "cp932")
 
 
 @contextlib.contextmanager
@@ -93,9 +90,7 @@ def _detect(path: str) -> str:
     """chardet looks at a file's start only, so it is given that and the first lines that are more than ASCII."""
     with open_bytes(path) as content:
         head, lines = content.read(4096), iter(lambda: content.readline(4096), b"")
-        sample = head + b"".join(itertools.islice((line for line in lines if not line.isascii()), 200))
-    choices, era = _COMMON if len(re.findall(rb"[\x80-\xff]", sample)) < 200 else None, chardet.EncodingEra.MODERN_WEB
-    return chardet.detect(sample, encoding_era=era, include_encodings=choices)["encoding"] or "utf-8"
+        return detect_encoding(head + b"".join(itertools.islice((line for line in lines if not line.isascii()), 200)))
 
 
 def _known(encoding: str) -> str:

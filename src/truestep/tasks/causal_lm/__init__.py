@@ -11,7 +11,7 @@ from truestep.data.readers.table import Table, Tally, listing
 from truestep.data.text.encode import Encoder
 from truestep.data.text.records import Record, is_blank, read_texts, read_tokens
 from truestep.errors import UsageError
-from truestep.tasks.base import Fit, Match, Task
+from truestep.tasks.base import Certainty, Match, Task
 from truestep.tasks.survey import Scan, Survey
 
 
@@ -23,9 +23,9 @@ class CausalLm(Task):
 
     def match(self, table: Table) -> Match:
         if table.documents:
-            return Match(Fit.SURE, "plain text")
+            return Match(Certainty.SURE, "plain text")
         is_bare = len(content_columns(table)) == 1 or token_schema(table, self.data.text_columns)
-        return Match(Fit.FAIR, "one text") if is_bare else Match()
+        return Match(Certainty.FAIR, "one text") if is_bare else Match()
 
     def schema(self, table: Table, like: Schema | None) -> Schema:
         if len(self.data.text_columns) > 1:

@@ -15,7 +15,7 @@ from truestep.data.readers.table import Table, Tally, excerpt, fold, listing
 from truestep.data.text.encode import Encoder
 from truestep.data.text.records import Record, read_input
 from truestep.errors import UsageError
-from truestep.tasks.base import Fit, Match, Task
+from truestep.tasks.base import Certainty, Match, Task
 from truestep.tasks.classification.glue import glue_layout, glue_task
 from truestep.tasks.classification.labels import LabelCensus, Labels, known_labels, label_text
 from truestep.tasks.survey import Scan, Survey, count_rows
@@ -45,12 +45,12 @@ class Classification(Task):
             return Match()
         if tokens := columns.token_schema(table, texts):
             is_labelled = tokens.target and not columns.holds_lists(table, tokens.target)
-            return Match(Fit.SURE, "labelled tokens") if is_labelled else Match()
+            return Match(Certainty.SURE, "labelled tokens") if is_labelled else Match()
         if label := columns.named(table, names.SURE_LABELS):
-            return Match(Fit.SURE, f"a column {excerpt(label)}")
+            return Match(Certainty.SURE, f"a column {excerpt(label)}")
         if len(texts) > 1 or columns.named(table, names.LABELS) or table.class_names:
-            return Match(Fit.LIKELY, "labels")
-        return Match(Fit.GUESS, "a column of few values") if self._label_by_content(table) else Match()
+            return Match(Certainty.LIKELY, "labels")
+        return Match(Certainty.GUESS, "a column of few values") if self._label_by_content(table) else Match()
 
     def schema(self, table: Table, like: Schema | None) -> Schema:
         follows = like if like and like.kind == "texts" else None
@@ -108,7 +108,7 @@ class Classification(Task):
         for text, count in (used or census.counts).items():
             counts[labels.index(text)] += count
         survey.facts = dataclasses.asdict(labels) | {"decimal_comma": census.decimal_comma}
-        survey.shown = {"regression": labels.names is None}
+        survey.shown = {} if scan.training_facts else {"regression": labels.names is None}
         survey.shown["label_counts"] = labels.names and {name: counts[n] for n, name in enumerate(labels.names)}
         survey.notes += census.notes
         if labels.names and len(counts) < len(labels.names) and scan.training:

@@ -13,7 +13,7 @@ from truestep.data.readers.table import Table, Tally, listing
 from truestep.data.text.encode import Encoder
 from truestep.data.text.records import Record, read_exchange, read_tokens
 from truestep.errors import UsageError
-from truestep.tasks.base import Fit, Match, Task
+from truestep.tasks.base import Certainty, Match, Task
 from truestep.tasks.causal_lm import CausalLm
 from truestep.tasks.survey import Scan, Survey
 
@@ -35,16 +35,16 @@ class Sft(Task):
 
     def match(self, table: Table) -> Match:
         if texts := self.data.text_columns:
-            return Match(Fit.SURE, "conversations") if columns.holds_conversations(table, texts[0]) else Match()
+            return Match(Certainty.SURE, "conversations") if columns.holds_conversations(table, texts[0]) else Match()
         if tokens := columns.token_schema(table, texts, per_token=True):
             return (
-                Match(Fit.SURE, "labelled tokens")
+                Match(Certainty.SURE, "labelled tokens")
                 if tokens.target in table.columns and columns.holds_lists(table, str(tokens.target))
                 else Match()
             )
         prompt = columns.choose_prompt(table)
         has_answers = prompt and (prompt.kind == "conversations" or columns.named(table, names.COMPLETIONS))
-        return Match(Fit.SURE, "answers") if has_answers else Match()
+        return Match(Certainty.SURE, "answers") if has_answers else Match()
 
     def schema(self, table: Table, like: Schema | None) -> Schema:
         own, texts = self.settings, self.data.text_columns
