@@ -1,4 +1,4 @@
-"""A DCGAN on MNIST: two DeepSpeed engines in one DeepSpeedTrial."""
+"""A DCGAN on handwritten digits: two DeepSpeed engines in one DeepSpeedTrial."""
 
 import argparse
 import gzip
@@ -8,8 +8,9 @@ import deepspeed
 import numpy as np
 import torch
 from PIL import Image
+from sklearn.datasets import load_digits
 from torch import nn
-from torch.nn.functional import softplus
+from torch.nn.functional import interpolate, softplus
 
 import truestep
 
@@ -49,7 +50,13 @@ def discriminator(width):
     )
 
 
-def read_images(folder):
+def bundled_digits():
+    """scikit-learn's 1,797 digits, enlarged from 8 x 8 to MNIST's size and scaled to [-1, 1]."""
+    images = torch.tensor(load_digits().images, dtype=torch.float32)[:, None]  # from 0 to 16
+    return interpolate(images, size=28, mode="bilinear") / 8 - 1
+
+
+def read_mnist(folder):
     """The largest of MNIST's image files in `folder`, scaled to [-1, 1]."""
     files = [path for path in Path(folder).glob("*images*ubyte*") if path.is_file()]
     if not files:
@@ -68,7 +75,8 @@ class DCGAN(truestep.DeepSpeedTrial):
         )
 
     def build_training_data_loader(self):
-        images, size = read_images(self.context.get_hparam("data")), self.context.get_train_micro_batch_size_per_gpu()
+        folder, size = self.context.get_hparam("data"), self.context.get_train_micro_batch_size_per_gpu()
+        images = read_mnist(folder) if folder else bundled_digits()
         return truestep.DataLoader(images, batch_size=size, shuffle=True, drop_last=True)
 
     def train_batch(self, dataloader_iter, epoch_idx, batch_idx):
@@ -115,7 +123,7 @@ class Samples(truestep.PyTorchCallback):
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", default="../shared/data/mnist", help="a folder with MNIST's image files")
+    parser.add_argument("--data", help="a folder with MNIST's image files (default: scikit-learn's digits)")
     parser.add_argument("--output_dir", default="runs/dcgan")
     parser.add_argument("--batches", type=int, default=1500, help="in all: raise it to resume")
     parser.add_argument("--width", type=int, default=32)

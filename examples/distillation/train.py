@@ -2,12 +2,18 @@
 
 import argparse
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import torch
 from torch.nn.functional import cross_entropy, kl_div
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import truestep
+
+
+def language_reference():
+    """The pages that Python's `help()` shows. They overlap, so each paragraph is taken once."""
+    return "\n\n".join(dict.fromkeys(part for page in topics.values() for part in page.split("\n\n")))
 
 
 def load(name, layers=None):
@@ -25,7 +31,8 @@ class Distillation(truestep.Trial):
         context.wrap(lambda: load(args.teacher, args.layers), context.recipe_optimizer, context.recipe_scheduler)
         self.teacher = context.wrap(lambda: load(args.teacher), name="teacher")
         self.tokenizer = AutoTokenizer.from_pretrained(args.teacher)
-        tokens = torch.tensor(self.tokenizer(Path(args.data).read_text(encoding="utf-8"), verbose=False).input_ids)
+        text = Path(args.data).read_text(encoding="utf-8") if args.data else language_reference()
+        tokens = torch.tensor(self.tokenizer(text, verbose=False).input_ids)
         self.rows = tokens.unfold(0, args.length + 1, args.length)
 
     def train_data(self):
@@ -51,7 +58,7 @@ class Distillation(truestep.Trial):
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--teacher", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--data", default="../shared/data/shakespeare/input.txt", help="a text file")
+    parser.add_argument("--data", help="a text file (default: Python's language reference)")
     parser.add_argument("--output_dir", default="runs/distillation")
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--layers", type=int, default=6, help="the student's")

@@ -2,6 +2,7 @@
 
 import argparse
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import deepspeed
 import torch
@@ -46,6 +47,11 @@ def model_config(hparams):
     )
 
 
+def language_reference():
+    """The pages that Python's `help()` shows. They overlap, so each paragraph is taken once."""
+    return "\n\n".join(dict.fromkeys(part for page in topics.values() for part in page.split("\n\n")))
+
+
 def next_byte_loss(logits, labels):
     return cross_entropy(logits.flatten(0, 1), labels.flatten())
 
@@ -53,7 +59,7 @@ def next_byte_loss(logits, labels):
 class GPTNeoX(truestep.DeepSpeedTrial):
     def __init__(self, context):
         self.context, hparams = context, context.get_hparams()
-        config = model_config(hparams)
+        config, stages = model_config(hparams), hparams["stages"] or (1 if context.distributed.size % 2 else 2)
         layers = [  # specifications, so that each rank builds only its own stage
             LayerSpec(nn.Embedding, config.vocab_size, config.hidden_size),
             *(LayerSpec(Block, config, index) for index in range(config.num_hidden_layers)),
@@ -61,12 +67,14 @@ class GPTNeoX(truestep.DeepSpeedTrial):
             LayerSpec(nn.Linear, config.hidden_size, config.vocab_size, bias=False),
         ]
         # Each layer has its own seed, so the initial weights do not depend on the number of stages.
-        model = PipelineModule(
-            layers, hparams["stages"], loss_fn=next_byte_loss, seed_layers=True, seed_fn=torch.manual_seed
-        )
+        model = PipelineModule(layers, stages, loss_fn=next_byte_loss, seed_layers=True, seed_fn=torch.manual_seed)
         self.engine = context.wrap_model_engine(deepspeed.initialize(model=model, config=DEEPSPEED)[0])
-        text = torch.frombuffer(bytearray(Path(hparams["data"]).read_bytes()), dtype=torch.uint8).long()
-        rows = text.unfold(0, hparams["length"] + 1, hparams["length"])
+        text = Path(hparams["data"]).read_bytes() if hparams["data"] else language_reference().encode()
+        rows = (
+            torch.frombuffer(bytearray(text), dtype=torch.uint8)
+            .long()
+            .unfold(0, hparams["length"] + 1, hparams["length"])
+        )
         held_out = DEEPSPEED["train_batch_size"] * min(len(rows) // 160 + 1, 8)
         self.training_rows, self.validation_rows = rows[:-held_out], rows[-held_out:]
 
@@ -90,17 +98,17 @@ class GPTNeoX(truestep.DeepSpeedTrial):
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", default="../shared/data/shakespeare/input.txt", help="a text file")
+    parser.add_argument("--data", help="a text file (default: Python's language reference)")
     parser.add_argument("--output_dir", default="runs/gpt-neox")
     parser.add_argument("--batches", type=int, default=300, help="in all: raise it to resume")
-    parser.add_argument("--stages", type=int, default=2)
+    parser.add_argument("--stages", type=int, help="default: 2, or 1 on an odd number of ranks")
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--width", type=int, default=64)
     parser.add_argument("--length", type=int, default=64)
     parser.add_argument("--dropout", type=float, default=0.1)
     args = parser.parse_args(argv)
     with truestep.init(output_dir=args.output_dir, hparams=vars(args)) as context:
-        if context.distributed.size % args.stages:
+        if args.stages and context.distributed.size % args.stages:
             parser.error(f"{args.stages} stages need as many ranks: truestep launch --num_processes {args.stages} ...")
         period = truestep.Batch(100)
         trainer = truestep.Trainer(GPTNeoX(context), context)

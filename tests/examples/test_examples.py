@@ -29,7 +29,8 @@ def run_example(name, *runs, cwd="."):
 
 def whole_and_in_parts(name, folder, flags):
     lengths = [("whole", 6), ("parts", 4), ("parts", 6)]
-    run_ranks(2, run_example, name, *(flags | {"output_dir": folder / run, "batches": n} for run, n in lengths))
+    runs = [flags | {"output_dir": run, "batches": batches} for run, batches in lengths]
+    run_ranks(2, run_example, name, *runs, cwd=folder)
     assert_same_weights(weights(folder / "parts"), weights(folder / "whole"), tolerance=0)
     assert logged(folder / "parts", "loss") == logged(folder / "whole", "loss")
 
@@ -47,10 +48,8 @@ def test_minimal(tmp_path):
     assert np.mean(losses[-20:]) < np.mean(losses[:20]) / 2
 
 
-def test_dcgan(tmp_path):
-    pixels = np.random.default_rng(0).bytes(16 + 200 * 28 * 28)
-    (tmp_path / "train-images-idx3-ubyte.gz").write_bytes(gzip.compress(pixels))
-    whole_and_in_parts("dcgan", tmp_path, {"data": tmp_path, "width": 2})
+def test_dcgan_resumes_on_its_default_data(tmp_path):
+    whole_and_in_parts("dcgan", tmp_path, {"width": 2})
     assert_same_weights(*(weights(tmp_path / run / "model-model_2") for run in ("parts", "whole")), tolerance=0)
     with Image.open(tmp_path / "parts" / "samples-6.png") as grid:
         assert grid.size == (224, 224)
@@ -58,11 +57,37 @@ def test_dcgan(tmp_path):
     assert [image.step for image in events.Images("samples")] == [6]
 
 
+def test_dcgan_learns_from_a_folder_as_from_the_same_bundled_digits(tmp_path):
+    from examples.dcgan.train import bundled_digits, read_mnist
+
+    digits = bundled_digits()
+    assert digits.shape == (1797, 1, 28, 28) and (digits.min(), digits.max()) == (-1, 1)
+    pixels = ((digits + 1) * 127.5).round().byte()
+    for name, images in {"same": pixels, "inverted": 255 - pixels}.items():
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "train-images-idx3-ubyte.gz").write_bytes(
+            gzip.compress(bytes(16) + images.numpy().tobytes())
+        )
+    torch.testing.assert_close(read_mnist(tmp_path / "same"), digits, rtol=0, atol=1 / 250)
+    runs = {"default": {}, "same": {"data": "same"}, "inverted": {"data": "inverted"}}
+    flags = [data | {"output_dir": f"runs/{name}", "width": 2, "batches": 1} for name, data in runs.items()]
+    run_ranks(1, run_example, "dcgan", *flags, cwd=tmp_path)
+    default, same, inverted = (logged(tmp_path / "runs" / name, "loss")[1] for name in runs)
+    assert default == pytest.approx(same, rel=1e-4) and default != pytest.approx(inverted, rel=1e-3)
+
+
 TINY_NEOX = {"layers": 2, "width": 16, "length": 8}
 
 
-def test_gpt_neox_resumes(tmp_path, text):
-    whole_and_in_parts("gpt_neox", tmp_path, TINY_NEOX | {"data": text})
+def test_gpt_neox_resumes_on_its_default_data(tmp_path):
+    whole_and_in_parts("gpt_neox", tmp_path, TINY_NEOX)
+
+
+def test_gpt_neox_needs_no_launcher_and_goes_on_in_two_stages(tmp_path):
+    for ranks, batches in [(1, 10), (2, 20)]:
+        run_ranks(ranks, run_example, "gpt_neox", TINY_NEOX | {"batches": batches}, cwd=tmp_path)
+    losses = logged(tmp_path / "runs" / "gpt-neox", "eval_loss")
+    assert losses[20] < losses[10] < np.log(256)
 
 
 def test_gpt_neox_equals_transformers_model_in_one_process(tmp_path, text):
@@ -92,7 +117,7 @@ def test_gpt_neox_equals_transformers_model_in_one_process(tmp_path, text):
     assert_same_weights(weights(tmp_path / "run"), layers.state_dict(), tolerance=1e-4)
 
 
-def test_distillation(tmp_path, text, tiny_model):
+def test_distillation_on_a_file(tmp_path, text, tiny_model):
     """The ranks have not imported this architecture yet, so its classes are defined during the sharded build."""
     folder = tmp_path / "run"
     flags = {"teacher": tiny_model("mistral"), "data": text, "output_dir": folder, "steps": 4, "layers": 1, "length": 8}
@@ -106,3 +131,9 @@ def test_distillation(tmp_path, text, tiny_model):
     divergence = (theirs.exp() * (theirs - own)).sum(-1).mean().item()
     assert logged(folder, "eval_teacher")[4] == pytest.approx(divergence, rel=1e-4)
     assert logged(folder, "eval_loss")[4] < logged(folder, "eval_loss")[0]
+
+
+def test_distillation_needs_no_launcher_and_no_file(tmp_path, tiny_model):
+    run_ranks(1, run_example, "distillation", {"teacher": tiny_model("llama"), "steps": 4, "layers": 1}, cwd=tmp_path)
+    losses = logged(tmp_path / "runs" / "distillation", "eval_loss")
+    assert losses[4] < losses[0]
