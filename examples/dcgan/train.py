@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from sklearn.datasets import load_digits
 from torch import nn
-from torch.nn.functional import interpolate, softplus
+from torch.nn.functional import interpolate, pad, softplus
 
 import truestep
 
@@ -51,9 +51,9 @@ def discriminator(width):
 
 
 def bundled_digits():
-    """scikit-learn's 1,797 digits, enlarged from 8 x 8 to MNIST's size and scaled to [-1, 1]."""
+    """scikit-learn's 1,797 digits, enlarged from 8 x 8, framed as MNIST's are, and scaled to [-1, 1]."""
     images = torch.tensor(load_digits().images, dtype=torch.float32)[:, None]  # from 0 to 16
-    return interpolate(images, size=28, mode="bilinear") / 8 - 1
+    return pad(interpolate(images, size=20, mode="bilinear"), (4, 4, 4, 4)) / 8 - 1
 
 
 def read_mnist(folder):
