@@ -52,8 +52,13 @@ def test_options_of_fit(released, today):
     assert {name: today["fit"].get(name) for name in released["fit"]} == released["fit"]
 
 
+ONCE_REFUSED = ["--model_revision"]  # a release knew these only to refuse them, so no program can rely on their form
+
+
 def test_flags(released, today):
     assert released["flags"].keys() - today["flags"].keys() == set()
     for flag, (values, default, choices) in released["flags"].items():
+        if flag.split()[-1] in ONCE_REFUSED:
+            continue
         assert today["flags"][flag][:2] == [values, default], flag
         assert set(choices) <= set(today["flags"][flag][2]), flag

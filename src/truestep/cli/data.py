@@ -7,7 +7,7 @@ from typing import Any
 
 from truestep.cli.flags import FlagParser
 from truestep.cli.output import print_json, stdout_reserved
-from truestep.config.fields import Settings, setting
+from truestep.config.fields import LocalPath, Settings, setting
 from truestep.config.job import DataSettings
 from truestep.config.resolve import task_flags
 from truestep.data.readers.sources import find_sources
@@ -24,7 +24,7 @@ SHOWN_LABELS = 20
 class TokenizerSettings(Settings):
     """The model, for lengths and an example."""
 
-    model_name_or_path: str | None = setting(None, "The model whose tokenizer to use: its name, or its folder.")
+    model_name_or_path: LocalPath | None = setting(None, "The model whose tokenizer to use: its name, or its folder.")
     trust_remote_code: bool = setting(False, "Allow the model's repository to run its own code.")
 
 

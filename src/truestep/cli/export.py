@@ -7,7 +7,7 @@ from typing import Literal
 
 from truestep.cli.flags import FlagParser
 from truestep.cli.output import print_json, stdout_reserved
-from truestep.config.fields import Settings, setting
+from truestep.config.fields import LocalPath, Settings, local_path, setting
 from truestep.errors import UsageError
 from truestep.inference.settings import DTYPE_NAMES
 
@@ -16,7 +16,7 @@ from truestep.inference.settings import DTYPE_NAMES
 class ExportSettings(Settings):
     """What to write."""
 
-    output_dir: str | None = setting(None, "A new or empty folder for the model.")
+    output_dir: LocalPath | None = setting(None, "A new or empty folder for the model.")
     dtype: Literal["float32", "bfloat16", "float16", "fp32", "bf16", "fp16"] = setting("float32", "The weights' type.")
     model: str | None = setting(None, "Which model, where the run trained several. Default: the first.")
     merge: bool = setting(False, "Merge a LoRA adapter into its base model.")
@@ -37,7 +37,7 @@ def run(argv: list[str]) -> int:
         from truestep.tools.export import export
 
         checkpoint = export(
-            Path(options.checkpoint),
+            Path(local_path(options.checkpoint)),
             Path(settings.output_dir),
             dtype=DTYPE_NAMES[settings.dtype],
             name=settings.model,

@@ -15,7 +15,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from truestep.config import hugging_face
-from truestep.config.fields import Settings, kinds, suggestion
+from truestep.config.fields import Settings, choices, kinds, suggestion
 from truestep.config.files import read_yaml
 from truestep.config.stated import Stated
 from truestep.errors import UsageError
@@ -144,18 +144,12 @@ def value_hint(group: type[Settings], name: str) -> str:
 def describe(group: type[Settings], field: dataclasses.Field[Any]) -> str:
     """A setting's help, with its choices and default."""
     text = field.metadata["help"]
-    if choices := _choices(typing.get_type_hints(group)[field.name]):
-        text += f" One of: {', '.join(choices)}."
+    if known := choices(typing.get_type_hints(group)[field.name]):
+        text += f" One of: {', '.join(known)}."
     if field.default not in (None, ()) and field.default is not False:
         default = " ".join(field.default) if isinstance(field.default, tuple) else str(field.default).lower()
         text += f" Default: {default}."
     return text
-
-
-def _choices(hint: Any) -> list[str]:
-    if typing.get_origin(hint) is typing.Literal:
-        return [str(choice) for choice in typing.get_args(hint)]
-    return [choice for member in typing.get_args(hint) for choice in _choices(member)]
 
 
 def _canonical(word: str) -> str:

@@ -22,13 +22,13 @@ def check_files(files: FileSettings) -> None:
         raise UsageError("--input_file is missing. Name the file with the rows.")
     if files.output_file is None:
         raise UsageError("--output_file is missing. Name a new .jsonl or .csv file.")
-    output = Path(files.output_file).expanduser()
+    output = Path(files.output_file)
     is_csv(output)
     find_files(files.input_file)
     placement = read_placement()
     if placement is None or placement.world_size == 1:  # among ranks the chief looks, or one may see its new file
         refuse_existing(output)
-    source = Path(files.input_file).expanduser().absolute()
+    source = Path(files.input_file).absolute()
     if output.absolute().match(str(source)) or source.resolve() in (output.resolve(), *output.resolve().parents):
         raise UsageError(f"{output} would be read as a part of --input_file {files.input_file}. Write it elsewhere.")
 

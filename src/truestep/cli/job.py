@@ -58,7 +58,7 @@ def refuse_missing(job: Job, stated: Stated) -> None:
         stated.problems.append("There is no training data. Give --train_file, --dataset_name or --task_name.")
     for name in ("train_file", "validation_file"):
         if stated[name] is not None:
-            path = Path(stated[name]).expanduser()
+            path = Path(stated[name])
             if not path.exists() and not glob.glob(str(path), recursive=True):  # noqa: PTH207 (it may be absolute)
                 stated.problems.append(f"{stated.origins[name]}: {stated[name]} does not exist. Check the path.")
     stated.raise_problems()

@@ -5,14 +5,14 @@ from pathlib import Path
 
 from truestep.cli.flags import FlagParser
 from truestep.cli.output import print_json
-from truestep.config.fields import Settings, setting
+from truestep.config.fields import LocalPath, Settings, local_path, setting
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ReportSettings(Settings):
     """The page."""
 
-    output_file: str | None = setting(None, "Default: report.html in the run's folder, or here for several runs.")
+    output_file: LocalPath | None = setting(None, "Default: report.html in the run's folder, or here for several runs.")
 
 
 def build_parser() -> FlagParser:
@@ -27,9 +27,9 @@ def run(argv: list[str]) -> int:
     settings = stated.build(ReportSettings)
     from truestep.tools.report.page import write_report
 
-    folders = [Path(folder).expanduser() for folder in options.runs]
+    folders = [Path(local_path(folder)) for folder in options.runs]
     default = (folders[0] if len(folders) == 1 else Path()) / "report.html"
-    path = Path(settings.output_file or default).expanduser()
+    path = Path(settings.output_file or default)
     runs = write_report(folders, path)
     if options.json:
         print_json({"output_file": str(path), "runs": [each.name for each in runs]})

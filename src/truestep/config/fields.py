@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import functools
 import os
+import re
 import types
 import typing
 from collections.abc import Iterable, Mapping
@@ -21,6 +22,17 @@ Natural = Annotated[int, pydantic.Field(ge=0)]
 Positive = Annotated[float, pydantic.Field(gt=0, allow_inf_nan=False)]
 NonNegative = Annotated[float, pydantic.Field(ge=0, allow_inf_nan=False)]
 Fraction = Annotated[float, pydantic.Field(ge=0, le=1)]
+
+
+def local_path(path: str | os.PathLike[str]) -> str:
+    """Every path that a user gives passes through here, so that guards and writers mean the same place."""
+    text = os.fspath(path)
+    if re.match(r"[a-z][a-z0-9+.-]+://", text, re.IGNORECASE):
+        raise UsageError(f"{text} is a URL, and truestep needs a path here. Use a local or mounted one.")
+    return os.path.expanduser(text)  # noqa: PTH111 (which leaves the rest as it was typed, and a Hub name too)
+
+
+LocalPath = Annotated[str, pydantic.AfterValidator(local_path)]
 
 
 def setting(default: Any, description: str) -> Any:
@@ -46,6 +58,12 @@ def kinds(group: type, name: str) -> set[Any]:
     return {typing.get_origin(member) or member for member in members}
 
 
+def choices(hint: Any) -> list[str]:
+    if typing.get_origin(hint) is typing.Literal:
+        return [str(choice) for choice in typing.get_args(hint)]
+    return [choice for member in typing.get_args(hint) for choice in choices(member)]
+
+
 def coerce(group: type, name: str, value: Any, origin: str | None = None) -> Any:
     """`value`, from Python, YAML or the command line, as the type of the setting `name`."""
     refusal = f"{origin or '--' + name} cannot be {value!r}"
@@ -58,10 +76,21 @@ def coerce(group: type, name: str, value: Any, origin: str | None = None) -> Any
         value = (value,)
     elif dict in allowed and isinstance(value, str) and (str not in allowed or value.lstrip().startswith("{")):
         value = _parse_mapping(value, refusal)
+    if spellings := {choice.lower(): choice for choice in choices(_hints(group)[name])}:
+        value = _respelt(value, spellings)
     try:
         return _adapters(group)[name].validate_python(value)
     except pydantic.ValidationError as error:
+        if isinstance(own := error.errors()[0].get("ctx", {}).get("error"), UsageError):
+            raise UsageError(f"{origin or '--' + name}: {own}") from None
         raise UsageError(f"{refusal}: {reason(error)}.") from None
+
+
+def _respelt(value: Any, spellings: Mapping[str, str]) -> Any:
+    """A choice may be written in any letter case."""
+    if isinstance(value, list | tuple):
+        return [_respelt(word, spellings) for word in value]
+    return spellings.get(value.lower(), value) if isinstance(value, str) else value
 
 
 def reason(error: pydantic.ValidationError) -> str:

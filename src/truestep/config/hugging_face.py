@@ -58,7 +58,7 @@ UNSUPPORTED = {
     ),
     "Write a Trial with that loss.": "label_names label_smoothing_factor neftune_noise_alpha",
     "Save the model and tokenizer that you want in one folder, and give that as --model_name_or_path.": (
-        "config_name config_overrides ignore_mismatched_sizes model_revision model_type tokenizer_name"
+        "config_name config_overrides ignore_mismatched_sizes model_type tokenizer_name"
     ),
     "Set HF_HOME for downloads, and TRUESTEP_CACHE for the rest.": "cache_dir",
     "Set HF_TOKEN, or run `hf auth login`.": "token use_auth_token",
@@ -83,7 +83,12 @@ _OPTIMIZERS = {
     **dict.fromkeys(["adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused"], "adamw"),
     "lion_32bit": "lion",
 }
-_WAYS_TO_SAY_NONE = {"max_steps": ("-1",), "save_total_limit": ("0", "-1"), "resume_from_checkpoint": ("true", "none")}
+_WAYS_TO_SAY_NONE = {
+    "max_steps": ("-1",),
+    "save_total_limit": ("0", "-1"),
+    "resume_from_checkpoint": ("true", "none"),
+    "model_revision": ("", "none", "false", "no", "off", "0"),
+}
 _WHY_IGNORED = {name: why for why, names in IGNORED.items() for name in names.split()}
 _REMEDIES = {name: remedy for remedy, names in UNSUPPORTED.items() for name in names.split()}
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 from truestep.config.as_json import as_json
-from truestep.config.fields import Count, Fraction, Natural, Positive, Settings, setting
+from truestep.config.fields import Count, Fraction, LocalPath, Natural, Positive, Settings, setting
 from truestep.config.layout import Layout
 from truestep.config.recipe import Recipe
 from truestep.config.units import Batch, Epoch, TrainUnit
@@ -18,7 +18,8 @@ Strategy = Literal["no", "steps", "epoch"]
 class ModelSettings(Settings):
     """The model to fine-tune."""
 
-    model_name_or_path: str | None = setting(None, "A Hugging Face model's name, or its folder.")
+    model_name_or_path: LocalPath | None = setting(None, "A Hugging Face model's name, or its folder.")
+    model_revision: str | None = setting(None, "A branch, tag or commit of the model on the Hub. Default: main.")
     trust_remote_code: bool = setting(False, "Allow the model's repository to run its own code.")
     lora_r: Natural = setting(0, "Train LoRA adapters of this rank. 0 trains the whole model.")
     lora_alpha: Positive | None = setting(None, "LoRA's scale. Default: twice the rank.")
@@ -60,9 +61,9 @@ class TaskSettings(Settings):
 class DataSettings(ReaderSettings):
     """The examples, and how rows become them."""
 
-    train_file: str | None = setting(None, "The training data: a file, a folder or a glob.")
-    validation_file: str | None = setting(None, "The evaluation data.")
-    dataset_name: str | None = setting(None, "A data set on the Hugging Face Hub.")
+    train_file: LocalPath | None = setting(None, "The training data: a file, a folder or a glob.")
+    validation_file: LocalPath | None = setting(None, "The evaluation data.")
+    dataset_name: LocalPath | None = setting(None, "A data set on the Hugging Face Hub.")
     dataset_config_name: str | None = setting(None, "Its configuration.")
     task_name: str | None = setting(None, "A GLUE task, such as mrpc.")
     text_columns: tuple[str, ...] = setting((), "The text's column, or two for a pair: names or 0-based positions.")
@@ -75,16 +76,20 @@ class DataSettings(ReaderSettings):
 class RunSettings(Settings):
     """Where a run is kept, and when it reports, evaluates and saves."""
 
-    output_dir: str | None = setting(None, "The run's folder.")
+    output_dir: LocalPath | None = setting(None, "The run's folder.")
     overwrite_output_dir: bool = setting(False, "Start afresh, removing what truestep wrote in the folder.")
-    resume_from_checkpoint: str | None = setting(None, "A checkpoint or a run's folder. Default: the output folder.")
+    resume_from_checkpoint: LocalPath | None = setting(
+        None, "A checkpoint or a run's folder. Default: the output folder."
+    )
     do_train: bool = setting(True, "false only evaluates.")
     do_eval: bool | None = setting(None, "Evaluate at the end. Default: where there is evaluation data.")
     logging_steps: Count = setting(10, "Steps between printed lines and points on the curves.")
     eval_strategy: Strategy | None = setting(None, "When to evaluate in training. Default: by eval_steps, else no.")
     eval_steps: Count | None = setting(None, "Steps between evaluations. Default under that strategy: logging_steps.")
     eval_on_start: bool = setting(False, "Evaluate before the first step too.")
-    sample_prompts: str | None = setting(None, "A file of prompts to complete at each evaluation, into samples.jsonl.")
+    sample_prompts: LocalPath | None = setting(
+        None, "A file of prompts to complete at each evaluation, into samples.jsonl."
+    )
     save_strategy: Strategy = setting("steps", "When to save in training. A run always saves when it ends or stops.")
     save_steps: Count = setting(500, "Steps between checkpoints.")
     save_total_limit: Count | None = setting(None, "Keep this many checkpoints, and always the best and the last.")

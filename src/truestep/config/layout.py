@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 import pydantic
 
-from truestep.config.fields import Count, Natural, Settings, setting
+from truestep.config.fields import Count, LocalPath, Natural, Settings, setting
 from truestep.errors import UsageError
 
 Offload = Literal["none", "cpu", "nvme"]
@@ -27,7 +27,7 @@ class Layout(Settings):
     deepspeed: str | dict[str, Any] | None = setting(None, "A DeepSpeed JSON config.")
     offload_optimizer_device: Offload = setting("none", "Where ZeRO keeps the optimizer's state.")
     offload_param_device: Offload = setting("none", "Where ZeRO-3 keeps the parameters.")
-    nvme_path: str | None = setting(None, "The folder for NVMe offload.")
+    nvme_path: LocalPath | None = setting(None, "The folder for NVMe offload.")
     per_device_train_batch_size: Count | None = setting(None, "At most this many examples in a micro-batch.")
     per_device_eval_batch_size: Count | None = setting(None, "The same in evaluation. Default: as in training.")
     gradient_accumulation_steps: Count | None = setting(None, "Cut a rank's share into at least this many parts.")

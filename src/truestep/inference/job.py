@@ -110,7 +110,7 @@ class InferenceJob:
     ) -> Any:
         """Runs `work` on the rows that the output lacks. Gives the chief every row's value."""
         assert files.input_file is not None and files.output_file is not None
-        path, inputs = Path(files.output_file).expanduser(), find_files(files.input_file)[0]
+        path, inputs = Path(files.output_file), find_files(files.input_file)[0]
 
         def open_output() -> Output:
             reader = {name: value for name, value in vars(files).items() if not name.endswith("_file")}

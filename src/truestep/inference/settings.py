@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 import pydantic
 
-from truestep.config.fields import Count, Natural, NonNegative, Settings, setting
+from truestep.config.fields import Count, LocalPath, Natural, NonNegative, Settings, setting
 from truestep.config.job import ReaderSettings
 from truestep.errors import UsageError
 
@@ -19,7 +19,9 @@ TopP = Annotated[float, pydantic.Field(gt=0, le=1)]
 class EngineSettings(Settings):
     """The model, and how it runs."""
 
-    model_name_or_path: str | None = setting(None, "A Hub name, or a model's, adapter's, run's or checkpoint's folder.")
+    model_name_or_path: LocalPath | None = setting(
+        None, "A Hub name, or a model's, adapter's, run's or checkpoint's folder."
+    )
     trust_remote_code: bool = setting(False, "Allow the model's repository to run its own code.")
     dtype: Dtype = setting("auto", "auto is float32 on a CPU, and the stored type on a GPU.")
     compile: str = setting("auto", "auto (compile where it pays), off, or a Dynamo backend such as inductor.")
@@ -37,8 +39,10 @@ class EngineSettings(Settings):
 class FileSettings(ReaderSettings):
     """The rows, in and out."""
 
-    input_file: str | None = setting(None, "A file, a folder or a glob, in any format that train reads.")
-    output_file: str | None = setting(None, "A new .jsonl or .csv file. The same command again resumes after a stop.")
+    input_file: LocalPath | None = setting(None, "A file, a folder or a glob, in any format that train reads.")
+    output_file: LocalPath | None = setting(
+        None, "A new .jsonl or .csv file. The same command again resumes after a stop."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

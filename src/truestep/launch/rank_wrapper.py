@@ -1,4 +1,4 @@
-"""Becomes a rank's command, tied to the launcher's life: `tether.py LAUNCHER_PID [NAME=VALUE]... -- COMMAND...`.
+"""Becomes a rank's command, tied to the launcher's life: `rank_wrapper.py LAUNCHER_PID [NAME=VALUE]... -- COMMAND...`.
 
 It runs as a bare script, so it imports nothing of truestep.
 """

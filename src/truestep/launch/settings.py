@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 import pydantic
 
-from truestep.config.fields import Count, Natural, NonNegative, Settings, setting
+from truestep.config.fields import Count, LocalPath, Natural, NonNegative, Settings, setting
 from truestep.config.layout import CompileMode, Offload, ZeroStage
 
 
@@ -43,7 +43,7 @@ class ProcessSettings(Settings):
     rdzv_conf: dict[str, Any] | None = setting(
         None, "Its options, such as timeout=600. heartbeat_timeout=30 is the seconds after which a host is lost."
     )
-    log_dir: str | None = setting(None, "The folder for --tee.")
+    log_dir: LocalPath | None = setting(None, "The folder for --tee.")
     tee: str = setting("0", "Copy the ranks' stdout (1), stderr (2) or both (3) to files, as torchrun does.")
 
 
@@ -64,8 +64,8 @@ class ScriptSettings(Settings):
     zero_stage: ZeroStage | None = setting(None, "DeepSpeed's ZeRO stage, 0 to 3.")
     offload_optimizer_device: Offload | None = setting(None, "Where ZeRO keeps the optimizer's state.")
     offload_param_device: Offload | None = setting(None, "Where ZeRO-3 keeps the parameters.")
-    offload_optimizer_nvme_path: str | None = setting(None, "The folder for the optimizer's state on NVMe.")
-    offload_param_nvme_path: str | None = setting(None, "The folder for the parameters on NVMe.")
+    offload_optimizer_nvme_path: LocalPath | None = setting(None, "The folder for the optimizer's state on NVMe.")
+    offload_param_nvme_path: LocalPath | None = setting(None, "The folder for the parameters on NVMe.")
     zero3_init_flag: bool | None = setting(None, "Build the model in shards, as truestep always does on ZeRO-3.")
     zero3_save_16bit_model: bool | None = setting(None, "Save the whole model, as truestep always does.")
     use_fsdp: bool = setting(False, "Use FSDP. Accelerate's --fsdp_* flags are exported too.")
