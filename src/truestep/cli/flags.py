@@ -10,15 +10,19 @@ A command that takes a whole job passes `job_flags()`, and gives `stated` to `re
 
 import argparse
 import dataclasses
+import sys
 import typing
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
+from truestep.cli.repeats import settle_repeats
 from truestep.config import hugging_face
 from truestep.config.fields import Settings, choices, kinds, suggestion
 from truestep.config.files import read_yaml
+from truestep.config.job import DataSettings
 from truestep.config.stated import Stated
 from truestep.errors import UsageError
+from truestep.launch.environment import read_placement
 
 _BOOLEANS = ("true", "false", "yes", "no", "1", "0")
 
@@ -27,6 +31,13 @@ class HelpShown(SystemExit):
     def __init__(self, parser: "FlagParser") -> None:
         super().__init__(0)
         self.parser = parser
+
+
+class _Recorded(argparse.Action):
+    """Keeps every use of a flag, where argparse keeps the last."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+        namespace.uses.append((self.dest, values))
 
 
 class FlagParser(argparse.ArgumentParser):
@@ -40,6 +51,7 @@ class FlagParser(argparse.ArgumentParser):
         common_flags: bool = True,
     ) -> None:
         super().__init__(prog=f"truestep {command}", description=description, usage=usage, allow_abbrev=False)
+        self.register("action", None, _Recorded)
         self.groups = tuple(groups)
         self._switches: set[str] = set()
         self._names: list[str] = []
@@ -91,17 +103,24 @@ class FlagParser(argparse.ArgumentParser):
 
     def parse(self, argv: Sequence[str]) -> tuple[Stated, argparse.Namespace]:
         """The settings that the flags and `--config` state, and the arguments that the command added itself."""
-        given, options = self.parse_raw(argv)
+        given, options, repeats = self.parse_raw(argv)
         stated, flags = Stated(self.groups), Stated(self.groups)
         if path := getattr(options, "config", None):
-            in_file = {key.replace("-", "_"): value for key, value in read_yaml(path).items()}
+            keys = [(key.replace("-", "_"), value) for key, value in read_yaml(path).items()]
+            in_file, respelt = settle_repeats(keys, stated.homes, lambda name: f"{name} in {path}")
+            repeats += respelt
             hugging_face.state_all(stated, in_file, lambda name: f"{name} in {path}")
         hugging_face.state_all(flags, given, lambda name: f"--{name}")
         stated.override(flags)
+        if DataSettings in self.groups:  # a job shows and records its notices
+            stated.notices += repeats
+        elif repeats and ((placement := read_placement()) is None or placement.rank == 0):
+            print(*repeats, sep="\n", file=sys.stderr)
         return stated, options
 
-    def parse_raw(self, argv: Sequence[str]) -> tuple[dict[str, Any], argparse.Namespace]:
-        options, unknown = self.parse_known_args(self._normalised(argv))
+    def parse_raw(self, argv: Sequence[str]) -> tuple[dict[str, Any], argparse.Namespace, list[str]]:
+        """The settings' values as they were typed, the command's own arguments, and notices of repeated flags."""
+        options, unknown = self.parse_known_args(self._normalised(argv), argparse.Namespace(uses=[]))
         known = [option[2:] for action in self._actions for option in action.option_strings if option.startswith("--")]
         flags = [word.partition("=")[0] for word in unknown if word.startswith("-")]
         if flags:
@@ -109,8 +128,9 @@ class FlagParser(argparse.ArgumentParser):
             raise UsageError(f"{' '.join(lines)} See `{self.prog} --help`.")
         if unknown:
             self.error(f"unexpected argument {unknown[0]!r}: it belongs to no flag")
-        given = {name: vars(options).pop(name) for name in list(vars(options)) if name in self._names}
-        return given, options
+        values, repeats = settle_repeats(vars(options).pop("uses"), Stated(self.groups).homes, lambda name: f"--{name}")
+        vars(options).update({name: value for name, value in values.items() if name not in self._names})
+        return {name: value for name, value in values.items() if name in self._names}, options, repeats
 
     def split_at_command(self, argv: Sequence[str], short: Mapping[str, str]) -> tuple[list[str], list[str]]:
         """For a launcher: its own flags, and the rest from the first word that is no flag's value."""

@@ -36,10 +36,10 @@ def run(argv: list[str]) -> int:
     for flag in (word.partition("=")[0] for word in flags if word.startswith("--")):
         if why := why_unsupported(flag[2:].replace("-", "_")):
             raise UsageError(f"{flag} cannot be used. {why}")
-    given, options = parser.parse_raw(flags)
+    given, options, repeats = parser.parse_raw(flags)
     command = _command(command, options.module, options.no_python)
     launch = resolve_launch(given, options.config_file)
-    for notice in launch.notices:
+    for notice in (*repeats, *launch.notices):
         print(f"Note: {notice}", file=sys.stderr)
     return run_ranks(
         command,
