@@ -31,10 +31,11 @@ class ModelSettings(Settings):
 class ReaderSettings(Settings):
     """How files are read."""
 
-    file_format: FileFormat | None = setting(None, "Default: detected, like the five settings below.")
+    file_format: FileFormat | None = setting(None, "Default: detected, like most settings below.")
     encoding: str | None = setting(None, "The files' text encoding, such as cp1251.")
-    delimiter: str | None = setting(None, "The character between a table's cells, or the word tab.")
-    quoting: bool | None = setting(None, "Do double quotes enclose cells? false keeps them as text.")
+    delimiter: str | None = setting(None, "The character between cells, or the word tab. ' ' reads `LABEL text`.")
+    quoting: bool | None = setting(None, "Do quotes enclose cells? false keeps them as text.")
+    quotechar: str | None = setting(None, "The quote that encloses cells, such as '. Default: the double quote.")
     header_line: Natural | None = setting(None, "The line with the column names, from 1. 0 says there is none.")
     sheet_name: str | None = setting(None, "The workbook's sheet.")
 

@@ -13,7 +13,7 @@ from truestep.errors import UsageError
 
 
 class UnclearTask(UsageError):
-    """The rows are readable, but their columns do not say what to learn."""
+    """The rows are readable, but do not say what to learn, or are meant for no task here."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,7 @@ def find_column(table: Table, name: str, flag: str) -> str:
     raise UsageError(
         f"{table.name} has no column {name!r}, which --{flag} names. Its columns are {listing(table.columns)}. "
         + (f"Did you mean {excerpt(close[0])}?" if close else "Give one of these, or its position from 0.")
+        + table.hint
     )
 
 
@@ -92,7 +93,7 @@ def choose_text_columns(table: Table, stated: Sequence[str], label: str | None =
     for candidates in (all_named(table, ["text"]), all_named(table, names.TEXTS), content_columns(table)):
         if len(found := [column for column in candidates if column != label]) == 1:
             return tuple(found)
-    raise UnclearTask(f"{table.name}: which of {listing(table.columns)} is the text? Give --text_columns.")
+    raise UnclearTask(f"{table.name}: which of {listing(table.columns)} is the text? Give --text_columns.{table.hint}")
 
 
 def choose_label_column(table: Table, stated: str | None, text_columns: Sequence[str]) -> str | None:

@@ -36,6 +36,7 @@ _APPLIES_TO = {
     "encoding": ("csv", "tsv", "json", "jsonl", "text"),
     "delimiter": ("csv", "tsv"),
     "quoting": ("csv", "tsv"),
+    "quotechar": ("csv", "tsv"),
     "header_line": ("csv", "tsv", "xlsx"),
     "sheet_name": ("xlsx",),
 }
@@ -124,8 +125,10 @@ def _text_format(head: str, named: str | None, settings: Reading) -> str:
         return "json"
     if named in ("csv", "tsv"):
         return named
-    if settings.delimiter or settings.is_table is not None:
-        return "tsv" if settings.delimiter or settings.is_table else "text"
+    if settings.delimiter or settings.quotechar or settings.is_table:
+        return "tsv"
+    if settings.is_table is not None:
+        return "text"
     whole = lines[:-1] if len(lines) > 2 else lines  # the last may be cut
     tabs = {line.strip().count("\t") for line in whole}
     return "tsv" if len(whole) > 1 and len(tabs) == 1 and tabs != {0} else "text"

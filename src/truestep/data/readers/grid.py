@@ -59,8 +59,8 @@ def grid_table(path: str, form: str, records: Callable[[Tally], Iterator[GridRow
             elif form != "xlsx" and (len(cells) < stop or (outside and len(cells) != width)):
                 raise row.error(
                     f"the row has {plural(len(cells), 'cell')}, but the table has {plural(stop, 'column')}. "
-                    "Add what is missing, or put double quotes around a cell that holds the separator or a line "
-                    "break. If the file is misread, give --delimiter, --quoting or --header_line."
+                    "Add what is missing, or put quotes around a cell that holds the separator or a line "
+                    "break. If the file is misread, give --delimiter, --quotechar, --quoting or --header_line."
                 )
             elif top is not None and _text(cells[start]) == header[start] and list(map(_text, cells)) == header:
                 tally.add("skipped for repeating the header", row)

@@ -62,6 +62,7 @@ class Table:
     class_names: dict[str, list[str]] = field(default_factory=dict)  # by column, where the format stores them
     documents: list[Callable[[], Iterator[str]]] = field(default_factory=list)  # each plain text file, in chunks
     files: int = 1
+    hint: str = ""  # how it may be misread, for the end of an error about its columns
     _tally: Tally = field(default_factory=Tally)
 
     def __iter__(self) -> Iterator[Row]:
