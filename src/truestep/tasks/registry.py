@@ -9,9 +9,10 @@ from typing import Any, Literal
 from truestep.config.fields import setting
 from truestep.config.job import DataSettings, Reading, TaskSettings
 from truestep.data.columns import Schema, UnclearTask
-from truestep.data.readers.table import Table, listing
+from truestep.data.readers.table import Table, fold, listing
 from truestep.errors import UsageError
 from truestep.tasks.base import Task
+from truestep.tasks.misfits import misfit_of_rows
 
 TASKS = [
     "truestep.tasks.classification:Classification",
@@ -66,8 +67,17 @@ class Candidates:
         return Reading.of(self.data, [*self.data.text_columns, *named], is_table)
 
     def choose(self, table: Table) -> tuple[Task, Schema]:
-        task = self.tasks[0] if len(self.tasks) == 1 else self._infer(table)
-        return task, checked_schema(task, table)
+        try:
+            task = self.tasks[0] if len(self.tasks) == 1 else self._infer(table)
+            schema = checked_schema(task, table)
+        except UnclearTask as unclear:
+            if misfit := misfit_of_rows(table, None, ()):
+                raise UnclearTask(f"{table.name}: {misfit.cause}. {misfit.remedy}.\n{unclear}") from None
+            raise UnclearTask(str(unclear).removesuffix(table.hint) + table.hint) from None
+        flagged = set(map(fold, self.reading.named_columns))
+        asked = [column for index, column in enumerate(table.columns) if flagged & {fold(column), str(index)}]
+        table.notes += task.refuse_unless_named(table, misfit_of_rows(table, schema, asked))
+        return task, schema
 
     def _infer(self, table: Table) -> Task:
         matches = {task: task.match(table) for task in self.tasks}

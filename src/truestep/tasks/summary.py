@@ -21,10 +21,10 @@ def summarize_rows(
     table, settings = train.open(), candidates.data
     try:
         task, schema = candidates.choose(table)
+        found = task.survey(Scan(table, schema, settings.max_train_samples, training=True, progress=progress))
     except UnclearTask as unclear:  # the columns are what the user needs to see, to settle it
         outline = Survey(sum(1 for _ in table), []).outline(table)
         return {"name": table.name, **outline, "task": None, "notices": [*table.notices, str(unclear)]}
-    found = task.survey(Scan(table, schema, settings.max_train_samples, training=True, progress=progress))
     notices = [f"{table.name}: {note}" for note in (schema.describe(task.name, table), *found.notes)]
     summary = {"name": table.name, "task": task.name, "regression": False, **found.outline(table), "notices": notices}
     if not table.documents:

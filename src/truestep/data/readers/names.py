@@ -17,6 +17,12 @@ PROMPTS = ("prompt", "instruction", "question", "problem", "query", "input")
 COMPLETIONS = ("completion", "output", "response", "answer", "solution")
 CONTEXTS = ("input", "context")  # Alpaca's and Dolly's second part of an instruction
 CONVERSATIONS = ("messages", "conversations", "conversation")
+CHOSEN = ("chosen", "accepted", "preferred", "chosen_response", "response_chosen", "preferred_output", "response_j")
+REJECTED = (
+    *("rejected", "dispreferred", "rejected_response", "response_rejected", "non_preferred_output", "response_k"),
+    *("rejected_messages", "rejected_answer", "rejected_output", "rejected_completion"),
+)
+MEDIA = ("image", "images", "image_path", "audio", "audios", "audio_path", "video", "videos", "video_path")
 METADATA = ("id", "idx", "index", "url", "source", "meta", "metadata", "timestamp", "date", "title")
 
 KNOWN = frozenset(

@@ -12,6 +12,7 @@ from truestep.data.text.encode import Encoder
 from truestep.data.text.records import Record, is_blank, read_texts, read_tokens
 from truestep.errors import UsageError
 from truestep.tasks.base import Certainty, Match, Task
+from truestep.tasks.misfits import misfit_of_language_model
 from truestep.tasks.survey import Scan, Survey
 
 
@@ -46,6 +47,7 @@ class CausalLm(Task):
                 yield Record(row, read_texts(row, schema.inputs))
 
     def survey(self, scan: Scan) -> Survey:
+        scan.table.notes.extend(self.refuse_unless_named(scan.table, misfit_of_language_model(scan)))
         if not scan.table.documents or scan.schema.kind != "documents":
             return super().survey(scan)
         lines = characters = 0

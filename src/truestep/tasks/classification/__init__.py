@@ -11,11 +11,12 @@ from truestep.data import columns
 from truestep.data.columns import Schema, UnclearTask
 from truestep.data.example import Example
 from truestep.data.readers import names
-from truestep.data.readers.table import Table, Tally, excerpt, fold, listing
+from truestep.data.readers.table import Table, Tally, excerpt, fold, listing, plural
 from truestep.data.text.encode import Encoder
 from truestep.data.text.records import Record, read_input
 from truestep.errors import UsageError
 from truestep.tasks.base import Certainty, Match, Task
+from truestep.tasks.classification.doubts import misfit_of_labels, placeholders
 from truestep.tasks.classification.glue import glue_layout, glue_task
 from truestep.tasks.classification.labels import LabelCensus, Labels, known_labels, label_text
 from truestep.tasks.survey import Scan, Survey, count_rows
@@ -123,7 +124,18 @@ class Classification(Task):
         glue, regression = glue_task(self.data.task_name), self.settings.regression
         regression = True if glue and not glue.classes and regression is None else regression
         declared = scan.table.class_names.get(str(scan.schema.target)) or (glue.classes if glue else None)
-        return census.decide(regression, declared, scan.config and known_labels(scan.config), scan.training)
+        known = scan.config and known_labels(scan.config)
+        labels = census.decide(regression, declared, known, scan.training)
+        # A flag, the data set or the model may already say what the labels are.
+        is_settled = regression or declared or (known and (len(known) == 1 or labels.names == tuple(known)))
+        if not is_settled:
+            census.notes += self.refuse_unless_named(scan.table, misfit_of_labels(census.counts))
+        census.notes += [
+            f"the label {excerpt(text)} often stands for none, but is learned in {plural(census.counts[text], 'row')} "
+            f"(first on {census.place(text)}). To skip such rows, empty it."
+            for text in ([] if declared else placeholders(census.counts))
+        ]
+        return labels
 
     def examples(self, scan: Scan, survey: Survey, encoder: Encoder) -> Iterator[Example]:
         labels = Labels.of(survey.facts)

@@ -143,14 +143,14 @@ class LabelCensus:
         spelling: dict[str, str] = {}
         for text, _ in self.counts.most_common():
             if (usual := spelling.setdefault(fold(text), text)) != text:
-                self.notes.append(f"the label {excerpt(text)} ({self._place(text)}) is read as {excerpt(usual)}.")
+                self.notes.append(f"the label {excerpt(text)} ({self.place(text)}) is read as {excerpt(usual)}.")
         similar: dict[str, str] = {}
         for key, text in spelling.items():
             if (other := similar.setdefault(key.rstrip(".!?,;") or key, text)) != text:
-                self.notes.append(f"{excerpt(text)} ({self._place(text)}) is a class apart from {excerpt(other)}.")
+                self.notes.append(f"{excerpt(text)} ({self.place(text)}) is a class apart from {excerpt(other)}.")
         if 0 < self._kinds["word"] < self._kinds["whole"]:
             word = self._first_of_kind["word"][1]
-            self.notes.append(f"most labels are numbers, but {excerpt(word)} ({self._place(word)}) is a class too.")
+            self.notes.append(f"most labels are numbers, but {excerpt(word)} ({self.place(word)}) is a class too.")
         if len(spelling) > max(20, self.counts.total() // 2):
             self.notes.append(f"{len(spelling):,} classes in {plural(self.counts.total(), 'row')}. Is that meant?")
         if len(self.notes) > 10:
@@ -159,7 +159,7 @@ class LabelCensus:
         order = sorted(spelling, key=lambda key: (numbers[key] is None, numbers[key] or 0, key))
         return tuple(spelling[key] for key in order)
 
-    def _place(self, text: str) -> str:
+    def place(self, text: str) -> str:
         return f"{self._first[text].unit} {self._first[text].line}"
 
     def check(self, labels: Labels) -> None:

@@ -15,6 +15,7 @@ from truestep.data.text.records import Record, read_exchange, read_tokens
 from truestep.errors import UsageError
 from truestep.tasks.base import Certainty, Match, Task
 from truestep.tasks.causal_lm import CausalLm
+from truestep.tasks.misfits import misfit_of_language_model
 from truestep.tasks.survey import Scan, Survey
 
 
@@ -77,6 +78,10 @@ class Sft(Task):
             if row.values.get(str(schema.target)) is None:
                 tally.add("without labels, so that every token is learned", row)
             yield Record(row, read_tokens(row, schema, tally, labelled=True))
+
+    def survey(self, scan: Scan) -> Survey:
+        scan.table.notes.extend(self.refuse_unless_named(scan.table, misfit_of_language_model(scan)))
+        return super().survey(scan)
 
     def examples(self, scan: Scan, survey: Survey, encoder: Encoder) -> Iterator[Example]:
         return (encoder.tokens if scan.schema.kind == "tokens" else encoder.exchanges)(survey.records())

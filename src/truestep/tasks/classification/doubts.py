@@ -1,0 +1,76 @@
+"""Labels that are readable, but probably not what they are read as. Each check takes the labels' counts."""
+
+import re
+from collections import Counter
+
+from truestep.data.readers.table import excerpt, fold
+from truestep.tasks.classification.labels import parse_number
+from truestep.tasks.misfits import Misfit
+
+# What pandas, R, databases and spreadsheets write for a missing value or a failed formula.
+_MISSING = re.compile(r"nan|n/?a|<na>|null|none|undefined|\\n|\?|#(n/a|name\?|(value|ref|div/0|num|null)!)")
+_UNLABELLED = ("-1", "-99", "-100", "-999", "-9999")
+
+
+def placeholders(counts: Counter[str]) -> list[str]:
+    """The labels that usually stand for no label."""
+    found = [text for text in counts if _MISSING.fullmatch(fold(text))]
+    negative = [text for text in counts if text.startswith("-") and text not in found]
+    if len(negative) == 1 and negative[0] in _UNLABELLED and not counts.keys() <= {"-1", "1", "+1"}:
+        found += negative
+    return found
+
+
+def misfit_of_labels(counts: Counter[str]) -> Misfit | None:
+    if joined := next(filter(None, (_several_labels(counts, separator) for separator in ",;| ")), None):
+        remedy = "Give each row one label"
+        if _is_number(joined):
+            remedy += ", or --regression true if the commas are decimal"
+        return Misfit(f"a label such as {excerpt(joined)} lists several classes, and no task learns several", remedy)
+    phrases = [text for text in counts if len(text.split()) > 3]
+    if len(phrases) > max(20, 0.8 * counts.total()):
+        return Misfit(
+            f"the labels are texts that differ from row to row, such as {excerpt(phrases[0])}, not classes",
+            "To learn to write them, give --prompt_column and --completion_column",
+        )
+    return None
+
+
+def _several_labels(counts: Counter[str], separator: str) -> str | None:
+    """A label that is made of other labels, if that is true of most labels with this separator."""
+    parts = {text: [fold(part.strip(" []{}()'\"")) for part in text.split(separator)] for text in counts}
+    alone = {own[0] for own in parts.values() if len(own) == 1}
+    joined = {text: own for text, own in parts.items() if len(own) > 1}
+    numbers = {text: own for text, own in joined.items() if _is_number(text)}
+    lists = {
+        text
+        for text, own in joined.items()
+        if text not in numbers and (alone.issuperset(own) or (len(own) > 2 and all(map(str.isdecimal, own))))
+    }
+    if numbers and (len(lists) > 1 or _are_ids(numbers, alone, counts)):
+        lists |= numbers.keys()
+    if separator == " " and len(lists) < 3:  # "pop rock" may well be a class beside "pop" and "rock"
+        return None
+    is_usual = 2 * sum(counts[text] for text in lists) >= sum(counts[text] for text in joined)
+    return next((text for text in joined if text in lists), None) if is_usual else None
+
+
+def _is_number(text: str) -> bool:
+    return parse_number(text) is not None or parse_number(text, decimal_comma=True) is not None
+
+
+def _are_ids(numbers: dict[str, list[str]], alone: set[str], counts: Counter[str]) -> bool:
+    """Whether 4,27 is two classes, not 4.27."""
+    pairs = {text: (own[0], own[1]) for text, own in numbers.items() if len(own) == 2 and "".join(own).isdecimal()}
+    seconds = {second for _, second in pairs.values()}
+    if len(pairs) < len(numbers) or seconds <= {"5", "25", "50", "75"}:  # halves and quarters
+        return False
+    if any(first == second or re.match(r"0\d", second) for first, second in pairs.values()):
+        return False
+    rows = sum(counts[text] for text in pairs)
+    known = sum(counts[text] for text, (_, second) in pairs.items() if second in alone) / rows
+    are_rare = 2 * rows <= counts.total()
+    if all(int(first) < int(second) for first, second in pairs.values()):
+        return known >= 0.5 and (are_rare or len(pairs) >= 5)
+    # In no order, single digits are just what tenths look like.
+    return known >= 0.9 and are_rare and any(len(second) > 1 for second in seconds)

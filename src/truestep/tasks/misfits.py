@@ -1,0 +1,151 @@
+"""Data that a task could read, but that is meant for another job. Each check gives the cause, or None."""
+
+import contextlib
+import itertools
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable
+from typing import Any, NamedTuple
+
+from truestep.data.columns import Schema, all_named, named
+from truestep.data.example import IGNORED
+from truestep.data.readers import names
+from truestep.data.readers.label_lines import MARK, is_marked
+from truestep.data.readers.table import Row, Table, excerpt, listing
+from truestep.errors import UsageError
+from truestep.tasks.survey import Scan
+
+_ROWS = 200
+_TAG = re.compile(r"O|[BIESLUM][-_]\S+|[BI]")
+_MEDIA = re.compile(
+    r"[^\n]{1,2000}\.(jpe?g|png|gif|bmp|webp|tiff?|heic|dcm|nii(\.gz)?|wav|mp3|flac|ogg|opus|m4a|aac|sph"
+    r"|mp4|avi|mov|mkv|webm)(\?\S*)?|data:(image|audio|video)/\S+",
+    re.IGNORECASE,
+)
+
+
+class Misfit(NamedTuple):
+    cause: str
+    remedy: str
+
+
+def misfit_of_rows(table: Table, schema: Schema | None, asked: Collection[str]) -> Misfit | None:
+    """`schema` is None where the columns are no task's. `asked` are the columns that flags name."""
+    if table.documents:
+        return _misfit_of_text(next(table.documents[0](), ""))
+    rows: list[Row] = []
+    with contextlib.suppress(UsageError):  # a bad row is the survey's to report, if it is among those in use
+        rows.extend(itertools.islice(table, _ROWS))
+    if not rows:
+        return None
+    if schema and schema.kind == "tokens":
+        return _token_tags(rows, schema)
+    word, tag = (schema.inputs[0], schema.target) if schema else (table.columns[0], table.columns[-1])
+    return (
+        _preferences(table, rows, schema, asked)
+        or _media(table, rows, schema)
+        or _tagged_words([(row.line, str(row.values.get(word)), str(row.values.get(tag or ""))) for row in rows])
+    )
+
+
+def misfit_of_language_model(scan: Scan) -> Misfit | None:
+    if scan.training_facts is not None or not getattr(scan.config, "is_encoder_decoder", False):
+        return None
+    return Misfit(
+        f"the model ({scan.config.model_type}) is an encoder-decoder, and a language model's task drops its encoder",
+        "Choose a decoder-only model",
+    )
+
+
+def _misfit_of_text(head: str) -> Misfit | None:
+    if is_marked(head):
+        return Misfit(f"the lines start with {MARK}, as fastText's examples do", "Give --delimiter ' ' to read labels")
+    numbered = enumerate(head.split("\n")[:_ROWS])
+    lines = [(number, line.split()) for number, line in numbered if line.strip() and not line.startswith("# ")]
+    if _mostly(_is_media(cells[0]) and len(cells) <= 2 for _, cells in lines):
+        return _files_as_text("the lines name", lines[0][1][0])
+    width = max(widths := Counter(len(cells) for _, cells in lines), key=widths.__getitem__, default=0)
+    if width < 2 or not _mostly(len(cells) == width for _, cells in lines):
+        return None
+    # CoNLL-U numbers its words, and has their tags in the fourth of ten columns.
+    word, tag = (1, 3) if width == 10 and lines[0][1][0][0].isdecimal() else (0, -1)
+    return _tagged_words([(number, cells[word], cells[tag]) for number, cells in lines if len(cells) == width])
+
+
+def _mostly(truths: Iterable[Any]) -> bool:
+    counts = Counter(map(bool, truths))
+    return counts[True] > 0 and counts[True] >= 0.9 * counts.total()
+
+
+def _values(rows: list[Row], column: str) -> list[Any]:
+    return [value for row in rows if (value := row.values.get(column)) not in (None, "", [])]
+
+
+def _preferences(table: Table, rows: list[Row], schema: Schema | None, asked: Collection[str]) -> Misfit | None:
+    chosen, rejected = all_named(table, names.CHOSEN), all_named(table, names.REJECTED)
+    # Alone, such a column may be a yes or no beside an ordinary text.
+    has_answers = any(" " in str(value) for column in rejected for value in _values(rows, column))
+    found = [*chosen, *rejected] if rejected and (chosen or has_answers) else all_named(table, ["kto_tag"])
+    if not found or {*found, schema and schema.target}.intersection(asked):
+        return None
+    return Misfit(
+        f"the rows are preferences ({listing(found)}), and no task learns from those",
+        "To learn the better answers alone, give --prompt_column and --completion_column",
+    )
+
+
+def _is_media(value: Any) -> bool:
+    if isinstance(value, list):
+        return any(map(_is_media, value[:1]))
+    if isinstance(value, dict):  # as the datasets library stores an image or a sound
+        return not value.keys().isdisjoint(("bytes", "array")) or _is_media(value.get("path"))
+    if isinstance(value, str):
+        return bool(_MEDIA.fullmatch(value.strip())) and value.count(" ") < (8 if re.search(r"[/\\]", value) else 3)
+    return type(value).__module__.startswith(("PIL.", "torchcodec.", "datasets."))  # and as it decodes one
+
+
+def _files_as_text(subject: str, example: Any) -> Misfit:
+    return Misfit(
+        f"{subject} images, audio or video, such as {excerpt(example)}, and the tasks read only text",
+        "Give data whose inputs are texts",
+    )
+
+
+def _media(table: Table, rows: list[Row], schema: Schema | None) -> Misfit | None:
+    columns = list(schema.inputs) if schema else table.columns
+    if schema and schema.kind in ("completions", "conversations") and (beside := named(table, names.MEDIA)):
+        columns.append(beside)  # what the prompts ask about
+    for column in columns:
+        if _mostly(map(_is_media, values := _values(rows, column))):
+            return _files_as_text(f"{excerpt(column)} holds", values[0])
+    return None
+
+
+def _tagged_words(lines: list[tuple[int, str, str]]) -> Misfit | None:
+    """From each line's number, word and tag."""
+    if not _mostly(len(word.split()) == 1 for _, word, _ in lines):
+        return None
+    tags = {tag for _, _, tag in lines}
+    has_spans = "O" in tags and any(len(tag) > 2 for tag in tags) and all(map(_TAG.fullmatch, tags))
+    pairs = itertools.pairwise(lines)
+    ends = sum(word in (".", "!", "?", "。") and after > line + 1 for (line, word, _), (after, _, _) in pairs)
+    if len(tags) < 2 or not (has_spans or ends):
+        return None
+    return Misfit(
+        f"each line is one word with its tag ({listing(sorted(tags), 3)}), as in CoNLL, and no task tags words",
+        "Give data with a whole text in each row",
+    )
+
+
+def _token_tags(rows: list[Row], schema: Schema) -> Misfit | None:
+    differ: list[bool] = []
+    for row in rows:
+        tokens, labels = row.values.get(schema.inputs[0]), row.values.get(schema.target or "")
+        if isinstance(tokens, list) and isinstance(labels, list) and len(differ) < 10_000:
+            differ += [token != label for token, label in zip(tokens, labels, strict=False) if label != IGNORED]
+    if len(differ) < 20 or not _mostly(differ):
+        return None
+    return Misfit(
+        "the labels are not the tokens that they stand beside, so they are tags, another text or already shifted",
+        f"For a language model, make each label its own token, or {IGNORED}",
+    )

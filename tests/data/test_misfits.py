@@ -1,0 +1,153 @@
+"""Data that is meant for another job is refused with its cause, until --task names the task."""
+
+import json
+import random
+
+import pytest
+import transformers
+
+from tests.support.data import candidates
+from truestep.cli.data import run
+from truestep.errors import UsageError
+from truestep.tasks.base import Task
+from truestep.tasks.prepare import SplitBuilder
+
+CHAT = [{"role": "user", "content": "<image> why?"}, {"role": "assistant", "content": "yes"}]
+ALPACA = {"instruction": "why?", "output": "yes"}
+IDS = [str(number) for number in range(28)]
+
+
+def labelled(*labels):
+    return [{"text": f"row {number}", "label": label} for number, label in enumerate(labels)]
+
+
+def inputs(*texts):
+    return [{"text": text, "label": number % 2} for number, text in enumerate(texts)]
+
+
+def conll(line, tags=("B-PER", "O", "O")):
+    sentences = [zip((name, f"saw{name}", "."), tags, strict=True) for name in ("Ann", "Bob", "Cy", "Di")]
+    return "".join("".join(line.format(*pair) for pair in sentence) + "\n" for sentence in sentences)
+
+
+MISFITS = {
+    "chosen.jsonl": ([ALPACA | {"chosen": "yes", "rejected": "no"}], "sft", "preferences"),
+    "rejected.jsonl": ([{"messages": CHAT, "rejected_response": "no way"}], "sft", "preferences"),
+    "kto.jsonl": ([ALPACA | {"kto_tag": False}], "sft", "preferences"),
+    "tabs.conll": (conll("{}\t{}\n"), "classification", "CoNLL"),
+    "parts_of_speech.tsv": ("word\tlabel\n" + conll("{}\t{}\n", ("NOUN", "VERB", "PUNCT")), "classification", "CoNLL"),
+    "spaces.txt": (conll("{} NN I-NP {}\n"), "causal-lm", "CoNLL"),
+    "tree.conllu": ("# id = 1\n" + conll("1\t{}\t_\t{}" + "\t_" * 6 + "\n", "NVP"), "causal-lm", "CoNLL"),
+    "token_tags.jsonl": ([{"input_ids": [7, 8, 9], "labels": [-100, 0, 1]}] * 10, "sft", "are not the tokens"),
+    "fasttext.txt": ("__label__a the cat\n__label__b a dog ran\n", "causal-lm", "--delimiter ' '"),
+    "ids.jsonl": (labelled(*IDS, "4,27"), "classification", "'4,27' lists several classes"),
+    "unsorted_ids.jsonl": (labelled(*IDS, "27,4", "3,12"), "classification", "lists several classes"),
+    "names.jsonl": (labelled("joy", "fear", "joy|fear"), "classification", "lists several classes"),
+    "lists.jsonl": (labelled("['joy']", "['fear']", "['joy', 'fear']"), "classification", "lists several classes"),
+    "one_hot.jsonl": (labelled("[0, 1, 1]", "[1, 0, 0]"), "classification", "lists several classes"),
+    "summaries.jsonl": (labelled(*(f"a short summary, number {n}" for n in range(30))), "classification", "are texts"),
+    "images.jsonl": (inputs("my cats/cat 1.JPG", "https://x.test/2.png?w=3"), "classification", "holds images"),
+    "sounds.jsonl": ([{"prompt": "clips/1.wav", "completion": "yes"}], "sft", "holds images, audio"),
+    "vision_chat.jsonl": ([{"messages": CHAT, "images": ["1.jpg"]}], "sft", "'images' holds images"),
+    "listing.txt": ("a/1.jpg 0\na/2.jpg 1\n", "causal-lm", "the lines name images"),
+}
+
+
+@pytest.mark.parametrize("name", MISFITS)
+def test_a_misfit_is_refused_shown_and_lifted_by_the_task(prepared, gpt, write, capsys, monkeypatch, name):
+    content, task, cause = MISFITS[name]
+    path = write(name, content)
+    with pytest.raises(UsageError, match=f"{cause}.* give --task {task}"):
+        prepared(gpt, path)
+    assert run([path]) == 0 and cause in capsys.readouterr().out
+    named = prepared(gpt, path, task=task)
+    assert any("all the same, as --task says" in notice for notice in named.notices)
+    monkeypatch.setattr(Task, "refuse_unless_named", lambda *_: [])
+    assert prepared(gpt, path).train.fingerprint == named.train.fingerprint
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"prompt": "why?", "chosen": "yes", "rejected": "no"}, "preferences"),
+        ({"path": "1.mp3", "sentence": "the cat", "age": 3}, "'path' holds images, audio"),
+    ],
+)
+def test_the_cause_is_named_where_no_task_fits(prepared, gpt, write, row, cause):
+    with pytest.raises(UsageError, match=cause):
+        prepared(gpt, write("a.jsonl", [row]))
+
+
+@pytest.mark.parametrize(
+    ("rows", "flags"),
+    [
+        ([{"prompt": "why?", "chosen": "yes", "rejected": "no"}], {"completion_column": "chosen"}),
+        ([row | {"rejected": False, "image": "1.jpg"} for row in inputs("a loan", "a card")], {}),
+        (inputs("I cannot open the file cat.jpg", "why is it named photo.png"), {}),
+        (labelled("O", "A", "B", "AB"), {}),
+        ([{"text": "Ann", "label": "f"}, {"text": "Bob", "label": "m"}], {}),
+        (labelled("pop", "rock", "pop rock", "Arts, Crafts", "Toys, Games"), {}),
+        (labelled(*IDS, "4,27"), {"regression": True}),
+    ],
+)
+def test_ordinary_data_is_not_refused(prepared, gpt, write, rows, flags):
+    data = prepared(gpt, write("a.jsonl", rows), **flags)
+    assert len(data.train) == len(rows) and not any("all the same" in notice for notice in data.notices)
+
+
+@pytest.mark.parametrize(("top", "step"), [(5, 0.5), (5, 0.25), (10, 0.1), (100, 0.1), (100, 0.01)])
+@pytest.mark.parametrize("whole_share", [0, 0.8])
+def test_decimal_commas_stay_numbers(prepared, bert, write, top, step, whole_share):
+    draw = random.Random(0)
+    steps = [1 if draw.random() < whole_share else step for _ in range(300)]
+    numbers = [round(draw.randrange(round(top / each) + 1) * each, 2) for each in steps]
+    data = prepared(bert, write("a.jsonl", labelled(*(f"{number:g}".replace(".", ",") for number in numbers))))
+    assert [example.target for example in data.train] == pytest.approx(numbers)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "task"), [("a.txt", "the cat sat\n", "causal-lm"), ("a.jsonl", [ALPACA], "sft")]
+)
+def test_an_encoder_decoder_keeps_its_encoder(gpt, write, name, content, task):
+    def prepare(path, config, **flags):
+        return SplitBuilder(candidates(train_file=path, **flags), gpt, config, 32).prepare()
+
+    path, bart = write(name, content), transformers.BartConfig()
+    with pytest.raises(UsageError, match=f"bart.* drops its encoder.* --task {task}"):
+        prepare(path, bart)
+    decoder = transformers.BartConfig(is_encoder_decoder=False, architectures=["BartForCausalLM"])
+    assert prepare(path, bart, task=task).train.fingerprint == prepare(path, decoder).train.fingerprint
+    assert len(prepare(write("b.jsonl", labelled(0, 1)), bart).train) == 2
+
+
+@pytest.mark.parametrize(
+    ("labels", "warned"),
+    [
+        ([0, 1, 2, -1], ["-1"]),
+        (["pos", "neg", "NaN", "#N/A"], ["NaN", "#N/A"]),
+        ([0.5, 1.5, -999], ["-999"]),
+        ([-1, 1], []),
+        ([-2, -1, 0, 1], []),
+    ],
+)
+def test_a_label_that_stands_for_none_is_kept_with_a_warning(prepared, bert, write, labels, warned):
+    data = prepared(bert, write("a.jsonl", labelled(*labels)))
+    assert len(data.train) == len(labels)
+    assert [notice.split("'")[1] for notice in data.notices if "often stands for none" in notice] == warned
+
+
+@pytest.mark.parametrize(
+    ("arguments", "task", "said"),
+    [
+        ("preference/alpaca_with_preference.json", None, "preferences"),
+        ("preference/sharegpt_dpo_en_demo.json", None, "preferences"),
+        ("wnut17/dev.conll", None, "CoNLL"),
+        ("goemotions/dev.tsv --text_columns 0 --label_column 1", None, "'4,27' lists several classes"),
+        ("stsb/dev.csv --text_columns 0 1 --label_column 2", "classification", "regression"),
+    ],
+)
+def test_public_data(shared_data, capsys, arguments, task, said):
+    name, *flags = arguments.split()
+    run([str(shared_data / name), *flags, "--json"])
+    summary = json.loads(capsys.readouterr().out)
+    assert summary["task"] == task and said in summary["notices"][-1]
