@@ -10,7 +10,7 @@ INSTALLED := $(VENV)/.installed
 CONSTRAINTS := constraints$(SUFFIX).txt
 PYTEST := $(BIN)/python -m pytest -q -n 2 --dist worksteal
 
-.PHONY: install demo test test-core test-versions test-gpu gpu-wheels lint
+.PHONY: install demo test test-quick test-core test-versions test-gpu gpu-wheels lint
 
 install: $(INSTALLED)
 
@@ -25,6 +25,9 @@ demo: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(PYTEST)
+
+test-quick: $(INSTALLED)
+	$(PYTEST) --quick
 
 # What depends most on the libraries' versions: exactness, resuming, the launcher and generation.
 test-core: $(INSTALLED)

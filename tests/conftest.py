@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import tempfile
@@ -44,12 +45,30 @@ def pytest_runtest_setup(item):
 
 def pytest_addoption(parser):
     parser.addoption("--sample", action="store_true", help="Run only the first chosen test of each file.")
+    parser.addoption("--quick", action="store_true", help="Run the cheap files whole, and a few tests of most others.")
     parser.addoption("--results", help="Append each test's outcome to this file, as a JSON line.")
     parser.addoption("--stage", help="The name that those lines carry.")
 
 
+# Under --quick, how many of a file's tests run, by the start of its path. Others get two.
+QUICK = {
+    **dict.fromkeys(["data/", "report/", "test_structure", "released/test_api", "config/test_flags"], 1000),
+    **dict.fromkeys(["config/test_schedules", "config/test_deepspeed", "models/test_fast", "loop/test_trial"], 1000),
+    **dict.fromkeys(["test_gpu_check", "test_manual", "launch/test_existing", "launch/test_hosts"], 0),
+    **dict.fromkeys(["checkpoint/test_rank_faults", "models/test_short", "examples/"], 0),
+    **dict.fromkeys(["compile/", "checkpoint/test_resume", "tasks/test_lora"], 1),
+}
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
+    if config.getoption("quick"):
+        files = itertools.groupby(items, lambda item: item.nodeid.removeprefix("tests/").partition("::")[0])
+        items[:] = [
+            item
+            for name, tests in files
+            for item in itertools.islice(tests, next((n for start, n in QUICK.items() if name.startswith(start)), 2))
+        ]
     if config.getoption("sample"):
         items[:] = reversed({item.path: item for item in reversed(items)}.values())
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
+from truestep.config.fields import local_path
 from truestep.config.layout import Layout
 from truestep.config.recipe import Recipe
 from truestep.config.resolve import resolve_for_script
@@ -24,7 +25,8 @@ from truestep.loop import signals
 from truestep.loop.record.display import Display
 from truestep.loop.record.folder import RunFolder
 from truestep.loop.record.trackers import check_trackers
-from truestep.loop.state import LoopState
+from truestep.loop.state import Libraries, LoopState
+from truestep.models import saving
 
 
 @contextlib.contextmanager
@@ -53,7 +55,7 @@ def init(
         with open_context(
             recipe,
             layout,
-            output_dir,
+            None if output_dir is None else Path(local_path(output_dir)).absolute(),  # a script may change directory
             overwrite=overwrite_output_dir,
             report_to=[name for name in trackers if enable_tensorboard_logging or name != "tensorboard"],
             notices=notices,
@@ -89,17 +91,17 @@ def open_context(
             display.notice(f"The run's folder is {output_dir}. Give `init` an output_dir to resume by running again.")
         if overwrite and is_restart():
             display.notice("The job was restarted, so it resumes in spite of --overwrite_output_dir.")
-        folder = RunFolder(Path(output_dir).expanduser(), ranks, overwrite=overwrite and not is_restart())
-        with folder.held(display.notice):
+        folder = RunFolder(Path(output_dir), ranks, display.notice, overwrite=overwrite and not is_restart())
+        with folder.held():
             layout = fit_to_device(layout, ranks.device, display.notice)
-            state = LoopState(recipe, layout, ranks, folder, display, list(report_to))
+            state = LoopState(recipe, layout, ranks, folder, display, list(report_to), _LIBRARIES)
             with state.cleanup as stack:
                 stack.enter_context(keeping_freed_memory(ranks.device))
                 if layout.tf32 is not None and ranks.device.type == "cuda":
                     stack.enter_context(allowing_tf32(layout.tf32))
                 if isinstance(ranks, manual.LateRanks):
                     stack.enter_context(ranks.handed_over())
-                yield DeepSpeedTrialContext(state, _sharded_loading, experiment or Experiment())
+                yield DeepSpeedTrialContext(state, experiment or Experiment())
 
 
 def _check_distributed(stated: Any, ranks: Ranks) -> None:
@@ -117,3 +119,6 @@ def _sharded_loading(config: dict[str, Any]) -> contextlib.AbstractContextManage
     from truestep.models.internals import sharded_loading
 
     return sharded_loading(config)
+
+
+_LIBRARIES = Libraries(_sharded_loading, saving.assets_writer, saving.export)

@@ -45,6 +45,8 @@ def test_the_rule_tells_a_break_from_growth():
 def test_names_and_signatures(released, today):
     assert released["names"].keys() - today["names"].keys() == set()
     calls = {name: old for name, old in released["names"].items() if old is not None}
+    # It now follows the metric's name. False for an accuracy stopped a run that was improving.
+    calls["EarlyStopping"] = [[*each[:2], "None"] if each[0] == "greater_is_better" else each for each in calls["EarlyStopping"]]
     assert [name for name, old in calls.items() if not accepts_old_calls(old, today["names"][name])] == []
 
 

@@ -173,4 +173,4 @@ def test_evaluating_alone_trains_nothing(job):
     output = train(**job | {"train_file": None}, validation_file=job["train_file"], do_train=False, json=True)
     summary = json.loads(output[output.index("\n{") :])
     assert (summary["step"], summary["eval_samples"]) == (0, 12)
-    assert [path.name for path in job["output_dir"].iterdir()] == ["eval_results.json"]
+    assert [path.name for path in job["output_dir"].iterdir()] == ["eval_results.json", "run.json"]

@@ -1,56 +1,76 @@
 """Writes a checkpoint's weights as a model's folder, one file's worth at a time."""
 
-import json
 import math
-import re
 import shutil
 import sys
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
 from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors.torch import save_file
+from torch import Tensor
 
 from truestep.checkpoint import format
 from truestep.checkpoint.files import flush, write_json
-from truestep.checkpoint.reader import Checkpoint
+from truestep.checkpoint.reader import Checkpoint, StoredEngine
 
 SHARD_BYTES = 2**30
+Tensors = dict[str, Tensor]
 
 
-def export_engine(checkpoint: Checkpoint, name: str, folder: Path, dtype: torch.dtype = torch.float32) -> None:
-    """Fills the new `folder`: a Hugging Face model, a peft adapter, or a plain model's state_dict."""
-    stored, assets = checkpoint.engine(name), checkpoint.path / format.ASSETS / name
+def copy_assets(checkpoint: Checkpoint, name: str, folder: Path) -> None:
+    """Into the new `folder`, without their permissions, as the run may be write-protected."""
     folder.mkdir(parents=True)
-    if assets.is_dir():
-        shutil.copytree(assets, folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
-    sources = {key: key for key in stored.tensors}
-    stem, config = "model", folder / "config.json"
-    if stored.entry["adapter"]:
-        stem = "adapter_model"
-        sources = {_adapter_key(key): key for key in sources}
-    elif config.exists():  # transformers ties weights again on loading
-        write_json(config, json.loads(config.read_bytes()) | {"dtype": str(dtype).removeprefix("torch.")})
-    else:  # so that a strict load_state_dict works
-        sources |= {alias: key for alias, key in stored.entry["aliases"].items() if key in stored.tensors}
-    dtypes = {key: dtype if (own := stored.dtype(key)).is_floating_point else own for key in stored.tensors}
+    assets = Path(format.ASSETS, name)
+    for file in (Path(file).relative_to(assets) for file in checkpoint.files if Path(file).is_relative_to(assets)):
+        if not file.parts[0].startswith("."):
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(checkpoint.path / assets / file, folder / file)
+
+
+def read_tensors(stored: StoredEngine, sources: Mapping[str, str], dtype: torch.dtype) -> Tensors:
+    """`sources` gives each one's name in the checkpoint."""
+    return {key: stored.weight(own, _dtype_of(stored, own, dtype)) for key, own in sources.items()}
+
+
+def write_tensors(tensors: Tensors, path: Path) -> None:
+    save_file(tensors, path, {"format": "pt"})
+    path.chmod(path.parent.stat().st_mode & 0o666)
+    flush(path)
+
+
+def write_shards(
+    stored: StoredEngine,
+    sources: Mapping[str, str],
+    folder: Path,
+    dtype: torch.dtype,
+    convert: Callable[[Tensors], Tensors] | None = None,
+) -> None:
+    """`convert` may rename, split and join the tensors of sibling modules. Only its library reads several files."""
+    groups: dict[str, dict[str, str]] = {}
+    for key, own in sources.items():
+        groups.setdefault(key.rsplit(".", 2)[0], {})[key] = own
+    sizes = {
+        own: math.prod(stored.tensors[own]["shape"]) * _dtype_of(stored, own, dtype).itemsize
+        for own in sources.values()
+    }
     split = split_state_dict_into_shards_factory(
-        {key: math.prod(stored.tensors[own]["shape"]) * dtypes[own].itemsize for key, own in sources.items()},
+        {name: sum(map(sizes.__getitem__, group.values())) for name, group in groups.items()},
         get_storage_size=int,
-        filename_pattern=stem + "{suffix}.safetensors",
-        max_shard_size=SHARD_BYTES if config.exists() else sys.maxsize,  # only transformers reads an index
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=SHARD_BYTES if convert else sys.maxsize,
     )
-    for file, keys in split.filename_to_tensors.items():
-        tensors = {key: stored.weight(sources[key], dtypes[sources[key]]) for key in keys}
-        save_file(tensors, folder / file, {"format": "pt"})
+    weight_map: dict[str, str] = {}
+    for file, names in split.filename_to_tensors.items():
+        tensors = read_tensors(stored, {key: own for name in names for key, own in groups[name].items()}, dtype)
+        tensors = convert(tensors) if convert else tensors
+        write_tensors(tensors, folder / file)
+        weight_map |= dict.fromkeys(tensors, file)
         del tensors  # before the next shard is read
-        (folder / file).chmod(folder.stat().st_mode & 0o666)
-        flush(folder / file)
     if split.is_sharded:
-        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
-        write_json(folder / f"{stem}.safetensors.index.json", index)
+        write_json(folder / "model.safetensors.index.json", {"metadata": split.metadata, "weight_map": weight_map})
 
 
-def _adapter_key(name: str) -> str:
-    """peft stores an adapter without its name."""
-    return re.sub(r"\.(modules_to_save\.)?default(?=\.|$)", "", name)
+def _dtype_of(stored: StoredEngine, name: str, floating: torch.dtype) -> torch.dtype:
+    return floating if (own := stored.dtype(name)).is_floating_point else own

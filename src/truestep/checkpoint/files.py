@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import json
 import os
 from collections.abc import Iterable, Iterator
@@ -33,6 +34,17 @@ def replace_text(path: Path, text: str) -> None:
 
 def write_json(path: Path, content: Any) -> None:
     replace_text(path, json.dumps(content, indent=1, allow_nan=False) + "\n")
+
+
+def free_name(path: Path) -> Path:
+    """Where what is at `path` can be kept."""
+    names = (f"set-aside-{f'{count}-' if count else ''}{path.name}" for count in itertools.count())
+    return next(free for free in map(path.with_name, names) if not os.path.lexists(free))
+
+
+def set_aside(path: Path) -> Path:
+    """Frees a name without losing what has it."""
+    return path.rename(free_name(path))
 
 
 def read_json_lines(path: Path) -> Iterator[dict[str, Any]]:

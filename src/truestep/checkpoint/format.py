@@ -23,6 +23,10 @@ def list_checkpoints(run: Path) -> dict[int, Path]:
     return {step: run / folder_name(step) for step in sorted(int(match[1]) for match in matches if match)}
 
 
+def own_checkpoints(run: Path) -> dict[int, Path]:
+    return {step: path for step, path in list_checkpoints(run).items() if (path / MANIFEST).exists()}
+
+
 def is_from_hf_trainer(path: Path) -> bool:
     return (path / "trainer_state.json").exists() and not (path / MANIFEST).exists()
 

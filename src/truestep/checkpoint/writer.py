@@ -38,9 +38,8 @@ class Writer:
         state: dict[str, Any],
         engines: Mapping[str, Saveable],
         write_extras: Callable[[Path], None],
-        on_commit: Callable[[], None],
     ) -> None:
-        """`write_extras(folder)` runs now, on every rank. `on_commit` runs on the chief once `path` is whole."""
+        """`write_extras(folder)` runs now, on every rank."""
         self.wait()
         save = _Save(path, self._ranks.rank, state)
         if self._ranks.is_chief:
@@ -57,8 +56,7 @@ class Writer:
                     save.write(name, pieces)
         copy = self._copier.prepare([piece for pieces in save.pending.values() for piece in pieces])
         self._tensors_free.clear()
-        arguments = (save, copy, on_commit)
-        self._thread = threading.Thread(target=self._finish, args=arguments, name="checkpoint", daemon=True)
+        self._thread = threading.Thread(target=self._finish, args=(save, copy), name="checkpoint", daemon=True)
         self._thread.start()
 
     def wait_for_tensors(self) -> None:
@@ -81,7 +79,7 @@ class Writer:
         self.wait()
         self._background_ranks.close()
 
-    def _finish(self, save: "_Save", copy: Copy | None, on_commit: Callable[[], None]) -> None:
+    def _finish(self, save: "_Save", copy: Copy | None) -> None:
         ranks = self._background_ranks
         try:
             if copy:
@@ -95,7 +93,6 @@ class Writer:
             shares = ranks.gather((save.files, save.descriptions))
             if shares is not None:
                 save.attempt(lambda: save.commit(shares))
-                save.attempt(on_commit)
             save.agree(ranks)
         except BaseException as error:
             self._error = error
@@ -178,11 +175,3 @@ def _in_files(pieces: list[Piece]) -> Iterator[list[Piece]]:
         size += piece.tensor.nbytes
     if batch:
         yield batch
-
-
-def remove(checkpoint: Path) -> None:
-    """Renamed first, so that a kill leaves no half-removed folder under a checkpoint's name."""
-    aside = checkpoint.with_name(f".{checkpoint.name}.partial")
-    shutil.rmtree(aside, ignore_errors=True)
-    checkpoint.rename(aside)
-    shutil.rmtree(aside)

@@ -20,11 +20,12 @@ class ExportSettings(Settings):
     dtype: Literal["float32", "bfloat16", "float16", "fp32", "bf16", "fp16"] = setting("float32", "The weights' type.")
     model: str | None = setting(None, "Which model, where the run trained several. Default: the first.")
     merge: bool = setting(False, "Merge a LoRA adapter into its base model.")
+    trust_remote_code: bool = setting(False, "For --merge: allow the base model's repository to run its own code.")
 
 
 def build_parser() -> FlagParser:
     parser = FlagParser("export", "Write a checkpoint as a folder that from_pretrained loads.", [ExportSettings])
-    parser.add_argument("checkpoint", help="A checkpoint-N folder, or a run's folder for its last valid one.")
+    parser.add_argument("checkpoint", help="A checkpoint-N folder, or a run's folder for its final model.")
     return parser
 
 
@@ -42,6 +43,7 @@ def run(argv: list[str]) -> int:
             dtype=DTYPE_NAMES[settings.dtype],
             name=settings.model,
             merge=settings.merge,
+            trust_remote_code=settings.trust_remote_code,
             notify=lambda message: print(message, file=sys.stderr),
         )
     if options.json:

@@ -34,7 +34,7 @@ def run(argv: list[str]) -> int:
     placement = read_placement()
     stated, options = build_parser().parse(argv)
     is_chief = placement is None or placement.rank == 0
-    job = resolve_job(stated, placement.world_size if placement else None)
+    job = resolve_job(stated, placement.world_size if placement else None, options.config)
     command = stated.build(CommandSettings)
     if command.dry_run:
         if is_chief:

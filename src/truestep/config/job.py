@@ -95,7 +95,7 @@ class RunSettings(Settings):
     save_steps: Count = setting(500, "Steps between checkpoints.")
     save_total_limit: Count | None = setting(None, "Keep this many checkpoints, and always the best and the last.")
     metric_for_best_model: str | None = setting(None, "The evaluation metric that picks the best checkpoint.")
-    greater_is_better: bool | None = setting(None, "Default: true, except for losses, perplexity and errors.")
+    greater_is_better: bool | None = setting(None, "Default: by the metric's name, and else true.")
     load_best_model_at_end: bool = setting(False, "Make the best checkpoint the final model.")
     report_to: tuple[Literal["none", "tensorboard", "wandb", "mlflow"], ...] = setting(
         ("tensorboard",), "Where curves go."
@@ -137,6 +137,7 @@ class Job:
     layout: Layout = field(default_factory=Layout)
     run: RunSettings = field(default_factory=RunSettings)
     task_flags: dict[str, Any] = field(default_factory=dict)  # --task, and every task's own
+    settings_files: tuple[str, ...] = ()  # that it was read from
 
     def as_dicts(self) -> dict[str, dict[str, Any]]:
         """For run.json and --dry_run, where a task's flags count among the data's."""

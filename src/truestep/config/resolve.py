@@ -12,7 +12,7 @@ from typing import Any
 
 from truestep.config import accelerate
 from truestep.config.deepspeed_file import state_deepspeed_config
-from truestep.config.fields import suggestion
+from truestep.config.fields import local_path, suggestion
 from truestep.config.job import DataSettings, Job, ModelSettings, RunSettings, TaskSettings
 from truestep.config.layout import Layout
 from truestep.config.recipe import Recipe
@@ -22,8 +22,9 @@ _OFFLOADS = ("offload_optimizer_device", "offload_param_device")
 _WELL_KNOWN_BACKENDS = ("auto", "off", "inductor", "eager", "aot_eager", "cudagraphs", "nvfuser")
 
 
-def resolve_job(stated: Stated, world_size: int | None) -> Job:
+def resolve_job(stated: Stated, world_size: int | None, config_file: str | None = None) -> Job:
     """`world_size` is the launcher's, if there is one. Origins and notices are left in `stated`."""
+    files = tuple(local_path(path) for path in (config_file, stated["deepspeed"]) if isinstance(path, str))
     _resolve_recipe_and_layout(stated, world_size)
     if stated["max_steps"] is None:
         stated.fill("num_train_epochs", 3, "the default")
@@ -35,6 +36,7 @@ def resolve_job(stated: Stated, world_size: int | None) -> Job:
         layout=stated.build(Layout),
         run=stated.build(RunSettings),
         task_flags=task_flags(stated),
+        settings_files=files,
     )
 
 

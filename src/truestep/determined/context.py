@@ -16,8 +16,8 @@ from truestep.engines.base import Engine
 from truestep.engines.hardware import to_device
 from truestep.engines.internals import tree_map_only
 from truestep.errors import TrialError
-from truestep.loop.context import Context, ShardedLoading
-from truestep.loop.record.folder import TENSORBOARD
+from truestep.loop.context import Context
+from truestep.loop.record.own_files import TENSORBOARD
 from truestep.loop.state import LoopState
 
 if TYPE_CHECKING:
@@ -29,8 +29,8 @@ EngineT = TypeVar("EngineT")
 class DeepSpeedTrialContext(Context):
     """Made by `truestep.init`. It serves native trials too."""
 
-    def __init__(self, state: LoopState, sharded_loading: ShardedLoading, experiment: Experiment) -> None:
-        super().__init__(state, sharded_loading)
+    def __init__(self, state: LoopState, experiment: Experiment) -> None:
+        super().__init__(state)
         os.environ.setdefault("LOCAL_RANK", "0")  # DeepSpeed needs it, also without a launcher
         self.models: list[Any] = []
         """The wrapped DeepSpeed engines."""
@@ -53,7 +53,7 @@ class DeepSpeedTrialContext(Context):
         engine = self._own.engines[name] = AdoptedEngine(name, model, self.distributed, self.notice)
         if not self.models and engine.is_pipeline:
             self._own.mpu = make_deepspeed_mpu(engine.deepspeed.mpu)
-        self._state.export_config_with(name, engine.model)
+        self._state.export_with(name, engine.model)
         self.models.append(model)
         return model
 

@@ -29,6 +29,8 @@ _LOOP_NAMES = ("step", "steps", "epoch", "examples", "seconds", "skipped", "peak
 
 @step_source.register(DeepSpeedTrial)
 class TrialSteps(StepSource):
+    skips_by_design = True
+
     def __init__(self, trial: DeepSpeedTrial, context: DeepSpeedTrialContext) -> None:
         self._hooks = hooks = Hooks(trial.build_callbacks())
         self._trial, self._context, self._own, self.callbacks = trial, context, trial_state_of(context), [hooks]

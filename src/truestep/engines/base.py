@@ -16,7 +16,7 @@ from truestep.data.batching.seeds import seed_generators
 from truestep.data.batching.window import Window
 from truestep.engines import internals
 from truestep.engines.lockstep import Lockstep
-from truestep.engines.losses import Losses, named_sums, share_of_mean
+from truestep.engines.losses import MEAN_WARNING, Losses, named_sums, share_of_mean
 from truestep.engines.optim import optimizer_setup
 from truestep.engines.optim.optimizer_setup import OptimizerSource
 from truestep.engines.runtime import Runtime, Update
@@ -60,6 +60,7 @@ class Engine(abc.ABC):
         self._distribute()
         self.parameters = dict(model.named_parameters())
         self.replica = (runtime.ranks.rank, runtime.ranks.size)
+        self._has_seen_loss = False
         self._has_buffers = bool(buffers(model))
         runtime.trained += self.trained
         is_checked = self.needs_lockstep and runtime.ranks.size > 1
@@ -168,6 +169,10 @@ class Engine(abc.ABC):
 
             def objective(model: nn.Module, micro_batch: Any = micro_batch) -> Tensor:
                 terms = named_sums(loss(model, micro_batch.batch))
+                if not self._has_seen_loss:
+                    self._has_seen_loss = True
+                    if any(map(internals.is_mean, terms.values())):
+                        runtime.notify(MEAN_WARNING)
                 # Engines average gradients over ranks, and the step needs their sum.
                 factor = ranks.size if micro_batch.examples else 0
                 total: Any = sum(term * (factor * share_of_mean(name, window.weights)) for name, term in terms.items())

@@ -2,8 +2,10 @@
 
 import contextlib
 import ctypes
+import re
 import threading
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -67,3 +69,15 @@ def keeping_freed_memory(device: torch.device) -> Iterator[None]:
             for setting, value in ((_MMAP_MAX, 2**16), (_MMAP_THRESHOLD, 2**25), (_TRIM_THRESHOLD, 2**26)):
                 libc.mallopt(setting, value)
             libc.malloc_trim(0)
+
+
+def is_mean(loss: Tensor) -> bool:
+    """Whether its last operations take a mean. A product may undo one, so the search ends there."""
+    nodes: list[Any] = [loss.grad_fn]
+    for node in nodes:
+        name = type(node).__name__
+        if name.startswith("Mean") or getattr(node, "_saved_reduction", None) == 1:  # at::Reduction::Mean
+            return True
+        if re.match("AddB|Sub|Neg|ToCopy|View|Squeeze|Clone|Alias|(Register)?(Pre|Post)Backward", name):
+            nodes += [after for after, _ in node.next_functions if after not in nodes]
+    return False

@@ -44,7 +44,9 @@ def open_job(
         compiler = Compiler(Layout(compile=settings.compile), ranks.device, display.notice)
         with (
             contextlib.closing(compiler),
-            open_model(settings.model_name_or_path, settings.trust_remote_code, display.notice) as source,
+            open_model(
+                settings.model_name_or_path, settings.trust_remote_code, display.notice, settings.model_revision
+            ) as source,
         ):
             source.require(kind := kind_for(source.config))
             if settings.tensor_parallel > 1:

@@ -12,33 +12,44 @@ import xxhash
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from truestep.checkpoint import format
-from truestep.checkpoint.discovery import candidates, first_valid
-from truestep.checkpoint.export import export_engine
+from truestep.config.fields import local_path
 from truestep.errors import UsageError
-from truestep.models import loading, lora
+from truestep.loop.final_model import checkpoint_to_use
+from truestep.loop.record.folder import read_record
+from truestep.models import loading, saving
+from truestep.models.adapters import adapter_in
 from truestep.models.kinds import BY_PEFT_TYPE, LANGUAGE_MODEL, ModelKind
+from truestep.models.lora import Adapter
 
 
 class ModelSource:
     """The config and the tokenizer come first, so that bad input is refused before the weights are read."""
 
-    def __init__(self, name: str, folder: str, trust_remote_code: bool) -> None:
-        self.name, self._folder, self._trust = name, folder, trust_remote_code
-        self._adapter: Any = None
-        self._base = described = folder
-        if lora.is_adapter_folder(Path(folder)):
-            import peft
-
-            self._adapter = peft.PeftConfig.from_pretrained(folder)
-            self._base, own = self._adapter.base_model_name_or_path, Path(folder, lora.BASE_CONFIG)
-            described = str(own) if own.exists() else self._base
-        self.config = loading.load_config(described, trust_remote_code)
+    def __init__(
+        self,
+        name: str,
+        folder: str,
+        trust_remote_code: bool,
+        notify: Callable[[str], None],
+        revision: str | None = None,
+    ) -> None:
+        self.name, self._folder, self._trust, self._notify, self._revision = (
+            name,
+            folder,
+            trust_remote_code,
+            notify,
+            revision,
+        )
+        self._adapter = Adapter(Path(folder), trust_remote_code) if adapter_in(Path(folder)) else None
+        self.config = (
+            self._adapter.config if self._adapter else loading.load_config(folder, trust_remote_code, revision)
+        )
         self._architecture = (self.config.architectures or [""])[0]
 
     @property
     def kind(self) -> ModelKind | None:
         if self._adapter is not None:
-            return BY_PEFT_TYPE.get(self._adapter.task_type, LANGUAGE_MODEL)
+            return self._adapter.kind
         if self._architecture in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values():
             return LANGUAGE_MODEL
         return next((kind for kind in BY_PEFT_TYPE.values() if kind.describes(self.config)), None)
@@ -51,20 +62,21 @@ class ModelSource:
             raise UsageError(f"{self.name} is a {found}, and this command needs a {kind.noun}. {kind.remedy}")
 
     def tokenizer(self) -> Any:
-        has_own = Path(self._folder, "tokenizer_config.json").exists()
-        return loading.load_tokenizer(self._folder if has_own else self._base, self._trust)
+        if self._adapter is not None:
+            return self._adapter.tokenizer()
+        return loading.load_tokenizer(self._folder, self._trust, self._revision)
 
     def model(self, dtype: torch.dtype | None, device: torch.device, kind: ModelKind | None = None) -> Any:
         """On the CPU. Without a `dtype` it is fp32 for a CPU, where 16 bits are slow, and as stored for a GPU."""
         dtype = dtype or (self.config.dtype if device.type == "cuda" else None) or torch.float32
         kind = kind or self.kind
         if self._adapter is not None:
-            return lora.load_merged(Path(self._folder), dtype, self._trust, kind)
+            return self._adapter.merged(self._notify, kind).to(dtype)
+        options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": self._trust, "revision": self._revision}
         if kind is None:
             own_class = getattr(transformers, self._architecture, transformers.AutoModel)
             with loading.explained("model", self.name):
-                return own_class.from_pretrained(self._folder, dtype=dtype, trust_remote_code=self._trust)
-        options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": self._trust}
+                return own_class.from_pretrained(self._folder, **options)
         model, absent = loading.load_model(self._folder, self.config, kind, **options)
         if absent:
             raise UsageError(
@@ -74,24 +86,30 @@ class ModelSource:
 
 
 @contextlib.contextmanager
-def open_model(name: str, trust_remote_code: bool, notify: Callable[[str], None]) -> Iterator[ModelSource]:
-    path = Path(name).expanduser()
+def open_model(
+    name: str, trust_remote_code: bool, notify: Callable[[str], None], revision: str | None = None
+) -> Iterator[ModelSource]:
+    path = Path(name := local_path(name))
+    loading.check_revision(name, revision)
     has_checkpoint = path.is_dir() and ((path / format.ENGINES).exists() or format.list_checkpoints(path))
-    if not has_checkpoint or (path / "config.json").exists() or lora.is_adapter_folder(path):
-        yield ModelSource(name, str(path) if path.exists() else name, trust_remote_code)
+    # A finished run that was then lengthened still holds its earlier model.
+    is_current = read_record(path).get("status") in (None, "finished", "evaluated")
+    has_weights = (
+        any(path.glob("*model*.safetensors")) or any(path.glob("*model*.bin")) or adapter_in(path) not in (None, path)
+    )
+    if not has_checkpoint or (is_current and has_weights and ((path / "config.json").exists() or adapter_in(path))):
+        yield ModelSource(name, name, trust_remote_code, notify, revision)
         return
-    checkpoint = first_valid(candidates(path), notify)
-    if checkpoint.path != path:
-        notify(f"{name} has no final model yet, so {checkpoint.path.name} is used.")
+    checkpoint = checkpoint_to_use(path, notify)
     with tempfile.TemporaryDirectory(prefix="truestep-") as aside:
         folder = Path(aside, "model")
-        export_engine(checkpoint, next(iter(checkpoint.state["engines"])), folder)
-        if not (folder / "config.json").exists() and not lora.is_adapter_folder(folder):
+        saving.export(checkpoint, next(iter(checkpoint.state["engines"])), folder)
+        if not (folder / "config.json").exists() and not adapter_in(folder):
             raise UsageError(
                 f"{name} holds the weights of a module that is not from transformers. Write them out with "
                 "`truestep export`, load them into the module, and give that to `truestep.init_inference`."
             )
-        yield ModelSource(name, str(folder), trust_remote_code)
+        yield ModelSource(name, str(folder), trust_remote_code, notify)
 
 
 def fingerprint(model: Any) -> str:

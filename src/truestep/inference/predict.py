@@ -63,6 +63,9 @@ def predict(
                 for batch in _batches(examples, _BATCH_TOKENS[device.type], settings.batch_size, path.shape.packed):
                     started, tokens = time.perf_counter(), sum(len(examples[index].input_ids) for index in batch)
                     logits = path.logits(to_device(path.collate([examples[index] for index in batch]), device)).cpu()
+                    if broken := [index for index, row in zip(batch, logits, strict=True) if not row.isfinite().all()]:
+                        remedy = "Its training may have diverged, or --dtype may be too narrow."
+                        raise window[min(broken)][1].error(f"the model's outputs are not finite. {remedy}")
                     left = (rows - job.written) * tokens_a_row / (tokens * job.shares)
                     job.time_step(time.perf_counter() - started, tokens, left)
                     job.tokens += tokens

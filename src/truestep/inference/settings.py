@@ -22,6 +22,7 @@ class EngineSettings(Settings):
     model_name_or_path: LocalPath | None = setting(
         None, "A Hub name, or a model's, adapter's, run's or checkpoint's folder."
     )
+    model_revision: str | None = setting(None, "A branch, tag or commit of the model on the Hub. Default: main.")
     trust_remote_code: bool = setting(False, "Allow the model's repository to run its own code.")
     dtype: Dtype = setting("auto", "auto is float32 on a CPU, and the stored type on a GPU.")
     compile: str = setting("auto", "auto (compile where it pays), off, or a Dynamo backend such as inductor.")

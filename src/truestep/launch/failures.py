@@ -17,11 +17,12 @@ from pathlib import Path
 from types import TracebackType
 
 from truestep.errors import Interrupted, RestartNeeded, TruestepError, UsageError
+from truestep.launch.capture_output import UnfailingStream
 
 # The launcher's folder for its ranks' records.
 RECORDS_VARIABLE = "TRUESTEP_FAILURE_RECORDS"
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 
 # What a rank sees when the fault is another rank's.
 _LOST_PEER = re.compile(
@@ -70,6 +71,11 @@ def reporting_failures() -> Iterator[None]:
         raise
 
 
+def heeded_stop_signals() -> list[signal.Signals]:
+    """Under nohup, a closed terminal stops nothing."""
+    return [number for number in STOP_SIGNALS if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN]
+
+
 @contextlib.contextmanager
 def stop_signals_blocked() -> Iterator[None]:
     """Ctrl-C and SLURM signal every process of a job. A C++ compiler inherits this mask, and so finishes its work."""
@@ -86,7 +92,8 @@ def report(error: BaseException) -> int:
     if _record(error):
         _exit_now(exit_code)
     if _is_first_on_host(str(error)):
-        print(str(error) if isinstance(error, Interrupted) else f"Error: {error}", file=sys.stderr, flush=True)
+        stderr = UnfailingStream(sys.stderr)
+        print(str(error) if isinstance(error, Interrupted) else f"Error: {error}", file=stderr, flush=True)
     return exit_code
 
 

@@ -16,7 +16,7 @@ from truestep.errors import Interrupted, TruestepError, UsageError
 from truestep.launch import rank_wrapper
 from truestep.launch.devices import count_gpus, import_torch_quietly
 from truestep.launch.environment import LOOPBACK, put_scripts_on_path, threads_per_rank
-from truestep.launch.failures import RECORDS_VARIABLE, STOP_SIGNALS, Failure, first_cause
+from truestep.launch.failures import RECORDS_VARIABLE, Failure, first_cause, heeded_stop_signals
 from truestep.launch.settings import Cluster
 
 if TYPE_CHECKING:
@@ -78,10 +78,7 @@ class _Supervisor:
                 own.is_aborting = True
             own.signals.append(signal.SIGTERM if number == signal.SIGHUP else number)
 
-        handlers = dict.fromkeys([*STOP_SIGNALS, signal.SIGHUP, signal.SIGQUIT], note)
-        if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # under nohup
-            del handlers[signal.SIGHUP]
-        return handlers
+        return dict.fromkeys([*heeded_stop_signals(), signal.SIGQUIT], note)
 
     def run(self) -> int:
         failed = requested = 0

@@ -5,8 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from truestep.data.readers.table import plural
 from truestep.errors import TrialError
 from truestep.loop.context import Context
+from truestep.loop.options import is_greater_better
 
 
 class Callback:
@@ -39,28 +41,45 @@ class Callback:
 
 
 class EarlyStopping(Callback):
-    """Ends the run after `patience` evaluations in a row that fail to improve `metric` by more than `min_delta`."""
+    """Ends the run after `patience` evaluations in a row that fail to improve `metric` by more than `min_delta`.
+
+    Which way is better follows from the metric's name, unless `greater_is_better` says.
+    """
 
     def __init__(
-        self, metric: str = "eval_loss", *, patience: int = 3, min_delta: float = 0.0, greater_is_better: bool = False
+        self,
+        metric: str = "eval_loss",
+        *,
+        patience: int = 3,
+        min_delta: float = 0.0,
+        greater_is_better: bool | None = None,
     ) -> None:
         self._metric = "eval_" + metric.removeprefix("eval_")
-        self._patience, self._min_delta, self._sign = patience, min_delta, 1 if greater_is_better else -1
+        self._greater = is_greater_better(metric) if greater_is_better is None else greater_is_better
+        self._patience, self._min_delta, self._sign = patience, min_delta, 1 if self._greater else -1
         self._best, self._misses = -math.inf, 0
 
     def on_evaluation(self, context: Context, metrics: Mapping[str, Any]) -> None:
         if self._metric not in metrics:
             raise TrialError(f"EarlyStopping watches {self._metric}, but evaluation gives {', '.join(metrics)}.")
+        if self._greater is None:
+            context.notice(f"EarlyStopping takes a lower {self._metric} as better. If not, set greater_is_better.")
         score = self._sign * metrics[self._metric]
         if score > self._best + self._min_delta:
             self._best, self._misses = score, 0
         else:
             self._misses += 1
         if self._misses >= self._patience:
+            way = "risen above" if self._greater else "fallen below"
+            context.notice(
+                f"Stopping early at step {context.step}: {self._metric} has not {way} "
+                f"{self._sign * self._best:.4g} in {plural(self._misses, 'evaluation')}."
+            )
             context.request_stop()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self._best, "misses": self._misses}
+        return {"best": self._best, "misses": self._misses, "watched": [self._metric, self._sign]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._best, self._misses = state["best"], state["misses"]
+        if state.get("watched") in (None, [self._metric, self._sign]):
+            self._best, self._misses = state["best"], state["misses"]

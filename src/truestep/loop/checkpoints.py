@@ -1,23 +1,22 @@
-"""A run's checkpoints: taking them, keeping the right ones, and the final model."""
+"""A run's checkpoints: taking them, keeping the right ones, and going on from one."""
 
 import collections
 import dataclasses
-import shutil
 import time
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from truestep.checkpoint import format
 from truestep.checkpoint.codec import decode, encode
-from truestep.checkpoint.export import export_engine
 from truestep.checkpoint.reader import Checkpoint
-from truestep.checkpoint.writer import Writer, remove
+from truestep.checkpoint.retention import remove, surplus
+from truestep.checkpoint.writer import Writer
 from truestep.config.as_json import as_json
-from truestep.errors import CheckpointError
-from truestep.loop.callbacks import Callback
+from truestep.loop.callbacks import Callback, EarlyStopping
 from truestep.loop.context import Context, state_of
 from truestep.loop.progress import Progress
 from truestep.loop.record.metrics_log import MetricsLog
@@ -32,6 +31,9 @@ class CheckpointManager:
         self._callbacks = _by_name(callbacks)
         self._writer = Writer(state.ranks)
         self._unannounced: Path | None = None
+        self._unproven: tuple[int, int | None] | None = None  # the last save's step, and the best one that it names
+        self._remover = ThreadPoolExecutor(1)
+        self._removals: list[Future[None]] = []
         state.runtime.before_weights_change = self._writer.wait_for_tensors
 
     def path(self, step: int) -> Path:
@@ -47,6 +49,7 @@ class CheckpointManager:
             return
         started = time.perf_counter()
         self.wait()
+        self.prune()
         saved: dict[str, Any] = {
             "step": step,
             "total_steps": state.total_steps,
@@ -64,14 +67,10 @@ class CheckpointManager:
                 if state.ranks.is_chief and name in self._source.engines:
                     write(folder / format.ASSETS / name)
 
-        best = state.progress.best_step
-
-        def on_commit() -> None:
-            self.prune(step, best)
-
         log.flush()
-        self._writer.save(self.path(step), saved, self._source.engines, write_extras, on_commit)
+        self._writer.save(self.path(step), saved, self._source.engines, write_extras)
         self.saved_step, self._unannounced = step, self.path(step)
+        self._unproven = step, state.progress.best_step
         log.event(step, "save", seconds=round(time.perf_counter() - started, 4))
 
     def wait(self) -> None:
@@ -83,18 +82,31 @@ class CheckpointManager:
             assert path is not None
             callback.on_checkpoint(self._context, path)
 
-    def prune(self, latest: int, best: int | None) -> None:
-        checkpoints = format.list_checkpoints(self._state.folder.path)
-        removable = [path for step, path in checkpoints.items() if step not in (latest, best)]
-        for path in removable[: max(len(checkpoints) - (self._limit or len(checkpoints)), 0)]:
-            remove(path)
+    def prune(self, *, at_end: bool = False) -> None:
+        """After `wait`. Older checkpoints go only once a good step was taken from the last, which may have diverged."""
+        kept = (self._state.step, self._state.progress.best_step) if at_end else self._unproven
+        if kept is None or not (at_end or self._state.progress.good_step > kept[0]):
+            return
+        self._unproven = None
+        self._finish_removals()
+        for path in surplus(self._state.folder.path, self._limit, kept) if self._state.ranks.is_chief else ():
+            self._removals.append(self._remover.submit(remove, path))
+        if at_end:
+            self._finish_removals()
 
-    def restore(self, stored: Checkpoint) -> None:
+    def restore(self, stored: Checkpoint, *, same_evaluation: bool) -> None:
         saved, state = stored.state, self._state
         self._source.load(stored, decode(saved["source"]))
-        state.progress = Progress(**decode(saved["loop"]))
+        state.progress = Progress.of(stored)
+        if not same_evaluation:
+            state.progress.forget_evaluations(due=self._source.evaluates)
+            for scheduler in (engine.scheduler for engine in self._source.engines.values()):
+                if isinstance(scheduler, ReduceLROnPlateau):
+                    scheduler.best = scheduler.mode_worse
         state.tuner.restore(decode(saved["compile"]))
         for name in self._callbacks.keys() | saved["callbacks"].keys():
+            if not same_evaluation and isinstance(self._callbacks.get(name), EarlyStopping):
+                continue
             if name in self._callbacks and name in saved["callbacks"]:
                 self._callbacks[name].load_state_dict(decode(saved["callbacks"][name]))
             elif saved["callbacks"].get(name):
@@ -104,32 +116,21 @@ class CheckpointManager:
         state.notice(f"Resuming from {stored.path}.")
         if stored.path.resolve() == self.path(stored.step).resolve():
             self.saved_step = stored.step
+            self._unproven = stored.step, Progress.of(stored).best_step
         elif state.progress.best_step is not None and state.progress.best_path is None:
             state.progress.best_path = str(
                 stored.path.resolve().with_name(format.folder_name(state.progress.best_step))
             )
 
-    def export(self, checkpoint: Checkpoint) -> None:
-        """The first trained model goes to the folder's top level, and each other one to model-NAME/."""
-        folder = self._state.folder
-        staged = folder.path / ".model.partial"
-
-        def write() -> None:
-            try:
-                for index, name in enumerate(self._source.engines):
-                    export_engine(checkpoint, name, staged / f"model-{name}" if index else staged)
-            except (OSError, SafetensorError) as error:
-                shutil.rmtree(staged, ignore_errors=True)
-                raise CheckpointError(
-                    f"Could not write the final model in {folder.path}: {error}. {checkpoint.path} is intact. "
-                    "If the disk is full, free some space and run the same command again."
-                ) from None
-            folder.publish(staged)
-
-        folder.on_chief(write)
-
     def close(self) -> None:
         self._writer.close()
+        self._finish_removals()
+        self._remover.shutdown()
+
+    def _finish_removals(self) -> None:
+        while self._removals:
+            if error := self._removals.pop().exception():
+                self._state.notice(f"Warning: an old checkpoint could not be removed: {error}.")
 
 
 def _by_name(callbacks: Sequence[Callback]) -> dict[str, Callback]:

@@ -1,6 +1,5 @@
 """What a trial gets from truestep: its place among the ranks, and engines for its models."""
 
-import contextlib
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -22,15 +21,12 @@ from truestep.engines.ranks import Ranks
 from truestep.errors import TrialError
 from truestep.loop.state import LoopState
 
-# Given DeepSpeed's config, makes a library's loaders build models into shards while it is entered.
-ShardedLoading = Callable[[dict[str, Any]], contextlib.AbstractContextManager[Any]]
-
 
 class Context:
     """Made by `truestep.init`."""
 
-    def __init__(self, state: LoopState, sharded_loading: ShardedLoading) -> None:
-        self._state, self._sharded_loading = state, sharded_loading
+    def __init__(self, state: LoopState) -> None:
+        self._state = state
         self.layout: Layout = state.layout
         self.distributed: Ranks = state.ranks
         self.device: torch.device = state.ranks.device
@@ -65,11 +61,12 @@ class Context:
         scheduler: Any = None,
         *,
         name: str | None = None,
+        tokenizer: Any = None,
     ) -> Engine:
         """Puts a model on the layout's engine. Without an optimizer it is frozen.
 
         Each argument may be a factory: `model()`, `optimizer(model)`, `scheduler(optimizer)`. Under ZeRO-3, a model
-        from a factory is built straight into shards.
+        from a factory is built straight into shards. `tokenizer`, or a processor, is saved with the model.
         """
         state, engines = self._state, self._state.engines
         name = name or ("model" if "model" not in engines else f"model_{len(engines) + 1}")
@@ -82,6 +79,8 @@ class Context:
             raise TrialError("`wrap` got a model that is already wrapped. Wrap each once, and keep its engine.")
         if optimizer is not None and any(isinstance(m, BatchNorm) for m in built.modules()):
             self.notice(f"Warning: {name!r} has BatchNorm, so its result depends on the size of the micro-batches.")
+        if optimizer is not None:
+            state.export_with(name, built, tokenizer)
         kind = state.engine_class or choose.engine_class(self.layout, trains=optimizer is not None)
         engine = kind(name, built, optimizer, state.runtime)
         state.cleanup.callback(engine.close)
@@ -89,7 +88,6 @@ class Context:
             engine.adopt_scheduler(scheduler)
         elif scheduler is not None:
             state.scheduler_factories[name] = scheduler
-        state.export_config_with(name, built)
         engines[name] = engine
         return engine
 
@@ -123,10 +121,10 @@ class Context:
         model = None
         if (config := choose.sharded_construction(self.layout)) is not None:
             seed_generators(self.recipe.seed, name, device=self.device)
-            with self._sharded_loading(config):
+            with self._state.libraries.sharded_loading(config):
                 model = choose.build_sharded(factory, self.layout)
             if model is None:
-                self.notice(f"Building {name!r} whole before sharding it: a module initialises its children's weights.")
+                self.notice(f"Building {name!r} whole before sharding it: its factory uses weights after making them.")
         if model is None:
             seed_generators(self.recipe.seed, name, device=self.device)
             model = factory()

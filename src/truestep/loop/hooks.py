@@ -1,20 +1,20 @@
 """What goes on around the loop's steps. Each concern is a hook, and they are called in a fixed order."""
 
 import contextlib
+import math
 import resource
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
-from truestep.errors import TruestepError
 from truestep.loop.callbacks import Callback
 from truestep.loop.context import Context, state_of
 from truestep.loop.options import FitOptions
-from truestep.loop.record.folder import COMPILE_REPORT
 from truestep.loop.record.metrics_log import MetricsLog
+from truestep.loop.record.own_files import COMPILE_REPORT, PROFILES
 from truestep.loop.state import LoopState
 from truestep.loop.steps.source import StepSource
 
@@ -114,7 +114,7 @@ class Profiling(Hook):
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        trace = str(self.state.folder.path / f"profile-rank{self.state.ranks.rank}.json")
+        trace = str(self.state.folder.path / PROFILES.replace("*", str(self.state.ranks.rank)))
         skipped = int(min(2, self.state.steps_left - 1))
         schedule = torch.profiler.schedule(wait=max(skipped - 1, 0), warmup=min(skipped, 1), active=3, repeat=1)
         self._profiler = torch.profiler.profile(
@@ -128,20 +128,18 @@ class Profiling(Hook):
 
 
 class SkippedSteps(Hook):
-    def __init__(self, state: LoopState, wait_for_save: Callable[[], None]) -> None:
-        self.state, self._wait_for_save = state, wait_for_save
+    def __init__(self, state: LoopState, source: StepSource, fail: Callable[[str], NoReturn]) -> None:
+        self.state, self._source, self._fail = state, source, fail
 
     def after_step(self, metrics: Metrics) -> None:
-        progress, step = self.state.progress, self.state.step
-        progress.skipped_in_a_row = progress.skipped_in_a_row + 1 if metrics.get("skipped") else 0
-        if metrics.get("skipped"):
+        progress, step, skipped = self.state.progress, self.state.step, metrics.get("skipped")
+        progress.skipped_in_a_row = progress.skipped_in_a_row + 1 if skipped else 0
+        if skipped:
             self.state.display.line(f"Step {step} was skipped: its gradient is not finite.")
-        if progress.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
-            self._wait_for_save()
-            raise TruestepError(
-                f"The gradient was not finite in {MAX_SKIPPED_IN_A_ROW} steps in a row, up to step {step}. "
-                "Look for NaN in the data, lower the learning rate, or use a wider precision."
-            )
+        if math.isfinite(metrics.get("loss", 0)) and (not skipped or self._source.skips_by_design):
+            progress.good_step = step
+        if max(progress.skipped_in_a_row, step - progress.good_step) >= MAX_SKIPPED_IN_A_ROW:
+            self._fail(f"The gradient was not finite in {MAX_SKIPPED_IN_A_ROW} steps in a row, up to step {step}.")
 
 
 class BestAndPlateau(Hook):

@@ -1,6 +1,7 @@
 """The arguments of `Trainer.fit`, checked. Their defaults are there."""
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
@@ -8,7 +9,23 @@ from typing import Literal
 from truestep.config.units import TrainUnit
 from truestep.errors import TrialError
 
-_LOWER_IS_BETTER = ("loss", "perplexity", "error", "mse", "mae")
+_LOWER = r"loss|perplexity|error|mse|mae"
+_LOWER_WORDS = rf"{_LOWER}|ppl|nll|err|rmse|mape|wer|cer|ter|fid|bpb|bpc|kl|distance"
+_GREATER_WORDS = (
+    r"acc|accuracy|f\d|f|precision|recall|auc|auroc|pearsonr?|spearmanr?|matthews|mcc|correlation|r2|bleu|rouge\w*|em|"
+    r"match|ndcg|mrr|map|iou|dice|reward|score"
+)
+
+
+def is_greater_better(metric: str) -> bool | None:
+    """None where the name does not tell."""
+    name = metric.lower()
+    if re.search(rf"({_LOWER})$", name):
+        return False
+    greater, lower = (
+        bool(re.search(rf"(^|[\W_])({words})($|[\W_])", name)) for words in (_GREATER_WORDS, _LOWER_WORDS)
+    )
+    return None if greater == lower else greater
 
 
 @dataclass(frozen=True)
@@ -50,4 +67,4 @@ class FitOptions:
     @property
     def sign_of_better(self) -> int:
         greater = self.greater_is_better
-        return 1 if (not self.best_metric.endswith(_LOWER_IS_BETTER) if greater is None else greater) else -1
+        return 1 if (is_greater_better(self.best_metric) is not False if greater is None else greater) else -1

@@ -3,9 +3,11 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
-from truestep.loop.options import FitOptions
+from truestep.checkpoint.codec import decode
+from truestep.checkpoint.reader import Checkpoint
+from truestep.loop.options import FitOptions, is_greater_better
 
 
 @dataclass
@@ -17,7 +19,18 @@ class Progress:
     best_evaluation: dict[str, Any] = field(default_factory=dict)
     best_path: str | None = None  # only where it is in another run's folder
     skipped_in_a_row: int = 0
+    good_step: int = 0  # the last with a finite loss and gradient
     stopped_early: bool = False
+    judged_by: dict[str, Any] | None = None  # what makes evaluations comparable
+
+    @classmethod
+    def of(cls, stored: Checkpoint) -> Self:
+        saved = decode(stored.state["loop"])
+        return cls(**{"good_step": stored.step - saved["skipped_in_a_row"]} | saved)
+
+    def forget_evaluations(self, *, due: bool) -> None:
+        self.evaluation_due, self.evaluated_step, self.evaluation = due, None, {}
+        self.best_step, self.best_evaluation, self.best_path = None, {}, None
 
     def note_evaluation(
         self, step: int, metrics: dict[str, Any], options: FitOptions, notify: Callable[[str], None]
@@ -31,6 +44,8 @@ class Progress:
             notify("No checkpoint is kept as the best: evaluation gives no loss, and no metric is named.")
             return
         best, value = self.best_evaluation.get(options.best_metric), options.watched_in(metrics)
+        if is_asked and options.greater_is_better is None and is_greater_better(options.best_metric) is None:
+            notify(f"A greater {options.best_metric} is taken as better. If it is worse, set greater_is_better.")
         if not math.isfinite(value) or (best is not None and options.sign_of_better * (value - best) <= 0):
             return
         self.best_step, self.best_evaluation, self.best_path = step, metrics, None

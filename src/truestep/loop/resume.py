@@ -1,24 +1,28 @@
 """Which checkpoint a run resumes from, and whether it may."""
 
+import contextlib
 import json
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from truestep.checkpoint import format
 from truestep.checkpoint.discovery import candidates, first_valid
-from truestep.checkpoint.reader import Checkpoint
+from truestep.checkpoint.reader import Checkpoint, Damaged
 from truestep.config.as_json import as_json
 from truestep.config.recipe import SCHEDULE_FIELDS, Recipe
 from truestep.errors import TrialError, UsageError
 from truestep.launch.environment import is_restart
+from truestep.loop.options import FitOptions
+from truestep.loop.progress import Progress
 from truestep.loop.state import LoopState
+from truestep.loop.steps.source import StepSource
 
 _LENGTHS = ("max_steps", "num_train_epochs")
 
 
 def choose_checkpoint(state: LoopState, asked: Path | None) -> Checkpoint | None:
     folder = state.folder
-    folder.read_record()
+    folder.refresh()
     own = [] if folder.overwrite else list(folder.checkpoints().values())[::-1]
     paths = own
     if asked is not None:
@@ -38,8 +42,44 @@ def choose_checkpoint(state: LoopState, asked: Path | None) -> Checkpoint | None
     return first_valid(paths, state.notice, state.ranks) if paths else None
 
 
-def check_same_run(stored: Checkpoint, state: LoopState, identity: Mapping[str, Any], engines: list[str]) -> None:
-    saved = stored.state
+def stored_identity(state: LoopState, asked: str | None) -> dict[str, Any] | None:
+    """Of the run that `fit` is going to resume, for a trial that has to be built as that run's was."""
+    folder = state.folder
+
+    def read() -> dict[str, Any] | None:
+        own = [] if folder.overwrite else list(format.own_checkpoints(folder.path).values())[::-1]
+        for path in candidates(Path(asked)) if asked else own:
+            with contextlib.suppress(Damaged, OSError, ValueError, KeyError):
+                return dict(Checkpoint(path).state["identity"])
+        return None
+
+    return folder.on_chief(read)
+
+
+def judged_by(source: StepSource, options: FitOptions) -> dict[str, Any]:
+    metric = f"{'a greater' if options.sign_of_better > 0 else 'a lower'} {options.best_metric}"
+    return {"what counts as better": metric, "the evaluation data": source.evaluation_identity()}
+
+
+def evaluation_change(stored: Checkpoint, state: LoopState, now: dict[str, Any]) -> str | None:
+    """What keeps the stored evaluations from being compared with new ones."""
+    progress = Progress.of(stored)
+    before = progress.judged_by
+    if before is None:  # then only the flags in the record tell
+        flags = {
+            "what counts as better": ("run", "metric_for_best_model"),
+            "the evaluation data": ("data", "validation_file"),
+        }
+        before, now = (
+            {name: Path(str(settings.get(group, {}).get(flag))).name for name, (group, flag) in flags.items()}
+            for settings in (state.folder.record or state.description, state.description)
+        )
+    changed = [name for name in now if before[name] != now[name]]
+    return f"{changed[0]} has changed" if changed and progress.evaluated_step is not None else None
+
+
+def check_same_run(stored: Checkpoint, state: LoopState, source: StepSource) -> None:
+    saved, engines = stored.state, list(source.engines)
     if sorted(saved["engines"]) != sorted(engines):
         raise TrialError(
             f"{stored.path} holds the engines {sorted(saved['engines'])}, and this trial wrapped {sorted(engines)}. "
@@ -49,11 +89,13 @@ def check_same_run(stored: Checkpoint, state: LoopState, identity: Mapping[str, 
     changes = [
         f"{name} was {old[name]}, and is {new[name]}" for name in new if name not in _LENGTHS and old[name] != new[name]
     ]
-    old, new = saved["identity"], json.loads(json.dumps(identity))
+    old, new = saved["identity"], json.loads(json.dumps(source.identity()))
+    former, corrections = source.former_identity()
+    is_former = bool(former) and old == new | former
     changes += [
         f"{name} has changed" if name.endswith("content") else f"{name} was {old.get(name)}, and is {new.get(name)}"
         for name in old | new
-        if old.get(name) != new.get(name)
+        if old.get(name) != new.get(name) and not is_former
     ]
     if changes:
         raise UsageError(
@@ -61,6 +103,8 @@ def check_same_run(stored: Checkpoint, state: LoopState, identity: Mapping[str, 
             "Undo that, choose another --output_dir, or start afresh with --overwrite_output_dir."
         )
     _check_length(stored, state)
+    if is_former:
+        state.notice(f"An earlier truestep labelled this data otherwise. From here on: {'; '.join(corrections)}.")
     if (before := saved["layout"]["mixed_precision"]) != state.layout.mixed_precision:
         state.notice(f"Mixed precision changes from {before} to {state.layout.mixed_precision} with this resume.")
 

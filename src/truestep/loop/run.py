@@ -1,26 +1,27 @@
 """The loop. It counts steps, and between them reports, evaluates, saves and stops."""
 
 import contextlib
-import json
+import math
 import signal
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 from truestep.checkpoint.codec import decode
-from truestep.checkpoint.discovery import first_valid
 from truestep.checkpoint.reader import Checkpoint
 from truestep.config.as_json import finite_or_null
+from truestep.config.fields import local_path
 from truestep.config.units import Batch, TrainUnit
-from truestep.errors import Interrupted
-from truestep.loop import hooks, resume, signals, startup
+from truestep.errors import Interrupted, TruestepError, UsageError
+from truestep.loop import final_model, hooks, resume, signals, startup
 from truestep.loop.callbacks import Callback
 from truestep.loop.checkpoints import CheckpointManager
 from truestep.loop.context import Context, state_of
 from truestep.loop.means import period_summary
 from truestep.loop.options import FitOptions
-from truestep.loop.record.folder import EVAL_RESULTS
+from truestep.loop.progress import Progress
 from truestep.loop.record.metrics_log import MetricsLog
+from truestep.loop.record.own_files import EVAL_RESULTS
 from truestep.loop.record.trackers import open_trackers
 from truestep.loop.steps.source import StepSource
 from truestep.loop.watchdog import Watchdog
@@ -60,12 +61,14 @@ class Run:
 
     def _choose_start(self) -> Checkpoint | None:
         state, source, asked = self.state, self.source, self.options.latest_checkpoint
-        stored = resume.choose_checkpoint(state, Path(asked) if asked else None)
+        stored = resume.choose_checkpoint(state, Path(local_path(asked)) if asked else None)
         source.start(stored)
         self.options = source.complete(self.options)
         self._total_epochs = startup.plan_run(state, source, self.options)
+        self._judged_by = resume.judged_by(source, self.options)
+        self._evaluation_change = stored and resume.evaluation_change(stored, state, self._judged_by)
         if stored:
-            resume.check_same_run(stored, state, source.identity(), list(source.engines))
+            resume.check_same_run(stored, state, source)
         return stored
 
     def _is_finished(self, stored: Checkpoint) -> bool:
@@ -73,11 +76,20 @@ class Run:
         finished = {"step": stored.step, "length": [state.total_steps, self._total_epochs]}
         if stored.path.resolve().parent != folder.path.resolve() or folder.record.get("finished") != finished:
             return False
-        state.notice(f"The run in {folder.path} is already finished, at step {stored.step}. Nothing to do.")
-        self._restore_models(stored)
-        with contextlib.suppress(OSError):
-            self.results = json.loads((folder.path / EVAL_RESULTS).read_bytes())
-        state.step = stored.step
+        if self._evaluation_change:
+            raise UsageError(
+                f"The run in {folder.path} is finished, and {self._evaluation_change} since. To score its model on "
+                "other data, give --do_train false. To train again, choose another --output_dir."
+            )
+        state.step, state.progress = stored.step, Progress.of(stored)
+        final = self._take_final(folder.record["final_step"], stored)
+        if final is stored:
+            self._load(stored)
+        missing = folder.on_chief(lambda: [name for name in folder.files.model if not (folder.path / name).exists()])
+        if missing:
+            final_model.write_model(state, final, only_missing=True)
+        done = f"Wrote its missing {', '.join(missing)} again." if missing else "Nothing to do."
+        state.notice(f"The run in {folder.path} is already finished, at step {stored.step}. {done}")
         return True
 
     def _open(self, stored: Checkpoint | None, stack: contextlib.ExitStack) -> None:
@@ -85,9 +97,12 @@ class Run:
         state.rewind()
         self.checkpoints = CheckpointManager(self.context, self.source, self.callbacks, options.save_total_limit)
         if stored:
-            self.checkpoints.restore(stored)
+            self.checkpoints.restore(stored, same_evaluation=not self._evaluation_change)
         else:
             state.progress.evaluation_due = options.step_zero_validation
+        if self._evaluation_change:
+            state.notice(f"As {self._evaluation_change}, earlier evaluations no longer count towards the best.")
+        state.progress.judged_by = self._judged_by
         startup.begin(state, self.source, stored, options)
         trackers = open_trackers(state.report_to, folder, state.step, state.notice)
         own_folder = folder.path if state.ranks.is_chief else None
@@ -102,7 +117,7 @@ class Run:
             hooks.Logging(state, self.log),
             hooks.Displaying(state),
             *([hooks.Profiling(state)] if options.profiling_enabled and state.steps_left else []),
-            hooks.SkippedSteps(state, self.checkpoints.wait),
+            hooks.SkippedSteps(state, self.source, self._fail),
             hooks.BestAndPlateau(state, self.source, options),
             Watchdog(state),
             hooks.UserCallbacks(self.context, self.callbacks),
@@ -127,6 +142,7 @@ class Run:
         self.state.progress.stopped_early |= bool(stop_requested)
         if not still_saving:
             self.checkpoints.wait()
+            self.checkpoints.prune()
 
     def _take_step(self) -> dict[str, Any]:
         step, epochs = self.state.step + 1, self.source.epochs_done
@@ -180,6 +196,7 @@ class Run:
         self._report()
         self.checkpoints.save(self.log)
         self.checkpoints.wait()
+        self.checkpoints.prune(at_end=self.state.progress.good_step == step)
         self.log.event(step, "stop", signal=name)
         folder.on_chief(lambda: folder.update_record(status="stopped"))
         saved = f"Stopped by {name} at step {step}, and saved {self.checkpoints.path(step)}."
@@ -195,29 +212,56 @@ class Run:
         if progress.evaluation_due:
             self._interrupt()
         checkpoints.wait()
-        final, self.results = Checkpoint(checkpoints.path(state.step)), progress.evaluation
-        if self.options.load_best_model_at_end and progress.best_step is not None and progress.best_step != state.step:
-            path = Path(progress.best_path or checkpoints.path(progress.best_step))
-            final, self.results = first_valid([path], state.notice, state.ranks), progress.best_evaluation
-            self._restore_models(final)
-            metric = self.options.best_metric
-            state.notice(f"The final model is that of step {final.step}, which had the best {metric}.")
-        checkpoints.export(final)
+        takes_best = self.options.load_best_model_at_end and progress.best_step not in (None, state.step)
+        if divergence := self._divergence():
+            if not takes_best:
+                self._fail(divergence)
+            state.notice(f"Warning: {divergence}")
+        final_step = progress.best_step if takes_best and progress.best_step is not None else state.step
+        final = self._take_final(final_step, Checkpoint(checkpoints.path(state.step)))
+        if takes_best:
+            state.notice(
+                f"The final model is that of step {final.step}, which had the best {self.options.best_metric}."
+            )
+        final_model.write_model(state, final)
+        checkpoints.prune(at_end=True)
 
         def close_record() -> None:
-            checkpoints.prune(state.step, progress.best_step)
-            if self.results:
+            if self.results and self.source.evaluates:
                 state.folder.write(EVAL_RESULTS, finite_or_null(self.results))
             finished = {"step": state.step, "length": [state.total_steps, self._total_epochs]}
             state.folder.update_record(status="finished", finished=finished, final_step=final.step)
 
         state.folder.on_chief(close_record)
 
-    def _restore_models(self, stored: Checkpoint) -> None:
-        """Leaves a script with the run's final model, which may be an earlier step's."""
-        final_step = self.state.folder.record.get("final_step", stored.step)
-        if final_step != stored.step:
-            stored = Checkpoint(stored.path.with_name(f"checkpoint-{final_step}"))
+    def _divergence(self) -> str | None:
+        """One bad last step may be its batch's fault, if the evaluation after it is finite."""
+        step, progress = self.state.step, self.state.progress
+        loss = progress.evaluation.get("eval_loss") if progress.evaluated_step == step else None
+        if step - progress.good_step > (loss is not None and progress.good_step > 0):
+            return f"The loss or its gradient was not finite in any step after step {progress.good_step}."
+        return None if loss is None or math.isfinite(loss) else f"The evaluation's loss is {loss} at step {step}."
+
+    def _fail(self, cause: str) -> NoReturn:
+        folder = self.state.folder
+        self.checkpoints.wait()
+        folder.on_chief(lambda: folder.update_record(status="failed"))
+        good = [path for step, path in folder.checkpoints().items() if step < self.state.progress.good_step]
+        kept = f" The last checkpoint that a finite step was taken from is {good[-1]}." if good else ""
+        raise TruestepError(
+            f"{cause} Look for NaN in the data, lower the learning rate, or use a wider precision.{kept}"
+        )
+
+    def _take_final(self, step: int, last: Checkpoint) -> Checkpoint:
+        """Leaves a script with the run's final model and its results, which may be an earlier step's."""
+        progress = self.state.progress
+        self.results = progress.evaluation if step == last.step else progress.best_evaluation
+        if step == last.step:
+            return last
+        self._load(final := final_model.checkpoint_of_step(step, last.path, progress, self.state.ranks))
+        return final
+
+    def _load(self, stored: Checkpoint) -> None:
         self.source.load(stored, decode(stored.state["source"]))
 
     def _close(self, kind: type[BaseException] | None, *_: object) -> None:

@@ -6,13 +6,13 @@ import threading
 from collections.abc import Iterator
 from types import FrameType
 
-from truestep.launch.failures import STOP_SIGNALS
+from truestep.launch.failures import STOP_SIGNALS, heeded_stop_signals
 
 _received: list[int] = []
 
 
 def install() -> None:
-    for number in STOP_SIGNALS:
+    for number in heeded_stop_signals():
         signal.signal(number, _note)
 
 

@@ -7,13 +7,15 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from truestep.checkpoint import format
 from truestep.checkpoint.reader import Checkpoint
 from truestep.config.as_json import as_json
+from truestep.config.fields import local_path
 from truestep.config.recipe import OPTIMIZER_FIELDS, SCHEDULE_FIELDS, Recipe
 from truestep.config.units import Batch
 from truestep.errors import TrialError, UsageError
+from truestep.loop.final_model import model_names
 from truestep.loop.options import FitOptions
+from truestep.loop.record.own_files import EVAL_RESULTS, PROFILES, move_aside
 from truestep.loop.state import LoopState
 from truestep.loop.steps.source import StepSource
 from truestep.version import VERSION
@@ -73,16 +75,14 @@ def begin(state: LoopState, source: StepSource, stored: Checkpoint | None, optio
         **state.description,
         "identity": source.identity(),
         "device": state.ranks.device.type,
-        "resumed_from": str(Path(asked).resolve()) if asked else None,
+        "resumed_from": str(Path(local_path(asked)).resolve()) if asked else None,
         "versions": {"python": platform.python_version(), "truestep": VERSION}
         | {name: metadata.version(name) for name in _LIBRARIES},
     }
     afresh = stored is None or folder.overwrite
-    folder.begin(record | {"trackers": {} if afresh else folder.record.get("trackers", {})}, afresh=afresh)
-
-    def set_aside_later() -> list[str]:
-        later = [path for step, path in format.list_checkpoints(folder.path).items() if step > state.step]
-        return [f"{path.name} is now {folder.set_aside(path)}" for path in later]
-
-    if moved := folder.on_chief(set_aside_later):
-        state.notice(f"{'; '.join(moved)}. Delete what you do not need.")
+    folder.will_write += [EVAL_RESULTS] * source.evaluates + [PROFILES] * options.profiling_enabled
+    record["trackers"] = {} if afresh else folder.record.get("trackers", {})
+    folder.begin(record, lambda: model_names(state, source.engines), afresh=afresh)
+    later = [path for step, path in folder.checkpoints().items() if step > state.step]
+    for notice in folder.on_chief(lambda: move_aside(later)):
+        state.notice(notice)

@@ -4,10 +4,11 @@ import contextlib
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from truestep.checkpoint.reader import Checkpoint
 from truestep.compile.compiler import Compiler
 from truestep.compile.tuner import CompileTuner
 from truestep.config.layout import Layout
@@ -21,10 +22,27 @@ from truestep.loop.record.folder import RunFolder
 from truestep.loop.reducers import Reducers
 
 
+class Libraries(NamedTuple):
+    """What the loop needs from the layer above it, which knows transformers and peft."""
+
+    # Given DeepSpeed's config, makes their loaders build models into shards while it is entered.
+    sharded_loading: Callable[[dict[str, Any]], contextlib.AbstractContextManager[Any]]
+    assets_writer: Callable[[Any, Any, RunFolder, Callable[[str], None]], Callable[[Path], object] | None]
+    export: Callable[[Checkpoint, str, Path], None]
+
+
 class LoopState:
     def __init__(
-        self, recipe: Recipe, layout: Layout, ranks: Ranks, folder: RunFolder, display: Display, report_to: list[str]
+        self,
+        recipe: Recipe,
+        layout: Layout,
+        ranks: Ranks,
+        folder: RunFolder,
+        display: Display,
+        report_to: list[str],
+        libraries: Libraries,
     ) -> None:
+        self.libraries = libraries
         self.recipe, self.layout, self.ranks, self.folder = recipe, layout, ranks, folder
         self.display, self.notice, self.report_to = display, display.notice, report_to
         self.stderr = 2  # the user's, also while the libraries' output goes to a log
@@ -59,9 +77,7 @@ class LoopState:
     def trained_engines(self) -> dict[str, Engine]:
         return {name: engine for name, engine in self.engines.items() if engine.optimizer is not None}
 
-    def export_config_with(self, name: str, model: torch.nn.Module) -> None:
-        """A Hugging Face model or a peft adapter can write its config, so that from_pretrained loads its export."""
-        configs = getattr(model, "peft_config", None)
-        config: Any = next(iter(configs.values())) if configs else getattr(model, "config", None)
-        if hasattr(config, "save_pretrained"):
-            self.write_assets[name] = config.save_pretrained
+    def export_with(self, name: str, model: torch.nn.Module, tokenizer: Any = None) -> None:
+        """Has checkpoints keep what from_pretrained needs besides the weights."""
+        if write := self.libraries.assets_writer(model, tokenizer, self.folder, self.notice):
+            self.write_assets[name] = write

@@ -1,7 +1,8 @@
 """Every use of transformers' private names, and of its process-wide switch for ZeRO-3."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import transformers
@@ -24,6 +25,12 @@ def has_model_for(auto_class: Any, config: Any) -> bool:
     return type(config) in auto_class._model_mapping or bool(getattr(config, "auto_map", None))
 
 
+def loads_only_text(config: Any) -> bool:
+    """Whether AutoModelForCausalLM would leave out a multimodal model's other parts."""
+    kind = transformers.AutoModelForCausalLM._model_mapping.get(type(config), None)
+    return kind is not None and kind.config_class is type(config.get_text_config())
+
+
 def initialise(model: Any, module: Any, new: list[Any]) -> None:
     """Draws the `new` ones among the module's own parameters."""
     from transformers.initialization import guard_torch_init_functions
@@ -32,6 +39,31 @@ def initialise(model: Any, module: Any, new: list[Any]) -> None:
         parameter._is_hf_initialized = not any(parameter is other for other in new)
     with guard_torch_init_functions():
         model._init_weights(module)
+
+
+def save_remote_code(model: Any, config: Any, folder: Path) -> None:
+    if getattr(model, "_auto_class", None) is not None:
+        transformers.dynamic_module_utils.custom_object_save(model, folder, config=config)
+
+
+def saved_names(model: Any) -> tuple[set[str], set[str]]:
+    """The tensors that save_pretrained writes, each tied one once, and those that it is told to leave out."""
+    unwanted = set(model._keys_to_ignore_on_save or ())
+    return {name for name, _ in model.named_parameters()} - unwanted, unwanted
+
+
+def as_published(model: Any) -> Callable[[dict[str, Any]], dict[str, Any]]:
+    """From the names and shapes that tensors have in memory to those that they have in files."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    def convert(tensors: dict[str, Any]) -> dict[str, Any]:
+        # safetensors takes no views.
+        converted = revert_weight_conversion(model, tensors).items()
+        return {
+            name: each.contiguous() if each._base is None else each.contiguous().clone() for name, each in converted
+        }
+
+    return convert
 
 
 def default_generation_settings() -> dict[str, Any]:

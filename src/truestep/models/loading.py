@@ -1,24 +1,22 @@
 """Loads Hugging Face configs, tokenizers and models, by name or from a folder."""
 
 import contextlib
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-import xxhash
 from torch import nn
 
 from truestep.data.batching.seeds import seed_generators
 from truestep.engines.choose import gathered
 from truestep.errors import UsageError
 from truestep.models import internals
-from truestep.models.kinds import ModelKind
+from truestep.models.kinds import LANGUAGE_MODEL, ModelKind
+from truestep.models.origin import commit_of, file_at
 
 DEFAULT_MAX_LENGTH = 1024
-_WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
 
 
 @contextlib.contextmanager
@@ -34,22 +32,45 @@ def explained(what: str, name: str) -> Iterator[None]:
             cause, remedy = "it runs code of its own", "Give --trust_remote_code if you trust it."
         elif name.startswith(("/", ".", "~")) and not Path(name).exists():
             cause = "there is no such folder"
+        elif "gated" in str(error):
+            cause, remedy = "it is gated", "Ask for access on its page, and set HF_TOKEN or run `hf auth login`."
+        elif not Path(name).exists():
+            remedy += " For a private one, set HF_TOKEN."
         raise UsageError(f"Cannot load the {what} {name}: {cause}. {remedy}") from error
 
 
-def load_config(name: str, trust_remote_code: bool = False) -> Any:
+def check_revision(name: str, revision: str | None) -> None:
+    if revision is not None and Path(name).exists():
+        raise UsageError(f"--model_revision is for a model on the Hub, and {name} is a folder. Drop it.")
+
+
+def load_config(name: str, trust_remote_code: bool = False, revision: str | None = None) -> Any:
     if (Path(name) / "manifest.json").exists() and (Path(name) / "engines").is_dir():
         raise UsageError(f"{name} is a checkpoint. Make it a model first: truestep export {name} --output_dir DIR")
     with explained("model", name):
-        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code, revision=revision)
 
 
-def load_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
+def load_tokenizer(name: str, trust_remote_code: bool = False, revision: str | None = None) -> Any:
     with explained("tokenizer of", name):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            name, trust_remote_code=trust_remote_code, revision=revision
+        )
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes an empty one where the files are missing
         raise UsageError(f"{name} has no tokenizer files. Save the tokenizer beside the model.")
     return tokenizer
+
+
+def tokenizer_at(name: str, revision: str | None) -> Any:
+    """The one that lies beside a loaded model, if any."""
+    if any(file_at(name, file, revision) for file in ("tokenizer_config.json", "tokenizer.json")):
+        with contextlib.suppress(UsageError):
+            return load_tokenizer(name, revision=revision)
+    return None
+
+
+def is_multimodal(config: Any) -> bool:
+    return config.get_text_config() is not config and not config.is_encoder_decoder
 
 
 def position_limit(config: Any) -> int | None:
@@ -66,6 +87,9 @@ def resolve_max_length(requested: int | None, config: Any, tokenizer: Any) -> in
     limit = position_limit(config)
     if requested is None:
         return min(DEFAULT_MAX_LENGTH, limit or DEFAULT_MAX_LENGTH, tokenizer.model_max_length)
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    if limit and rope.get("rope_type") == "dynamic":  # which is there to reach past the limit
+        limit = int(limit * rope["factor"])
     if limit and requested > limit:
         raise UsageError(f"--max_seq_length {requested} is more than the model's {limit} positions. Lower it.")
     return requested
@@ -88,29 +112,42 @@ def load_model(
     seed: int = 0,
     dtype: torch.dtype = torch.float32,
     trust_remote_code: bool = False,
+    revision: str | None = None,
     attention: str | None = None,
     deepspeed_config: dict[str, Any] | None = None,
 ) -> tuple[Any, list[str]]:
-    """The model, and the names of the weights that its files lack, which are initialised alike on every layout."""
-    if not internals.has_model_for(kind.auto_class, config):
+    """The model, and the names of the weights that its files lack, which are initialised alike on every layout.
+
+    `config` may have more tokens than the files do.
+    """
+    auto_class = _auto_class(kind, config)
+    if not internals.has_model_for(auto_class, config):
         raise UsageError(f"transformers has no {kind.noun} for {name} ({config.model_type}). Choose another model.")
     attention = exact_attention(config, attention)
-    labels = config.id2label
-    stored = load_config(name, trust_remote_code) if kind.sized_by_labels and deepspeed_config else config
+    labels, stored = config.id2label, load_config(name, trust_remote_code, revision)
     # Under ZeRO-3, transformers cannot skip a head of another size, so it is loaded and then replaced.
-    replaces_head = kind.describes(stored) and len(stored.id2label) != len(labels)
-    if replaces_head:
+    replaces_head = deepspeed_config and kind.sized_by_labels and kind.describes(stored)
+    if replaces_head := replaces_head and len(stored.id2label) != len(labels):
         config.id2label = stored.id2label
+    text, known = config.get_text_config(), vocabulary_size(stored)
+    tokens, pad_id = vocabulary_size(config), getattr(text, "pad_token_id", None)
+    if tokens > known:
+        text.vocab_size, text.pad_token_id = known, pad_id if pad_id is None or pad_id < known else None
     with explained("model", name), internals.sharded_loading(deepspeed_config):
-        model, report = kind.auto_class.from_pretrained(
+        model, report = auto_class.from_pretrained(
             name,
             config=config,
             dtype=dtype,
             attn_implementation=attention,
             trust_remote_code=trust_remote_code,
+            revision=revision,
             ignore_mismatched_sizes=kind.sized_by_labels,
             output_loading_info=True,
         )
+        if tokens > known:
+            _add_tokens(model, known, tokens)
+            model.config.get_text_config().pad_token_id = pad_id
+    model.truestep_commit = commit_of(name, revision)
     absent = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
     if replaces_head:
         path, old = [(path, module) for path, module in model.named_modules() if isinstance(module, nn.Linear)][-1]
@@ -121,6 +158,28 @@ def load_model(
     new = sorted(key for key in absent if key in parameters)
     _initialise(model, new, seed)
     return model, new
+
+
+def vocabulary_size(config: Any) -> int:
+    return getattr(config.get_text_config(), "vocab_size", None) or 0
+
+
+def _auto_class(kind: ModelKind, config: Any) -> Any:
+    """A language model that also sees or hears is loaded whole, so that it is saved whole."""
+    if kind == LANGUAGE_MODEL and is_multimodal(config) and not getattr(config, "auto_map", None):
+        whole = transformers.AutoModelForMultimodalLM
+        return whole if internals.has_model_for(whole, config) else kind.auto_class
+    return kind.auto_class
+
+
+@torch.no_grad()
+def _add_tokens(model: Any, known: int, tokens: int) -> None:
+    """Their rows start as the mean of the others, which is the same on every layout and barely moves the loss."""
+    model.resize_token_embeddings(tokens, mean_resizing=False)
+    modules = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
+    with gathered(parameters := list(dict.fromkeys(each for module in modules for each in module.parameters()))):
+        for parameter in parameters:
+            parameter[known:] = parameter[:known].float().mean(0)
 
 
 @torch.no_grad()
@@ -137,19 +196,3 @@ def _initialise(model: Any, names: list[str], seed: int) -> None:
             internals.initialise(model, module, [own[name] for name in own if name in names])
             for name, parameter in own.items():
                 parameter.data = homes[name].copy_(parameter.data) if name in names else homes[name]
-
-
-def weights_fingerprint(name: str) -> str | None:
-    """Tells one model's files from another's wherever they lie, from a sample of their bytes."""
-    folder = Path(transformers.utils.cached_file(name, "config.json")).parent
-    files = next(filter(None, (sorted(folder.glob(pattern)) for pattern in _WEIGHT_FILES)), [])
-    config = json.loads((folder / "config.json").read_bytes())
-    config.pop("transformers_version", None)
-    digest = xxhash.xxh3_64(json.dumps(config, sort_keys=True).encode())
-    for path in files:
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            for offset in range(0, size, max(size // 256, 2**14)):
-                file.seek(offset)
-                digest.update(file.read(2**14))
-    return digest.hexdigest()

@@ -1,36 +1,48 @@
-"""LoRA adapters, through peft."""
+"""LoRA adapters, through peft: adding them, and merging them."""
 
+import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
+from torch import nn
 
 from truestep.config.job import ModelSettings
 from truestep.data.batching.seeds import seed_generators
 from truestep.errors import UsageError
+from truestep.models import loading
+from truestep.models.adapters import BASE_CONFIG, BASE_FINGERPRINT, adapter_in
 from truestep.models.kinds import BY_PEFT_TYPE, LANGUAGE_MODEL, ModelKind
-from truestep.models.loading import load_config, load_model, load_tokenizer
+from truestep.models.origin import weights_fingerprint
 
-# Beside an adapter, this keeps the label names. As config.json, it would make the folder pass for a whole model.
-BASE_CONFIG = "base_config.json"
+_MAMBA_TYPES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")  # for which peft refuses that layer
 
 
-def add_adapters(model: Any, settings: ModelSettings, new_weights: list[str], seed: int, kind: ModelKind) -> Any:
+def add_adapters(
+    model: Any,
+    settings: ModelSettings,
+    new_weights: list[str],
+    new_tokens: range,
+    seed: int,
+    kind: ModelKind,
+    notify: Callable[[str], None],
+) -> Any:
+    """What the base model's files lack is trained whole, or the adapter would not load as it was trained."""
     import peft
 
+    whole = {name.rpartition(".")[0] for name in new_weights if not _in_head(name)}
+    stated = settings.lora_target_modules not in ((), ("all-linear",))
     config = peft.LoraConfig(
         task_type=kind.peft_type,
         r=settings.lora_r,
         lora_alpha=settings.lora_alpha or 2 * settings.lora_r,
         lora_dropout=settings.lora_dropout,
-        target_modules=list(settings.lora_target_modules)
-        if settings.lora_target_modules not in ((), ("all-linear",))
-        else "all-linear",
-        # Weights that the base model's files lack are trained whole, or the adapter would not load as it was trained.
-        modules_to_save=sorted({name.rpartition(".")[0] for name in new_weights if not _in_head(name)}) or None,
+        modules_to_save=sorted(whole) or None,
+        trainable_token_indices=_rows_to_train(model, new_tokens),
+        **_targets(model, settings, stated, notify),
     )
-    if Path(model.name_or_path).is_dir():  # the adapter names its base model, and may be loaded from elsewhere
-        model.name_or_path = str(Path(model.name_or_path).resolve())
     seed_generators(seed, "adapters")
     try:
         return peft.get_peft_model(model, config)
@@ -39,30 +51,90 @@ def add_adapters(model: Any, settings: ModelSettings, new_weights: list[str], se
         raise UsageError(f"Cannot add LoRA adapters: {cause} Check --lora_target_modules.") from error
 
 
+def _targets(model: Any, settings: ModelSettings, stated: bool, notify: Callable[[str], None]) -> dict[str, Any]:
+    linear = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear)}
+    excluded = [name for name, module in linear.items() if not module.weight.requires_grad]  # a vision tower's
+    if stated:
+        return {"target_modules": list(settings.lora_target_modules), "exclude_modules": excluded or None}
+    if model.config.model_type in _MAMBA_TYPES:
+        notify("The Mamba layers' out_proj gets no adapter, as their fused kernel would pass it by.")
+        excluded += [name for name in linear if name.endswith(".out_proj")]
+    targets: Any = "all-linear"
+    if settings.lora_dropout and any(p.ndim == 3 for name, p in model.named_parameters() if ".experts." in name):
+        notify("The experts get no adapters, as peft has no dropout for them. To adapt them, drop --lora_dropout.")
+        head = model.get_output_embeddings()
+        targets = [name for name, module in linear.items() if module is not head and not _in_head(f"{name}.")]
+    return {"target_modules": targets, "exclude_modules": excluded or None}
+
+
+def _rows_to_train(model: Any, tokens: range) -> dict[str, list[int]] | None:
+    inputs, outputs = model.get_input_embeddings(), model.get_output_embeddings()
+    # peft ties the head's rows by itself.
+    owners = [inputs] if outputs is None or outputs.weight is inputs.weight else [inputs, outputs]
+    return {name: list(tokens) for name, module in model.named_modules() if module in owners} if tokens else None
+
+
 def _in_head(name: str) -> bool:
     """peft saves these by itself."""
     return name.startswith(("classifier.", "score."))
 
 
-def is_adapter_folder(folder: Path) -> bool:
-    return (folder / "adapter_config.json").exists()
+class Adapter:
+    """A folder with an adapter, which names its base model."""
+
+    def __init__(self, folder: Path, trust_remote_code: bool) -> None:
+        import peft
+
+        self.folder, self._place, self._trust = folder, str(adapter_in(folder)), trust_remote_code
+        self._own = own = peft.PeftConfig.from_pretrained(self._place)
+        self.base, self.revision = own.base_model_name_or_path, own.revision
+        self.kind = BY_PEFT_TYPE.get(own.task_type, LANGUAGE_MODEL)
+        if own.is_prompt_learning:
+            raise UsageError(f"A {own.peft_type.value} adapter cannot be merged into its model. Load it with peft.")
+        if not self.base:
+            raise UsageError(f"The adapter in {folder} names no base model. Load it with peft.")
+        self.config = loading.load_config(self.base, trust_remote_code, self.revision)
+        self._fingerprint = None
+        if (folder / BASE_CONFIG).exists():
+            stored = json.loads((folder / BASE_CONFIG).read_bytes())
+            self._fingerprint = stored.get(BASE_FINGERPRINT)
+            is_alike = stored["model_type"] == self.config.model_type
+            kind = type(self.config) if is_alike else transformers.AutoConfig
+            self.config = kind.from_pretrained(str(folder / BASE_CONFIG))
+            vars(self.config).pop(BASE_FINGERPRINT, None)
+
+    def tokenizer(self) -> Any:
+        if (self.folder / "tokenizer_config.json").exists():
+            return loading.load_tokenizer(str(self.folder), self._trust)
+        return loading.load_tokenizer(self.base, self._trust, self.revision)
+
+    def merged(self, notify: Callable[[str], None], kind: ModelKind | None = None) -> Any:
+        """The plain model, in fp32."""
+        import peft
+
+        options = {"trust_remote_code": self._trust, "revision": self.revision}
+        model, _ = loading.load_model(self.base, self.config, kind or self.kind, **options)
+        if self._fingerprint not in (None, weights_fingerprint(self.base, self.revision)):
+            notify(f"Warning: {self.base} has changed since this adapter was trained on it, so its results differ.")
+        adapted = peft.PeftModel.from_pretrained(model, self._place)
+        tied = _untie(adapted)
+        model = adapted.merge_and_unload()
+        inputs, outputs = model.get_input_embeddings(), model.get_output_embeddings()
+        if tied and torch.equal(inputs.weight, outputs.weight):
+            outputs.weight, model.config.tie_word_embeddings = inputs.weight, True  # which peft has switched off
+        elif tied:
+            model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+        if (self.folder / "generation_config.json").exists():
+            model.generation_config = transformers.GenerationConfig.from_pretrained(self.folder)
+        return model
 
 
-def load_merged(
-    folder: Path, dtype: torch.dtype = torch.float32, trust_remote_code: bool = False, kind: ModelKind | None = None
-) -> Any:
-    """The plain model that an adapter's folder and its base model make together."""
-    import peft
-
-    adapter = peft.PeftConfig.from_pretrained(str(folder))
-    base = adapter.base_model_name_or_path
-    config = load_config(str(folder / BASE_CONFIG) if (folder / BASE_CONFIG).exists() else base, trust_remote_code)
-    kind = kind or BY_PEFT_TYPE.get(adapter.task_type, LANGUAGE_MODEL)
-    model, _ = load_model(base, config, kind, trust_remote_code=trust_remote_code)
-    return peft.PeftModel.from_pretrained(model, str(folder)).merge_and_unload().to(dtype)
-
-
-def save_merged(adapter: Path, folder: Path, dtype: torch.dtype) -> None:
-    load_merged(adapter, dtype).save_pretrained(folder)
-    if (adapter / "tokenizer_config.json").exists():
-        load_tokenizer(str(adapter)).save_pretrained(folder)
+def _untie(model: Any) -> bool:
+    """An adapter on the head must not be merged into the embeddings too, nor theirs into the head."""
+    inputs, outputs = model.get_input_embeddings(), model.get_output_embeddings()
+    shared = {id(parameter) for parameter in inputs.parameters()}
+    owners = [module for module in (outputs.modules() if outputs else ()) if type(module) is nn.Linear]
+    owners = [module for module in owners if id(module.weight) in shared and not module.weight.requires_grad]
+    for module in owners:
+        module.weight = nn.Parameter(module.weight.detach().clone(), requires_grad=False)
+    return bool(owners)

@@ -20,6 +20,7 @@ from truestep.kernels.cuda_attention import flex_builds
 from truestep.models.attention import PACKED
 from truestep.models.batches import Shape, model_inputs
 from truestep.models.internals import attention_of, set_attention
+from truestep.models.rope import RopeByExample
 
 
 class ForwardPath(abc.ABC):
@@ -35,7 +36,8 @@ class ForwardPath(abc.ABC):
         accepted = inspect.signature(self.model.base_model.forward).parameters
         self._options = {"use_cache": False} if "use_cache" in accepted else {}
         self._takes_token_types = "token_type_ids" in accepted
-        self._hooks: list[Any] = []
+        self._rope = RopeByExample(self.model, max_length)
+        self._hooks: list[Any] = self._rope.install()
 
     @abc.abstractmethod
     def logits(self, batch: dict[str, Any]) -> Tensor:
@@ -72,7 +74,7 @@ class ForwardPath(abc.ABC):
         set_attention(self.model.config, PACKED if packed else self._own_attention)
         for hook in self._hooks:
             hook.remove()
-        self._hooks = self._take_shortcut()
+        self._hooks = self._take_shortcut() + self._rope.install()
 
     @contextlib.contextmanager
     def plain(self) -> Iterator[None]:
@@ -89,11 +91,13 @@ class ForwardPath(abc.ABC):
         inputs = model_inputs(examples, self.shape)
         if not self._takes_token_types:
             inputs.pop("token_type_ids", None)
-        return {"inputs": inputs}
+        return {"inputs": inputs, "lengths": [len(example.input_ids) for example in examples]}
 
     def _forward(self, batch: dict[str, Any]) -> Tensor:
+        self._rope.lengths = batch["lengths"]
         return self.model(**batch["inputs"], **self._options).logits
 
     def _body(self, batch: dict[str, Any]) -> Tensor:
         """[rows x tokens, width]"""
+        self._rope.lengths = batch["lengths"]
         return self.model.base_model(**batch["inputs"], **self._options)[0].flatten(0, 1)

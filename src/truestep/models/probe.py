@@ -15,6 +15,7 @@ from truestep.engines.hardware import to_device
 from truestep.models.attention import observed_calls
 from truestep.models.internals import can_replace_attention
 from truestep.models.paths import ForwardPath
+from truestep.models.rope import rescaling_length
 
 # Runs a function where the model's parameters can be read, without gradients or dropout.
 RunModel = Callable[[Callable[[], Any]], Any]
@@ -63,6 +64,7 @@ class Probe:
     def _make_examples(self) -> list[Example]:
         config, shape = self.path.model.config.get_text_config(), self.path.shape
         reaches = [reach for name in REACHES if isinstance(reach := getattr(config, name, None), int)]
+        reaches += filter(None, [rescaling_length(config)])
         longest = max((reach + LABELLED_TOKENS for reach in reaches if 0 < reach < shape.max_length), default=0)
         special = {shape.pad_id, getattr(config, "pad_token_id", None)}
         ordinary = [token for token in range(min(config.vocab_size, 5000)) if token not in special]

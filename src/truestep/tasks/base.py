@@ -6,12 +6,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 from truestep.config.job import DataSettings, TaskSettings
-from truestep.data.columns import Schema, UnclearTask
+from truestep.data.columns import Schema
 from truestep.data.example import Example
 from truestep.data.readers.table import Table, Tally
 from truestep.data.text.encode import Encoder
 from truestep.data.text.records import Record
-from truestep.tasks.misfits import Misfit
+from truestep.tasks.misfits import AnotherJob, Misfit
 from truestep.tasks.survey import Scan, Survey, count_rows
 
 
@@ -56,7 +56,7 @@ class Task(abc.ABC):
             return []
         if self.is_named:
             return [f"{misfit.cause}. It is read for {self.name} all the same, as --task says."]
-        raise UnclearTask(f"{table.name}: {misfit.cause}. {misfit.remedy}. To go on anyway, give --task {self.name}.")
+        raise AnotherJob(f"{table.name}: {misfit.cause}. {misfit.remedy}. To go on anyway, give --task {self.name}.")
 
     @abc.abstractmethod
     def match(self, table: Table) -> Match:

@@ -11,11 +11,14 @@ from truestep.api import open_context
 from truestep.config.as_json import finite_or_null
 from truestep.config.job import Job, RunSettings
 from truestep.config.units import Batch
+from truestep.data.readers.files import find_files
 from truestep.errors import UsageError
 from truestep.loop.context import Context, state_of
-from truestep.loop.record.folder import EVAL_RESULTS
+from truestep.loop.resume import stored_identity
 from truestep.loop.trainer import Trainer
 from truestep.models import loading
+from truestep.models.origin import commit_of
+from truestep.tasks.misfits import AnotherJob
 from truestep.tasks.prepare import PreparedData, SplitBuilder
 from truestep.tasks.registry import Candidates
 from truestep.tasks.samples import Samples
@@ -28,12 +31,11 @@ def open_job_context(
     run = job.run
     if run.do_train and _is_models_folder(job):
         raise UsageError("--output_dir is the model's own folder, and the run would replace it. Choose another.")
-    overwrite = run.overwrite_output_dir or not run.do_train  # evaluating replaces only eval_results.json
     return open_context(
         job.recipe,
         job.layout,
         run.output_dir,
-        overwrite=overwrite,
+        overwrite=run.overwrite_output_dir,
         report_to=run.report_to,
         notices=notices,
         stream=stream,
@@ -42,8 +44,11 @@ def open_job_context(
 
 def run_job(job: Job, context: Context) -> dict[str, Any]:
     state = state_of(context)
-    if not job.run.do_train and state.folder.record and not _is_models_folder(job):
-        raise UsageError(f"{context.output_dir} holds another model's run and results. Choose another --output_dir.")
+    state.folder.inputs += _inputs(job)
+    if not job.run.do_train:
+        if "recipe" in state.folder.record and not _is_models_folder(job):
+            raise UsageError(f"{context.output_dir} holds another model's run. Choose another --output_dir.")
+        state.folder.check_evaluation()
     trial = build_trial(job, context)
     samples = [Samples(job.run.sample_prompts, trial, context)] if job.run.sample_prompts else []
     trainer = Trainer(trial, context, samples)
@@ -53,7 +58,7 @@ def run_job(job: Job, context: Context) -> dict[str, Any]:
     else:
         results = trainer.evaluate()
         state.display.evaluation(0, results)
-        state.folder.on_chief(lambda: state.folder.write(EVAL_RESULTS, finite_or_null(results)))
+        state.folder.keep_evaluation(finite_or_null(results))
     summary = {"output_dir": str(context.output_dir), "step": context.step, "notices": state.display.notices}
     return summary | finite_or_null(results)
 
@@ -61,15 +66,28 @@ def run_job(job: Job, context: Context) -> dict[str, Any]:
 def build_trial(job: Job, context: Context) -> ModelTrial:
     name, trust, state = job.model.model_name_or_path, job.model.trust_remote_code, state_of(context)
     assert name is not None
+    loading.check_revision(name, job.model.model_revision)
+    groups, resumed = (
+        job.as_dicts(),
+        stored_identity(state, job.run.resume_from_checkpoint) if job.run.do_train else None,
+    )
+    job = _at_the_runs_commit(job, state.folder.record) if resumed else job
+    revision = job.model.model_revision
     with state.display.waiting(f"loading the tokenizer of {name}"):
-        config, tokenizer = loading.load_config(name, trust), loading.load_tokenizer(name, trust)
-    data = _prepare(job, context, config, tokenizer)
+        config, tokenizer = loading.load_config(name, trust, revision), loading.load_tokenizer(name, trust, revision)
+    try:
+        data = _prepare(job, context, config, tokenizer)
+    except AnotherJob:
+        if not resumed:
+            raise
+        named = dataclasses.replace(job, task_flags=job.task_flags | {"task": resumed.get("task")})
+        data = _prepare(named, context, config, tokenizer)  # it began before such data was refused
     if data.chat_template:
         tokenizer.chat_template = data.chat_template
-    groups = job.as_dicts()
-    state.description |= {"task": data.task.name, **{name: groups[name] for name in ("model", "data", "run")}}
+    state.description |= {"task": data.task.name, "model_commit": commit_of(name, revision)}
+    state.description |= {**{name: groups[name] for name in ("model", "data", "run")}}
     with state.display.waiting(f"loading {name}"):
-        trial = pkgutil.resolve_name(data.task.trial)(context, job, config, tokenizer, data)
+        trial = pkgutil.resolve_name(data.task.trial)(context, job, config, tokenizer, data, resumed)
     context.notice(_headline(context, trial))
     return trial
 
@@ -94,6 +112,20 @@ def fit_options(run: RunSettings, trial: ModelTrial) -> dict[str, Any]:
         "greater_is_better": run.greater_is_better,
         "load_best_model_at_end": run.load_best_model_at_end,
     }
+
+
+def _at_the_runs_commit(job: Job, record: dict[str, Any]) -> Job:
+    """A resume is not refused because the model's branch on the Hub has moved on."""
+    is_same_model = record.get("model", {}).get("model_name_or_path") == job.model.model_name_or_path
+    revision = job.model.model_revision or (record.get("model_commit") if is_same_model else None)
+    return dataclasses.replace(job, model=dataclasses.replace(job.model, model_revision=revision))
+
+
+def _inputs(job: Job) -> list[Path]:
+    named = filter(None, (job.data.train_file, job.data.validation_file, job.run.sample_prompts))
+    files = [file for name in named for file in find_files(name)[0]]
+    others = filter(None, (job.model.model_name_or_path, job.data.dataset_name, *job.settings_files))
+    return [Path(path) for path in (*files, *others)]
 
 
 def _is_models_folder(job: Job) -> bool:

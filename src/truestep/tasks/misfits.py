@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
-from truestep.data.columns import Schema, all_named, named
+from truestep.data.columns import Schema, UnclearTask, all_named, named
 from truestep.data.example import IGNORED
 from truestep.data.readers import names
 from truestep.data.readers.label_lines import MARK, is_marked
@@ -22,6 +22,10 @@ _MEDIA = re.compile(
     r"|mp4|avi|mov|mkv|webm)(\?\S*)?|data:(image|audio|video)/\S+",
     re.IGNORECASE,
 )
+
+
+class AnotherJob(UnclearTask):
+    """A refusal that naming the task lifts."""
 
 
 class Misfit(NamedTuple):

@@ -12,7 +12,7 @@ from truestep.inference.decoding.sampling import Request, Sampler
 from truestep.inference.text import TextFormat, prompt_schema
 from truestep.loop.callbacks import Callback
 from truestep.loop.context import Context, state_of
-from truestep.loop.record.folder import SAMPLES
+from truestep.loop.record.own_files import SAMPLES
 from truestep.loop.steps.evaluation import evaluating
 from truestep.tasks.trial import ModelTrial
 
@@ -33,6 +33,7 @@ class Samples(Callback):
             raise UsageError(
                 "--sample_prompts are completed at each evaluation, and there is none. Give --validation_file."
             )
+        state_of(context).folder.will_write.append(SAMPLES)
         self._trial, self._runtime = trial, state_of(context).runtime
         model, table = trial.path.model, open_table(path)
         self._text = TextFormat(trial.tokenizer, model.config, _NEW_TOKENS)

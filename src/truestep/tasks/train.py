@@ -10,11 +10,12 @@ def train(job: Job, notices: list[str], *, quiet: bool) -> dict[str, Any]:
     """Returns the run's summary. With `quiet`, nothing goes to standard output."""
     with capturing_output() as captured:
         from truestep.loop.context import state_of
-        from truestep.loop.record.folder import LOGS
+        from truestep.loop.record.own_files import RANK_LOGS
         from truestep.tasks.job import open_job_context, run_job
 
         with open_job_context(job, notices, captured.stderr if quiet else captured.stdout) as context:
-            log = context.output_dir / LOGS / f"rank-{context.distributed.rank}.log"
+            log = context.output_dir / RANK_LOGS.replace("*", str(context.distributed.rank))
+            state_of(context).folder.will_write.append(RANK_LOGS)
             state_of(context).folder.on_begin.append(lambda: captured.move_to(log))
             state_of(context).stderr = captured.stderr.fileno()
             return run_job(job, context)

@@ -1,24 +1,33 @@
 """A checkpoint as a model's folder, which appears whole or not at all."""
 
+import shutil
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
 
-from truestep.checkpoint.discovery import candidates, first_valid
-from truestep.checkpoint.export import export_engine
 from truestep.checkpoint.reader import Checkpoint
 from truestep.errors import CheckpointError, UsageError
+from truestep.loop.final_model import checkpoint_to_use
+from truestep.models import saving
 
 
 def export(
-    source: Path, folder: Path, *, dtype: str, name: str | None, merge: bool, notify: Callable[[str], None]
+    source: Path,
+    folder: Path,
+    *,
+    dtype: str,
+    name: str | None,
+    merge: bool,
+    trust_remote_code: bool,
+    notify: Callable[[str], None],
 ) -> Checkpoint:
     if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
         raise UsageError(f"{folder} exists and is not an empty folder. Name a new one.")
-    checkpoint = first_valid(candidates(source), notify)
+    checkpoint = checkpoint_to_use(source, notify)
     engines = checkpoint.state["engines"]
     name = name or next(iter(engines))
     if name not in engines:
@@ -30,12 +39,28 @@ def export(
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.parent) as aside:
             staged = Path(aside, "model")
-            export_engine(checkpoint, name, staged, torch.float32 if merge else getattr(torch, dtype))
+            saving.export(checkpoint, name, staged, torch.float32 if merge else getattr(torch, dtype))
             if merge:
-                from truestep.models.lora import save_merged
-
-                save_merged(staged, staged := Path(aside, "merged"), getattr(torch, dtype))
+                _merge(staged, staged := Path(aside, "merged"), getattr(torch, dtype), trust_remote_code, notify)
             staged.replace(folder)
     except (OSError, SafetensorError) as error:
         raise CheckpointError(f"Could not write {folder}: {error}.") from None
     return checkpoint
+
+
+def _merge(source: Path, folder: Path, dtype: Any, trust_remote_code: bool, notify: Callable[[str], None]) -> None:
+    import transformers
+
+    from truestep.models.adapters import BASE_CONFIG, adapter_in
+    from truestep.models.lora import Adapter
+
+    if (place := adapter_in(source)) is None:
+        raise UsageError("The run has several adapters, or no Hugging Face base model. Merge them with peft.")
+    model = Adapter(source, trust_remote_code).merged(notify).to(dtype)
+    generation = getattr(model, "generation_config", None)
+    model.generation_config = transformers.GenerationConfig()  # saving refuses settings that many models have
+    model.save_pretrained(folder)
+    if generation is not None:
+        generation.to_json_file(folder / "generation_config.json")
+    others = shutil.ignore_patterns("adapter_*", BASE_CONFIG, *([] if place == source else [place.name]))
+    shutil.copytree(source, folder, ignore=others, dirs_exist_ok=True)  # the tokenizer's and the processor's files

@@ -1,7 +1,9 @@
 """Readies DeepSpeed for a process group that already runs, and builds models straight into ZeRO-3 shards."""
 
 import importlib
+import inspect
 import os
+import traceback
 import warnings
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
@@ -41,17 +43,17 @@ def construction_config(layout: Layout) -> dict[str, Any]:
 
 
 def build_sharded(factory: Callable[[], nn.Module], layout: Layout) -> nn.Module | None:
-    """`factory()`, each module partitioned as soon as it is made. None if that lost some of its initial values."""
+    """`factory()`, each module partitioned as soon as it is made. None if it needs a weight after that."""
     # A factory may import it, and its first import fails while zero.Init stands in for Tensor.__new__.
     importlib.import_module("torch._dynamo")
-    with (
-        internals.building_on_the_cpu(construction_config(layout)),
-        internals.keeping_class_decorators(),
-        _LostWrites() as writes,
-    ):
-        model = factory()
-    is_pretrained = bool(getattr(model, "name_or_path", None))  # its loader gathers what it writes
-    return None if writes.seen and not is_pretrained else model
+    uses = _ShardedUses()
+    try:
+        with internals.building_on_the_cpu(construction_config(layout)), internals.keeping_class_decorators(), uses:
+            model = factory()
+    except Exception:
+        if not uses.seen:
+            raise
+    return None if uses.seen else model
 
 
 def gathered(parameters: Iterable[nn.Parameter]) -> AbstractContextManager[Any]:
@@ -59,18 +61,28 @@ def gathered(parameters: Iterable[nn.Parameter]) -> AbstractContextManager[Any]:
     return deepspeed.zero.GatheredParameters(list(parameters), modifier_rank=0)
 
 
-class _LostWrites(TorchFunctionMode):
-    """A parent that initialises its child's weights finds them partitioned, and writes to an empty tensor."""
+class _ShardedUses(TorchFunctionMode):
+    """A finished module's weights are empty tensors: what is written to them is lost, and what is read is wrong."""
 
-    FILLS = frozenset(
-        ["uniform_", "normal_", "constant_", "kaiming_uniform_", "zero_", "fill_", "copy_", "mul_", "div_", "add_"]
-    )
+    HARMLESS = frozenset(["requires_grad_", "numel", "is_floating_point", "to", "float", "detach", "size", "dim"])
     seen = False
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        target = args[0] if args else kwargs.get("tensor")
-        if getattr(function, "__name__", "") in self.FILLS and isinstance(target, torch.Tensor) and not target.numel():
-            self.seen = True
-            return target
-        return function(*args, **kwargs)
+        kwargs, name = kwargs or {}, getattr(function, "__name__", "")
+        tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)]
+        empty = [each for each in tensors if each.shape == (0,)]
+        # Of `w.data = value`, only a value of some size is a write.
+        is_harmless = name in self.HARMLESS or name == "__get__" or (name == "__set__" and len(empty) == len(tensors))
+        if not empty or is_harmless:
+            return function(*args, **kwargs)
+        self.seen |= not _called_by_a_library_that_gathers()
+        is_fill = name.endswith("_") and not name.endswith("__") and tensors[0] is empty[0]
+        return empty[0] if is_fill else function(*args, **kwargs)
+
+
+def _called_by_a_library_that_gathers() -> bool:
+    """DeepSpeed itself, or transformers' loader."""
+    frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
+    callers = [(frame.f_globals.get("__name__", ""), frame.f_code.co_name) for frame in frames]
+    innermost = next(module for module, _ in callers if not module.startswith(("torch", __name__)))
+    return innermost.startswith("deepspeed") or ("transformers.modeling_utils", "from_pretrained") in callers

@@ -13,6 +13,7 @@ from truestep.inference.decoding.sampling import Request, Sampler
 from truestep.models.internals import can_replace_attention
 from truestep.models.loading import position_limit
 from truestep.models.probe import REACHES, tolerance
+from truestep.models.rope import rescaling_length
 
 
 def agrees(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
@@ -28,9 +29,7 @@ def longest_reach(config: Any, capacity: int) -> int:
 
 def rescales_positions(config: Any, capacity: int) -> bool:
     """Such RoPE follows the longest row of a step, and outdates the keys that are already cached."""
-    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
-    start = rope.get("original_max_position_embeddings") or position_limit(config) or 0
-    return rope.get("rope_type") in ("dynamic", "longrope") and capacity > start
+    return capacity > (rescaling_length(config) or capacity)
 
 
 def rehearse(decoder: SlotDecoder, reach: int = 0) -> list[tuple[Request, Tensor]]:

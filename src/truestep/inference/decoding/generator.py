@@ -11,6 +11,7 @@ from truestep.inference.decoding.calls import GenerateCall
 from truestep.inference.decoding.decoder import DecodeStep, SlotDecoder, padded_steps
 from truestep.inference.decoding.sampling import Request, Sampler, settings_objection
 from truestep.models.probe import RunModel
+from truestep.models.rope import rescaling_length
 
 
 class Generator:
@@ -48,4 +49,5 @@ class Generator:
             with compiler.paused(), torch.no_grad():
                 self.decoder.run(lambda: self._model.generate(**options, synced_gpus=sharded))
 
-        return padded_steps(generate, self.decoder.device, requests, sampler, slots)
+        alone = rescaling_length(self._model.config) is not None  # or a row would get the longest one's positions
+        return padded_steps(generate, self.decoder.device, requests, sampler, 1 if alone else slots)

@@ -18,6 +18,8 @@ from rich.progress import (
     TimeElapsedColumn,
 )
 
+from truestep.launch.capture_output import UnfailingStream
+
 _SMOOTHING = 0.1
 
 
@@ -31,7 +33,8 @@ class Display:
         """With no stream, nothing is printed."""
         self.stream = stream
         self.notices: list[str] = []
-        self._console = Console(file=stream, quiet=stream is None, markup=False, highlight=False, emoji=False)
+        file: Any = stream and UnfailingStream(stream)
+        self._console = Console(file=file, quiet=stream is None, markup=False, highlight=False, emoji=False)
         self._bar: Progress | None = None
         self._pace: dict[str, float] = {}
 

@@ -1,62 +1,69 @@
-"""A run's folder: who holds it, what is truestep's in it, and its small files."""
+"""A run's folder: who holds it, its record, and its small files."""
 
 import contextlib
 import json
-import re
-import shutil
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
 from truestep.checkpoint import format
 from truestep.checkpoint.files import write_json
-from truestep.checkpoint.writer import remove
+from truestep.checkpoint.retention import remove
 from truestep.config.as_json import as_json
 from truestep.config.layout import Layout
 from truestep.engines.agreement import on_chief
 from truestep.engines.ranks import Ranks
 from truestep.errors import CheckpointError, UsageError
 from truestep.loop.record.lock import locked
+from truestep.loop.record.own_files import (
+    ALWAYS_WRITTEN,
+    EVAL_RESULTS,
+    LOGS,
+    MEMORY_CAPS,
+    RANK_LOGS,
+    RECORD,
+    OwnFiles,
+    move_aside,
+)
+from truestep.version import VERSION
 
 T = TypeVar("T")
 
-RECORD = "run.json"
-METRICS = "metrics.jsonl"
-EVENTS = "events.jsonl"
-EVAL_RESULTS = "eval_results.json"
-COMPILE_REPORT = "compile.json"
-SAMPLES = "samples.jsonl"
-LOGS = "logs"
-TENSORBOARD = "tensorboard"
-_OWN_FILES = (METRICS, EVENTS, EVAL_RESULTS, COMPILE_REPORT, SAMPLES)
-_OWN_PATTERNS = (
-    f"{LOGS}/rank-*.log",
-    f"{TENSORBOARD}/events.out.tfevents.*",
-    "profile-rank*.json",
-    "memory-cap-*.json",
-)
-_MODEL_FILES = re.compile(r"(adapter_)?(model.*\.safetensors.*|config\.json)|pytorch_model.*\.bin")
+
+def read_record(folder: Path) -> dict[str, Any]:
+    """Empty where truestep has written none."""
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        record = json.loads((folder / RECORD).read_bytes())
+        if isinstance(record, dict) and "truestep" in record.get("versions", {}):
+            return record
+    return {}
 
 
 class RunFolder:
     """Nothing in the folder changes before `begin`, so a refused or finished run leaves it as it was."""
 
-    def __init__(self, path: Path, ranks: Ranks, *, overwrite: bool) -> None:
-        self.path, self.overwrite, self._ranks = path, overwrite, ranks
+    def __init__(self, path: Path, ranks: Ranks, notify: Callable[[str], None], *, overwrite: bool) -> None:
+        self.path, self.overwrite, self._ranks, self._notify = path, overwrite, ranks, notify
         self.on_begin: list[Callable[[], None]] = []
         self.record: dict[str, Any] = {}
+        self.inputs: list[Path] = []
+        self.will_write: list[str] = list(ALWAYS_WRITTEN)
 
     @contextlib.contextmanager
-    def held(self, notify: Callable[[str], None]) -> Iterator[None]:
+    def held(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            self.on_chief(lambda: stack.enter_context(locked(self.path, notify)))
+            self.on_chief(lambda: stack.enter_context(locked(self.path, self._notify)))
             self._check_shared()
-            self.read_record()
+            self.refresh()
             yield
 
-    def read_record(self) -> None:
-        self.record = self.on_chief(self._read_record)
+    def refresh(self) -> None:
+        self.record = self.on_chief(self._checked_record)
+
+    @property
+    def files(self) -> OwnFiles:
+        return OwnFiles(self.path, self.record, self.inputs)
 
     def on_chief(self, action: Callable[[], T]) -> T:
         """Runs `action` on the chief. Every rank gets its result, or its error."""
@@ -72,22 +79,57 @@ class RunFolder:
     def checkpoints(self) -> dict[int, Path]:
         return self.on_chief(lambda: format.list_checkpoints(self.path))
 
-    def begin(self, record: dict[str, Any], *, afresh: bool) -> None:
-        """From here on the folder is this run's."""
-        self.record = record | {"model_files": self.record.get("model_files", [])}
+    def begin(self, record: dict[str, Any], model_names: Callable[[], Collection[str]], *, afresh: bool) -> None:
+        """From here on the folder is this run's. `model_names` gives the files that its final model will have."""
 
-        def prepare() -> None:
-            for leftover in self.path.glob(".*.partial"):
-                shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+        def prepare() -> dict[str, Any]:
+            own_checkpoints = format.own_checkpoints(self.path).values()
+            if self.record.get("status") == "evaluated" and not self.overwrite:
+                self._say(move_aside(self.files.find([EVAL_RESULTS])))
+            files = self.files
+            if own_checkpoints and not self.record:  # only the record is lost, so the metrics beside them are theirs
+                files = OwnFiles(self.path, {"model_files": []}, self.inputs)
+            is_finished = self.record.get("status") == "finished" or files.find(files.model)
+            if is_finished and not own_checkpoints and not self.overwrite:
+                raise UsageError(
+                    f"{self.path} holds a finished run, and no checkpoint to resume it from. "
+                    "Choose another --output_dir, or give --overwrite_output_dir to replace it."
+                )
+            names = [RECORD, *self.will_write, *(model_names() if any(self.path.iterdir()) else ())]
+            self._make_room(files, names, may_move=self.overwrite or bool(own_checkpoints))
+            files.remove_half_written()
+            kept = files.others
             if afresh:
-                self._clear()
+                kept = [] if self.overwrite else [name for name in kept if name in (RANK_LOGS, MEMORY_CAPS)]
+                files.remove([*(name for name in files.others if name not in kept), *files.model])
+            for checkpoint in own_checkpoints if afresh and self.overwrite else ():
+                remove(checkpoint)
             (self.path / LOGS).mkdir(exist_ok=True)
-            self.update_record()
+            own = {"files": sorted({*kept, *self.will_write}), "model_files": [] if afresh else files.model}
+            self.write(RECORD, record | own)
+            return record | own
 
-        self.on_chief(prepare)
+        self.record = self.on_chief(prepare)
         self.overwrite = False
         for hook in self.on_begin:
             hook()
+
+    def check_evaluation(self) -> None:
+        """Before an evaluation without training, which writes only its results."""
+        if not self.overwrite:
+            self.on_chief(lambda: self._make_room(self.files, [RECORD, EVAL_RESULTS], may_move=False))
+
+    def keep_evaluation(self, results: dict[str, Any]) -> None:
+        def write() -> None:
+            files = self.files
+            self._make_room(files, [RECORD, EVAL_RESULTS], may_move=True)
+            if "recipe" in self.record:  # a run's own results
+                self._say(move_aside(files.find([EVAL_RESULTS])))
+            self.record = self.record or {"status": "evaluated", "versions": {"truestep": VERSION}}
+            self.update_record(files=sorted({*files.others, EVAL_RESULTS}))
+            self.write(EVAL_RESULTS, results)
+
+        self.on_chief(write)
 
     def update_record(self, **changes: Any) -> None:
         self.record.update(changes)
@@ -97,70 +139,54 @@ class RunFolder:
         if self._ranks.is_chief:
             write_json(self.path / name, content)
 
-    def set_aside(self, checkpoint: Path) -> str:
-        """Frees a checkpoint's name without losing it."""
-        names = (f"set-aside-{checkpoint.name}{f'-{count}' if count else ''}" for count in range(10**6))
-        return checkpoint.rename(self.path / next(name for name in names if not (self.path / name).exists())).name
-
-    def publish(self, staged: Path) -> None:
+    def publish(self, staged: Path, *, only_missing: bool = False) -> None:
         """Moves a finished model's files to the top level, in place of the last one's."""
-        names, old = sorted(path.name for path in staged.iterdir()), self.record["model_files"]
-        self.update_record(model_files=sorted({*names, *old}))
-        self._remove(name for name in old if name not in names or (self.path / name).is_dir())
+        names, files = sorted(path.name for path in staged.iterdir()), self.files
+        if not only_missing:
+            self._make_room(files, names, may_move=True)
+        self.update_record(model_files=sorted({*names, *files.model}))
+        if not only_missing:
+            files.remove(name for name in files.model if name not in names or (self.path / name).is_dir())
         for name in names:
-            (staged / name).replace(self.path / name)
-        staged.rmdir()
+            if not (only_missing and (self.path / name).exists()):
+                (staged / name).replace(self.path / name)
         self.update_record(model_files=names)
 
     def memory_cap(self, layout: Layout) -> int | None:
         """The micro-batch size that an earlier start on this layout was left with after running out of memory."""
 
         def lowest() -> int | None:
-            entries = (
-                [] if self.overwrite else [json.loads(p.read_bytes()) for p in self.path.glob("memory-cap-*.json")]
-            )
+            paths = self.files.find([MEMORY_CAPS]) if MEMORY_CAPS in self.files.others and not self.overwrite else []
+            entries = [json.loads(path.read_bytes()) for path in paths]
             return min((entry["cap"] for entry in entries if entry["layout"] == as_json(layout)), default=None)
 
         return self.on_chief(lowest)
 
     def lower_memory_cap(self, layout: Layout, cap: int, rank: int) -> None:
-        write_json(self.path / f"memory-cap-{rank}.json", {"cap": cap, "layout": as_json(layout)})
+        write_json(self.path / MEMORY_CAPS.replace("*", str(rank)), {"cap": cap, "layout": as_json(layout)})
 
-    def _read_record(self) -> dict[str, Any]:
-        with contextlib.suppress(OSError, ValueError):
-            record = json.loads((self.path / RECORD).read_bytes())
-            if isinstance(record, dict) and "truestep" in record.get("versions", {}):
-                return record
-        checkpoints = format.list_checkpoints(self.path).values()
-        foreign = [path for path in checkpoints if not (path / format.MANIFEST).exists()]
-        if foreign:
+    def _make_room(self, files: OwnFiles, names: Collection[str], *, may_move: bool) -> None:
+        if (foreign := files.in_the_way(names)) and not may_move:
+            raise UsageError(
+                f"{self.path} holds {foreign[0].relative_to(self.path)}, which truestep did not write and a run would "
+                "replace. Choose another --output_dir, or give --overwrite_output_dir to have it renamed."
+            )
+        self._say(move_aside(foreign))
+
+    def _say(self, notices: list[str]) -> None:
+        for notice in notices:
+            self._notify(notice)
+
+    def _checked_record(self) -> dict[str, Any]:
+        record, own = read_record(self.path), format.own_checkpoints(self.path)
+        foreign = [path for step, path in format.list_checkpoints(self.path).items() if step not in own]
+        if foreign and not record:
             maker = "Hugging Face Trainer's" if format.is_from_hf_trainer(foreign[-1]) else "not truestep's"
             raise UsageError(
                 f"{foreign[-1]} is {maker}: truestep can neither resume nor remove it. Choose another --output_dir. "
                 f"To start from its weights, give --model_name_or_path {foreign[-1]}"
             )
-        names = sorted(path.name for path in self.path.iterdir())
-        taken = [name for name in names if name in (RECORD, *_OWN_FILES) or _MODEL_FILES.fullmatch(name)]
-        if taken and not checkpoints and not self.overwrite:
-            raise UsageError(
-                f"{self.path} holds {taken[0]}, which truestep did not write and a run would replace. "
-                "Choose another --output_dir, or give --overwrite_output_dir."
-            )
-        return {}
-
-    def _clear(self) -> None:
-        if self.overwrite:
-            for checkpoint in format.list_checkpoints(self.path).values():
-                remove(checkpoint)
-        patterns = _OWN_PATTERNS if self.overwrite else _OWN_PATTERNS[1:3]  # a restart keeps its logs and its cap
-        found = [path.relative_to(self.path) for pattern in patterns for path in self.path.glob(pattern)]
-        self._remove([*_OWN_FILES, *map(str, found), *(self.record["model_files"] if self.overwrite else [])])
-
-    def _remove(self, names: Any) -> None:
-        for name in names:
-            path = self.path / name
-            if path.parent.resolve().is_relative_to(self.path.resolve()) and path.name not in ("", ".."):
-                shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)
+        return record
 
     def _check_shared(self) -> None:
         if self._ranks.size == 1:

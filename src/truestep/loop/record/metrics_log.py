@@ -11,7 +11,7 @@ from typing import Any, TextIO
 from truestep.checkpoint.files import read_json_lines, write_json_lines
 from truestep.config.as_json import finite_or_null
 from truestep.errors import CheckpointError
-from truestep.loop.record.folder import EVENTS, METRICS
+from truestep.loop.record.own_files import EVENTS, METRICS
 from truestep.loop.record.trackers import Tracker
 
 

@@ -10,7 +10,8 @@ from typing import Any, Protocol
 
 from truestep.config.record import flattened, settings_in
 from truestep.errors import UsageError
-from truestep.loop.record.folder import TENSORBOARD, RunFolder
+from truestep.loop.record.folder import RunFolder
+from truestep.loop.record.own_files import TENSORBOARD
 
 
 class Tracker(Protocol):
@@ -22,8 +23,11 @@ class TensorBoard:
     def __init__(self, folder: RunFolder, step: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
+        before = folder.files.find([f"{TENSORBOARD}/*"])
         # Hides the points that a stopped run drew after its checkpoint.
         self._writer = SummaryWriter(str(folder.path / TENSORBOARD), purge_step=step + 1 if step else None)
+        made = [f"{TENSORBOARD}/{path.name}" for path in folder.files.find([f"{TENSORBOARD}/*"]) if path not in before]
+        folder.update_record(files=[*folder.record["files"], *made])
 
     def log(self, step: int, values: Mapping[str, float]) -> None:
         for name, value in values.items():
@@ -63,7 +67,7 @@ class WandB:
 
     def close(self) -> None:
         if self._is_own:
-            self._run.finish(exit_code=int(self._folder.record["status"] == "running"))
+            self._run.finish(exit_code=int(self._folder.record["status"] in ("running", "failed")))
 
 
 class MLflow:

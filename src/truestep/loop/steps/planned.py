@@ -93,6 +93,10 @@ class PlannedSteps(StepSource):
             return own | {"the number of training examples": len(self._train_data)}
         return own | ({"the number of streams": self._state.ranks.size} if self._trial.per_rank_streams else {})
 
+    def evaluation_identity(self) -> Any:
+        data = self._eval_data
+        return None if data is None or is_stream(data) else [len(data), str(getattr(data, "fingerprint", ""))]
+
     def train_step(self, step: int) -> dict[str, Any]:
         while True:
             assert self._windows is not None

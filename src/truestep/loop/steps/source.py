@@ -19,6 +19,7 @@ class StepSource(abc.ABC):
     global_batch_size: int
     evaluates: bool
     callbacks: Sequence[Callback] = ()  # the trial's own
+    skips_by_design = False  # as DeepSpeed's own loss scaler does
 
     @abc.abstractmethod
     def start(self, stored: Checkpoint | None) -> None:
@@ -36,6 +37,14 @@ class StepSource(abc.ABC):
     @abc.abstractmethod
     def identity(self) -> dict[str, Any]:
         """JSON values that a resume must find unchanged."""
+
+    def evaluation_identity(self) -> Any:
+        """A JSON value that changes with the evaluation data, as far as that can be seen."""
+        return None
+
+    def former_identity(self) -> tuple[dict[str, Any], list[str]]:
+        """The values of `identity` that an earlier release gave otherwise for the same input, and what has changed."""
+        return {}, []
 
     @abc.abstractmethod
     def train_step(self, step: int) -> dict[str, Any]:

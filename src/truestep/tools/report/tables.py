@@ -16,7 +16,7 @@ Cells = dict[str, list[str]]  # a row's name, and a cell for each run
 
 def status(run: StoredRun) -> str:
     """A run that was killed could not say so, and looks like one that is going on."""
-    return run.record["status"] if run.record.get("status") in ("finished", "stopped") else "unfinished"
+    return run.record["status"] if run.record.get("status") in ("finished", "stopped", "failed") else "unfinished"
 
 
 def summary(runs: Sequence[StoredRun]) -> Cells:

@@ -13,9 +13,9 @@ from safetensors import safe_open
 from truestep.checkpoint.files import read_json_lines
 from truestep.checkpoint.format import folder_name
 from truestep.checkpoint.reader import Checkpoint
-from truestep.loop.record.folder import EVAL_RESULTS, METRICS
+from truestep.loop.record.own_files import EVAL_RESULTS, METRICS
 from truestep.tools.layouts import NO_ZERO
-from truestep.tools.verify.plan import STEPS, Plan
+from truestep.tools.verify.plan import DROPOUT_OFF, STEPS, Plan
 from truestep.tools.worker import Start
 
 _RUNS = "truestep.tools.verify.runs"
@@ -46,11 +46,13 @@ def verify(plan: Plan, start: Start, say: Callable[[str], None]) -> tuple[list[C
     """The table's rows, and the cause of a difference."""
     say(f"Taking {STEPS} steps on the requested layout, then resuming them.")
     precision = start(plan.job.layout.num_processes, f"{_RUNS}:requested", plan)
+    if (record := json.loads((plan.root / "requested/run.json").read_bytes()))[DROPOUT_OFF]:
+        say("Dropout is switched off for this check. In training it is on, and two layouts draw different masks.")
     say("Taking the reference's steps, then resuming on another layout.")
     judge = _Judge(plan.root, start(1, f"{_RUNS}:reference_and_move", plan))
     limits = _TOLERANCES[precision]
     # A GPU's kernels are not deterministic, so only a CPU repeats itself bit for bit.
-    on_cpu = json.loads((plan.root / "requested/run.json").read_bytes())["device"] == "cpu"
+    on_cpu = record["device"] == "cpu"
     reloaded = _relative([_eval_loss(plan.root / "requested")], [judge.reference["reloaded_loss"]])
     rows = [
         *judge.step_rows("requested", precision),

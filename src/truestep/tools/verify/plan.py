@@ -8,6 +8,7 @@ from truestep.config.job import Job, RunSettings
 from truestep.tools.layouts import NO_ZERO, with_layout
 
 STEPS, STOP = 3, 1  # the resumed runs start from the checkpoint of step STOP
+DROPOUT_OFF = "dropout_switched_off"  # in a run's record
 PLAIN: dict[str, Any] = NO_ZERO | {
     "engine": "torch",
     "num_processes": 1,

@@ -23,7 +23,7 @@ from truestep.loop.trainer import Trainer
 from truestep.loop.trial import Trial
 from truestep.tools.layouts import NO_ZERO
 from truestep.tools.verify.plain import ReferenceEngine
-from truestep.tools.verify.plan import PLAIN, STEPS, STOP, Plan
+from truestep.tools.verify.plan import DROPOUT_OFF, PLAIN, STEPS, STOP, Plan
 
 _EVALUATED = 16
 _BYTES_TO_TRAIN_A_PARAMETER = 12  # its gradient and Adam's two moments
@@ -77,7 +77,8 @@ def _reference(plan: Plan) -> dict[str, Any]:
 
 
 def _reference_task(plan: Plan, trial: Any, context: Context) -> dict[str, Any]:
-    from truestep.models.lora import load_merged
+    from truestep.models.loading import load_config, load_model
+    from truestep.models.lora import Adapter
 
     examples = trial.eval_data()
     trial.path.switch("own", packed=False)
@@ -86,9 +87,11 @@ def _reference_task(plan: Plan, trial: Any, context: Context) -> dict[str, Any]:
     _fit(trial, context)
     exported, trust = plan.root / "requested", plan.job.model.trust_remote_code
     if plan.job.model.lora_r:
-        reloaded = load_merged(exported, trust_remote_code=trust, kind=trial.model_kind)
+        reloaded = Adapter(exported, trust).merged(context.notice, trial.model_kind)
     else:
-        reloaded = trial.model_kind.auto_class.from_pretrained(exported, trust_remote_code=trust)
+        reloaded, _ = load_model(
+            str(exported), load_config(str(exported), trust), trial.model_kind, trust_remote_code=trust
+        )
 
     @torch.no_grad()
     def mean_loss(model: Any) -> float:
@@ -126,8 +129,8 @@ def _build(plan: Plan, context: Context) -> Any:
         trial = _import_trial(plan.trial)(context)
         if not isinstance(trial, Trial):
             raise UsageError(f"{plan.trial} gives {type(trial).__name__}. Only a Trial takes the same step everywhere.")
-    for engine in state_of(context).engines.values():
-        _switch_dropout_off(engine.model)
+    switched = [_switch_dropout_off(engine.model) for engine in state_of(context).engines.values()]
+    state_of(context).description[DROPOUT_OFF] = any(switched)
     data = trial.eval_data()
     if data is None and type(trial).loss is not Trial.loss:
         data = trial.train_data()
@@ -148,14 +151,16 @@ def _import_trial(name: str) -> Any:
         raise UsageError(f"Cannot load --trial {name}: {error}. Give FILE.py:NAME or MODULE:NAME.") from None
 
 
-def _switch_dropout_off(model: torch.nn.Module) -> None:
+def _switch_dropout_off(model: torch.nn.Module) -> bool:
+    """Whether any was on."""
+    was_on = False
     for module in model.modules():
-        if isinstance(module, Dropout):
-            module.p = 0.0
         for owner in (module, getattr(module, "config", module)):
             for name, value in getattr(owner, "__dict__", {}).items():
-                if "drop" in name and isinstance(value, float):
+                if ("drop" in name and isinstance(value, float)) or (name == "p" and isinstance(owner, Dropout)):
+                    was_on |= value > 0
                     setattr(owner, name, 0.0)
+    return was_on
 
 
 def _check_room(context: Context, parameters: int) -> None:

@@ -1,0 +1,85 @@
+"""Which files in a run's folder are truestep's. It replaces and deletes no others, and never an input."""
+
+import fnmatch
+import re
+import shutil
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from truestep.checkpoint.files import set_aside
+from truestep.errors import UsageError
+
+RECORD = "run.json"
+METRICS = "metrics.jsonl"
+EVENTS = "events.jsonl"
+EVAL_RESULTS = "eval_results.json"
+COMPILE_REPORT = "compile.json"
+SAMPLES = "samples.jsonl"
+LOGS = "logs"
+RANK_LOGS = f"{LOGS}/rank-*.log"
+TENSORBOARD = "tensorboard"
+PROFILES = "profile-rank*.json"
+MEMORY_CAPS = "memory-cap-*.json"
+ALWAYS_WRITTEN = (METRICS, EVENTS, COMPILE_REPORT, MEMORY_CAPS)
+# What a record without `files` stands for.
+_UNLISTED = (*ALWAYS_WRITTEN, EVAL_RESULTS, SAMPLES, RANK_LOGS, PROFILES, f"{TENSORBOARD}/events.out.tfevents.*")
+_HALF_WRITTEN = re.compile(r"\.(checkpoint-\d+|model|[0-9a-f]{32}|[\w-]+\.jsonl?\.\d+)\.partial")
+_WEIGHTS = ("model.safetensors*", "model-[0-9]*-of-*.safetensors", "pytorch_model*.bin*", "adapter_model.*")
+# Beside the first, the others would be loaded with it or in its place.
+_LOADED_WITH = {
+    "config.json": ("adapter_config.json", "generation_config.json", *_WEIGHTS),
+    "adapter_config.json": ("config.json", *_WEIGHTS),
+    "tokenizer_config.json": ("tokenizer.json", "special_tokens_map.json", "added_tokens.json", "chat_template.*"),
+}
+
+
+class OwnFiles:
+    """Names are relative to the folder, and may be patterns."""
+
+    def __init__(self, folder: Path, record: Mapping[str, Any], inputs: Iterable[Path]) -> None:
+        self._folder, self._inputs = folder, [path.resolve() for path in inputs]
+        self.model: list[str] = record.get("model_files", [])
+        self.others: list[str] = record.get("files", list(_UNLISTED) if record else [])
+        self._own = {*self.find([*self.model, *self.others]), *([folder / RECORD] if "versions" in record else [])}
+
+    def find(self, names: Iterable[str]) -> list[Path]:
+        found = []
+        for name in dict.fromkeys(names):
+            parent, pattern = (self._folder / name).parent, Path(name).name
+            if parent.is_dir() and parent.resolve().is_relative_to(self._folder.resolve()):
+                found += sorted(path for path in parent.iterdir() if fnmatch.fnmatchcase(path.name, pattern))
+        return list(dict.fromkeys(found))
+
+    def foreign(self, names: Iterable[str]) -> list[Path]:
+        return [path for path in self.find(names) if path not in self._own]
+
+    def in_the_way(self, names: Collection[str]) -> list[Path]:
+        """The files of others that writing `names` would replace or mix with."""
+        names = [*names, *(other for name in names for other in _LOADED_WITH.get(name, ()))]
+        if path := next(filter(self._holds_input, self.find(names)), None):
+            raise UsageError(f"{path} is an input of this run, which would replace it. Choose another --output_dir.")
+        return self.foreign(names)
+
+    def remove(self, names: Iterable[str]) -> None:
+        for path in self.find(names):
+            if path in self._own and not self._holds_input(path):
+                _delete(path)
+
+    def remove_half_written(self) -> None:
+        for path in self._folder.iterdir():
+            if _HALF_WRITTEN.fullmatch(path.name):
+                _delete(path)
+
+    def _holds_input(self, path: Path) -> bool:
+        return any(each.is_relative_to(path.resolve()) for each in self._inputs)
+
+
+def move_aside(paths: Iterable[Path]) -> list[str]:
+    """Returns notices."""
+    moved = [f"{path.name} is now {set_aside(path).name}" for path in paths]
+    return [f"{'; '.join(moved)}. Delete what you do not need."] if moved else []
+
+
+def _delete(path: Path) -> None:
+    shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()

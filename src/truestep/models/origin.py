@@ -1,0 +1,46 @@
+"""Where a loaded model came from: its files, its commit on the Hub, and a fingerprint of its weights."""
+
+import contextlib
+import json
+from pathlib import Path
+from typing import Any
+
+import transformers
+import xxhash
+
+_WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
+
+
+def file_at(name: str, file: str, revision: str | None, *, download: bool = True) -> Path | None:
+    with contextlib.suppress(OSError, ValueError):
+        found = transformers.utils.cached_file(name, file, revision=revision, local_files_only=not download)
+        return Path(found) if found else None
+    return None
+
+
+def commit_of(name: str, revision: str | None) -> str | None:
+    """Of a model that was just loaded. None for a folder."""
+    config = None if Path(name).is_dir() else file_at(name, "config.json", revision, download=False)
+    return config.parent.name if config else None  # the Hub's cache has a folder for each commit
+
+
+def revision_of(model: Any) -> str | None:
+    """Known only where truestep loaded it."""
+    return getattr(model, "truestep_commit", None)
+
+
+def weights_fingerprint(name: str, revision: str | None = None) -> str | None:
+    """Tells one model's files from another's wherever they lie, from a sample of their bytes."""
+    if (path := file_at(name, "config.json", revision, download=False)) is None:
+        return None
+    files = next(filter(None, (sorted(path.parent.glob(pattern)) for pattern in _WEIGHT_FILES)), [])
+    config = json.loads(path.read_bytes())
+    config.pop("transformers_version", None)
+    digest = xxhash.xxh3_64(json.dumps(config, sort_keys=True).encode())
+    for path in files:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for offset in range(0, size, max(size // 256, 2**14)):
+                file.seek(offset)
+                digest.update(file.read(2**14))
+    return digest.hexdigest()

@@ -1,0 +1,105 @@
+"""A model's folder as its own library would save it. The libraries are imported only for a model of theirs."""
+
+import copy
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from truestep.checkpoint.engine_state import is_adapter
+from truestep.checkpoint.export import Tensors, copy_assets, write_shards
+from truestep.checkpoint.files import write_json
+from truestep.checkpoint.reader import Checkpoint
+from truestep.errors import TrialError
+from truestep.loop.record.folder import RunFolder
+
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+
+
+def assets_writer(
+    model: Any, tokenizer: Any, run: RunFolder, notify: Callable[[str], None]
+) -> Callable[[Path], None] | None:
+    """What writes all but the weights into a folder. Every rank must call this, before the model is sharded."""
+    if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
+        raise TrialError(f"`wrap` got tokenizer={tokenizer!r}. Give a Hugging Face tokenizer or processor.")
+    base = model.get_base_model() if is_adapter(model) else model
+    has_config = hasattr(getattr(base, "config", None), "save_pretrained")
+    if not (has_config or is_adapter(model)):
+        return tokenizer and tokenizer.save_pretrained
+    from truestep.models import adapters, loading
+    from truestep.models.origin import file_at, revision_of
+
+    write_adapters = adapters.assets_writer(model) if is_adapter(model) else None
+    origin, revision = getattr(base, "name_or_path", ""), revision_of(base)
+    default = loading.tokenizer_at(origin, revision) if tokenizer is None and origin else None
+    names = _PROCESSOR_FILES if origin and loading.is_multimodal(base.config) else ()
+    processor = {name: path.read_bytes() for name in names if (path := file_at(origin, name, revision))}
+
+    def write(folder: Path) -> None:
+        if write_adapters:
+            write_adapters(folder)
+        else:
+            _write_config(base, folder)
+        for name, content in processor.items():
+            (folder / name).write_bytes(content)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(folder)
+        elif default is not None and not run.files.foreign(["tokenizer_config.json"]):  # or the script saved its own
+            notify(f"The tokenizer of {origin} is saved with the model. For another, give `wrap` a tokenizer.")
+            default.save_pretrained(folder)
+
+    return write
+
+
+def _write_config(model: Any, folder: Path) -> None:
+    from truestep.models import internals
+
+    config = copy.deepcopy(model.config)
+    config.architectures = [type(model).__name__]
+    folder.mkdir(parents=True, exist_ok=True)
+    internals.save_remote_code(model, config, folder)
+    config.save_pretrained(folder)
+    if getattr(model, "generation_config", None) is not None and model.can_generate():
+        # Its own save_pretrained refuses settings that many published models have.
+        model.generation_config.to_json_file(folder / "generation_config.json")
+
+
+def export(checkpoint: Checkpoint, name: str, folder: Path, dtype: torch.dtype = torch.float32) -> None:
+    """Fills the new `folder`: a Hugging Face model, a peft adapter, or a plain model's state_dict."""
+    copy_assets(checkpoint, name, folder)
+    stored, config = checkpoint.engine(name), folder / "config.json"
+    if stored.entry["adapter"]:
+        from truestep.models import adapters
+
+        adapters.export(checkpoint, name, folder, dtype)
+        return
+    sources = {key: key for key in stored.tensors}
+    aliases = {alias: key for alias, key in stored.entry["aliases"].items() if key in stored.tensors}
+    if not config.exists():  # with its aliases, so that a strict load_state_dict works
+        write_shards(stored, sources | aliases, folder, dtype)
+        return
+    write_json(config, json.loads(config.read_bytes()) | {"dtype": str(dtype).removeprefix("torch.")})
+    convert: Callable[[Tensors], Tensors] = dict
+    if (model := _without_weights(folder)) is not None:
+        from truestep.models.internals import as_published, saved_names
+
+        wanted, unwanted = saved_names(model)
+        sources |= {alias: key for alias, key in aliases.items() if alias in wanted}
+        tied_to_wanted = {key for alias, key in aliases.items() if alias in wanted and key not in wanted}
+        sources = {key: own for key, own in sources.items() if key not in unwanted | tied_to_wanted}
+        convert = as_published(model)
+    write_shards(stored, sources, folder, dtype, convert)
+
+
+def _without_weights(folder: Path) -> Any:
+    """None unless the class is transformers' own. Others' code is not run, and their names are kept."""
+    import transformers
+
+    stated = json.loads((folder / "config.json").read_bytes())
+    kind = getattr(transformers, (stated.get("architectures") or [""])[0], None)
+    if kind is None or stated.get("auto_map") or stated.get("model_type") != kind.config_class.model_type:
+        return None
+    with torch.device("meta"):
+        return kind(kind.config_class.from_pretrained(folder))

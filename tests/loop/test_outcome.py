@@ -1,0 +1,157 @@
+"""A run does not end well with a wrong model, or without saying why it ended."""
+
+import functools
+
+import pytest
+import torch
+from torch import nn
+
+import truestep
+from tests.support import toy
+from tests.support.jobs import always_sharded, read_json
+from tests.support.ranks import run_ranks, try_ranks
+from tests.support.reference import assert_same_weights
+from tests.support.toy import ToyTrial, final_weights, fit
+from truestep import Batch, EarlyStopping
+from truestep.cli.main import main
+from truestep.errors import TruestepError, UsageError
+from truestep.loop.options import is_greater_better
+
+IN_ORDER = {"shuffle": False}
+
+
+class Diverging(ToyTrial):
+    """Step 3 leaves weights that give NaN."""
+
+    def __init__(self, context, evaluates):
+        super().__init__(context, scheduler=None)
+        self.eval_data = super().eval_data if evaluates else lambda: None
+
+    def train_step(self, window):
+        super().train_step(window)
+        if window.step == 3:
+            self.engine.model.head.bias.data.fill_(torch.nan)
+
+
+@pytest.mark.parametrize(("steps", "evaluates"), [(8, False), (4, False), (3, True), (30, False)])
+def test_a_diverged_run_fails_and_keeps_its_last_good_checkpoint(tmp_path, steps, evaluates):
+    options = {"trial": Diverging, "trial_options": {"evaluates": evaluates}, "recipe": IN_ORDER, "steps": steps}
+    for _ in range(2):
+        with pytest.raises(TruestepError, match=r"taken from is .*checkpoint-2"):
+            run_ranks(2, fit, tmp_path, checkpoint_period=Batch(1), save_total_limit=1, **options)
+    assert read_json(tmp_path / "run.json")["status"] == "failed" and not (tmp_path / "model.safetensors").exists()
+    assert not (tmp_path / "checkpoint-1").exists()
+    assert main(["export", str(tmp_path), "--output_dir", str(tmp_path / "model")]) == 2
+    assert main(["export", str(tmp_path / "checkpoint-2"), "--output_dir", str(tmp_path / "model")]) == 0
+    assert_same_weights(final_weights(tmp_path / "model"), toy.reference(2, scheduler=None)[0])
+
+
+def test_a_diverged_run_may_end_with_an_earlier_best_which_export_takes(tmp_path):
+    options = {"trial": Diverging, "trial_options": {"evaluates": True}, "recipe": IN_ORDER, "steps": 5}
+    (outcome,) = try_ranks(1, fit, tmp_path, validation_period=Batch(2), load_best_model_at_end=True, **options)
+    assert outcome.error is None and "Warning: The loss or its gradient was not finite" in outcome.output
+    assert main(["export", str(tmp_path), "--output_dir", str(tmp_path / "model")]) == 0
+    assert_same_weights(final_weights(tmp_path / "model"), toy.reference(2, scheduler=None)[0])
+
+
+class Reduced(ToyTrial):
+    def __init__(self, context, how):
+        super().__init__(context)
+        self.how, self.result = how, 0
+
+    def loss(self, model, batch):
+        self.result += model.training
+        logits, labels = model(batch["ids"]).flatten(0, 1), batch["labels"].flatten()
+        entropy = functools.partial(nn.functional.cross_entropy, logits, labels)
+        return {
+            "default": entropy,
+            "mean": lambda: entropy(reduction="none").mean().float(),
+            "added": lambda: entropy(reduction="sum") + nn.functional.mse_loss(logits, logits * 0),
+            "sum": lambda: entropy(reduction="sum"),
+            "scaled": lambda: entropy() * (labels != -100).sum(),
+            "rows": lambda: logits.square().mean(1).sum(),
+        }[self.how]()
+
+
+@pytest.mark.parametrize("how", ["default", "mean", "added", "sum", "scaled", "rows"])
+def test_a_mean_for_a_loss_is_warned_of(tmp_path, how):
+    (outcome,) = try_ranks(1, fit, tmp_path, steps=2, trial=Reduced, trial_options={"how": how})
+    assert outcome.output.count("seems to return a mean") == (how in ("default", "mean", "added"))
+    assert outcome.value == 2
+
+
+class Scored(ToyTrial):
+    def __init__(self, context, rows=7):
+        super().__init__(context)
+        self.rows = rows
+
+    def eval_data(self):
+        return toy.make_examples(self.rows, seed=1)
+
+    def metrics(self, results):
+        step = self.context.step
+        return {"accuracy": [0, 1, 2, 3, 3, 2, 9, 9][step] / self.rows**2, "f1": [0, 9, 1, 2, 3, 1, 0, 0][step]}
+
+
+def test_early_stopping_follows_the_metrics_name_and_says_why_it_stops(tmp_path):
+    options = {"trial": Scored, "trial_options": {"rows": 1}, "validation_period": Batch(1), "steps": 7}
+    (outcome,) = try_ranks(1, fit, tmp_path, callbacks=[EarlyStopping("eval_accuracy", patience=2)], **options)
+    assert "at step 5: eval_accuracy has not risen above 3 in 2 evaluations" in outcome.output
+    assert read_json(tmp_path / "run.json")["final_step"] == 5
+
+
+def test_which_way_is_better():
+    expected = {True: "eval_accuracy macro_f1 rougeL top1_acc", False: "eval_loss val_rmse wer error_rate logloss"}
+    expected[None] = "eval_quality error_score"
+    assert {
+        way: " ".join(n for n in names.split() if is_greater_better(n) is way) for way, names in expected.items()
+    } == expected
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "best"),
+    [(("f1", 7), ("f1", 7), 1), (("f1", 7), ("accuracy", 7), 3), (("accuracy", 1), ("accuracy", 7), 3)],
+)
+def test_evaluations_that_cannot_be_compared_do_not_count_after_a_resume(tmp_path, first, second, best):
+    def run(metric, rows, steps):
+        options = {"trial": Scored, "trial_options": {"rows": rows}, "metric_for_best_model": metric, "steps": steps}
+        return try_ranks(1, fit, tmp_path, validation_period=Batch(1), load_best_model_at_end=True, **options)[0]
+
+    run(*first, 3)
+    assert isinstance(run(*second, 3).error, UsageError) == (first != second)
+    assert ("no longer count" in run(*second, 5).output) == (first != second)
+    assert read_json(tmp_path / "run.json")["final_step"] == best
+
+
+WRITES = {
+    "constant": lambda weight: nn.init.constant_(weight, 0.25),
+    "slice": lambda weight: weight.data.__setitem__(slice(None), 0.25),
+    "row": lambda weight: weight.data[0].fill_(0.25),
+    "data": lambda weight: setattr(weight, "data", torch.full((3, 24), 0.25)),
+    "clamp": lambda weight: weight.data.clamp_(min=0),
+    "none": lambda weight: weight.requires_grad_(True),
+}
+
+
+def build_and_write(folder, model, write, layout):
+    import transformers
+
+    def factory():
+        built = transformers.AutoModelForSequenceClassification.from_pretrained(model)
+        WRITES[write](built.classifier.weight)
+        return built
+
+    with truestep.init(
+        output_dir=folder, layout=truestep.Layout(compile="off", mixed_precision="no", **layout)
+    ) as context:
+        return context.wrap(factory, toy.plain_sgd).state_dict(), factory().state_dict()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("write", WRITES)
+def test_a_factorys_writes_hold_under_zero3(tmp_path, tiny_model, write):
+    layout = {"deepspeed": always_sharded(3)}
+    outcome = try_ranks(2, build_and_write, tmp_path, tiny_model("bert", labels=3), write, layout)[0]
+    assert outcome.error is None, outcome.output
+    assert_same_weights(*outcome.value, tolerance=0)
+    assert ("whole before sharding" in outcome.output) == (write != "none")
