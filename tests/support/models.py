@@ -69,6 +69,25 @@ def save_tiny_model(path, architecture, *, labels=None, dropout=0.0, head=True, 
     return path
 
 
+REMOTE_CODE = """
+import transformers
+
+class OwnConfig(transformers.LlamaConfig):
+    model_type = "own"
+
+class OwnForCausalLM(transformers.LlamaForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+def save_model_with_code(path):
+    (save_tiny_model(path, "llama") / "own.py").write_text(REMOTE_CODE)
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnForCausalLM"}
+    own = {"model_type": "own", "auto_map": classes, "architectures": ["OwnForCausalLM"]}
+    (path / "config.json").write_text(json.dumps(json.loads((path / "config.json").read_text()) | own))
+    return path
+
+
 def token_rows(count, seed=0, longest=60):
     """Pre-tokenized rows with from 0 to `longest` labelled tokens."""
     generator, rows = random.Random(seed), []

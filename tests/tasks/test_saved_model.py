@@ -19,7 +19,15 @@ from safetensors.torch import load_file
 import truestep
 from tests.support import toy
 from tests.support.jobs import always_sharded, flags, read_json, read_steps, train, try_train
-from tests.support.models import ARCHITECTURES, DECODER, make_tokenizer, text_rows, token_rows, write_rows
+from tests.support.models import (
+    ARCHITECTURES,
+    DECODER,
+    make_tokenizer,
+    save_model_with_code,
+    text_rows,
+    token_rows,
+    write_rows,
+)
 from tests.support.ranks import run_ranks, try_ranks
 from tests.support.reference import OPTIMIZERS, assert_same_weights, load, mean_loss
 from truestep.cli.main import main
@@ -164,25 +172,10 @@ def test_new_tokens_get_rows_that_are_trained(tmp_path, job, architecture, lora_
         assert len(layer.weight[sorted(used)].unique(dim=0)) == len(used) > 1  # they all began alike
 
 
-REMOTE_CODE = """
-import transformers
-
-class OwnConfig(transformers.LlamaConfig):
-    model_type = "own"
-
-class OwnForCausalLM(transformers.LlamaForCausalLM):
-    config_class = OwnConfig
-"""
-
-
 @pytest.mark.parametrize("lora_r", [0, 2])
 def test_a_model_with_code_of_its_own_keeps_it(tmp_path, job, monkeypatch, lora_r):
     monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
-    base, run = save_model(tmp_path / "base", "llama"), job["output_dir"]
-    (base / "own.py").write_text(REMOTE_CODE)
-    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnForCausalLM"}
-    config = read_json(base / "config.json") | {"model_type": "own", "auto_map": classes}
-    (base / "config.json").write_text(json.dumps(config | {"architectures": ["OwnForCausalLM"]}))
+    base, run = save_model_with_code(tmp_path / "base"), job["output_dir"]
     train(**job, model_name_or_path=base, lora_r=lora_r, trust_remote_code=True)
     folder = merged(run, trust_remote_code=True)[0] if lora_r else run
     shutil.rmtree(base)

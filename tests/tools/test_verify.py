@@ -11,7 +11,7 @@ import transformers
 
 from tests.support import toy
 from tests.support.jobs import flags
-from tests.support.models import text_rows, token_rows, write_rows
+from tests.support.models import save_model_with_code, text_rows, token_rows, write_rows
 from tests.support.ranks import run_ranks
 from truestep.cli.verify import build_parser
 from truestep.config.resolve import resolve_job
@@ -118,6 +118,12 @@ def job(tmp_path, tiny_model):
     return {"model_name_or_path": tiny_model("llama", dropout=0.1), "train_file": rows, "learning_rate": 1e-3}
 
 
+def test_a_model_with_code_of_its_own_agrees(tmp_path, job, monkeypatch):
+    monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
+    job["model_name_or_path"] = save_model_with_code(tmp_path / "base")
+    assert verified(tmp_path, **job, trust_remote_code=True) == ([], None)
+
+
 @pytest.mark.parametrize("changes", [{"lora_r": 2}, {"mixed_precision": "bf16", "zero_stage": 2}], ids=str)
 def test_a_sound_job_agrees(tmp_path, job, changes):
     assert verified(tmp_path, **job, **changes) == ([], None)
@@ -168,4 +174,5 @@ def test_the_command_prints_its_verdict(tmp_path, tiny_model):
     result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
     assert result.returncode == 0, result.stdout + result.stderr
     assert [check["agrees"] for check in json.loads(result.stdout)["checks"]] == [True] * 7
+    assert "Dropout is switched off" in result.stderr
     assert [path.name for path in tmp_path.iterdir()] == ["rows.jsonl"]

@@ -25,6 +25,7 @@ class TokenizerSettings(Settings):
     """The model, for lengths and an example."""
 
     model_name_or_path: LocalPath | None = setting(None, "The model whose tokenizer to use: its name, or its folder.")
+    model_revision: str | None = setting(None, "A branch, tag or commit of the model on the Hub. Default: main.")
     trust_remote_code: bool = setting(False, "Allow the model's repository to run its own code.")
 
 
@@ -62,8 +63,8 @@ def _summarize(candidates: Candidates, model: TokenizerSettings, display: Displa
 
     from truestep.models.loading import load_config, load_tokenizer, resolve_max_length
 
-    config = load_config(model.model_name_or_path, model.trust_remote_code)
-    tokenizer = load_tokenizer(model.model_name_or_path, model.trust_remote_code)
+    config = load_config(model.model_name_or_path, model.trust_remote_code, model.model_revision)
+    tokenizer = load_tokenizer(model.model_name_or_path, model.trust_remote_code, model.model_revision)
     max_length = resolve_max_length(candidates.data.max_seq_length, config, tokenizer)
     with display.stages("data") as progress:
         return summarize_tokens(train, evaluation, SplitBuilder(candidates, tokenizer, config, max_length, progress))

@@ -40,7 +40,7 @@ def explained(what: str, name: str) -> Iterator[None]:
 
 
 def check_revision(name: str, revision: str | None) -> None:
-    if revision is not None and Path(name).exists():
+    if revision not in (None, "main") and Path(name).exists():  # Trainer's scripts always pass main
         raise UsageError(f"--model_revision is for a model on the Hub, and {name} is a folder. Drop it.")
 
 

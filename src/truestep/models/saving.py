@@ -32,9 +32,10 @@ def assets_writer(
     from truestep.models.origin import file_at, revision_of
 
     write_adapters = adapters.assets_writer(model) if is_adapter(model) else None
-    origin, revision = getattr(base, "name_or_path", ""), revision_of(base)
+    origin, revision = getattr(base, "name_or_path", "") if hasattr(base, "main_input_name") else "", revision_of(base)
     default = loading.tokenizer_at(origin, revision) if tokenizer is None and origin else None
-    names = _PROCESSOR_FILES if origin and loading.is_multimodal(base.config) else ()
+    reads_more_than_text = origin and (base.main_input_name != "input_ids" or loading.is_multimodal(base.config))
+    names = _PROCESSOR_FILES if reads_more_than_text else ()
     processor = {name: path.read_bytes() for name in names if (path := file_at(origin, name, revision))}
 
     def write(folder: Path) -> None:
@@ -43,7 +44,8 @@ def assets_writer(
         else:
             _write_config(base, folder)
         for name, content in processor.items():
-            (folder / name).write_bytes(content)
+            if tokenizer is not None or not run.files.foreign([name]):
+                (folder / name).write_bytes(content)
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
         elif default is not None and not run.files.foreign(["tokenizer_config.json"]):  # or the script saved its own
