@@ -9,10 +9,10 @@ from truestep.data.columns import Schema, choose_prompt, choose_text_columns
 from truestep.data.example import IGNORED
 from truestep.data.readers.table import Row, Table, Tally, listing
 from truestep.data.store.token_store import TokenStore
-from truestep.data.text.chat import TemplateRefusal
 from truestep.data.text.messages import Conversation
 from truestep.data.text.prompts import PromptFormat
 from truestep.data.text.records import read_prompt
+from truestep.data.text.template import TemplateRefusal
 from truestep.errors import UsageError
 from truestep.inference.decoding.sampling import Request, token_set
 from truestep.models.loading import position_limit
@@ -109,7 +109,8 @@ class TextFormat:
 
     def _note_conversation(self, row: Row, tally: Tally) -> None:
         chat = self._format.chat
-        if chat.supplied_template:
+        if chat.template.plain:
             tally.add("in a plain chat template, as the tokenizer has none", row)
-        if (closer := chat.closer.strip()) in self._special:
-            self._ends.add(self._special[closer])
+        self._ends.update(self._tokenizer.convert_tokens_to_ids(chat.end_tokens))
+        if chat.end_text and chat.end_text not in self.stop_texts:
+            self.stop_texts.append(chat.end_text)

@@ -40,7 +40,10 @@ class PreparedData:
     eval: TokenStore | None
     facts: dict[str, Any]  # what the task's survey found
     notices: list[str]
-    chat_template: str | None  # the plain template, where the tokenizer had none: save it with the model
+    chat_template: str | dict[str, str] | None  # where the tokenizer's own would not write what is trained: save it
+    end_tokens: list[int]  # that end the answers
+    former_fingerprint: str | None  # the training data's under the first release, where a correction has changed it
+    corrections: list[str]  # what is labelled otherwise since then
 
 
 @dataclass(frozen=True)
@@ -86,13 +89,17 @@ class SplitBuilder:
         train = self.build(train_source, training=True) if train_source else None
         evaluation = self.build(eval_source, training=False, like=train) if eval_source else None
         splits = [split for split in (train, evaluation) if split]
+        templates = filter(None, (split.report["chat_template"] for split in splits))
         return PreparedData(
             task=self.candidates[splits[0].report["task"]],
             train=train.store if train else None,
             eval=evaluation.store if evaluation else None,
             facts=splits[0].report["facts"],
             notices=[notice for split in splits for notice in split.notices],
-            chat_template=next(filter(None, (split.report["chat_template"] for split in splits)), None),
+            chat_template=max(templates, key=len, default=None),  # an adapted one also writes what a plain one does
+            end_tokens=splits[0].report["end_tokens"],
+            former_fingerprint=train.report["former_fingerprint"] if train else None,
+            corrections=train.report["corrections"] if train else [],
         )
 
     def build(self, source: Source, training: bool, like: Split | None = None) -> Split:
@@ -120,12 +127,15 @@ class SplitBuilder:
         scan = Scan(table, schema, limit, training, like.report["facts"] if like else None, self.config, self.progress)
         survey, tally = task.survey(scan), table.new_tally()
         encoder = Encoder(self.tokenizer, self.max_length, self._vocab_size, tally)
-        write_store(folder, itertools.islice(task.examples(scan, survey, encoder), limit), task.weight)
+        former = write_store(folder, itertools.islice(task.examples(scan, survey, encoder), limit), task.weight)
         store = TokenStore(folder)
         if not store.total_weight:
             cause = f"Every row ends before its answer at {self.max_length} tokens: raise --max_seq_length."
             if encoder.truncated < len(store):
-                cause = "Rows need an assistant's turn, a completion, or labels other than -100, after a first token."
+                cause = (
+                    "Rows need an assistant's turn that is not marked to be left out, a completion, "
+                    "or labels other than -100, after a first token."
+                )
             raise UsageError(f"{table.name} has no labelled token at all, so there is nothing to learn. {cause}")
         notes = [] if like and like.schema == schema else [schema.describe(task.name, table)]
         notes += survey.notes + encoder.notes() + tally.notes()
@@ -138,6 +148,9 @@ class SplitBuilder:
             "facts": survey.facts,
             "outline": survey.outline(table) | {"lengths": _percentiles(encoder.full_lengths)} | counts,
             "chat_template": encoder.supplied_template,
+            "end_tokens": encoder.end_tokens,
+            "former_fingerprint": None if encoder.corrections is None else former,
+            "corrections": encoder.corrections or [],
             "notes": notes,
         }
 

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import os
 import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -16,6 +17,7 @@ from truestep.data.store.token_store import TokenStore
 from truestep.errors import UsageError
 
 _REPORT = "report.json"
+_CHECKSUM = "checksum"
 
 
 def digest(value: Any) -> str:
@@ -54,8 +56,16 @@ def tokenizer_digest(tokenizer: Any) -> str:
 def cached(key: str, build: Callable[[Path], dict[str, Any]]) -> tuple[TokenStore, dict[str, Any]]:
     """The store under `key`, and its report. `build` writes a store into a folder and returns the report."""
     folder = cache_dir("data") / key
+    existed = os.path.isdir(folder)  # noqa: PTH112, as Path's raises where the cache cannot be entered
     if entry := _load(folder):
         return entry
+    store, report = _build(folder, build)
+    if existed:
+        report.setdefault("notes", []).append(f"its tokens in {folder} were damaged, and have been made again.")
+    return store, report
+
+
+def _build(folder: Path, build: Callable[[Path], dict[str, Any]]) -> tuple[TokenStore, dict[str, Any]]:
     partial = folder.with_suffix(".partial")
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -67,6 +77,7 @@ def cached(key: str, build: Callable[[Path], dict[str, Any]]) -> tuple[TokenStor
             partial.mkdir()
             try:
                 (partial / _REPORT).write_text(json.dumps(build(partial)))
+                (partial / _CHECKSUM).write_text(_checksum(partial))
                 partial.rename(folder)
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
@@ -82,7 +93,12 @@ def _open(folder: Path) -> tuple[TokenStore, dict[str, Any]]:
     return TokenStore(folder), json.loads((folder / _REPORT).read_text())
 
 
+def _checksum(folder: Path) -> str:
+    return digest({file.name: file_digest(str(file)) for file in folder.iterdir() if file.name != _CHECKSUM})
+
+
 def _load(folder: Path) -> tuple[TokenStore, dict[str, Any]] | None:
-    with contextlib.suppress(OSError, ValueError):  # absent or damaged
-        return _open(folder)
+    with contextlib.suppress(OSError, ValueError, UsageError):  # absent or damaged
+        if (folder / _CHECKSUM).read_text() == _checksum(folder):
+            return _open(folder)
     return None

@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,52 +27,80 @@ _TYPES = {
 _INDEX = "store.json"
 
 
-def write_store(folder: Path, examples: Iterable[Example], weigh: Callable[[Example], int]) -> None:
-    """The examples must all have the same fields."""
-    types, files = dict(_TYPES), {}
-    digests: dict[str, Any] = collections.defaultdict(xxhash.xxh3_128)
-    totals: collections.Counter[str] = collections.Counter()
-    integer_targets = labels_are_ids = False
+@dataclass
+class _Ledger:
+    """Turns examples into the bytes of each array, and keeps their totals and their fingerprint."""
+
+    weigh: Callable[[Example], int]
+    types: dict[str, str] = field(default_factory=_TYPES.copy)
+    digests: dict[str, Any] = field(default_factory=dict)
+    totals: collections.Counter[str] = field(default_factory=collections.Counter)
+    integer_targets: bool = False
+    labels_are_ids: bool = False
+
+    def fork(self) -> "_Ledger":
+        digests = {name: digest.copy() for name, digest in self.digests.items()}
+        return replace(self, types=self.types.copy(), digests=digests, totals=self.totals.copy())
+
+    def add(self, example: Example) -> dict[str, bytes]:
+        totals, weight, self.integer_targets = self.totals, self.weigh(example), isinstance(example.target, int)
+        if not totals:
+            self.labels_are_ids = example.labels is example.input_ids
+        totals.update(examples=1, tokens=len(example.input_ids), weight=weight)
+        fields = {
+            "input_ids": example.input_ids,
+            "labels": None if self.labels_are_ids else example.labels,
+            "token_type_ids": example.token_type_ids,
+            "ends": totals["tokens"],
+            "lengths": len(example.input_ids),
+            "weights": weight,
+            "targets": example.target,
+        }
+        for name, values in example.extras.items():
+            totals[f"extra-{name}"] += len(values)
+            fields |= {f"extra-{name}": values, f"ends-{name}": totals[f"extra-{name}"]}
+            self.types |= {f"extra-{name}": values.dtype.str, f"ends-{name}": "<i8"}
+        contents = {}
+        for name, value in fields.items():
+            if value is not None:
+                contents[name] = np.asarray(value, dtype=self.types[name]).tobytes()
+                if name not in self.digests:
+                    self.digests[name] = xxhash.xxh3_128()
+                self.digests[name].update(contents[name])
+        return contents
+
+    def fingerprint(self) -> str:
+        names = ["input_ids" if name == "labels" and self.labels_are_ids else name for name in self.types]
+        return xxhash.xxh3_128_hexdigest(b"".join(self.digests.get(name, xxhash.xxh3_128()).digest() for name in names))
+
+
+def write_store(folder: Path, examples: Iterable[Example], weigh: Callable[[Example], int]) -> str | None:
+    """The examples must all have the same fields. If some have a former self, returns the fingerprint with those."""
+    ledger, former, files = _Ledger(weigh), None, {}
     with contextlib.ExitStack() as stack:
         for example in examples:
-            weight, integer_targets = weigh(example), isinstance(example.target, int)
-            if not totals:
-                labels_are_ids = example.labels is example.input_ids
-            totals.update(examples=1, tokens=len(example.input_ids), weight=weight)
-            fields = {
-                "input_ids": example.input_ids,
-                "labels": None if labels_are_ids else example.labels,
-                "token_type_ids": example.token_type_ids,
-                "ends": totals["tokens"],
-                "lengths": len(example.input_ids),
-                "weights": weight,
-                "targets": example.target,
-            }
-            for name, values in example.extras.items():
-                totals[f"extra-{name}"] += len(values)
-                fields |= {f"extra-{name}": values, f"ends-{name}": totals[f"extra-{name}"]}
-                types |= {f"extra-{name}": values.dtype.str, f"ends-{name}": "<i8"}
-            for name, value in fields.items():
-                if value is not None:
-                    if name not in files:
-                        files[name] = stack.enter_context((folder / name).open("wb", buffering=1 << 18))
-                    files[name].write(content := np.asarray(value, dtype=types[name]).tobytes())
-                    digests[name].update(content)
+            if example.former and not former:
+                former = ledger.fork()
+            if former:
+                former.add(example.former or example)
+            for name, content in ledger.add(example).items():
+                if name not in files:
+                    files[name] = stack.enter_context((folder / name).open("wb", buffering=1 << 18))
+                files[name].write(content)
         for file in files.values():
             file.flush()
             os.fsync(file.fileno())
         sizes = {name: file.tell() for name, file in files.items()}
-    if labels_are_ids:
-        digests["labels"] = digests["input_ids"]
     index = {
-        **{name: totals[name] for name in ("examples", "tokens", "weight")},
-        "types": types,
-        "labels_are_ids": labels_are_ids,
-        "integer_targets": integer_targets,
+        **{name: ledger.totals[name] for name in ("examples", "tokens", "weight")},
+        "types": ledger.types,
+        "labels_are_ids": ledger.labels_are_ids,
+        "integer_targets": ledger.integer_targets,
         "sizes": sizes,
-        "fingerprint": xxhash.xxh3_128_hexdigest(b"".join(digests[name].digest() for name in types)),
+        "fingerprint": ledger.fingerprint(),
     }
     (folder / _INDEX).write_text(json.dumps(index))
+    return former.fingerprint() if former else None
 
 
 class TokenStore:

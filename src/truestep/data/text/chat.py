@@ -1,160 +1,147 @@
-"""Renders a conversation with the tokenizer's chat template, and finds the answers in the result."""
+"""A conversation as text, in segments that are learned or not."""
 
-import json
-import re
+import contextlib
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
-from truestep.data.text.messages import Conversation, Message
-from truestep.data.text.tokens import Segment, end_token
-from truestep.errors import UsageError
-
-PLAIN_TEMPLATE = (
-    "{% for message in messages %}"
-    "{{ message['role'] | capitalize + ':\\n' + message['content'] }}"
-    "{{ (eos_token if message['role'] == 'assistant' else '') + '\\n' }}"
-    "{% endfor %}"
-    "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
-)
-_MARK = "\ue000answer\ue001"  # private-use characters, which no template treats specially
-_QUESTION = {"role": "user", "content": "?"}
-_MARKED = {"role": "assistant", "content": _MARK}
+from truestep.data.text.answers import Rendering, Span
+from truestep.data.text.frame import AnswerFrame
+from truestep.data.text.messages import Conversation, Message, reasoning, stated_weights
+from truestep.data.text.preamble import Need
+from truestep.data.text.template import ANSWER, CALL, QUESTION, RESULT, TOOLS, ChatTemplate, TemplateRefusal
+from truestep.data.text.tokens import Segment
 
 
-class TemplateRefusal(UsageError):
-    """The template cannot render this conversation faithfully. The caller knows the row."""
+@dataclass
+class Lesson:
+    segments: list[Segment]
+    remarks: list[str] = field(default_factory=list)  # for the tally
+    # Runs that the first release stored know their data by its labels, so those are kept where they were corrected.
+    former: list[Segment] | None = None  # None if it refused the row
+    corrections: list[str] = field(default_factory=list)
 
 
 class ChatFormat:
-    """Needs no generation markers: an answer is what changes in the text when its turn is replaced by a mark."""
-
     def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-        self._end = end_token(tokenizer)
-        self.supplied_template: str | None = None
-        if not tokenizer.chat_template:
-            starts = tokenizer.bos_token and tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
-            self.supplied_template = ("{{ bos_token }}" if starts else "") + PLAIN_TEMPLATE
-        source = str(self.supplied_template or tokenizer.chat_template)
-        self._knows_calls, self._knows_tools = "tool_calls" in source, bool(re.search(r"\btools\b", source))
+        self.template = ChatTemplate(tokenizer)
+        self.frame = AnswerFrame(tokenizer, self.template)
+        self._former_template = ChatTemplate(tokenizer, self.template.evident_needs)
 
-        before, found, after = self._render([_QUESTION, _MARKED]).partition(_MARK)
-        if not found:
-            raise TemplateRefusal("the tokenizer's chat template leaves out the answers. Use another template.")
-        # What the model has to write before an answer, such as a space, and after it, to end its turn.
-        prompt = self._render([_QUESTION], prompt=True)
-        lead = before.removeprefix(prompt) if before.startswith(prompt) else ""
-        self._lead = lead if lead.isspace() or prompt != self._render([_QUESTION]) else ""
-        markers = [token for token in (*tokenizer.get_added_vocab(), self._end) if token.strip() and token in after]
-        self.closer = after[: min((after.index(t) + len(t) for t in markers), default=len(after.rstrip()))]
+    @functools.cached_property
+    def end_tokens(self) -> list[str]:
+        """Those that end an answer or a call, where generation has to stop."""
+        tokens = []
+        for conversation in (
+            Conversation([QUESTION, ANSWER], None, (1,)),
+            Conversation([QUESTION, ANSWER, QUESTION, ANSWER], None, (1,)),
+            Conversation([QUESTION, CALL, RESULT, ANSWER], TOOLS, (1,)),
+        ):
+            with contextlib.suppress(TemplateRefusal):  # nothing of that shape is trained on either
+                tokens += [self.frame.last_token(part.text) for part in self.lesson(conversation).segments if part[1]]
+        return list(dict.fromkeys(filter(None, tokens)))
 
     @property
-    def ends_turns(self) -> bool:
-        return bool(self.closer)
-
-    def _render(self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = False) -> str:
-        try:
-            text: str = self._tokenizer.apply_chat_template(
-                messages,
-                tools=tools,
-                chat_template=self.supplied_template,
-                add_generation_prompt=prompt,
-                tokenize=False,
-            )
-        except Exception as error:  # a template is a program, and can raise anything
-            raise TemplateRefusal(
-                f"the tokenizer's chat template refuses the conversation ({error}). "
-                "Change the turns to suit it, or use a model with another template."
-            ) from None
-        return text
-
-    def rewrites(self, conversation: Conversation) -> bool:
-        """Whether the conversation has tool use that the template would drop."""
-        calls = any("tool_calls" in message or message["role"] == "tool" for message in conversation.messages)
-        return (calls and not self._knows_calls) or (bool(conversation.tools) and not self._knows_tools)
-
-    def _adapt(self, conversation: Conversation) -> tuple[list[Message], list[Any] | None, list[int]]:
-        messages, tools, taught = conversation.messages, conversation.tools, list(conversation.taught)
-        if not self._knows_calls:
-            messages = list(map(_with_calls_as_text, messages))
-        if tools and not self._knows_tools:
-            offer = "\n".join(["<tools>", *map(_json, tools), "</tools>"])
-            if messages[0]["role"] == "system":
-                messages = [messages[0] | {"content": f"{messages[0]['content']}\n{offer}"}, *messages[1:]]
-            else:
-                messages, taught = [{"role": "system", "content": offer}, *messages], [turn + 1 for turn in taught]
-            tools = None
-        return messages, tools, taught
-
-    def _render_whole(self, messages: list[Message], tools: list[Any] | None, prompt: bool = False) -> str:
-        text = self._render(messages, tools, prompt)
-        for index, message in enumerate(messages):
-            if message["role"] != "assistant" and message["content"].strip() not in text:
-                # Either reworded, as by tojson, or dropped.
-                marked = [*messages[:index], message | {"content": "MARKED-TURN"}, *messages[index + 1 :]]
-                if "MARKED-TURN" not in self._render(marked, tools, prompt):
-                    raise TemplateRefusal(
-                        f"the tokenizer's chat template would drop turn {index + 1} ({message['role']}). "
-                        "Move its text into a user's turn, or use a model with another template."
-                    )
-        return text
+    def end_text(self) -> str:
+        """What ends a turn, where that is no token of its own."""
+        return "" if self.frame.last_token(self.frame.closer) else self.frame.closer.strip()
 
     def prompt(self, conversation: Conversation) -> list[Segment]:
         """The text up to where the next answer starts, cut where training cuts it."""
-        messages, tools, taught = self._adapt(conversation)
-        return self._cut(self._render_whole(messages, tools, prompt=True), messages, tools, taught, prompt=True)
+        rendering = Rendering(self.template, self.frame, conversation.messages, conversation.tools, prompt=True)
+        answers = self._answers(rendering, conversation.taught, rendering.spans(conversation.taught))
+        return _cut(rendering.text, (span for spans in answers.values() for span in spans))
 
-    def segments(self, conversation: Conversation) -> list[Segment]:
+    def lesson(self, conversation: Conversation, with_former: bool = False) -> Lesson:
         """The text in order, with each taught answer and its end token as a labelled segment."""
-        messages, tools, taught = self._adapt(conversation)
-        segments = self._cut(self._render_whole(messages, tools), messages, tools, taught, prompt=False)
-        if not self.ends_turns and taught[-1:] == [len(messages) - 1]:
-            segments[-2:] = [Segment(segments[-2].text + self._end, True)]
-        return segments
+        messages, taught = conversation.messages, conversation.taught
+        rendering = Rendering(self.template, self.frame, messages, conversation.tools)
+        found = rendering.spans((conversation.former or conversation).taught)
+        answers = self._answers(rendering, taught, found)
+        segments = _cut(rendering.text, (span for spans in answers.values() for span in spans))
+        lesson = Lesson(self._ended(segments, conversation, self.frame.ending(messages[-1])))
+        if self.template.needs_for(messages, conversation.tools) & {Need.CALLS_AS_TEXT, Need.TOOLS_AS_TEXT}:
+            lesson.remarks.append("with tool use written as text, as the chat template has none")
+        for turn, spans in answers.items():
+            written = "".join(rendering.text[span.start : span.end] for span in spans)
+            lesson.remarks += [remark for remark in _remarks(messages[turn], written) if remark not in lesson.remarks]
+        if with_former:
+            with contextlib.suppress(TemplateRefusal):
+                self._add_former(lesson, conversation, rendering, found, answers)
+        return lesson
 
-    def _cut(
-        self, text: str, messages: list[Message], tools: list[Any] | None, taught: list[int], prompt: bool
-    ) -> list[Segment]:
-        segments, position = [], 0
+    def _answers(
+        self, rendering: Rendering, taught: Iterable[int], found: dict[int, Span | None]
+    ) -> dict[int, list[Span]]:
+        answers, position, messages = {}, 0, rendering.messages
         for turn in taught:
-            span = self._by_mark(text, messages, tools, turn, prompt) or self._by_prefix(text, messages, tools, turn)
-            if span is None or not position <= span[0] <= span[1]:
+            spans = [span] if (span := found[turn]) else []
+            has_result = "tool_calls" in messages[turn] and turn + 1 < len(messages) and messages[turn + 1]["role"] == "tool"
+            if has_result and self.frame.after_inner_result is not None:
+                spans = rendering.around_results(turn)
+            if not spans or not position <= spans[0].start <= spans[0].end:
                 raise TemplateRefusal(
                     f"turn {turn + 1} cannot be told from its surroundings in what the tokenizer's chat template "
                     "writes. Give the row as a prompt and a completion, or as input_ids and labels."
                 )
-            segments += [Segment(text[position : span[0]], False), Segment(text[span[0] : span[1]], True)]
-            position = span[1]
-        return [*segments, Segment(text[position:], False)]
+            answers[turn] = [Span(span.start, self.frame.closed(rendering.text, span.end)) for span in spans]
+            position = answers[turn][-1].end
+        return answers
 
-    def _by_mark(
-        self, text: str, messages: list[Message], tools: list[Any] | None, turn: int, prompt: bool
-    ) -> tuple[int, int] | None:
-        try:
-            parts = self._render([*messages[:turn], _MARKED, *messages[turn + 1 :]], tools, prompt).split(_MARK)
-        except TemplateRefusal:  # some insist on a call before a tool's result
-            return None
-        if len(parts) != 2:
-            return None
-        before = parts[0].removesuffix(self._lead)
-        closer = re.match(rf"\s*{re.escape(self._end)}|{re.escape(self.closer)}", parts[1])
-        after = parts[1][closer.end() if closer else 0 :]
-        return (len(before), len(text) - len(after)) if text.startswith(before) and text.endswith(after) else None
+    def _ended(self, segments: list[Segment], conversation: Conversation, ending: str) -> list[Segment]:
+        if self.frame.closer or conversation.taught[-1:] != (len(conversation.messages) - 1,):
+            return segments
+        return [*segments[:-2], Segment(segments[-2].text + ending, True)]
 
-    def _by_prefix(
-        self, text: str, messages: list[Message], tools: list[Any] | None, turn: int
-    ) -> tuple[int, int] | None:
-        before, through = self._render(messages[:turn], tools, prompt=True), self._render(messages[: turn + 1], tools)
-        return (len(before), len(through.rstrip())) if through.startswith(before) and text.startswith(through) else None
+    def _add_former(
+        self,
+        lesson: Lesson,
+        conversation: Conversation,
+        rendering: Rendering,
+        found: dict[int, Span | None],
+        answers: dict[int, list[Span]],
+    ) -> None:
+        """The first release took only evident spans, as they were found, and only the template's evident needs."""
+        former, template = conversation.former or conversation, self._former_template
+        content, text = (former.messages, former.tools), rendering.text
+        if former.messages != conversation.messages or template.needs_for(*content) != self.template.needs_for(*content):
+            rendering = Rendering(template, self.frame, *content)
+            found = found if rendering.text == text else rendering.spans(former.taught)
+        spans = {turn: span for turn in former.taught if (span := found[turn]) and span.is_evident}
+        if len(spans) < len(former.taught):
+            return
+        lesson.former = self._ended(_cut(rendering.text, spans.values()), former, self.frame.end)
+        ends = [(answers[turn][0].end, spans[turn].end) for turn in answers] if rendering.text == text else []
+        changes = {
+            "turns marked as not to be learned are left out": former.taught != conversation.taught,
+            "tools, calls and results are written in full, in the form that the template takes": rendering.text != text,
+            "tools' results are not learned": any(now < then for now, then in ends),
+            "the token that ends an answer is learned": any(now > then for now, then in ends)
+            or (len(former.messages) - 1 in answers and not self.frame.closer and bool(self.frame.before_question)),
+        }
+        lesson.corrections = [change for change, is_made in changes.items() if is_made]
 
 
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
+def _cut(text: str, spans: Iterable[Span]) -> list[Segment]:
+    segments, position = [], 0
+    for span in spans:
+        segments += [Segment(text[position : span.start], False), Segment(text[span.start : span.end], True)]
+        position = span.end
+    return [*segments, Segment(text[position:], False)]
 
 
-def _with_calls_as_text(message: Message) -> Message:
-    if message["role"] == "tool":
-        return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
-    if "tool_calls" not in message:
-        return message
-    calls = [f"<tool_call>\n{_json(call['function'])}\n</tool_call>" for call in message["tool_calls"]]
-    return {"role": message["role"], "content": "\n".join(filter(None, [message["content"], *calls]))}
+def _remarks(message: Message, written: str) -> list[str]:
+    """Some templates drop the reasoning from earlier answers, the words beside a call, or all calls but the first."""
+
+    def lacks(text: str) -> bool:
+        return text.strip() not in written and "".join(text.split()) not in "".join(written.split())
+
+    names = [call["function"]["name"] for call in message.get("tool_calls", ())]
+    remarks = {
+        "with an answer that the chat template shortens or rewrites": lacks(message["content"]),
+        "with reasoning that the chat template drops, so that it is not learned": lacks(reasoning(message)),
+        "with a tool call that the chat template drops": any(written.count(name) < names.count(name) for name in names),
+        "with a turn whose weight is neither 0 nor 1, and counts as 1": any(w != 1 for w in stated_weights(message)),
+    }
+    return [remark for remark, applies in remarks.items() if applies]

@@ -1,5 +1,6 @@
 """Turns records into examples, and counts what happened to them on the way."""
 
+import dataclasses
 import itertools
 import re
 from collections import Counter
@@ -10,18 +11,19 @@ import numpy as np
 
 from truestep.data.example import IGNORED, Example
 from truestep.data.readers.table import Tally
-from truestep.data.text.chat import TemplateRefusal
+from truestep.data.text import long_texts
+from truestep.data.text.chat import Lesson
 from truestep.data.text.messages import Conversation
 from truestep.data.text.prompts import PromptFormat
 from truestep.data.text.records import Completion, Record
-from truestep.data.text.tokens import Segment, continuations, end_token, start_ids, tokenize
+from truestep.data.text.template import Source, TemplateRefusal
+from truestep.data.text.tokens import continuations, end_token, start_ids, tokenize
 from truestep.errors import UsageError
 
 BATCH_ROWS = 256
 BATCH_CHARACTERS = 1 << 18  # a tokenizer needs some hundred bytes for each character
 NO_LABELLED_TOKEN = "with no labelled token, and so no effect"
-_WORD_END = re.compile(r".*\w(?= \w)", re.DOTALL)
-_LINE_END = re.compile(r".*\S\n(?=\S)", re.DOTALL)
+_ESTIMATED = "so long that only the part to keep was tokenized, and the length is an estimate"
 
 
 def encode_texts(
@@ -51,22 +53,44 @@ class Encoder:
         special = sorted(token for token in tokenizer.all_special_tokens if token)
         self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
         self.full_lengths: Counter[int] = Counter()
-        self.has_conversations = False
+        self.has_conversations = self._adapts_template = False
+        self._end_tokens: dict[str, None] = {}  # a set in order
+        self.corrections: list[str] | None = []  # since the first release, or None if that refused a row
 
     @property
     def truncated(self) -> int:
         return self._tally.counts[self._truncated]
 
     @property
-    def supplied_template(self) -> str | None:
-        return self._prompts.chat.supplied_template if self.has_conversations else None
+    def supplied_template(self) -> Source | None:
+        """To save with the model, where the tokenizer's own would not write what is trained."""
+        if not self.has_conversations:
+            return None
+        template = self._prompts.chat.template
+        return template.adapted if self._adapts_template else template.plain
+
+    @property
+    def end_tokens(self) -> list[int]:
+        """Those that end the answers."""
+        return self._tokenizer.convert_tokens_to_ids(list(self._end_tokens))
 
     def notes(self) -> list[str]:
-        notes = []
-        if self.supplied_template:
+        if not self.has_conversations:
+            return []
+        chat, notes = self._prompts.chat, []
+        if chat.template.plain:
             notes.append("the tokenizer has no chat template, so a plain one is used, and saved with the model.")
-        if self.has_conversations and not self._prompts.chat.ends_turns:
-            notes.append("the chat template does not end its turns, so the end token follows the last answer.")
+        if self._adapts_template:
+            needs = ", ".join(sorted(chat.template.needs))
+            notes.append(f"the chat template is adapted to these conversations ({needs}), and saved with the model.")
+        if not chat.frame.closer:
+            token = "the next role's token ends each" if chat.frame.before_question else "the end token follows the last"
+            notes.append(f"the chat template does not end its turns, so {token} answer.")
+        if chat.end_text:
+            notes.append(
+                f"Warning: the chat template ends a turn with {chat.end_text!r}, which is not one of the tokenizer's "
+                "added tokens. transformers' generate will stop there only if you give it that as stop_strings."
+            )
         return notes
 
     def _batches(self, records: Iterable[Record]) -> Iterator[list[Record]]:
@@ -87,25 +111,31 @@ class Encoder:
         if batch:
             yield batch
 
-    def _measure(self, record: Record, length: int) -> None:
+    def _measure(self, record: Record, length: int, share: float = 1) -> None:
+        """`share` is how much of the text was tokenized."""
         if not length:
             raise record.row.error("the text gives no token. Fill it in, or remove the row.")
-        self.full_lengths[length] += 1
+        self.full_lengths[round(length / share)] += 1
         if length > self._max_length:
             self._tally.add(self._truncated, record.row)
+        if share < 1:
+            self._tally.add(_ESTIMATED, record.row)
 
-    def _language_example(self, record: Record, ids: Any, labels: Any) -> Example:
-        self._measure(record, len(ids))
-        kept = np.asarray(labels[: self._max_length])
-        if (kept[1:] == IGNORED).all():
+    def _kept(self, ids: Any, labels: Any) -> Example:
+        return Example(np.asarray(ids[: self._max_length]), np.asarray(labels[: self._max_length]))
+
+    def _language_example(self, record: Record, ids: Any, labels: Any, share: float = 1) -> Example:
+        self._measure(record, len(ids), share)
+        if (np.asarray(labels[1 : self._max_length]) == IGNORED).all():
             self._tally.add(NO_LABELLED_TOKEN, record.row)
-        return Example(np.asarray(ids[: self._max_length]), kept)
+        return self._kept(ids, labels)
 
     def texts(self, records: Iterable[Record]) -> Iterator[Example]:
         for batch in self._batches(records):
-            encoded = encode_texts(self._tokenizer, [record.content for record in batch], self._max_length)
-            for record, (ids, types, length) in zip(batch, encoded, strict=True):
-                self._measure(record, length)
+            texts = [long_texts.clip_texts(self._tokenizer, record.content, self._max_length) for record in batch]
+            encoded = encode_texts(self._tokenizer, texts, self._max_length)
+            for record, text, (ids, types, length) in zip(batch, texts, encoded, strict=True):
+                self._measure(record, length, sum(map(len, text)) / (sum(map(len, record.content)) or 1) or 1)
                 yield Example(np.asarray(ids), None, None if types is None else np.asarray(types), record.target)
 
     def tokens(self, records: Iterable[Record]) -> Iterator[Example]:
@@ -128,47 +158,63 @@ class Encoder:
 
     def exchanges(self, records: Iterable[Record]) -> Iterator[Example]:
         for batch in self._batches(records):
-            texts = []
-            for record in batch:
-                try:
-                    texts.append(self._prompts.segments(record.content))
-                except TemplateRefusal as refusal:
-                    raise record.row.error(str(refusal)) from None
-                if isinstance(record.content, Conversation):
-                    self._count_conversation(record, texts[-1])
+            lessons = list(map(self._lesson, batch))
+            texts = [long_texts.clip_segments(self._tokenizer, lesson.segments, self._max_length) for lesson in lessons]
             encoded = self._prompts.encode(texts, [isinstance(record.content, Completion) for record in batch])
-            for record, (ids, labels) in zip(batch, encoded, strict=True):
-                yield self._language_example(record, ids, labels)
+            for record, lesson, text, (ids, labels) in zip(batch, lessons, texts, encoded, strict=True):
+                share = long_texts.characters(text) / (long_texts.characters(lesson.segments) or 1)
+                yield self._with_former(self._language_example(record, ids, labels, share), lesson)
 
-    def _count_conversation(self, record: Record, segments: list[Segment]) -> None:
-        self.has_conversations = True
-        conversation = record.content
-        if self._prompts.chat.rewrites(conversation):
-            self._tally.add("with tool use written as text, as the chat template has none", record.row)
-        # Some templates drop the reasoning from earlier answers, or the words beside a tool call.
-        written = (segment.text for segment in segments if segment.labelled)
-        given = (conversation.messages[turn]["content"] for turn in conversation.taught)
-        if any(
-            "".join(answer.split()) not in "".join(text.split()) for answer, text in zip(given, written, strict=True)
-        ):
-            self._tally.add("with an answer that the chat template shortens or rewrites", record.row)
+    def _lesson(self, record: Record) -> Lesson:
+        content = record.content
+        try:
+            lesson = self._prompts.lesson(content, with_former=self.corrections is not None)
+        except TemplateRefusal as refusal:
+            raise record.row.error(str(refusal)) from None
+        if isinstance(content, Conversation):
+            self.has_conversations = True
+            adapts = self._prompts.chat.template.adapts
+            self._adapts_template = self._adapts_template or adapts(content.messages, content.tools)
+            self._end_tokens |= dict.fromkeys(self._prompts.chat.end_tokens)
+        else:
+            self._end_tokens[end_token(self._tokenizer)] = None
+        for remark in lesson.remarks:
+            self._tally.add(remark, record.row)
+        if lesson.former is None:
+            self.corrections = None
+        return lesson
+
+    def _with_former(self, example: Example, lesson: Lesson) -> Example:
+        if self.corrections is None or lesson.former is None or lesson.former == lesson.segments:
+            return example
+        text = long_texts.clip_segments(self._tokenizer, lesson.former, self._max_length)
+        former = self._kept(*next(self._prompts.encode([text], [False])))
+        if np.array_equal([former.input_ids, former.labels], [example.input_ids, example.labels]):  # type: ignore[arg-type]
+            return example  # they differ only in what is cut off
+        self.corrections += [correction for correction in lesson.corrections if correction not in self.corrections]
+        return dataclasses.replace(example, former=former)
 
     def documents(self, records: Iterable[Record]) -> Iterator[Example]:
         end_token(self._tokenizer)
         start = start_ids(self._tokenizer)
         for batch in self._batches(records):
-            for record, ids in zip(batch, tokenize(self._tokenizer, [r.content[0] for r in batch]), strict=True):
-                for number, block in enumerate(self._blocks([ids], start)):
+            pieces = [long_texts.cut_between_tokens(self._tokenizer, record.content[0]) for record in batch]
+            firsts = [next(own) for own in pieces]
+            for record, first, ids, rest in zip(batch, firsts, tokenize(self._tokenizer, firsts), pieces, strict=True):
+                for number, block in enumerate(self._blocks(itertools.chain([ids], self._after(first, rest)), start)):
                     if number == 1:
                         self._tally.add(f"split into blocks of {self._max_length} tokens", record.row)
                     yield block
 
     def plain_text(self, chunks: Iterable[str]) -> Iterator[Example]:
         end_token(self._tokenizer)
-        pairs = itertools.pairwise(itertools.chain([""], _cut_between_words(chunks)))
+        return self._blocks(self._after("", long_texts.cut_between_words(chunks)), start_ids(self._tokenizer))
+
+    def _after(self, before: str, pieces: Iterable[str]) -> Iterator[list[int]]:
+        """The tokens of each further piece of a text."""
+        pairs = itertools.pairwise(itertools.chain([before], pieces))
         batches = iter(lambda: list(itertools.islice(pairs, 4)), [])
-        pieces = (ids for batch in batches for ids in continuations(self._tokenizer, batch))
-        return self._blocks(pieces, start_ids(self._tokenizer))
+        return (ids for batch in batches for ids in continuations(self._tokenizer, batch))
 
     def _blocks(self, pieces: Iterable[list[int]], start: list[int]) -> Iterator[Example]:
         """One document between its start and end tokens, in blocks."""
@@ -189,16 +235,3 @@ class Encoder:
         self.full_lengths[len(ids)] += 1
         array = np.asarray(ids)
         return Example(array, array)
-
-
-def _cut_between_words(chunks: Iterable[str]) -> Iterator[str]:
-    """The same text, cut where tokenizers end a token anyway."""
-    held = ""
-    for chunk in chunks:
-        if held:
-            match = _WORD_END.match(held) or _LINE_END.match(held)
-            cut = match.end() if match else len(held)
-            yield held[:cut]
-            held = held[cut:]
-        held += chunk
-    yield held

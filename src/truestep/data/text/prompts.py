@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from truestep.data.example import IGNORED
-from truestep.data.text.chat import ChatFormat
+from truestep.data.text.chat import ChatFormat, Lesson
 from truestep.data.text.messages import Conversation
 from truestep.data.text.records import Completion
 from truestep.data.text.tokens import Segment, end_token, start_ids, tokenize_segments
@@ -33,13 +33,14 @@ class PromptFormat:
             segments = [Segment(prompt if not prompt or prompt[-1].isspace() else prompt + separator, False)]
         return next(self.encode([segments], [isinstance(prompt, str)]))[0]
 
-    def segments(self, content: Completion | Conversation) -> list[Segment]:
+    def lesson(self, content: Completion | Conversation, with_former: bool = False) -> Lesson:
         if isinstance(content, Conversation):
-            return self.chat.segments(content)
+            return self.chat.lesson(content, with_former)
         prompt, answer, end = content.prompt, content.answer, end_token(self._tokenizer)
         if prompt and not prompt[-1].isspace() and not answer[:1].isspace():
             prompt += "\n"
-        return [Segment(prompt, False), Segment(answer.removesuffix(end) + end, True)]
+        segments = [Segment(prompt, False), Segment(answer.removesuffix(end) + end, True)]
+        return Lesson(segments, former=segments)
 
     def encode(
         self, texts: Sequence[Sequence[Segment]], needs_start: Sequence[bool]

@@ -1,12 +1,29 @@
-"""SFT trains as any language model does, and tells generation how its prompts were joined to their answers."""
+"""SFT trains as any language model does, and tells generation how its answers start and end."""
 
 from typing import Any
 
+from truestep.config.job import Job
 from truestep.inference.text import remember_separator
+from truestep.loop.context import Context
 from truestep.tasks.causal_lm.trial import LanguageModelTrial
+from truestep.tasks.prepare import PreparedData
 
 
 class SftTrial(LanguageModelTrial):
+    def __init__(self, context: Context, job: Job, config: Any, tokenizer: Any, data: PreparedData) -> None:
+        super().__init__(context, job, config, tokenizer, data)
+        if data.train is not None:
+            self._add_end_tokens(context)
+
+    def _add_end_tokens(self, context: Context) -> None:
+        """A base model's own end token is often not the one that it now learns to stop with."""
+        model: Any = self.path.model
+        stored = model.generation_config.eos_token_id
+        known = [] if stored is None else [stored] if isinstance(stored, int) else list(stored)
+        if new := [token for token in self.data.end_tokens if token not in known]:
+            model.generation_config.eos_token_id = known + new
+            context.notice(f"The saved model also stops at {', '.join(self.tokenizer.convert_ids_to_tokens(new))}.")
+
     def describe_model(self, config: Any) -> None:
         if self.data.train is not None:
             remember_separator(self.tokenizer, self.data.train)

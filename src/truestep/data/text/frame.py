@@ -1,0 +1,74 @@
+"""What a chat template writes around an answer, as trying it shows."""
+
+import os
+from typing import Any
+
+from truestep.data.text.messages import Message
+from truestep.data.text.template import ANSWER, CALL, QUESTION, RESULT, TOOLS, ChatTemplate, TemplateRefusal
+from truestep.data.text.tokens import end_token
+
+MARK = "\ue000answer\ue001"  # private-use characters, which no template treats specially
+MARKED: Message = {"role": "assistant", "content": MARK}
+
+
+def shared_start(first: str, second: str) -> str:
+    return os.path.commonprefix([first, second])  # noqa: RUF071
+
+
+class AnswerFrame:
+    def __init__(self, tokenizer: Any, template: ChatTemplate) -> None:
+        self.end = end_token(tokenizer)
+        self._added = [token for token in (*tokenizer.get_added_vocab(), self.end) if token.strip()]
+        before, found, after = template.render([QUESTION, MARKED]).partition(MARK)
+        if not found:
+            raise TemplateRefusal("the tokenizer's chat template leaves out the answers. Use another template.")
+
+        # What the model has to write before an answer, such as a space, and after it, to end its turn.
+        prompt, unprompted = template.render([QUESTION], prompt=True), template.render([QUESTION])
+        lead = before.removeprefix(prompt) if before.startswith(prompt) else ""
+        self.lead = lead if lead.isspace() or prompt != unprompted else ""
+        self.closer = self._through_token(after) or after.rstrip()
+        # At most so much of what precedes a plain answer gives way to reasoning, such as an empty <think> block.
+        self.loose = len(before) - len(shared_start(before, unprompted))
+
+        # Some end a turn with two tokens, of which the second stops generation.
+        between = template.attempt([QUESTION, MARKED, QUESTION, ANSWER]).partition(MARK)[2]
+        second = self._next_token(rest := after.removeprefix(self.closer))
+        is_last = second.strip() in (self.end, rest.strip()) and not self.closer.endswith(self.end)
+        self.second_closer = second if is_last and between.startswith(self.closer + second) else ""
+
+        # Some end an earlier turn with another token than the last turn, and GLM's with the next role's alone.
+        self.before_question = self._next_token(between) if not between.startswith(self.closer or MARK) else ""
+        reasoned = template.attempt([QUESTION, MARKED | {"reasoning_content": "TriedThought", "thinking": "TriedThought"}])
+        if self.before_question.strip() in reasoned.partition("TriedThought")[2].partition(MARK)[0]:
+            self.before_question = ""  # it ends the reasoning too, so generation cannot stop there
+        self.before_result = ""
+        if self.before_question and not self.closer:
+            self.before_result = self._next_token(template.attempt([QUESTION, MARKED, RESULT]).partition(MARK)[2])
+
+        # Gemma 4 writes a result inside the turn that called for it, and then that turn's words.
+        called = template.attempt([QUESTION, CALL | MARKED, RESULT, ANSWER], TOOLS)
+        joint, found, _ = called.partition(RESULT["content"])[2].partition(MARK)
+        self.after_inner_result = joint if found else None
+
+    def _through_token(self, text: str) -> str:
+        return text[: min((text.index(token) + len(token) for token in self._added if token in text), default=0)]
+
+    def _next_token(self, text: str) -> str:
+        """With the white space before it, if `text` starts with one of the tokenizer's added tokens."""
+        found = self._through_token(text)
+        return found if found.strip() in self._added else ""
+
+    def last_token(self, text: str) -> str:
+        return max((token for token in self._added if text.endswith(token)), key=len, default="")
+
+    def closed(self, text: str, end: int) -> int:
+        """Where an answer that reaches `end` has stopped generation."""
+        following = [self.before_question, self.before_result]
+        if self.closer and text.endswith((self.closer, self.end), 0, end):
+            following = [self.second_closer]
+        return end + max((len(token) for token in following if text.startswith(token, end)), default=0)
+
+    def ending(self, message: Message) -> str:
+        """For a last answer, which a template without a closer leaves open."""
+        return (self.before_result if "tool_calls" in message else "") or self.before_question or self.end

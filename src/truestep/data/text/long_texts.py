@@ -1,0 +1,82 @@
+"""Very long texts, of which a tokenizer would need some hundred bytes for each character at once."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from truestep.data.text.tokens import CONTEXT_CHARACTERS, Segment, tokenize
+
+LONG_CHARACTERS = 1 << 16  # up to here a text is tokenized whole, so that its length is exact
+_WORD_END = re.compile(r".*\w(?= \w)", re.DOTALL)
+_LINE_END = re.compile(r".*\S\n(?=\S)", re.DOTALL)
+_BETWEEN_WORDS = re.compile(r"(?<=\w) (?=\w)|(?<=\S\n)(?=\S)")
+
+
+def clip(tokenizer: Any, text: str, tokens: int, keep_end: bool = False) -> str:
+    """A part of the text that has more than `tokens` tokens, of which that many are the whole text's."""
+    size = max(8 * tokens, LONG_CHARACTERS // 16)
+    while len(text) > max(4 * size, LONG_CHARACTERS):
+        # Twice the text has to give the same tokens, or they depend on where it is cut.
+        parts = [_end(text, n) if keep_end else text[:n] for n in (size, 2 * size + 1)]
+        shorter, longer = (ids[::-1] if keep_end else ids for ids in tokenize(tokenizer, parts))
+        if len(shorter) > tokens and shorter[:tokens] == longer[:tokens]:
+            return parts[1]
+        size *= 4
+    return text
+
+
+def _end(text: str, size: int) -> str:
+    """From the start of a word, as a word's tokens are counted off from there."""
+    return text[max(text.rfind(" ", 0, -size), text.rfind("\n", 0, -size), 0) :]
+
+
+def clip_segments(tokenizer: Any, segments: list[Segment], tokens: int) -> list[Segment]:
+    if characters(segments) <= LONG_CHARACTERS:
+        return segments
+    text, kept = "".join(segment.text for segment in segments), []
+    if (room := len(clip(tokenizer, text, tokens))) == len(text):
+        return segments
+    for segment in segments:
+        if room > 0:
+            kept.append(Segment(segment.text[:room], segment.labelled))
+        room -= len(segment.text)
+    return kept
+
+
+def characters(segments: Sequence[Segment]) -> int:
+    return sum(len(segment.text) for segment in segments)
+
+
+def clip_texts(tokenizer: Any, texts: tuple[str, ...], tokens: int) -> tuple[str, ...]:
+    """A text or a pair. Truncation favours the longer of a pair, which therefore stays the longer."""
+    if len(longest := max(texts, key=len)) <= LONG_CHARACTERS:
+        return texts
+    at = texts.index(longest)
+    tokens = max([tokens, *map(len, tokenize(tokenizer, [*texts[:at], *texts[at + 1 :]]))])
+    return (*texts[:at], clip(tokenizer, longest, tokens, tokenizer.truncation_side == "left"), *texts[at + 1 :])
+
+
+def cut_between_tokens(tokenizer: Any, text: str) -> Iterator[str]:
+    """The same text in pieces, cut only between words that share no token."""
+    start = position = 0
+    while match := _BETWEEN_WORDS.search(text, position + LONG_CHARACTERS):
+        position = match.start()
+        before = text[position - CONTEXT_CHARACTERS : position]
+        head, both = tokenize(tokenizer, [before, before + text[position : position + CONTEXT_CHARACTERS]])
+        if both[: len(head)] == head:
+            yield text[start:position]
+            start = position
+    yield text[start:]
+
+
+def cut_between_words(chunks: Iterable[str]) -> Iterator[str]:
+    """The same text, cut where tokenizers end a token anyway."""
+    held = ""
+    for chunk in chunks:
+        if held:
+            match = _WORD_END.match(held) or _LINE_END.match(held)
+            cut = match.end() if match else len(held)
+            yield held[:cut]
+            held = held[cut:]
+        held += chunk
+    yield held
