@@ -40,15 +40,20 @@ class Rendering:
         return {turn: span for group in shapes.values() for turn, span in zip(group, self._alike(group), strict=True)}
 
     def _alike(self, turns: list[int]) -> list[Span | None]:
-        first = self._one(turns[0])
-        if len(turns) > 2:
-            last = self._one(turns[-1])
-            if (marked := self._by_marks(turns)) and (marked[0], marked[-1]) == (first, last):
+        """A way to find them all is taken if it gives the first and the last as they are found singly."""
+        if len(turns) <= 2:
+            return list(map(self._one, turns))
+        first, last = self._one(turns[0]), self._one(turns[-1])
+        for step in (1, 2):  # answers with nothing between them are marked by turns
+            marked = sorted(span for start in range(step) for span in self._by_marks(turns[start::step]))
+            if len(marked) == len(turns) and (marked[0], marked[-1]) == (first, last):
                 return list(marked)
-            if first and last and all(calls := [self.calls.get(turn) for turn in turns]):
-                if (first[:2], last[:2]) == (self.calls[turns[0]][:2], self.calls[turns[-1]][:2]):
-                    return [call and call._replace(is_evident=first.is_evident and last.is_evident) for call in calls]
-        return [first, *map(self._one, turns[1:])]
+        if all(turn in self.calls for turn in turns):
+            is_evident = bool(first and first.is_evident and last and last.is_evident)
+            calls: list[Span | None] = [Span(*self.calls[turn][:2], is_evident) for turn in turns]
+            if not is_evident or (calls[0], calls[-1]) == (first, last):
+                return calls
+        return [first, *map(self._one, turns[1:-1]), last]
 
     def _one(self, turn: int) -> Span | None:
         marked = next(iter(self._by_marks([turn])), None)

@@ -32,6 +32,8 @@ class ChatFormat:
     @functools.cached_property
     def end_tokens(self) -> list[str]:
         """Those that end an answer or a call, where generation has to stop."""
+        if not self.frame.last_token(self.frame.closer) and not self.frame.before_question:
+            return [self.frame.end]
         tokens = []
         for conversation in (
             Conversation([QUESTION, ANSWER], None, (1,)),
@@ -39,7 +41,8 @@ class ChatFormat:
             Conversation([QUESTION, CALL, RESULT, ANSWER], TOOLS, (1,)),
         ):
             with contextlib.suppress(TemplateRefusal):  # nothing of that shape is trained on either
-                tokens += [self.frame.last_token(part.text) for part in self.lesson(conversation).segments if part[1]]
+                answers = (segment.text for segment in self.lesson(conversation).segments if segment.labelled)
+                tokens += map(self.frame.last_token, answers)
         return list(dict.fromkeys(filter(None, tokens)))
 
     @property
@@ -77,8 +80,8 @@ class ChatFormat:
         answers, position, messages = {}, 0, rendering.messages
         for turn in taught:
             spans = [span] if (span := found[turn]) else []
-            has_result = "tool_calls" in messages[turn] and turn + 1 < len(messages) and messages[turn + 1]["role"] == "tool"
-            if has_result and self.frame.after_inner_result is not None:
+            has_result = turn + 1 < len(messages) and messages[turn + 1]["role"] == "tool"
+            if has_result and "tool_calls" in messages[turn] and self.frame.after_inner_result is not None:
                 spans = rendering.around_results(turn)
             if not spans or not position <= spans[0].start <= spans[0].end:
                 raise TemplateRefusal(
@@ -105,7 +108,8 @@ class ChatFormat:
         """The first release took only evident spans, as they were found, and only the template's evident needs."""
         former, template = conversation.former or conversation, self._former_template
         content, text = (former.messages, former.tools), rendering.text
-        if former.messages != conversation.messages or template.needs_for(*content) != self.template.needs_for(*content):
+        needs_differ = template.needs_for(*content) != self.template.needs_for(*content)
+        if needs_differ or former.messages != conversation.messages:
             rendering = Rendering(template, self.frame, *content)
             found = found if rendering.text == text else rendering.spans(former.taught)
         spans = {turn: span for turn in former.taught if (span := found[turn]) and span.is_evident}

@@ -84,8 +84,8 @@ class Encoder:
             needs = ", ".join(sorted(chat.template.needs))
             notes.append(f"the chat template is adapted to these conversations ({needs}), and saved with the model.")
         if not chat.frame.closer:
-            token = "the next role's token ends each" if chat.frame.before_question else "the end token follows the last"
-            notes.append(f"the chat template does not end its turns, so {token} answer.")
+            what = "the next role's token ends each" if chat.frame.before_question else "the end token follows the last"
+            notes.append(f"the chat template does not end its turns, so {what} answer.")
         if chat.end_text:
             notes.append(
                 f"Warning: the chat template ends a turn with {chat.end_text!r}, which is not one of the tokenizer's "
@@ -189,7 +189,7 @@ class Encoder:
             return example
         text = long_texts.clip_segments(self._tokenizer, lesson.former, self._max_length)
         former = self._kept(*next(self._prompts.encode([text], [False])))
-        if np.array_equal([former.input_ids, former.labels], [example.input_ids, example.labels]):  # type: ignore[arg-type]
+        if np.array_equal(former.input_ids, example.input_ids) and np.all(former.labels == example.labels):
             return example  # they differ only in what is cut off
         self.corrections += [correction for correction in lesson.corrections if correction not in self.corrections]
         return dataclasses.replace(example, former=former)

@@ -39,8 +39,8 @@ class AnswerFrame:
 
         # Some end an earlier turn with another token than the last turn, and GLM's with the next role's alone.
         self.before_question = self._next_token(between) if not between.startswith(self.closer or MARK) else ""
-        reasoned = template.attempt([QUESTION, MARKED | {"reasoning_content": "TriedThought", "thinking": "TriedThought"}])
-        if self.before_question.strip() in reasoned.partition("TriedThought")[2].partition(MARK)[0]:
+        reasoned = template.attempt([QUESTION, MARKED | {"reasoning_content": "Hmm", "thinking": "Hmm"}])
+        if self.before_question.strip() in reasoned.partition("Hmm")[2].partition(MARK)[0]:
             self.before_question = ""  # it ends the reasoning too, so generation cannot stop there
         self.before_result = ""
         if self.before_question and not self.closer:

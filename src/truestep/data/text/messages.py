@@ -56,7 +56,9 @@ def read_conversation(
 def stated_weights(message: Message) -> list[Any]:
     """Under other names than "weight"."""
     words = {"false": 0, "no": 0, "0": 0, "0.0": 0, "true": 1, "yes": 1, "1": 1, "1.0": 1}
-    stated = {key: words.get(str(message[key]).lower(), message[key]) for key in (*_WEIGHTS, "masked") if key in message}
+    stated = {
+        key: words.get(str(message[key]).lower(), message[key]) for key in (*_WEIGHTS, "masked") if key in message
+    }
     return [value != 1 if key == "masked" else value for key, value in stated.items()]
 
 
