@@ -76,6 +76,17 @@ def test_a_damaged_entry_is_built_again(prepared, gpt, write):
     assert gpt.decode(prepared(gpt, path).train[1].input_ids) == "a dog"
 
 
+@pytest.mark.parametrize("name", ["input_ids", "targets", "lengths", "store.json", "report.json"])
+def test_damage_at_the_same_size_is_found_and_announced(prepared, gpt, write, name):
+    path = write("a.jsonl", ROWS)
+    file = prepared(gpt, path).train.path / name
+    whole = file.read_bytes()
+    file.write_bytes(whole.replace(b"2", b"3", 1) if name.endswith("json") else bytes([whole[0] ^ 1]) + whole[1:])
+    assert any("were damaged, and have been made again" in notice for notice in prepared(gpt, path).notices)
+    assert file.read_bytes() == whole
+    assert not any("damaged" in notice for notice in prepared(gpt, path).notices)
+
+
 def test_one_process_builds_and_a_killed_build_leaves_no_entry(data_cache):
     assert subprocess.run([sys.executable, "-c", RANK, "die"], timeout=60).returncode == -signal.SIGKILL
     assert not (data_cache / "key").exists()

@@ -1,11 +1,11 @@
 """Language models: no token of a text is lost, and exactly the answers and their end tokens are labelled."""
 
-import itertools
 import json
 import random
 
 import pytest
 
+from tests.support.chat import taught
 from truestep.data.columns import choose_prompt
 from truestep.data.example import IGNORED
 from truestep.data.readers.files import open_table
@@ -39,12 +39,6 @@ def turns(*contents, system=None):
 
 # The first answer also occurs in the question, and the second question spells an answer's frame.
 CHAT = turns("Say yes", "yes", "assistant\nno", "the cat sat", system="Be brief")
-
-
-def taught(tokenizer, example):
-    assert all(label in (IGNORED, token) for label, token in zip(example.labels, example.input_ids, strict=True))
-    runs = itertools.groupby(example.labels.tolist(), key=lambda label: label != IGNORED)
-    return [tokenizer.decode(list(run)) for labelled, run in runs if labelled]
 
 
 @pytest.mark.parametrize("style", ["gpt", "llama"])
@@ -154,6 +148,12 @@ def test_spellings_of_one_conversation_agree(prepared, gpt, write):
         write("a.jsonl", [{"messages": CHAT}]),
         write("b.json", json.dumps([{"system": "Be brief", "conversations": sharegpt}])),
         write("c.jsonl", [{"messages": parts}]),
+        *(
+            write(
+                f"{key}.jsonl", [{"messages": [t | {"content": [{"type": "text", key: t["content"]}]} for t in CHAT]}]
+            )
+            for key in ("value", "content")
+        ),
         write("d.csv", 'messages\n"' + json.dumps(CHAT).replace('"', '""') + '"\n'),
     ]
     assert len({prepared(gpt, path).train.fingerprint for path in paths}) == 1
@@ -236,6 +236,7 @@ def test_tokenized_rows_are_taken_as_they_are(prepared, gpt, write):
         ({"prompt": "a \ud83d", "completion": "b"}, "half of a character"),
         ({"messages": [{"role": "narrator", "content": "a"}]}, "turn 1 has the role 'narrator'"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "Only text"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url", "value": "a.png"}]}]}, "Only text"),
         ({"messages": turns(*"ab" * 501)}, "over the limit of 1,000"),
     ],
 )

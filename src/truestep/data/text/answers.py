@@ -50,9 +50,11 @@ class Rendering:
                 return list(marked)
         if all(turn in self.calls for turn in turns):
             is_evident = bool(first and first.is_evident and last and last.is_evident)
-            calls: list[Span | None] = [Span(*self.calls[turn][:2], is_evident) for turn in turns]
+            # After a result, the model may write what a question's prompt would hold.
+            early = self.calls[turns[0]].start - first.start if first and is_evident else 0
+            calls = [Span(self.calls[turn].start - early, self.calls[turn].end, is_evident) for turn in turns]
             if not is_evident or (calls[0], calls[-1]) == (first, last):
-                return calls
+                return list(calls)
         return [first, *map(self._one, turns[1:-1]), last]
 
     def _one(self, turn: int) -> Span | None:
@@ -112,12 +114,13 @@ class Rendering:
             spans[turn] = Span(start, position, False)
         return spans
 
-    def around_results(self, turn: int) -> list[Span]:
+    def around_results(self, turn: int, found: Span | None) -> list[Span]:
         """A turn that has its results written inside it: its calls, and then its words."""
         if not (call := self.calls.get(turn)):
             return []
         words, joint = self.messages[turn]["content"].strip(), str(self._frame.after_inner_result)
         limit = min((span.start for span in self.calls.values() if span.start > call.start), default=len(self.text))
+        call = Span(found.start, call.end) if found else call
         if not words or (at := self.text.find(joint + words, call.end, limit)) < 0:
             return [call]
         closer = self._closer.match(self.text, end := at + len(joint + words))

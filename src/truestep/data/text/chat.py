@@ -34,7 +34,7 @@ class ChatFormat:
         """Those that end an answer or a call, where generation has to stop."""
         if not self.frame.last_token(self.frame.closer) and not self.frame.before_question:
             return [self.frame.end]
-        tokens = []
+        tokens: list[str] = []
         for conversation in (
             Conversation([QUESTION, ANSWER], None, (1,)),
             Conversation([QUESTION, ANSWER, QUESTION, ANSWER], None, (1,)),
@@ -82,7 +82,7 @@ class ChatFormat:
             spans = [span] if (span := found[turn]) else []
             has_result = turn + 1 < len(messages) and messages[turn + 1]["role"] == "tool"
             if has_result and "tool_calls" in messages[turn] and self.frame.after_inner_result is not None:
-                spans = rendering.around_results(turn)
+                spans = rendering.around_results(turn, span)
             if not spans or not position <= spans[0].start <= spans[0].end:
                 raise TemplateRefusal(
                     f"turn {turn + 1} cannot be told from its surroundings in what the tokenizer's chat template "

@@ -1,10 +1,11 @@
 """Very long texts, of which a tokenizer would need some hundred bytes for each character at once."""
 
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from truestep.data.text.tokens import CONTEXT_CHARACTERS, Segment, tokenize
+from truestep.data.text.tokens import CONTEXT_CHARACTERS, Segment, continuations, tokenize
 
 LONG_CHARACTERS = 1 << 16  # up to here a text is tokenized whole, so that its length is exact
 _WORD_END = re.compile(r".*\w(?= \w)", re.DOTALL)
@@ -15,7 +16,7 @@ _BETWEEN_WORDS = re.compile(r"(?<=\w) (?=\w)|(?<=\S\n)(?=\S)")
 def clip(tokenizer: Any, text: str, tokens: int, keep_end: bool = False) -> str:
     """A part of the text that has more than `tokens` tokens, of which that many are the whole text's."""
     size = max(8 * tokens, LONG_CHARACTERS // 16)
-    while len(text) > max(4 * size, LONG_CHARACTERS):
+    while len(text) > 4 * size:
         # Twice the text has to give the same tokens, or they depend on where it is cut.
         parts = [_end(text, n) if keep_end else text[:n] for n in (size, 2 * size + 1)]
         shorter, longer = (ids[::-1] if keep_end else ids for ids in tokenize(tokenizer, parts))
@@ -49,11 +50,25 @@ def characters(segments: Sequence[Segment]) -> int:
 
 def clip_texts(tokenizer: Any, texts: tuple[str, ...], tokens: int) -> tuple[str, ...]:
     """A text or a pair. Truncation favours the longer of a pair, which therefore stays the longer."""
-    if len(longest := max(texts, key=len)) <= LONG_CHARACTERS:
+    if max(map(len, texts)) <= LONG_CHARACTERS:
         return texts
-    at = texts.index(longest)
-    tokens = max([tokens, *map(len, tokenize(tokenizer, [*texts[:at], *texts[at + 1 :]]))])
-    return (*texts[:at], clip(tokenizer, longest, tokens, tokenizer.truncation_side == "left"), *texts[at + 1 :])
+    keep_end = tokenizer.truncation_side == "left"
+    if len(texts) == 1:
+        return (clip(tokenizer, texts[0], tokens, keep_end),)
+    is_reversed = _has_more_tokens(tokenizer, *texts)
+    shorter, longer = reversed(texts) if is_reversed else texts
+    shorter = clip(tokenizer, shorter, tokens, keep_end)
+    longer = clip(tokenizer, longer, max(tokens, len(tokenize(tokenizer, [shorter])[0])), keep_end)
+    return (longer, shorter) if is_reversed else (shorter, longer)
+
+
+def _has_more_tokens(tokenizer: Any, first: str, second: str) -> bool:
+    """Counts only until one of them ends."""
+    pieces = [itertools.pairwise(["", *cut_between_tokens(tokenizer, text)]) for text in (first, second)]
+    counts = [0, 0]
+    while piece := next(pieces[behind := counts[0] > counts[1]], None):
+        counts[behind] += len(continuations(tokenizer, [piece])[0])
+    return behind
 
 
 def cut_between_tokens(tokenizer: Any, text: str) -> Iterator[str]:

@@ -22,7 +22,7 @@ Source = str | dict[str, str]  # some tokenizers have several templates, by name
 QUESTION: Message = {"role": "user", "content": "TriedQuestion"}
 ANSWER: Message = {"role": "assistant", "content": "TriedAnswer"}
 RESULT: Message = {"role": "tool", "content": "TriedResult", "name": "TriedTool", "tool_call_id": "call_1"}
-_FUNCTION = {"name": "TriedTool", "arguments": {"key": "TriedValue"}}
+_FUNCTION = {"name": "TriedCall", "arguments": {"key": "TriedValue"}}
 CALL: Message = ANSWER | {"content": "", "tool_calls": [{"id": "call_1", "type": "function", "function": _FUNCTION}]}
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A"}}, "required": ["key"]}
 _UNDESCRIBED = {"name": "TriedTool", "parameters": _PARAMETERS}
@@ -147,7 +147,7 @@ class ChatTemplate:
 
         calls = [QUESTION, CALL], [QUESTION, CALL, RESULT, ANSWER]
         ways = (), (Need.JSON_ARGUMENTS,), (Need.SHORT_IDS,), (Need.JSON_ARGUMENTS, Need.SHORT_IDS)
-        working = (way for way in ways for turns in calls if shows("TriedValue", turns, TOOLS, *way))
+        working = (way for way in ways for turns in calls if shows("TriedCall", turns, TOOLS, *way))
         needs.update(next(working, [Need.CALLS_AS_TEXT]))
         if Need.CALLS_AS_TEXT in needs and not shows("TriedAnswer", [QUESTION, *exchange]):
             needs.add(Need.JOINED_RESULTS)
