@@ -11,7 +11,7 @@ from truestep.data.text.messages import Message, reasoning, without_reasoning
 from truestep.data.text.template import QUESTION, ChatTemplate, Tools
 
 
-class Span(NamedTuple):
+class Passage(NamedTuple):
     start: int
     end: int
     is_evident: bool = True  # all the text around it was as expected
@@ -27,7 +27,7 @@ class Rendering:
         self.messages, self.text = messages, template.render_whole(messages, tools, prompt)
         self._closer = re.compile(rf"\s*{re.escape(frame.end)}|{re.escape(frame.closer)}")
 
-    def spans(self, turns: Iterable[int]) -> dict[int, Span | None]:
+    def spans(self, turns: Iterable[int]) -> dict[int, Passage | None]:
         """Turns of one shape are found together, as a rendering for each would take quadratic time."""
         asked = max((index for index, message in enumerate(self.messages) if message["role"] == "user"), default=0)
         shapes = collections.defaultdict(list)
@@ -39,7 +39,7 @@ class Rendering:
             shapes[turn > asked, *neighbours, *traits].append(turn)
         return {turn: span for group in shapes.values() for turn, span in zip(group, self._alike(group), strict=True)}
 
-    def _alike(self, turns: list[int]) -> list[Span | None]:
+    def _alike(self, turns: list[int]) -> list[Passage | None]:
         """A way to find them all is taken if it gives the first and the last as they are found singly."""
         if len(turns) <= 2:
             return list(map(self._one, turns))
@@ -52,18 +52,18 @@ class Rendering:
             is_evident = bool(first and first.is_evident and last and last.is_evident)
             # After a result, the model may write what a question's prompt would hold.
             early = self.calls[turns[0]].start - first.start if first and is_evident else 0
-            calls = [Span(self.calls[turn].start - early, self.calls[turn].end, is_evident) for turn in turns]
+            calls = [Passage(self.calls[turn].start - early, self.calls[turn].end, is_evident) for turn in turns]
             if not is_evident or (calls[0], calls[-1]) == (first, last):
                 return list(calls)
         return [first, *map(self._one, turns[1:-1]), last]
 
-    def _one(self, turn: int) -> Span | None:
+    def _one(self, turn: int) -> Passage | None:
         marked = next(iter(self._by_marks([turn])), None)
         if marked and marked.is_evident:
             return marked
         return self._by_prefix(turn) or marked or self.calls.get(turn)
 
-    def _by_marks(self, turns: list[int]) -> list[Span]:
+    def _by_marks(self, turns: list[int]) -> list[Passage]:
         """Empty where the template refuses the marks, or the text between them has changed."""
         chosen, frame, text = set(turns), self._frame, self.text
         marked = [MARKED if index in chosen else message for index, message in enumerate(self.messages)]
@@ -77,20 +77,20 @@ class Rendering:
         spans = []
         for gap, known, place, end in zip(gaps, firm, places, places[1:], strict=False):
             if text.startswith(before := gap.removesuffix(frame.lead), place):
-                spans.append(Span(place + len(before), end))
+                spans.append(Passage(place + len(before), end))
             else:
                 at = place + len(known)
-                spans.append(Span(at + _agreeing(gap[len(known) :], text[at : place + len(gap)]), end, False))
+                spans.append(Passage(at + _agreeing(gap[len(known) :], text[at : place + len(gap)]), end, False))
         return spans
 
-    def _by_prefix(self, turn: int) -> Span | None:
+    def _by_prefix(self, turn: int) -> Passage | None:
         before = self._template.attempt(self.messages[:turn], self._tools, prompt=True)
         through = self._template.attempt(self.messages[: turn + 1], self._tools)
         fits = before and through.startswith(before) and self.text.startswith(through)
-        return Span(len(before), len(through.rstrip())) if fits else None
+        return Passage(len(before), len(through.rstrip())) if fits else None
 
     @functools.cached_property
-    def calls(self) -> dict[int, Span]:
+    def calls(self) -> dict[int, Passage]:
         """Found by their own text, since some templates refuse a mark in place of a call, or move what precedes it."""
         quoted = "\n".join(message["content"] for message in self.messages)
         tools, spans, position = self._tools and self._tools[:1], {}, 0
@@ -111,20 +111,20 @@ class Rendering:
             if not found or self.text[min(found)[1] : min(found)[0]] in quoted:
                 break
             position, start = min(found)
-            spans[turn] = Span(start, position, False)
+            spans[turn] = Passage(start, position, False)
         return spans
 
-    def around_results(self, turn: int, found: Span | None) -> list[Span]:
+    def around_results(self, turn: int, found: Passage | None) -> list[Passage]:
         """A turn that has its results written inside it: its calls, and then its words."""
         if not (call := self.calls.get(turn)):
             return []
         words, joint = self.messages[turn]["content"].strip(), str(self._frame.after_inner_result)
         limit = min((span.start for span in self.calls.values() if span.start > call.start), default=len(self.text))
-        call = Span(found.start, call.end) if found else call
+        call = Passage(found.start, call.end) if found else call
         if not words or (at := self.text.find(joint + words, call.end, limit)) < 0:
             return [call]
         closer = self._closer.match(self.text, end := at + len(joint + words))
-        return [call, Span(at + len(joint), closer.end() if closer else end, False)]
+        return [call, Passage(at + len(joint), closer.end() if closer else end, False)]
 
 
 def _agreeing(first: str, second: str) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from truestep.data.text.answers import Rendering, Span
+from truestep.data.text.answers import Passage, Rendering
 from truestep.data.text.frame import AnswerFrame
 from truestep.data.text.messages import Conversation, Message, reasoning, stated_weights
 from truestep.data.text.preamble import Need
@@ -75,8 +75,8 @@ class ChatFormat:
         return lesson
 
     def _answers(
-        self, rendering: Rendering, taught: Iterable[int], found: dict[int, Span | None]
-    ) -> dict[int, list[Span]]:
+        self, rendering: Rendering, taught: Iterable[int], found: dict[int, Passage | None]
+    ) -> dict[int, list[Passage]]:
         answers, position, messages = {}, 0, rendering.messages
         for turn in taught:
             spans = [span] if (span := found[turn]) else []
@@ -88,7 +88,7 @@ class ChatFormat:
                     f"turn {turn + 1} cannot be told from its surroundings in what the tokenizer's chat template "
                     "writes. Give the row as a prompt and a completion, or as input_ids and labels."
                 )
-            answers[turn] = [Span(span.start, self.frame.closed(rendering.text, span.end)) for span in spans]
+            answers[turn] = [Passage(span.start, self.frame.closed(rendering.text, span.end)) for span in spans]
             position = answers[turn][-1].end
         return answers
 
@@ -102,8 +102,8 @@ class ChatFormat:
         lesson: Lesson,
         conversation: Conversation,
         rendering: Rendering,
-        found: dict[int, Span | None],
-        answers: dict[int, list[Span]],
+        found: dict[int, Passage | None],
+        answers: dict[int, list[Passage]],
     ) -> None:
         """The first release took only evident spans, as they were found, and only the template's evident needs."""
         former, template = conversation.former or conversation, self._former_template
@@ -127,7 +127,7 @@ class ChatFormat:
         lesson.corrections = [change for change, is_made in changes.items() if is_made]
 
 
-def _cut(text: str, spans: Iterable[Span]) -> list[Segment]:
+def _cut(text: str, spans: Iterable[Passage]) -> list[Segment]:
     segments, position = [], 0
     for span in spans:
         segments += [Segment(text[position : span.start], False), Segment(text[span.start : span.end], True)]
