@@ -22,7 +22,8 @@ from truestep.errors import UsageError
 
 
 def settings(job):
-    return {name: value for group in dataclasses.asdict(job).values() for name, value in group.items()}
+    groups = [group for group in dataclasses.asdict(job).values() if isinstance(group, dict)]
+    return {name: value for group in groups for name, value in group.items()}
 
 
 @pytest.mark.parametrize(

@@ -228,7 +228,7 @@ def test_tokenized_rows_are_taken_as_they_are(prepared, gpt, write):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"input_ids": [1, 50]}, "the token id 50 is outside the model's vocabulary of 50"),
+        ({"input_ids": [1, 50000]}, "the token id 50000 is outside the model's vocabulary of 50,000"),
         ({"input_ids": [1, 2], "labels": [1]}, "'labels' has 1 values for 2 tokens"),
         ({"input_ids": [1, 2.5]}, "a list of one or more integers"),
         ({"input_ids": [1, 2], "labels": [1, -1]}, "a token id is negative"),
@@ -242,7 +242,7 @@ def test_tokenized_rows_are_taken_as_they_are(prepared, gpt, write):
 )
 def test_a_bad_row_is_named(prepared, gpt, write, row, message):
     with pytest.raises(UsageError, match=f"a.jsonl, line 1: .*{message}"):
-        prepared(gpt, write("a.jsonl", [row]), vocab_size=50)
+        prepared(gpt, write("a.jsonl", [row]), vocab_size=50000)
 
 
 def test_an_encoders_tokenizer_is_refused(prepared, bert, write):

@@ -172,6 +172,13 @@ def test_new_tokens_get_rows_that_are_trained(tmp_path, job, architecture, lora_
         assert len(layer.weight[sorted(used)].unique(dim=0)) == len(used) > 1  # they all began alike
 
 
+def test_inference_names_a_token_that_the_model_lacks(tmp_path, tiny_model):
+    files = {"input_file": write_rows(tmp_path / "in.jsonl", [{"text": "w92"}]), "output_file": tmp_path / "out.csv"}
+    for name, labels in (("generate", None), ("predict", 2)):
+        code, output = command(name, model_name_or_path=tiny_model("llama", labels=labels, vocab_size=90), **files)
+        assert code == 2 and "outside the model's vocabulary of 90" in output
+
+
 @pytest.mark.parametrize("lora_r", [0, 2])
 def test_a_model_with_code_of_its_own_keeps_it(tmp_path, job, monkeypatch, lora_r):
     monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))

@@ -9,13 +9,14 @@ from truestep.data.columns import Schema, choose_prompt, choose_text_columns
 from truestep.data.example import IGNORED
 from truestep.data.readers.table import Row, Table, Tally, listing
 from truestep.data.store.token_store import TokenStore
+from truestep.data.text.encode import check_vocabulary
 from truestep.data.text.messages import Conversation
 from truestep.data.text.prompts import PromptFormat
 from truestep.data.text.records import read_prompt
 from truestep.data.text.template import TemplateRefusal
 from truestep.errors import UsageError
 from truestep.inference.decoding.sampling import Request, token_set
-from truestep.models.loading import position_limit
+from truestep.models.loading import position_limit, vocabulary_size
 
 # In the tokenizer's config, so that it goes wherever the model does.
 _SEPARATOR = "truestep_prompt_separator"
@@ -50,6 +51,7 @@ class TextFormat:
     ) -> None:
         self._tokenizer, self._format = tokenizer, PromptFormat(tokenizer)
         self._max_new_tokens, self._chat, self._positions = max_new_tokens, chat, position_limit(config)
+        self._vocab_size = vocabulary_size(config)
         self._separator = tokenizer.init_kwargs.get(_SEPARATOR, "")
         self._special = {token.content: id for id, token in tokenizer.added_tokens_decoder.items() if token.special}
         self._ends = {self._special[text] for text in stop if text in self._special}
@@ -74,6 +76,7 @@ class TextFormat:
             self._note_conversation(row, tally)
         if not ids:
             raise row.error("the prompt gives no token. Fill it in, or remove it.")
+        check_vocabulary(row, max(ids), self._vocab_size)
         room = self._positions - len(ids) if self._positions else self._max_new_tokens
         if room < 1:
             raise row.error(

@@ -90,12 +90,13 @@ def check_same_run(stored: Checkpoint, state: LoopState, source: StepSource) -> 
         f"{name} was {old[name]}, and is {new[name]}" for name in new if name not in _LENGTHS and old[name] != new[name]
     ]
     old, new = saved["identity"], json.loads(json.dumps(source.identity()))
-    former, corrections = source.former_identity()
-    is_former = bool(former) and old == new | former
+    corrections: list[str] = []
+    if Progress.of(stored).judged_by is None:  # which only the first release left out
+        new, corrections = json.loads(json.dumps(source.as_first_released(old)))
     changes += [
         f"{name} has changed" if name.endswith("content") else f"{name} was {old.get(name)}, and is {new.get(name)}"
         for name in old | new
-        if old.get(name) != new.get(name) and not is_former
+        if old.get(name) != new.get(name)
     ]
     if changes:
         raise UsageError(
@@ -103,8 +104,8 @@ def check_same_run(stored: Checkpoint, state: LoopState, source: StepSource) -> 
             "Undo that, choose another --output_dir, or start afresh with --overwrite_output_dir."
         )
     _check_length(stored, state)
-    if is_former:
-        state.notice(f"An earlier truestep labelled this data otherwise. From here on: {'; '.join(corrections)}.")
+    if corrections:
+        state.notice(f"An earlier truestep read this data otherwise. From here on: {'; '.join(corrections)}.")
     if (before := saved["layout"]["mixed_precision"]) != state.layout.mixed_precision:
         state.notice(f"Mixed precision changes from {before} to {state.layout.mixed_precision} with this resume.")
 

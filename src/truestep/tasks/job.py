@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import datetime
 import pkgutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,7 +23,7 @@ from truestep.tasks.misfits import AnotherJob
 from truestep.tasks.prepare import PreparedData, SplitBuilder
 from truestep.tasks.registry import Candidates
 from truestep.tasks.samples import Samples
-from truestep.tasks.trial import ModelTrial
+from truestep.tasks.trial import DAY, ModelTrial
 
 
 def open_job_context(
@@ -75,13 +76,14 @@ def build_trial(job: Job, context: Context) -> ModelTrial:
     revision = job.model.model_revision
     with state.display.waiting(f"loading the tokenizer of {name}"):
         config, tokenizer = loading.load_config(name, trust, revision), loading.load_tokenizer(name, trust, revision)
+    day = (resumed or {}).get(DAY) or context.distributed.broadcast(datetime.date.today().isoformat())
     try:
-        data = _prepare(job, context, config, tokenizer)
+        data = _prepare(job, context, config, tokenizer, day)
     except AnotherJob:
         if not resumed:
             raise
         named = dataclasses.replace(job, task_flags=job.task_flags | {"task": resumed.get("task")})
-        data = _prepare(named, context, config, tokenizer)  # it began before such data was refused
+        data = _prepare(named, context, config, tokenizer, day)  # it began before such data was refused
     if data.chat_template:
         tokenizer.chat_template = data.chat_template
     state.description |= {"task": data.task.name, "model_commit": commit_of(name, revision)}
@@ -133,11 +135,11 @@ def _is_models_folder(job: Job) -> bool:
     return Path(job.run.output_dir).resolve() == Path(job.model.model_name_or_path).resolve()
 
 
-def _prepare(job: Job, context: Context, config: Any, tokenizer: Any) -> PreparedData:
+def _prepare(job: Job, context: Context, config: Any, tokenizer: Any, day: str) -> PreparedData:
     run, candidates = job.run, Candidates(job.data, job.task_flags)
     max_length = loading.resolve_max_length(job.data.max_seq_length, config, tokenizer)
     with state_of(context).display.stages("data") as progress:
-        data = SplitBuilder(candidates, tokenizer, config, max_length, progress).prepare(need_train=run.do_train)
+        data = SplitBuilder(candidates, tokenizer, config, max_length, progress, day).prepare(need_train=run.do_train)
     for notice in data.notices:
         context.notice(notice)
     evaluates_in_training = run.asked_validation_period or run.eval_on_start

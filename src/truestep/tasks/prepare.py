@@ -1,6 +1,7 @@
 """From the data settings to tokenized examples, through the cache."""
 
 import dataclasses
+import datetime
 import inspect
 import itertools
 from collections import Counter
@@ -16,6 +17,7 @@ from truestep.data.readers.table import Table, plural
 from truestep.data.store import cache
 from truestep.data.store.token_store import TokenStore, write_store
 from truestep.data.text.encode import NO_LABELLED_TOKEN, Encoder
+from truestep.data.text.template import fix_day
 from truestep.errors import UsageError
 from truestep.tasks.base import Task
 from truestep.tasks.registry import Candidates, checked_schema
@@ -44,6 +46,7 @@ class PreparedData:
     end_tokens: list[int]  # that end the answers
     former_fingerprint: str | None  # the training data's under the first release, where a correction has changed it
     corrections: list[str]  # what is labelled otherwise since then
+    day: str | None  # that the chat template writes as today's, if it does
 
 
 @dataclass(frozen=True)
@@ -70,13 +73,18 @@ class SplitBuilder:
     config: Any  # the model's
     max_length: int
     progress: OnProgress | None = None
+    day: str = dataclasses.field(default_factory=lambda: datetime.date.today().isoformat())
 
     def __post_init__(self) -> None:
         options = {name: value for name, value in vars(self.candidates.data).items() if name not in _NOT_IN_KEY}
         options |= {name: value for name, value in self.candidates.flags.items() if value is not None}
-        self._vocab_size = getattr(self.config.get_text_config(), "vocab_size", None)
+        # The model gets rows for any tokens that only its tokenizer has.
+        self._vocab_size = max(getattr(self.config.get_text_config(), "vocab_size", None) or 0, len(self.tokenizer))
         code = [Path(__file__).parent, *(Path(inspect.getfile(type(task))).parent for task in self.candidates.tasks)]
+        self._day = fix_day(self.tokenizer, self.day)
         model = [
+            self._day,
+            self.config.is_encoder_decoder,
             cache.tokenizer_digest(self.tokenizer),
             self._vocab_size,
             self.config.architectures,
@@ -100,6 +108,7 @@ class SplitBuilder:
             end_tokens=splits[0].report["end_tokens"],
             former_fingerprint=train.report["former_fingerprint"] if train else None,
             corrections=train.report["corrections"] if train else [],
+            day=self._day if splits[0].report["end_tokens"] else None,  # or no conversation was written
         )
 
     def build(self, source: Source, training: bool, like: Split | None = None) -> Split:

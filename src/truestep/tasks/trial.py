@@ -26,6 +26,7 @@ from truestep.models.probe import choose_path
 from truestep.tasks.prepare import PreparedData
 
 _TEXT_PART = "training only the text model"
+DAY = "the date in the chat template"
 _CONTENT = "the training data's content"
 
 
@@ -92,6 +93,7 @@ class ModelTrial(Trial, abc.ABC):
             "model_name_or_path's content": self._fingerprint,
             _CONTENT: self.data.train.fingerprint,
             **lora,
+            **({DAY: self.data.day} if self.data.day else {}),
             **({_TEXT_PART: True} if self._text_part else {}),
         }
 
@@ -179,9 +181,12 @@ class ModelSteps(PlannedSteps):
         )
         self._data = trial.data
 
-    def former_identity(self) -> tuple[dict[str, Any], list[str]]:
-        former = getattr(self._data, "former_fingerprint", None)
-        return {_CONTENT: former} if former else {}, getattr(self._data, "corrections", [])
+    def as_first_released(self, stored: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+        data, former = self._data, {name: value for name, value in self.identity().items() if name != DAY}
+        if data.day:  # which was not stored, so those tokens cannot be made again
+            dated = f"the chat template's date stays {data.day}, and the data cannot be compared with the earlier one"
+            return former | {_CONTENT: stored.get(_CONTENT)}, [dated, *data.corrections]
+        return former | ({_CONTENT: data.former_fingerprint} if data.former_fingerprint else {}), data.corrections
 
 
 step_source.register(ModelTrial, ModelSteps)

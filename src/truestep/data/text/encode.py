@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from truestep.data.example import IGNORED, Example
-from truestep.data.readers.table import Tally
+from truestep.data.readers.table import Row, Tally
 from truestep.data.text import long_texts
 from truestep.data.text.chat import Lesson
 from truestep.data.text.messages import Conversation
@@ -43,6 +43,14 @@ def encode_texts(
     long = [text for text, (ids, _) in zip(texts, whole, strict=True) if len(ids) > max_length]
     cut = iter(run(long, truncation="longest_first", max_length=max_length) if long else ())
     return [(*(next(cut) if len(ids) > max_length else (ids, types)), len(ids)) for ids, types in whole]
+
+
+def check_vocabulary(row: Row, largest: int, vocab_size: int | None) -> None:
+    if vocab_size and largest >= vocab_size:
+        raise row.error(
+            f"the token id {largest} is outside the model's vocabulary of {vocab_size:,}. "
+            "Use the tokenizer that the model was trained with."
+        )
 
 
 class Encoder:
@@ -136,6 +144,7 @@ class Encoder:
             encoded = encode_texts(self._tokenizer, texts, self._max_length)
             for record, text, (ids, types, length) in zip(batch, texts, encoded, strict=True):
                 self._measure(record, length, sum(map(len, text)) / (sum(map(len, record.content)) or 1) or 1)
+                check_vocabulary(record.row, max(ids), self._vocab_size)
                 yield Example(np.asarray(ids), None, None if types is None else np.asarray(types), record.target)
 
     def tokens(self, records: Iterable[Record]) -> Iterator[Example]:
@@ -143,11 +152,7 @@ class Encoder:
         typed = None
         for record in records:
             ids, labels, types = record.content.input_ids, record.content.labels, record.content.token_type_ids
-            if (largest := max(ids.max(), 0 if labels is None else labels.max())) >= limit:
-                raise record.row.error(
-                    f"the token id {largest} is outside the model's vocabulary of {limit:,}. "
-                    "Tokenize the data with this model's tokenizer."
-                )
+            check_vocabulary(record.row, max(ids.max(), 0 if labels is None else labels.max()), limit)
             if labels is not None:
                 yield self._language_example(record, ids, labels)
                 continue

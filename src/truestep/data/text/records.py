@@ -118,7 +118,8 @@ def read_exchange(row: Row, schema: Schema, tally: Tally) -> Completion | Conver
         return conversation
     prompt, answer = _value(row, schema.inputs[0]), _value(row, schema.target)
     if isinstance(prompt, list):
-        reply = answer if isinstance(answer, list) else [{"role": "assistant", "content": answer}]
+        turn = answer if isinstance(answer, dict) else {"role": "assistant", "content": answer}
+        reply = answer if isinstance(answer, list) else [turn]
         return _conversation(row, schema, prompt + reply, taught_from=len(prompt))
     completion = Completion(str(read_prompt(row, schema)), _text(row, schema.target))
     if not completion.prompt.strip() or not completion.answer.strip():

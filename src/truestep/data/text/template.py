@@ -1,5 +1,7 @@
 """A tokenizer's chat template: what it needs of a conversation, as trying it shows, and the text that it writes."""
 
+import datetime
+import functools
 import json
 import re
 from typing import Any
@@ -31,6 +33,22 @@ TOOLS = [{"type": "function", "function": _SCHEMA}]
 
 _OF_CALLS = {Need.CALLS_AS_TEXT, Need.JOINED_RESULTS, Need.JSON_ARGUMENTS, Need.SHORT_IDS}
 _OF_TOOLS = {Need.TOOLS_AS_TEXT, Need.NO_SYSTEM_TURN, Need.WRAPPED_TOOLS, Need.DESCRIBED_TOOLS}
+_DAY = "truestep_day"  # an attribute of the tokenizer, which is not saved with it
+
+
+def fix_day(tokenizer: Any, day: str) -> str | None:
+    """A template that writes today's date would give a run other tokens tomorrow. Returns `day` for such a one."""
+    if "strftime_now" not in str(tokenizer.chat_template):
+        return None
+    setattr(tokenizer, _DAY, datetime.datetime.fromisoformat(day))
+    return day
+
+
+@functools.lru_cache(8)
+def _on_its_day(source: str, day: datetime.datetime | None) -> str:
+    """In the source, as transformers passes no function to a template."""
+    call = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
+    return re.sub(call, lambda match: json.dumps(day.strftime(match[2])), source) if day else source
 
 
 class TemplateRefusal(UsageError):
@@ -106,7 +124,8 @@ class ChatTemplate:
             text: str = self._tokenizer.apply_chat_template(
                 messages,
                 tools=tools,
-                chat_template=(PREAMBLE if needs else "") + self._sources[name],
+                chat_template=(PREAMBLE if needs else "")
+                + _on_its_day(self._sources[name], getattr(self._tokenizer, _DAY, None)),
                 add_generation_prompt=prompt,
                 tokenize=False,
                 truestep_needs=sorted(map(str, needs)),

@@ -42,9 +42,9 @@ class StepSource(abc.ABC):
         """A JSON value that changes with the evaluation data, as far as that can be seen."""
         return None
 
-    def former_identity(self) -> tuple[dict[str, Any], list[str]]:
-        """The values of `identity` that an earlier release gave otherwise for the same input, and what has changed."""
-        return {}, []
+    def as_first_released(self, stored: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+        """The `identity` that the first release, which `stored` is from, gave this input, and what has changed."""
+        return self.identity(), []
 
     @abc.abstractmethod
     def train_step(self, step: int) -> dict[str, Any]:

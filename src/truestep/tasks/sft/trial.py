@@ -2,17 +2,15 @@
 
 from typing import Any
 
-from truestep.config.job import Job
 from truestep.inference.text import remember_separator
 from truestep.loop.context import Context
 from truestep.tasks.causal_lm.trial import LanguageModelTrial
-from truestep.tasks.prepare import PreparedData
 
 
 class SftTrial(LanguageModelTrial):
-    def __init__(self, context: Context, job: Job, config: Any, tokenizer: Any, data: PreparedData) -> None:
-        super().__init__(context, job, config, tokenizer, data)
-        if data.train is not None:
+    def __init__(self, context: Context, *arguments: Any) -> None:
+        super().__init__(context, *arguments)
+        if self.data.train is not None:
             self._add_end_tokens(context)
 
     def _add_end_tokens(self, context: Context) -> None:
