@@ -1,6 +1,7 @@
 """`truestep.init`: from settings to a context, for scripts and for the command line alike."""
 
 import contextlib
+import dataclasses
 import os
 import sys
 import time
@@ -18,13 +19,13 @@ from truestep.determined.state import Experiment
 from truestep.engines.choose import fit_to_device
 from truestep.engines.internals import allowing_tf32, keeping_freed_memory
 from truestep.engines.ranks import Ranks, join_ranks
-from truestep.errors import TrialError
+from truestep.errors import TrialError, naming_arguments
 from truestep.launch.environment import is_restart, read_placement
 from truestep.launch.failures import reporting_failures
 from truestep.loop import signals
 from truestep.loop.record.display import Display
 from truestep.loop.record.folder import RunFolder
-from truestep.loop.record.trackers import check_trackers
+from truestep.loop.record.trackers import chosen_trackers
 from truestep.loop.state import Libraries, LoopState
 from truestep.models import saving
 
@@ -50,7 +51,7 @@ def init(
     experiment = Experiment(hparams, exp_conf, layout)
     trackers = (report_to,) if isinstance(report_to, str) else report_to
     placement = read_placement()
-    with reporting_failures():
+    with reporting_failures(), naming_arguments(_ARGUMENTS):
         recipe, layout, notices = resolve_for_script(recipe, layout, placement.world_size if placement else 1)
         with open_context(
             recipe,
@@ -79,7 +80,7 @@ def open_context(
     experiment: Experiment | None = None,
 ) -> Iterator[DeepSpeedTrialContext]:
     """`init`, for settings that are already resolved."""
-    check_trackers(report_to)
+    report_to = chosen_trackers(report_to)
     join = manual.join_for_now if experiment and manual.is_awaited() else join_ranks
     # Among ranks a signal waits for the loop even during set-up. A lone script stays interruptible until `fit`.
     with signals.deferred(when=read_placement() is not None), join(layout.ddp_timeout) as ranks:
@@ -102,6 +103,7 @@ def open_context(
                 if isinstance(ranks, manual.LateRanks):
                     stack.enter_context(ranks.handed_over())
                 yield DeepSpeedTrialContext(state, experiment or Experiment())
+                display.repeat_warnings()
 
 
 def _check_distributed(stated: Any, ranks: Ranks) -> None:
@@ -121,4 +123,7 @@ def _sharded_loading(config: dict[str, Any]) -> contextlib.AbstractContextManage
     return sharded_loading(config)
 
 
+# The flags that a script gives as arguments, and whether each is a switch.
+_ARGUMENTS = {field.name: field.default is False for group in (Recipe, Layout) for field in dataclasses.fields(group)}
+_ARGUMENTS |= {"output_dir": False, "overwrite_output_dir": True, "report_to": False}
 _LIBRARIES = Libraries(_sharded_loading, saving.assets_writer, saving.export)

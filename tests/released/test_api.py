@@ -54,13 +54,17 @@ def test_options_of_fit(released, today):
     assert {name: today["fit"].get(name) for name in released["fit"]} == released["fit"]
 
 
-ONCE_REFUSED = ["--model_revision"]  # a release knew these only to refuse them, so no program can rely on their form
+# A release knew these only to refuse them, so no program can rely on their form.
+ONCE_REFUSED = """--model_revision --cache_dir --dtype --hub_model_id --hub_private_repo --label_smoothing_factor --push_to_hub
+--test_file --tokenizer_name --validation_split_percentage""".split()
 
 
 def test_flags(released, today):
     assert released["flags"].keys() - today["flags"].keys() == set()
     for flag, (values, default, choices) in released["flags"].items():
-        if flag.split()[-1] in ONCE_REFUSED:
+        if flag.split()[-1] in ONCE_REFUSED and values == "?":
             continue
-        assert today["flags"][flag][:2] == [values, default], flag
+        # What took one value may take several.
+        assert today["flags"][flag][0] in (values, {"None": "+", "?": "*"}.get(values)), flag
+        assert today["flags"][flag][1] == default, flag
         assert set(choices) <= set(today["flags"][flag][2]), flag

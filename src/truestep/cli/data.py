@@ -6,11 +6,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from truestep.cli.flags import FlagParser
-from truestep.cli.output import print_json, stdout_reserved
-from truestep.config.fields import LocalPath, Settings, setting
-from truestep.config.job import DataSettings
+from truestep.cli.output import labelled, print_json, stdout_reserved
+from truestep.config.fields import Natural, Settings, setting
+from truestep.config.job import DataSettings, HubSettings, TokenizerSettings
 from truestep.config.resolve import task_flags
-from truestep.data.readers.sources import find_sources
 from truestep.errors import UsageError
 from truestep.loop.record.display import Display
 from truestep.tasks.prepare import SplitBuilder
@@ -21,29 +20,29 @@ SHOWN_LABELS = 20
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class TokenizerSettings(Settings):
-    """The model, for lengths and an example."""
+class HoldOutSettings(Settings):
+    """Holding out."""
 
-    model_name_or_path: LocalPath | None = setting(None, "The model whose tokenizer to use: its name, or its folder.")
-    model_revision: str | None = setting(None, "A branch, tag or commit of the model on the Hub. Default: main.")
-    trust_remote_code: bool = setting(False, "Allow the model's repository to run its own code.")
+    seed: Natural = setting(42, "Chooses the examples of --validation_split_percentage, as in training.")
 
 
 def run(argv: list[str]) -> int:
-    groups: list[type[Settings]] = [DataSettings, *settings_groups(), TokenizerSettings]
+    groups: list[type[Settings]] = [DataSettings, *settings_groups(), TokenizerSettings, HoldOutSettings, HubSettings]
     parser = FlagParser("data", "Show what training would see of the data.", groups)
-    parser.add_argument("file", nargs="?", help="A file, a folder or a glob: the same as --train_file.")
+    parser.add_argument("file", nargs="*", help="Files, folders or globs: the same as --train_file.")
     stated, options = parser.parse(argv)
-    if options.file is not None:
+    if options.file:
         stated.state("train_file", options.file, "the FILE argument")
     settings, model = stated.build(DataSettings), stated.build(TokenizerSettings)
     if not (settings.train_file or settings.dataset_name or settings.task_name):
         raise UsageError("There is no data to show. Give a file, --dataset_name or --task_name.")
-    if settings.max_seq_length and not model.model_name_or_path:
-        stated.notices.append("--max_seq_length is ignored: it needs --model_name_or_path, to count tokens.")
+    for name in ("max_seq_length", "validation_split_percentage", "tokenizer_name", "chat_template"):
+        if stated[name] and not model.model_name_or_path:
+            stated.notices.append(f"--{name} is ignored: it needs --model_name_or_path, to make tokens.")
+    stated.build(HubSettings).export()
 
     with stdout_reserved(options.json):
-        summary = _summarize(Candidates(settings, task_flags(stated)), model, Display(sys.stderr))
+        summary = _summarize(Candidates(settings, task_flags(stated)), model, stated["seed"], Display(sys.stderr))
     summary["notices"] += stated.notices
     if options.json:
         print_json(summary)
@@ -54,20 +53,18 @@ def run(argv: list[str]) -> int:
     return 0
 
 
-def _summarize(candidates: Candidates, model: TokenizerSettings, display: Display) -> dict[str, Any]:
-    train, evaluation = find_sources(candidates.data, candidates.reading, need_train=True)
-    assert train is not None
+def _summarize(candidates: Candidates, model: TokenizerSettings, seed: int, display: Display) -> dict[str, Any]:
     if model.model_name_or_path is None:
         with display.stages("data") as progress:
-            return summarize_rows(train, evaluation, candidates, progress)
+            return summarize_rows(candidates, progress)
 
-    from truestep.models.loading import load_config, load_tokenizer, resolve_max_length
+    from truestep.models.loading import resolve_max_length
+    from truestep.models.starting_point import starting_point
 
-    config = load_config(model.model_name_or_path, model.trust_remote_code, model.model_revision)
-    tokenizer = load_tokenizer(model.model_name_or_path, model.trust_remote_code, model.model_revision)
-    max_length = resolve_max_length(candidates.data.max_seq_length, config, tokenizer)
+    start = starting_point(model)
+    max_length = resolve_max_length(candidates.data.max_seq_length, start.config, start.tokenizer)
     with display.stages("data") as progress:
-        return summarize_tokens(train, evaluation, SplitBuilder(candidates, tokenizer, config, max_length, progress))
+        return summarize_tokens(SplitBuilder(candidates, start.tokenizer, start.config, max_length, progress), seed)
 
 
 def _printable(text: str) -> str:
@@ -77,9 +74,8 @@ def _printable(text: str) -> str:
 
 def _lines(summary: dict[str, Any]) -> Iterator[str]:
     yield from _split_lines(summary)
-    if "validation" in summary:
-        yield ""
-        yield from _split_lines(summary["validation"])
+    for split in (*summary.get("other_files", ()), *filter(None, [summary.get("validation"), summary.get("test")])):
+        yield from ("", *_split_lines(split))
     if "first_row" in summary:
         yield from ("", "First row")
         yield from (f"  {column}: {value}" for column, value in summary["first_row"].items())
@@ -91,7 +87,7 @@ def _lines(summary: dict[str, Any]) -> Iterator[str]:
             yield f"  label: {example['label']}"
     if summary["notices"]:
         yield ""
-        yield from (f"Note: {notice}" for notice in summary["notices"])
+        yield from map(labelled, summary["notices"])
 
 
 def _split_lines(split: dict[str, Any]) -> Iterator[str]:
@@ -108,5 +104,7 @@ def _split_lines(split: dict[str, Any]) -> Iterator[str]:
         facts["tokens"] = f"{split['tokens']:,}{labelled}"
         facts["lengths"] = ", ".join(f"{name} {length:,}" for name, length in split["lengths"].items())
         facts["truncated"] = f"{split['truncated']:,}"
+    for name in ("held_out", "also_in_training"):
+        facts |= {name.replace("_", " "): f"{split[name]:,}"} if name in split else {}
     yield split["name"]
-    yield from (f"  {name:<11}{value}" for name, value in facts.items())
+    yield from (f"  {name:<10} {value}" for name, value in facts.items())

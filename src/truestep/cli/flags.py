@@ -19,7 +19,7 @@ from truestep.cli.repeats import settle_repeats
 from truestep.config import hugging_face
 from truestep.config.fields import Settings, choices, kinds, suggestion
 from truestep.config.files import read_yaml
-from truestep.config.job import DataSettings
+from truestep.config.job import DataSettings, ReaderSettings
 from truestep.config.stated import Stated
 from truestep.errors import UsageError
 from truestep.launch.environment import read_placement
@@ -61,8 +61,8 @@ class FlagParser(argparse.ArgumentParser):
             self._switches.add("json")
         for group in groups:
             section = self.add_argument_group((group.__doc__ or "").partition(".")[0])
-            # A group's own settings come before those that it inherits.
-            for field in sorted(dataclasses.fields(group), key=lambda field: field.name not in group.__annotations__):
+            # The reader's settings come after those of the group that inherits them.
+            for field in sorted(dataclasses.fields(group), key=lambda field: field.name in vars(ReaderSettings())):
                 if field.name not in self._names:
                     self._add_setting(section, group, field)
         for name in hugging_face.other_names(Stated(groups)):
@@ -76,7 +76,8 @@ class FlagParser(argparse.ArgumentParser):
         section.add_argument(
             f"--{field.name}",
             default=argparse.SUPPRESS,
-            nargs="+" if tuple in allowed else None,
+            nargs="+" if tuple in allowed else "?" if field.name == "token" else None,
+            const="true" if field.name == "token" else None,  # bare, Trainer's scripts mean the stored one
             metavar=value_hint(group, field.name).replace("...", ""),
             help=describe(group, field).replace("%", "%%"),
         )
@@ -157,7 +158,7 @@ class FlagParser(argparse.ArgumentParser):
 
 def value_hint(group: type[Settings], name: str) -> str:
     allowed = kinds(group, name)
-    hints: dict[Any, str] = {bool: "[BOOL]", tuple: "WORD...", int: "N", float: "X", str: "TEXT", dict: "JSON"}
+    hints: dict[Any, str] = {bool: "[BOOL]", tuple: "WORD...", float: "X", int: "N", str: "TEXT", dict: "JSON"}
     return next((hint for kind, hint in hints.items() if kind in allowed), "CHOICE")
 
 

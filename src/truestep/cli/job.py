@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from truestep.config.fields import Settings, setting
-from truestep.config.job import DataSettings, Job, ModelSettings, RunSettings
+from truestep.config.job import DataSettings, HubSettings, Job, ModelSettings, RunSettings
 from truestep.config.layout import Layout
 from truestep.config.recipe import Recipe
 from truestep.config.resolve import resolve_job
@@ -25,11 +25,12 @@ class DeviceSettings(Settings):
 
 
 def job_flags() -> list[type[Settings]]:
-    return [ModelSettings, DataSettings, *settings_groups(), Recipe, Layout, RunSettings, DeviceSettings]
+    return [ModelSettings, DataSettings, *settings_groups(), Recipe, Layout, RunSettings, HubSettings, DeviceSettings]
 
 
-def choose_devices(stated: Stated) -> None:
+def set_environment(stated: Stated) -> None:
     """Before torch is imported, here or in a rank."""
+    stated.build(HubSettings).export()
     if stated["use_cpu"]:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
@@ -45,7 +46,7 @@ def resolve_for_tool(stated: Stated, *, needs_task: bool) -> Job:
         stated.notices.append(f"Ignored, since no run is kept: {', '.join(unused)}.")
     for notice in stated.notices:
         print(notice, file=sys.stderr)
-    choose_devices(stated)
+    set_environment(stated)
     return job
 
 
@@ -56,9 +57,12 @@ def refuse_missing(job: Job, stated: Stated) -> None:
         stated.problems.append("--model_name_or_path is missing. Give a Hugging Face model's name, or its folder.")
     if not (data.train_file or data.dataset_name or data.task_name) and job.run.do_train:
         stated.problems.append("There is no training data. Give --train_file, --dataset_name or --task_name.")
-    for name in ("train_file", "validation_file"):
-        if stated[name] is not None:
-            path = Path(stated[name])
-            if not path.exists() and not glob.glob(str(path), recursive=True):  # noqa: PTH207 (it may be absolute)
-                stated.problems.append(f"{stated.origins[name]}: {stated[name]} does not exist. Check the path.")
+    refuse_missing_files(stated)
+
+
+def refuse_missing_files(stated: Stated) -> None:
+    for name in ("train_file", "validation_file", "test_file", "sample_prompts"):
+        for path in [stated[name]] if isinstance(stated[name], str) else stated[name] or ():
+            if not Path(path).exists() and not glob.glob(path, recursive=True):  # noqa: PTH207 (it may be absolute)
+                stated.problems.append(f"{stated.origins[name]}: {path} does not exist. Check the path.")
     stated.raise_problems()

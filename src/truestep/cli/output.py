@@ -37,3 +37,7 @@ def print_table(rows: list[list[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def labelled(notice: str) -> str:
+    return notice if notice.startswith("Warning: ") else f"Note: {notice}"

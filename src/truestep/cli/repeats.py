@@ -10,7 +10,7 @@ from truestep.errors import UsageError
 _SEVERAL_FILES = "To read several files, give their folder or a quoted glob."
 # These choose rows, so that an overridden value would be data that is never read. Each has its remedy.
 _CHOOSE_ROWS = {
-    **dict.fromkeys(("train_file", "validation_file", "input_file", "sample_prompts"), _SEVERAL_FILES),
+    **dict.fromkeys(("input_file", "sample_prompts"), _SEVERAL_FILES),
     **dict.fromkeys(
         ("dataset_name", "dataset_config_name", "task_name", "sheet_name"),
         "To read several, save each as a file, and give their folder.",
@@ -30,16 +30,19 @@ def settle_repeats(
     for name, values in by_name.items():
         home, last = homes.get(name), values[-1]
         others = [value for value in values[:-1] if _meaning(home, name, value) != _meaning(home, name, last)]
-        if not others:
+        if not others and (name != "mix_weights" or len(values) == 1):
             continue
         repeated, dropped = f"{origin(name)} is given {len(values)} times", ", ".join(map(_shown, others))
+        if name == "token":
+            continue
         if name in _CHOOSE_ROWS:
             raise UsageError(
                 f"{repeated}, and takes one value: {dropped} would be lost to {last}. Keep one. {_CHOOSE_ROWS[name]}"
             )
         # A list that says none cannot be added to.
         if home and tuple in kinds(home, name) and not any(_shown(value).lower() == "none" for value in values):
-            settled[name] = list(dict.fromkeys(word for value in values for word in _words(value)))
+            words = [word for value in values for word in _words(value)]
+            settled[name] = words if name == "mix_weights" else list(dict.fromkeys(words))
             notices.append(f"{repeated}, so all of these are used: {_shown(settled[name])}.")
         else:
             notices.append(f"{repeated}, so the last is used: {_shown(last)}, not {dropped}.")
@@ -52,11 +55,11 @@ def _meaning(home: type[Settings] | None, name: str, value: Any) -> Any:
         value = coerce(home, name, value) if home else {"true": True, "false": False}.get(str(value).lower(), value)
     except UsageError:  # the last value is checked later, and the others are not used
         return value
-    return os.path.normpath(value) if name.endswith("_file") and isinstance(value, str) else value
+    return list(map(os.path.normpath, _words(value))) if name.endswith("_file") else value
 
 
 def _words(value: Any) -> list[str]:
-    return [str(word) for word in (value if isinstance(value, list) else [value])]
+    return [str(word) for word in (value if isinstance(value, list | tuple) else [value])]
 
 
 def _shown(value: Any) -> str:

@@ -2,13 +2,14 @@
 
 import dataclasses
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Any
 
 from truestep.cli.flags import FlagParser
-from truestep.cli.job import choose_devices, job_flags, refuse_missing
-from truestep.cli.output import print_json, stdout_reserved
+from truestep.cli.job import job_flags, refuse_missing, refuse_missing_files, set_environment
+from truestep.cli.output import labelled, print_json, stdout_reserved
 from truestep.config.fields import Settings, setting
 from truestep.config.job import Job
 from truestep.config.resolve import resolve_job
@@ -36,7 +37,10 @@ def run(argv: list[str]) -> int:
     is_chief = placement is None or placement.rank == 0
     job = resolve_job(stated, placement.world_size if placement else None, options.config)
     command = stated.build(CommandSettings)
+    job = dataclasses.replace(job, command=("truestep", "train", *_without_secrets(argv)))
+    set_environment(stated)
     if command.dry_run:
+        refuse_missing_files(stated)
         if is_chief:
             _show(job, stated, options.json)
         return 0
@@ -45,7 +49,6 @@ def run(argv: list[str]) -> int:
     elif Path(job.run.output_dir).is_file():
         stated.problems.append(f"--output_dir {job.run.output_dir} is a file. Name a folder.")
     refuse_missing(job, stated)
-    choose_devices(stated)
     put_scripts_on_path()
 
     rank_command = [sys.executable, "-m", "truestep", "train", *argv]
@@ -70,6 +73,14 @@ def run(argv: list[str]) -> int:
     return 0
 
 
+def _without_secrets(argv: list[str]) -> list[str]:
+    secret = re.compile(r"--(hub[-_]|use[-_]auth[-_])?token(=.*)?", re.DOTALL)
+    is_value = [bool(secret.fullmatch(before)) and "=" not in before for before in ["", *argv]]
+    return [
+        w for w, after in zip(argv, is_value, strict=False) if not (secret.fullmatch(w) or (after and w[:2] != "--"))
+    ]
+
+
 def _train(job: Job, notices: list[str], *, quiet: bool) -> dict[str, Any]:
     with reporting_failures(), stdout_reserved(quiet):
         from truestep.loop import signals
@@ -81,14 +92,23 @@ def _train(job: Job, notices: list[str], *, quiet: bool) -> dict[str, Any]:
 
 
 def _show(job: Job, stated: Stated, as_json: bool) -> None:
+    with stdout_reserved():
+        from truestep.loop.record.display import Display
+        from truestep.tasks.dry_run import derived_settings
+
+        derived, notices = derived_settings(job, Display(sys.stderr))
+    stated.notices += notices
     groups = job.as_dicts()
     origins = {name: stated.origins.get(name, "the default") for values in groups.values() for name in values}
+    for values in groups.values():
+        for name in (name for name in values if values[name] in (None, (), []) and derived.get(name) is not None):
+            values[name], origins[name] = derived[name], "the job"
     if as_json:
         print_json({**groups, "origins": origins, "notices": stated.notices})
         return
     for group, values in groups.items():
         print(group)
         for name, value in values.items():
-            print(f"  {name:<30}{'-' if value in (None, (), []) else value!s:<24} {origins[name]}")
+            print(f"  {name:<30}{'none' if value in (None, (), []) else value!s:<24} {origins[name]}")
     for notice in stated.notices:
-        print(f"Note: {notice}")
+        print(labelled(notice))

@@ -1,5 +1,6 @@
 """What every group of settings shares: help beside the field, and validation on construction."""
 
+import contextvars
 import dataclasses
 import difflib
 import functools
@@ -9,19 +10,21 @@ import types
 import typing
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import pydantic
 import yaml
 
 from truestep.config.files import load_yaml
-from truestep.errors import UsageError
+from truestep.errors import UsageError, naming_arguments
 
 Count = Annotated[int, pydantic.Field(gt=0)]
 Natural = Annotated[int, pydantic.Field(ge=0)]
 Positive = Annotated[float, pydantic.Field(gt=0, allow_inf_nan=False)]
 NonNegative = Annotated[float, pydantic.Field(ge=0, allow_inf_nan=False)]
 Fraction = Annotated[float, pydantic.Field(ge=0, le=1)]
+Percentage = Annotated[float, pydantic.Field(gt=0, lt=100)]
+Steps = Count | Annotated[float, pydantic.Field(gt=0, lt=1)]  # or a share of them all
 
 
 def local_path(path: str | os.PathLike[str]) -> str:
@@ -72,7 +75,7 @@ def coerce(group: type, name: str, value: Any, origin: str | None = None) -> Any
         value = os.fspath(value)
     elif isinstance(value, bool) and allowed & {int, float}:
         raise UsageError(f"{refusal}: it should be a number.")
-    if tuple in allowed and isinstance(value, str | int):
+    if tuple in allowed and isinstance(value, str | int | float):
         value = (value,)
     elif dict in allowed and isinstance(value, str) and (str not in allowed or value.lstrip().startswith("{")):
         value = _parse_mapping(value, refusal)
@@ -123,12 +126,23 @@ def _parse_mapping(text: str, refusal: str) -> Any:
     return mapping
 
 
+_from_flags = contextvars.ContextVar("from_flags", default=False)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
+    @classmethod
+    def from_flags(cls, values: Mapping[str, Any]) -> Self:
+        """Its errors then name flags, where the constructor's name arguments."""
+        context = contextvars.copy_context()
+        context.run(_from_flags.set, True)
+        return context.run(cls, **values)
+
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            object.__setattr__(self, field.name, coerce(type(self), field.name, getattr(self, field.name)))
-        self._check()
+            object.__setattr__(self, field.name, coerce(type(self), field.name, getattr(self, field.name), field.name))
+        with naming_arguments({} if _from_flags.get() else dict.fromkeys(vars(self), False)):
+            self._check()
 
     def _check(self) -> None:
         """Refuses combinations that make no sense."""

@@ -69,13 +69,17 @@ def read_json(path: str) -> dict[str, Any]:
         raise UsageError(f"{path} is not valid JSON: it has an unfinished comment or too large a number.") from None
 
 
-def _read_mapping(path: str, parse: Callable[[str], Any]) -> dict[str, Any]:
+def read_text(path: str) -> str:
     try:
         content = Path(path).expanduser().read_bytes()
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    return content.decode(detect_encoding(content), "replace").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _read_mapping(path: str, parse: Callable[[str], Any]) -> dict[str, Any]:
     try:
-        mapping = parse(content.decode(detect_encoding(content), "replace").replace("\r\n", "\n").replace("\r", "\n"))
+        mapping = parse(read_text(path))
     except RecursionError:
         raise UsageError(f"{path} is nested too deeply to be a settings file.") from None
     if not mapping or not isinstance(mapping, dict):

@@ -9,13 +9,17 @@ from truestep.config.stated import Stated
 RENAMED = {
     "activation_checkpointing": "gradient_checkpointing",
     "block_size": "max_seq_length",
+    "chat_template_path": "chat_template",
     "evaluation_strategy": "eval_strategy",
+    "hub_token": "token",
     "no_cuda": "use_cpu",
     "per_gpu_eval_batch_size": "per_device_eval_batch_size",
     "per_gpu_train_batch_size": "per_device_train_batch_size",
     "torch_compile_backend": "compile",
     "torch_compile_mode": "compile_mode",
+    "torch_dtype": "dtype",
     "torchdynamo": "compile",
+    "use_auth_token": "token",
 }
 
 # Switches that stand for a value of another setting: (the setting, its value if on, its value if off).
@@ -28,7 +32,7 @@ SWITCHES: dict[str, tuple[str, str, str | None]] = {
 
 # These cannot change the result, so they are ignored with a notice.
 IGNORED = {
-    "examples are packed, or padded only within a micro-batch": "pad_to_max_length",
+    "examples are packed, or padded only within a micro-batch": "group_by_length length_column_name pad_to_max_length",
     "the tokenized cache is keyed by content, under TRUESTEP_CACHE": "overwrite_cache preprocessing_num_workers",
     "truestep does that by itself": (
         "auto_find_batch_size average_tokens_across_devices ddp_backend ddp_find_unused_parameters "
@@ -44,28 +48,24 @@ IGNORED = {
         "disable_tqdm log_level log_level_replica log_on_each_node logging_dir logging_first_step "
         "logging_nan_inf_filter logging_strategy run_name"
     ),
+    "a --test_file is scored wherever there is one, and `truestep predict` writes predictions": "do_predict",
     "a checkpoint always holds all that a resume needs": "save_only_model",
 }
 
 # What to do instead. Each is accepted when it is switched off (false, 0 or none).
 UNSUPPORTED = {
-    "Upload the run's folder with `hf upload` afterwards.": (
-        "hub_always_push hub_model_id hub_private_repo hub_revision hub_strategy hub_token push_to_hub"
-    ),
-    "Run `truestep predict` on the finished model.": "do_predict max_predict_samples test_file",
+    "--push_to_hub uploads the final model to the main branch.": "hub_always_push hub_revision hub_strategy",
+    "Give a shorter --test_file.": "max_predict_samples",
     "A step's examples follow from --seed alone, and none is dropped.": (
-        "data_seed dataloader_drop_last group_by_length ignore_data_skip length_column_name train_sampling_strategy"
+        "data_seed dataloader_drop_last ignore_data_skip train_sampling_strategy"
     ),
-    "Write a Trial with that loss.": "label_names label_smoothing_factor neftune_noise_alpha",
-    "Save the model and tokenizer that you want in one folder, and give that as --model_name_or_path.": (
-        "config_name config_overrides ignore_mismatched_sizes model_type tokenizer_name"
+    "Write a Trial with that loss.": "label_names neftune_noise_alpha",
+    "Save the model that you want in a folder, and give that as --model_name_or_path.": (
+        "config_name config_overrides ignore_mismatched_sizes model_type"
     ),
-    "Set HF_HOME for downloads, and TRUESTEP_CACHE for the rest.": "cache_dir",
-    "Set HF_TOKEN, or run `hf auth login`.": "token use_auth_token",
-    "Give the held-out rows as --validation_file.": "validation_split_percentage",
     "Data is memory-mapped, so it may be larger than memory without it.": "streaming",
     "Master weights are fp32: choose the arithmetic with --mixed_precision.": (
-        "dtype fp16_backend fp16_opt_level half_precision_backend torch_dtype"
+        "fp16_backend fp16_opt_level half_precision_backend"
     ),
     "Use --engine fsdp, which shards each block.": "fsdp_config",
     "Use --optim adafactor.": "adafactor",
@@ -87,8 +87,11 @@ _WAYS_TO_SAY_NONE = {
     "max_steps": ("-1",),
     "save_total_limit": ("0", "-1"),
     "resume_from_checkpoint": ("true", "none"),
-    "model_revision": ("", "none", "false", "no", "off", "0"),
+    "token": ("true",),
 }
+# These were once taken only when switched off.
+_MAY_BE_OFF = "cache_dir dtype hub_model_id model_revision test_file token tokenizer_name validation_split_percentage"
+_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _WHY_IGNORED = {name: why for why, names in IGNORED.items() for name in names.split()}
 _REMEDIES = {name: remedy for remedy, names in UNSUPPORTED.items() for name in names.split()}
 
@@ -130,13 +133,19 @@ def _state(stated: Stated, name: str, value: Any, origin: str) -> None:
     text = str(value).lower()
     if name == "optim":
         value = _OPTIMIZERS.get(text, text)
+    elif name in _MAY_BE_OFF.split() and is_off(value[0] if isinstance(value, list) and value else value):
+        value = getattr(stated.homes[name], name)
+    elif name == "dtype":
+        value = _DTYPES.get(text, value)
+    elif name == "label_smoothing_factor" and is_off(value):
+        value = 0
     elif name == "compile" and is_off(value):
         value = "off"
     elif name == "warmup_steps" and 0 < _number(value) < 1:
         name = "warmup_ratio"
     elif text in _WAYS_TO_SAY_NONE.get(name, ()):
         value = None
-    elif name in ("report_to", "lora_target_modules"):
+    elif name in ("report_to", "lora_target_modules", "lora_modules_to_save", "mix_weights"):
         words = value if isinstance(value, list | tuple) else [value]
         value = [part.strip() for word in words for part in str(word).split(",")]
     stated.state(name, value, origin)

@@ -1,30 +1,72 @@
 """The rest of a `truestep train` job: the model, the data, and the run's bookkeeping."""
 
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 from truestep.config.as_json import as_json
-from truestep.config.fields import Count, Fraction, LocalPath, Natural, Positive, Settings, setting
+from truestep.config.fields import (
+    Count,
+    Fraction,
+    LocalPath,
+    Natural,
+    NonNegative,
+    Percentage,
+    Positive,
+    Settings,
+    Steps,
+    setting,
+)
 from truestep.config.layout import Layout
 from truestep.config.recipe import Recipe
-from truestep.config.units import Batch, Epoch, TrainUnit
+from truestep.config.units import Batch, Epoch, ShareOfRun, TrainUnit
+from truestep.errors import UsageError
 
 FileFormat = Literal["csv", "tsv", "json", "jsonl", "parquet", "xlsx", "text"]
 Strategy = Literal["no", "steps", "epoch"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelSettings(Settings):
-    """The model to fine-tune."""
+class HubSettings(Settings):
+    """The Hugging Face Hub. None of this is kept with a run."""
 
-    model_name_or_path: LocalPath | None = setting(None, "A Hugging Face model's name, or its folder.")
+    token: str | None = setting(None, "An access token. Default: HF_TOKEN, or that of `hf auth login`.")
+    cache_dir: LocalPath | None = setting(None, "Where downloads are kept. Default: under HF_HOME.")
+
+    def export(self) -> None:
+        """Before the Hub's client is imported, here or in a rank."""
+        variables = {"HF_TOKEN": self.token, "HF_HUB_CACHE": self.cache_dir, "HF_DATASETS_CACHE": self.cache_dir}
+        os.environ.update({name: value for name, value in variables.items() if value})
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenizerSettings(Settings):
+    """The model, for its tokenizer."""
+
+    model_name_or_path: LocalPath | None = setting(
+        None, "A Hugging Face model's name, or a model's or adapter's folder."
+    )
     model_revision: str | None = setting(None, "A branch, tag or commit of the model on the Hub. Default: main.")
     trust_remote_code: bool = setting(False, "Allow the model's repository to run its own code.")
+    tokenizer_name: LocalPath | None = setting(None, "Take the tokenizer from this model or folder.")
+    chat_template: LocalPath | None = setting(None, "A Jinja file, or a model whose chat template to take.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings(TokenizerSettings):
+    """The model to fine-tune."""
+
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = setting(
+        "float32", "The final model's type; auto is the base model's. A 16-bit one is also the default precision."
+    )
     lora_r: Natural = setting(0, "Train LoRA adapters of this rank. 0 trains the whole model.")
     lora_alpha: Positive | None = setting(None, "LoRA's scale. Default: twice the rank.")
     lora_dropout: Fraction = setting(0.0, "Dropout on the adapters' input.")
     lora_target_modules: tuple[str, ...] = setting((), "The modules to adapt. Default: all linear layers but the head.")
+    lora_modules_to_save: tuple[str, ...] = setting((), "Modules to train whole beside the adapters.")
+    use_rslora: bool = setting(False, "Scale the adapters by alpha over the rank's square root.")
+    use_dora: bool = setting(False, "Also learn each adapted weight's magnitude (DoRA).")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,8 +104,11 @@ class TaskSettings(Settings):
 class DataSettings(ReaderSettings):
     """The examples, and how rows become them."""
 
-    train_file: LocalPath | None = setting(None, "The training data: a file, a folder or a glob.")
-    validation_file: LocalPath | None = setting(None, "The evaluation data.")
+    train_file: tuple[LocalPath, ...] | None = setting(None, "The training data: files, folders or globs.")
+    mix_weights: tuple[NonNegative, ...] = setting((), "For each training file, the passes over it in an epoch.")
+    validation_file: tuple[LocalPath, ...] | None = setting(None, "The evaluation data. Each also gets its own loss.")
+    validation_split_percentage: Percentage | None = setting(None, "Evaluate on so much of the training data instead.")
+    test_file: tuple[LocalPath, ...] | None = setting(None, "Data to score once, with the final model.")
     dataset_name: LocalPath | None = setting(None, "A data set on the Hugging Face Hub.")
     dataset_config_name: str | None = setting(None, "Its configuration.")
     task_name: str | None = setting(None, "A GLUE task, such as mrpc.")
@@ -71,6 +116,20 @@ class DataSettings(ReaderSettings):
     max_seq_length: Count | None = setting(None, "Tokens in an example at most. Default: the model's limit, to 1024.")
     max_train_samples: Count | None = setting(None, "Use only the first so many training examples.")
     max_eval_samples: Count | None = setting(None, "Use only the first so many evaluation examples.")
+
+    def _check(self) -> None:
+        files = self.train_file or ()
+        if self.mix_weights and (len(self.mix_weights) != max(len(files), 1) or not any(self.mix_weights)):
+            raise UsageError(
+                f"--mix_weights has {len(self.mix_weights)} values for {len(files)} of --train_file. "
+                "Give one for each, and not all 0."
+            )
+        if len(set(map(os.path.realpath, files))) < len(files):
+            raise UsageError("--train_file names one file twice. To pass over it twice, give --mix_weights.")
+
+    @property
+    def files(self) -> list[str]:
+        return [*(self.train_file or ()), *(self.validation_file or ()), *(self.test_file or ())]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,35 +143,51 @@ class RunSettings(Settings):
     )
     do_train: bool = setting(True, "false only evaluates.")
     do_eval: bool | None = setting(None, "Evaluate at the end. Default: where there is evaluation data.")
-    logging_steps: Count = setting(10, "Steps between printed lines and points on the curves.")
+    logging_steps: Steps = setting(10, "Steps between printed lines and points on the curves, or a share of all steps.")
     eval_strategy: Strategy | None = setting(None, "When to evaluate in training. Default: by eval_steps, else no.")
-    eval_steps: Count | None = setting(None, "Steps between evaluations. Default under that strategy: logging_steps.")
+    eval_steps: Steps | None = setting(None, "Steps between evaluations, or a share. Default: logging_steps.")
     eval_on_start: bool = setting(False, "Evaluate before the first step too.")
     sample_prompts: LocalPath | None = setting(
         None, "A file of prompts to complete at each evaluation, into samples.jsonl."
     )
-    save_strategy: Strategy = setting("steps", "When to save in training. A run always saves when it ends or stops.")
-    save_steps: Count = setting(500, "Steps between checkpoints.")
+    save_strategy: Literal[Strategy, "best"] = setting(
+        "steps", "When to save. A run always saves when it ends or stops."
+    )
+    save_steps: Steps = setting(500, "Steps between checkpoints, or a share of all steps.")
     save_total_limit: Count | None = setting(None, "Keep this many checkpoints, and always the best and the last.")
     metric_for_best_model: str | None = setting(None, "The evaluation metric that picks the best checkpoint.")
     greater_is_better: bool | None = setting(None, "Default: by the metric's name, and else true.")
     load_best_model_at_end: bool = setting(False, "Make the best checkpoint the final model.")
-    report_to: tuple[Literal["none", "tensorboard", "wandb", "mlflow"], ...] = setting(
+    early_stopping_patience: Count | None = setting(None, "Stop after so many evaluations in a row that set no record.")
+    report_to: tuple[Literal["none", "all", "tensorboard", "wandb", "mlflow"], ...] = setting(
         ("tensorboard",), "Where curves go."
     )
     max_restarts: Natural = setting(0, "Restart from the last checkpoint this many times after a failure.")
     profile: bool = setting(False, "Write a torch profiler trace of a few steps.")
+    push_to_hub: bool = setting(False, "Upload the final model and its card, and nothing else.")
+    hub_model_id: str | None = setting(None, "The repository for that. Default: the run's folder's name.")
+    hub_private_repo: bool | None = setting(None, "Make a new repository private. Default: as the account does.")
 
     @property
-    def asked_validation_period(self) -> TrainUnit | None:
-        return _period(
-            self.eval_strategy or ("steps" if self.eval_steps else "no"), self.eval_steps or self.logging_steps
-        )
+    def asks_for_evaluations(self) -> bool:
+        return self.eval_on_start or (self.eval_strategy or ("steps" if self.eval_steps else "no")) != "no"
 
     @property
     def validation_period(self) -> TrainUnit | None:
-        """Where a best checkpoint is wanted and no period is asked for, each save is evaluated."""
-        return self.asked_validation_period or (self.checkpoint_period if self.keeps_best else None)
+        return _period(*self.evaluation_timing)
+
+    @property
+    def evaluation_timing(self) -> tuple[str, float | None]:
+        """The strategy and its steps. Where only a best checkpoint is asked for, each save is evaluated."""
+        strategy: str = self.eval_strategy or ("steps" if self.eval_steps else "no")
+        steps = self.eval_steps or self.logging_steps
+        if strategy == "no" and self.keeps_best:
+            strategy, steps = self.save_strategy.replace("best", "epoch"), self.save_steps
+        return strategy, steps if strategy == "steps" else None
+
+    @property
+    def reporting_period(self) -> TrainUnit | None:
+        return _period("steps", self.logging_steps)
 
     @property
     def checkpoint_period(self) -> TrainUnit | None:
@@ -120,11 +195,13 @@ class RunSettings(Settings):
 
     @property
     def keeps_best(self) -> bool:
-        return bool(self.metric_for_best_model or self.load_best_model_at_end)
+        return bool(self.metric_for_best_model or self.load_best_model_at_end or self.save_strategy == "best")
 
 
-def _period(strategy: Strategy, steps: int) -> TrainUnit | None:
-    return {"no": None, "epoch": Epoch(1), "steps": Batch(steps)}[strategy]
+def _period(strategy: str, steps: float | None) -> TrainUnit | None:
+    if strategy == "steps" and steps is not None:
+        return ShareOfRun(1, steps) if steps < 1 else Batch(int(steps))
+    return Epoch(1) if strategy == "epoch" else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,9 +214,13 @@ class Job:
     layout: Layout = field(default_factory=Layout)
     run: RunSettings = field(default_factory=RunSettings)
     task_flags: dict[str, Any] = field(default_factory=dict)  # --task, and every task's own
+    command: tuple[str, ...] = ()  # its words, without secrets
     settings_files: tuple[str, ...] = ()  # that it was read from
 
     def as_dicts(self) -> dict[str, dict[str, Any]]:
         """For run.json and --dry_run, where a task's flags count among the data's."""
         groups = {name: as_json(getattr(self, name)) for name in ("model", "data", "recipe", "layout", "run")}
-        return groups | {"data": self.task_flags | groups["data"]}
+        files = {
+            name: paths[0] for name, paths in groups["data"].items() if name.endswith("_file") and len(paths or ()) == 1
+        }
+        return groups | {"data": self.task_flags | groups["data"] | files}

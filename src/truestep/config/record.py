@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-_BOOKKEEPING = ("status", "finished", "final_step", "files", "model_files", "trackers")
+_BOOKKEEPING = ("status", "finished", "final_step", "files", "tested", "model_files", "trackers")
 
 
 def settings_in(record: Mapping[str, Any]) -> dict[str, Any]:

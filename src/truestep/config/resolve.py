@@ -25,6 +25,8 @@ _WELL_KNOWN_BACKENDS = ("auto", "off", "inductor", "eager", "aot_eager", "cudagr
 def resolve_job(stated: Stated, world_size: int | None, config_file: str | None = None) -> Job:
     """`world_size` is the launcher's, if there is one. Origins and notices are left in `stated`."""
     files = tuple(local_path(path) for path in (config_file, stated["deepspeed"]) if isinstance(path, str))
+    if (precision := {"bfloat16": "bf16", "float16": "fp16"}.get(stated["dtype"])) and not stated.precisions_off:
+        stated.fill("mixed_precision", precision, stated.origins["dtype"])
     _resolve_recipe_and_layout(stated, world_size)
     if stated["max_steps"] is None:
         stated.fill("num_train_epochs", 3, "the default")
@@ -157,8 +159,20 @@ def _check_nvme(stated: Stated) -> None:
 
 
 def _resolve_evaluation(stated: Stated) -> None:
+    if stated["early_stopping_patience"]:
+        origin = stated.origins["early_stopping_patience"]
+        stated.fill("load_best_model_at_end", True, origin)
+        if "eval_steps" not in stated and "save_steps" not in stated:
+            stated.fill("eval_strategy", "epoch", origin)
+        elif "eval_steps" not in stated and "eval_strategy" not in stated:
+            stated.fill("eval_steps", stated["save_steps"], origin)
+        if stated["eval_strategy"] == "no":
+            stated.problems.append(f"{origin} needs evaluations, and {stated.describe('eval_strategy')}. Drop one.")
+    if not stated["push_to_hub"]:
+        unused = [stated.origins[name] for name in ("hub_model_id", "hub_private_repo") if stated[name]]
+        stated.notices += [f"{origin} is unused without --push_to_hub." for origin in unused]
     for steps, strategy in (("eval_steps", "eval_strategy"), ("save_steps", "save_strategy")):
-        if steps in stated and stated[strategy] in ("no", "epoch"):
+        if steps in stated and stated[strategy] in ("no", "epoch", "best"):
             stated.notices.append(f"{stated.origins[steps]} is unused: {stated.describe(strategy)}.")
             stated.drop(steps)
     if stated["do_eval"] and "do_train" not in stated:

@@ -79,4 +79,4 @@ class Stated:
     def build(self, group: type[Group]) -> Group:
         self.raise_problems()
         names = [field.name for field in dataclasses.fields(group)]
-        return group(**{name: self.values[name] for name in names if name in self})
+        return group.from_flags({name: self.values[name] for name in names if name in self})

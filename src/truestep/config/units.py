@@ -1,5 +1,6 @@
 """Lengths and periods, in optimizer steps or in epochs."""
 
+import math
 from collections.abc import Container
 from dataclasses import dataclass
 
@@ -27,3 +28,13 @@ class Batch(TrainUnit):
 
 class Epoch(TrainUnit):
     """A number of passes over the training data."""
+
+
+@dataclass(frozen=True)
+class ShareOfRun(TrainUnit):
+    """A period that becomes a `Batch` once the run's length is known."""
+
+    share: float
+
+    def of(self, total_steps: int) -> Batch:
+        return Batch(math.ceil(round(self.share * total_steps, 6)))

@@ -8,7 +8,7 @@ import numpy as np
 from truestep.data.columns import Schema, choose_prompt, choose_text_columns
 from truestep.data.example import IGNORED
 from truestep.data.readers.table import Row, Table, Tally, listing
-from truestep.data.store.token_store import TokenStore
+from truestep.data.store.mixture import Examples
 from truestep.data.text.encode import check_vocabulary
 from truestep.data.text.messages import Conversation
 from truestep.data.text.prompts import PromptFormat
@@ -23,7 +23,7 @@ _SEPARATOR = "truestep_prompt_separator"
 _CONTEXT_TOKENS = 8
 
 
-def remember_separator(tokenizer: Any, examples: TokenStore) -> None:
+def remember_separator(tokenizer: Any, examples: Examples) -> None:
     """Notes whether a newline comes between prompt and answer in training, so that generation can do the same."""
     for example in map(examples.__getitem__, range(len(examples))):
         if example.labels is not None and len(answer := np.flatnonzero(example.labels != IGNORED)):

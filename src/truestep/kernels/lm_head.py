@@ -11,10 +11,11 @@ _CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**27}
 
 @dataclass(frozen=True)
 class LogitRule:
-    """What a model does to its head's output."""
+    """What a model does to its head's output, and how that is scored."""
 
     scale: float = 1.0
     softcap: float | None = None
+    smoothing: float = 0.0  # of the labels
 
     @classmethod
     def of(cls, config: Any) -> "LogitRule":
@@ -63,10 +64,14 @@ class _SummedLoss(torch.autograd.Function):
             slope = 1 - (logits / rule.softcap).square_() if rule.softcap and trains else None
             log_probabilities, wanted_ids = torch.log_softmax(logits, -1, out=logits), targets[rows, None]
             chosen = log_probabilities.gather(1, wanted_ids)
-            total -= chosen.sum()
+            total -= (1 - rule.smoothing) * chosen.sum()
+            if rule.smoothing:
+                total -= rule.smoothing * log_probabilities.mean(1).sum()
             if not trains:
                 continue
-            d_logits = log_probabilities.exp_().scatter_(1, wanted_ids, chosen.expm1())
+            d_logits = log_probabilities.exp_().scatter_(1, wanted_ids, chosen.expm1() + rule.smoothing)
+            if rule.smoothing:
+                d_logits -= rule.smoothing / len(weight)
             if slope is not None:
                 d_logits *= slope
             if rule.scale != 1:

@@ -35,7 +35,9 @@ def write_model(state: LoopState, checkpoint: Checkpoint, *, only_missing: bool 
         shutil.rmtree(staged, ignore_errors=True)
         try:
             for index, name in enumerate(checkpoint.state["engines"]):
-                state.libraries.export(checkpoint, name, staged / f"model-{name}" if index else staged)
+                state.libraries.export(
+                    checkpoint, name, staged / f"model-{name}" if index else staged, state.final_dtype
+                )
             folder.publish(staged, only_missing=only_missing)
         except (OSError, SafetensorError) as error:
             raise CheckpointError(

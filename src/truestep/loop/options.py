@@ -3,10 +3,10 @@
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Literal, Self
 
-from truestep.config.units import TrainUnit
+from truestep.config.units import ShareOfRun, TrainUnit
 from truestep.errors import TrialError
 
 _LOWER = r"loss|perplexity|error|mse|mae"
@@ -54,6 +54,10 @@ class FitOptions:
             raise TrialError(f"`fit` got checkpoint_policy={self.checkpoint_policy!r}. Give 'best', 'all' or 'none'.")
         if self.save_total_limit is not None and self.save_total_limit < 1:
             raise TrialError(f"`fit` got save_total_limit={self.save_total_limit}. Give 1 or more, or None.")
+
+    def for_length(self, total_steps: int | None) -> Self:
+        shares = {name: value for name, value in vars(self).items() if isinstance(value, ShareOfRun)}
+        return replace(self, **{name: share.of(total_steps or 1) for name, share in shares.items()})  # type: ignore[arg-type]
 
     @property
     def best_metric(self) -> str:

@@ -65,6 +65,7 @@ class Run:
         source.start(stored)
         self.options = source.complete(self.options)
         self._total_epochs = startup.plan_run(state, source, self.options)
+        self.options = self.options.for_length(state.total_steps)
         self._judged_by = resume.judged_by(source, self.options)
         self._evaluation_change = stored and resume.evaluation_change(stored, state, self._judged_by)
         if stored:
@@ -226,13 +227,14 @@ class Run:
         final_model.write_model(state, final)
         checkpoints.prune(at_end=True)
 
-        def close_record() -> None:
+        def close_record() -> dict[str, Any]:
             if self.results and self.source.evaluates:
                 state.folder.write(EVAL_RESULTS, finite_or_null(self.results))
             finished = {"step": state.step, "length": [state.total_steps, self._total_epochs]}
             state.folder.update_record(status="finished", finished=finished, final_step=final.step)
+            return state.folder.record
 
-        state.folder.on_chief(close_record)
+        state.folder.record = state.folder.on_chief(close_record)
 
     def _divergence(self) -> str | None:
         """One bad last step may be its batch's fault, if the evaluation after it is finite."""

@@ -39,6 +39,10 @@ def plan_run(state: LoopState, source: StepSource, options: FitOptions) -> float
                     f"The recipe sets {field}, but nothing uses it. "
                     f"Pass `context.{method}` to `context.wrap`, or drop the setting."
                 )
+    if state.recipe.label_smoothing_factor and "label_smoothing_factor" not in state.recipe_fields_used:
+        raise UsageError(
+            "The recipe sets label_smoothing_factor, but a trial has its own loss. Smooth the labels there."
+        )
     return epochs
 
 

@@ -28,7 +28,7 @@ class Libraries(NamedTuple):
     # Given DeepSpeed's config, makes their loaders build models into shards while it is entered.
     sharded_loading: Callable[[dict[str, Any]], contextlib.AbstractContextManager[Any]]
     assets_writer: Callable[[Any, Any, RunFolder, Callable[[str], None]], Callable[[Path], object] | None]
-    export: Callable[[Checkpoint, str, Path], None]
+    export: Callable[[Checkpoint, str, Path, torch.dtype], None]
 
 
 class LoopState:
@@ -59,6 +59,7 @@ class LoopState:
         self.scheduler_factories: dict[str, Callable[[torch.optim.Optimizer], Any]] = {}
         self.recipe_fields_used: set[str] = set()
         self.write_assets: dict[str, Callable[[Path], object]] = {}  # by engine: what its export needs
+        self.final_dtype = torch.float32
         self.description: dict[str, Any] = {}  # more for run.json
 
         self.total_steps: int | None = None

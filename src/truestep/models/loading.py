@@ -20,14 +20,14 @@ DEFAULT_MAX_LENGTH = 1024
 
 
 @contextlib.contextmanager
-def explained(what: str, name: str) -> Iterator[None]:
+def explained(what: str, name: str, flag: str = "--model_name_or_path") -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, KeyError, ImportError, RuntimeError) as error:
         if isinstance(error, UsageError | torch.OutOfMemoryError):
             raise
         cause = str(error).strip().partition("\n")[0].rstrip(".")
-        remedy = "Check --model_name_or_path: it is a name on the Hugging Face Hub, or a model's folder."
+        remedy = f"Check {flag}: it is a name on the Hugging Face Hub, or a model's folder."
         if "trust_remote_code" in str(error):
             cause, remedy = "it runs code of its own", "Give --trust_remote_code if you trust it."
         elif name.startswith(("/", ".", "~")) and not Path(name).exists():
@@ -51,8 +51,10 @@ def load_config(name: str, trust_remote_code: bool = False, revision: str | None
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code, revision=revision)
 
 
-def load_tokenizer(name: str, trust_remote_code: bool = False, revision: str | None = None) -> Any:
-    with explained("tokenizer of", name):
+def load_tokenizer(
+    name: str, trust_remote_code: bool = False, revision: str | None = None, flag: str = "--model_name_or_path"
+) -> Any:
+    with explained("tokenizer of", name, flag):
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             name, trust_remote_code=trust_remote_code, revision=revision
         )

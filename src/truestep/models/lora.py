@@ -11,13 +11,22 @@ from torch import nn
 
 from truestep.config.job import ModelSettings
 from truestep.data.batching.seeds import seed_generators
+from truestep.data.store.cache import file_digest
 from truestep.errors import UsageError
 from truestep.models import loading
 from truestep.models.adapters import BASE_CONFIG, BASE_FINGERPRINT, adapter_in
 from truestep.models.kinds import BY_PEFT_TYPE, LANGUAGE_MODEL, ModelKind
 from truestep.models.origin import weights_fingerprint
 
+MERGE_FIRST = "Or merge the adapter with `truestep export --merge`, and start from that."
+# LoRA's flags, and what peft calls them.
+_PEFT_NAMES = {"lora_r": "r", "lora_target_modules": "target_modules", "lora_modules_to_save": "modules_to_save"}
+_PEFT_NAMES |= {name: name for name in ("lora_alpha", "lora_dropout", "use_rslora", "use_dora")}
 _MAMBA_TYPES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")  # for which peft refuses that layer
+
+
+def stated_lora_flags(settings: ModelSettings) -> list[str]:
+    return [flag for flag in _PEFT_NAMES if getattr(settings, flag)]
 
 
 def add_adapters(
@@ -32,7 +41,11 @@ def add_adapters(
     """What the base model's files lack is trained whole, or the adapter would not load as it was trained."""
     import peft
 
-    whole = {name.rpartition(".")[0] for name in new_weights if not _in_head(name)}
+    whole = {name.rpartition(".")[0] for name in new_weights if not _in_head(name)} | {*settings.lora_modules_to_save}
+    modules = [name for name, _ in model.named_modules()]
+    if unknown := [each for each in whole if not any(name.endswith(each) for name in modules)]:
+        raise UsageError(f"--lora_modules_to_save names {unknown[0]}, and {type(model).__name__} has no such module.")
+    rows = {name: ids for name, ids in _rows_to_train(model, new_tokens).items() if not name.endswith(tuple(whole))}
     stated = settings.lora_target_modules not in ((), ("all-linear",))
     config = peft.LoraConfig(
         task_type=kind.peft_type,
@@ -40,7 +53,9 @@ def add_adapters(
         lora_alpha=settings.lora_alpha or 2 * settings.lora_r,
         lora_dropout=settings.lora_dropout,
         modules_to_save=sorted(whole) or None,
-        trainable_token_indices=_rows_to_train(model, new_tokens),
+        trainable_token_indices=rows or None,
+        use_rslora=settings.use_rslora,
+        use_dora=settings.use_dora,
         **_targets(model, settings, stated, notify),
     )
     seed_generators(seed, "adapters")
@@ -67,11 +82,11 @@ def _targets(model: Any, settings: ModelSettings, stated: bool, notify: Callable
     return {"target_modules": targets, "exclude_modules": excluded or None}
 
 
-def _rows_to_train(model: Any, tokens: range) -> dict[str, list[int]] | None:
+def _rows_to_train(model: Any, tokens: range) -> dict[str, list[int]]:
     inputs, outputs = model.get_input_embeddings(), model.get_output_embeddings()
     # peft ties the head's rows by itself.
     owners = [inputs] if outputs is None or outputs.weight is inputs.weight else [inputs, outputs]
-    return {name: list(tokens) for name, module in model.named_modules() if module in owners} if tokens else None
+    return {name: list(tokens) for name, module in model.named_modules() if module in owners and tokens}
 
 
 def _in_head(name: str) -> bool:
@@ -102,21 +117,52 @@ class Adapter:
             kind = type(self.config) if is_alike else transformers.AutoConfig
             self.config = kind.from_pretrained(str(folder / BASE_CONFIG))
             vars(self.config).pop(BASE_FINGERPRINT, None)
+        self.labels = dict(self.config.id2label)
 
     def tokenizer(self) -> Any:
         if (self.folder / "tokenizer_config.json").exists():
             return loading.load_tokenizer(str(self.folder), self._trust)
         return loading.load_tokenizer(self.base, self._trust, self.revision)
 
-    def merged(self, notify: Callable[[str], None], kind: ModelKind | None = None) -> Any:
-        """The plain model, in fp32."""
+    @property
+    def fingerprint(self) -> list[str]:
+        return [file_digest(str(path)) for path in sorted(Path(self._place).glob("adapter_model.*"))]
+
+    @property
+    def copies_weights(self) -> bool:
+        """Of its base, which then cannot be loaded straight into shards."""
+        return any(
+            getattr(self._own, name, None) for name in ("modules_to_save", "trainable_token_indices", "use_dora")
+        )
+
+    def check_flags(self, settings: ModelSettings) -> None:
+        """An adapter that is trained further stays what it is."""
+        for flag, name in _PEFT_NAMES.items():
+            stated, own = getattr(settings, flag), getattr(self._own, name, None)
+            if isinstance(stated, tuple):
+                is_alike = stated == ("all-linear",) or all(
+                    any(each.endswith(word) for each in own or ()) for word in stated
+                )
+            if stated and not (is_alike if isinstance(stated, tuple) else stated == own):
+                raise UsageError(
+                    f"--{flag} differs from the adapter {self.folder}, which has {own}. Drop it. {MERGE_FIRST}"
+                )
+
+    def on(self, model: Any, notify: Callable[[str], None], *, trains: bool = False) -> Any:
+        """The loaded base `model`, with this adapter."""
         import peft
 
-        options = {"trust_remote_code": self._trust, "revision": self.revision}
-        model, _ = loading.load_model(self.base, self.config, kind or self.kind, **options)
         if self._fingerprint not in (None, weights_fingerprint(self.base, self.revision)):
             notify(f"Warning: {self.base} has changed since this adapter was trained on it, so its results differ.")
-        adapted = peft.PeftModel.from_pretrained(model, self._place)
+        if (self.folder / "generation_config.json").exists():
+            model.generation_config = transformers.GenerationConfig.from_pretrained(self.folder)
+        return peft.PeftModel.from_pretrained(model, self._place, is_trainable=trains, torch_device="cpu")
+
+    def merged(self, notify: Callable[[str], None], kind: ModelKind | None = None) -> Any:
+        """The plain model, in fp32."""
+        options: dict[str, Any] = {"trust_remote_code": self._trust, "revision": self.revision}
+        model, _ = loading.load_model(self.base, self.config, kind or self.kind, **options)
+        adapted = self.on(model, notify)
         tied = _untie(adapted)
         model = adapted.merge_and_unload()
         inputs, outputs = model.get_input_embeddings(), model.get_output_embeddings()
@@ -124,8 +170,6 @@ class Adapter:
             outputs.weight, model.config.tie_word_embeddings = inputs.weight, True  # which peft has switched off
         elif tied:
             model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
-        if (self.folder / "generation_config.json").exists():
-            model.generation_config = transformers.GenerationConfig.from_pretrained(self.folder)
         return model
 
 

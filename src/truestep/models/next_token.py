@@ -38,7 +38,9 @@ class NextTokenPath(ForwardPath):
     def loss(self, batch: dict[str, Any]) -> Tensor:
         """Summed over the labelled tokens."""
         if self.shortcut == "own":
-            return nn.functional.cross_entropy(self.logits(batch), batch["targets"], reduction="sum")
+            return nn.functional.cross_entropy(
+                self.logits(batch), batch["targets"], reduction="sum", label_smoothing=self.rule.smoothing
+            )
         hidden = self._body(batch).index_select(0, batch["labelled"])
         return self.model.get_output_embeddings()(hidden, batch["targets"], self.rule)
 

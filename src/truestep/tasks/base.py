@@ -35,6 +35,7 @@ class Task(abc.ABC):
     needs: ClassVar[str]  # the flags that settle its columns, for a table that is no task's
     settings_class: ClassVar[type[TaskSettings]] = TaskSettings
     reads_plain_text: ClassVar[bool] = False
+    surveys_together: ClassVar[bool] = False  # its facts come from all training files
     # As "module:Class", since they import torch.
     trial: ClassVar[str]  # a ModelTrial
     predictor: ClassVar[str | None] = None  # a Predictor, for `truestep predict`
@@ -81,6 +82,10 @@ class Task(abc.ABC):
     def weight(self, example: Example) -> int:
         """What it adds to the loss's denominator."""
         return 1
+
+    def column_flags(self, schema: Schema) -> dict[str, Any]:
+        """The flags that would name these columns, for --dry_run."""
+        return {"text_columns": list(schema.inputs)}
 
     def shown_target(self, example: Example, facts: Mapping[str, Any]) -> Any:
         """For `truestep data`."""

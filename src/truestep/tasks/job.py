@@ -11,18 +11,21 @@ from typing import Any, TextIO
 from truestep.api import open_context
 from truestep.config.as_json import finite_or_null
 from truestep.config.job import Job, RunSettings
-from truestep.config.units import Batch
 from truestep.data.readers.files import find_files
 from truestep.errors import UsageError
+from truestep.loop.callbacks import Callback, EarlyStopping
 from truestep.loop.context import Context, state_of
+from truestep.loop.record.own_files import EVAL_DETAILS, EVAL_RESULTS, TEST_DETAILS, TEST_RESULTS
 from truestep.loop.resume import stored_identity
 from truestep.loop.trainer import Trainer
 from truestep.models import loading
 from truestep.models.origin import commit_of
+from truestep.models.starting_point import StartingPoint, starting_point
 from truestep.tasks.misfits import AnotherJob
 from truestep.tasks.prepare import PreparedData, SplitBuilder
 from truestep.tasks.registry import Candidates
 from truestep.tasks.samples import Samples
+from truestep.tasks.scoring import keep_details, score_test
 from truestep.tasks.trial import DAY, ModelTrial
 
 
@@ -44,54 +47,63 @@ def open_job_context(
 
 
 def run_job(job: Job, context: Context) -> dict[str, Any]:
-    state = state_of(context)
+    state, run = state_of(context), job.run
     state.folder.inputs += _inputs(job)
-    if not job.run.do_train:
-        if "recipe" in state.folder.record and not _is_models_folder(job):
-            raise UsageError(f"{context.output_dir} holds another model's run. Choose another --output_dir.")
-        state.folder.check_evaluation()
+    if not run.do_train and "recipe" in state.folder.record and not _is_models_folder(job):
+        raise UsageError(f"{context.output_dir} holds another model's run. Choose another --output_dir.")
     trial = build_trial(job, context)
-    samples = [Samples(job.run.sample_prompts, trial, context)] if job.run.sample_prompts else []
-    trainer = Trainer(trial, context, samples)
-    if job.run.do_train:
-        results = trainer.fit(**fit_options(job.run, trial))
-        context.notice(f"The model is in {context.output_dir}.")
+    names = [EVAL_RESULTS, *[EVAL_DETAILS] * trial.has_details] if trial.data.eval else []
+    names += [TEST_RESULTS, *[TEST_DETAILS] * trial.has_details] if trial.data.test else []
+    if run.do_train:
+        state.folder.will_write += names
+        results = Trainer(trial, context, _callbacks(run, trial, context)).fit(**fit_options(run, trial))
     else:
-        results = trainer.evaluate()
-        state.display.evaluation(0, results)
-        state.folder.keep_evaluation(finite_or_null(results))
+        _callbacks(run, trial, context)  # to refuse what needs training
+        state.folder.check_room(names)
+        results = Trainer(trial, context).evaluate() if trial.data.eval else {}
+        state.folder.keep({}, renames=names)
+        if results:
+            state.display.evaluation(0, results)
+            state.folder.keep({EVAL_RESULTS: finite_or_null(results)})
+    keep_details(trial, context, results, again=not run.do_train)
+    results |= score_test(trial, context, again=not run.do_train)
+    if run.do_train:
+        context.notice(f"The model is in {context.output_dir}.")
     summary = {"output_dir": str(context.output_dir), "step": context.step, "notices": state.display.notices}
     return summary | finite_or_null(results)
 
 
 def build_trial(job: Job, context: Context) -> ModelTrial:
-    name, trust, state = job.model.model_name_or_path, job.model.trust_remote_code, state_of(context)
-    assert name is not None
-    loading.check_revision(name, job.model.model_revision)
-    groups, resumed = (
-        job.as_dicts(),
-        stored_identity(state, job.run.resume_from_checkpoint) if job.run.do_train else None,
-    )
+    name, state, groups = job.model.model_name_or_path, state_of(context), job.as_dicts()
+    resumed = stored_identity(state, job.run.resume_from_checkpoint) if job.run.do_train else None
     job = _at_the_runs_commit(job, state.folder.record) if resumed else job
-    revision = job.model.model_revision
     with state.display.waiting(f"loading the tokenizer of {name}"):
-        config, tokenizer = loading.load_config(name, trust, revision), loading.load_tokenizer(name, trust, revision)
+        start = starting_point(job.model)
     day = (resumed or {}).get(DAY) or context.distributed.broadcast(datetime.date.today().isoformat())
     try:
-        data = _prepare(job, context, config, tokenizer, day)
+        data = _prepare(job, context, start, day)
     except AnotherJob:
         if not resumed:
             raise
         named = dataclasses.replace(job, task_flags=job.task_flags | {"task": resumed.get("task")})
-        data = _prepare(named, context, config, tokenizer, day)  # it began before such data was refused
+        data = _prepare(named, context, start, day)  # it began before such data was refused
     if data.chat_template:
-        tokenizer.chat_template = data.chat_template
-    state.description |= {"task": data.task.name, "model_commit": commit_of(name, revision)}
-    state.description |= {**{name: groups[name] for name in ("model", "data", "run")}}
+        start.tokenizer.chat_template = data.chat_template
+    state.description |= {"task": data.task.name, "command": job.command, "base_model": start.name}
+    state.description["model_commit"] = commit_of(start.name, start.revision)
+    state.description |= {group: groups[group] for group in ("model", "data", "run")}
     with state.display.waiting(f"loading {name}"):
-        trial = pkgutil.resolve_name(data.task.trial)(context, job, config, tokenizer, data, resumed)
+        trial = pkgutil.resolve_name(data.task.trial)(context, job, start, data, resumed)
     context.notice(_headline(context, trial))
     return trial
+
+
+def _callbacks(run: RunSettings, trial: ModelTrial, context: Context) -> list[Callback]:
+    callbacks: list[Callback] = [Samples(run.sample_prompts, trial, context)] if run.sample_prompts else []
+    if patience := run.early_stopping_patience:
+        metric = run.metric_for_best_model or "loss"
+        callbacks.append(EarlyStopping(metric, patience=patience, greater_is_better=run.greater_is_better))
+    return callbacks
 
 
 def fit_options(run: RunSettings, trial: ModelTrial) -> dict[str, Any]:
@@ -102,7 +114,7 @@ def fit_options(run: RunSettings, trial: ModelTrial) -> dict[str, Any]:
                 f"--metric_for_best_model cannot be {run.metric_for_best_model}. Choose: {', '.join(known)}."
             )
     return {
-        "reporting_period": Batch(run.logging_steps),
+        "reporting_period": run.reporting_period,
         "validation_period": run.validation_period,
         "checkpoint_period": run.checkpoint_period,
         "checkpoint_policy": "best" if run.keeps_best else "none",
@@ -118,15 +130,24 @@ def fit_options(run: RunSettings, trial: ModelTrial) -> dict[str, Any]:
 
 def _at_the_runs_commit(job: Job, record: dict[str, Any]) -> Job:
     """A resume is not refused because the model's branch on the Hub has moved on."""
-    is_same_model = record.get("model", {}).get("model_name_or_path") == job.model.model_name_or_path
+    is_same_model = record.get("base_model") == job.model.model_name_or_path
     revision = job.model.model_revision or (record.get("model_commit") if is_same_model else None)
     return dataclasses.replace(job, model=dataclasses.replace(job.model, model_revision=revision))
 
 
 def _inputs(job: Job) -> list[Path]:
-    named = filter(None, (job.data.train_file, job.data.validation_file, job.run.sample_prompts))
+    model, named = job.model, filter(None, (*job.data.files, job.run.sample_prompts))
     files = [file for name in named for file in find_files(name)[0]]
-    others = filter(None, (job.model.model_name_or_path, job.data.dataset_name, *job.settings_files))
+    others = filter(
+        None,
+        (
+            model.model_name_or_path,
+            model.tokenizer_name,
+            model.chat_template,
+            job.data.dataset_name,
+            *job.settings_files,
+        ),
+    )
     return [Path(path) for path in (*files, *others)]
 
 
@@ -135,17 +156,26 @@ def _is_models_folder(job: Job) -> bool:
     return Path(job.run.output_dir).resolve() == Path(job.model.model_name_or_path).resolve()
 
 
-def _prepare(job: Job, context: Context, config: Any, tokenizer: Any, day: str) -> PreparedData:
-    run, candidates = job.run, Candidates(job.data, job.task_flags)
+def _prepare(job: Job, context: Context, start: StartingPoint, day: str) -> PreparedData:
+    run, candidates, config, tokenizer = job.run, Candidates(job.data, job.task_flags), start.config, start.tokenizer
     max_length = loading.resolve_max_length(job.data.max_seq_length, config, tokenizer)
     with state_of(context).display.stages("data") as progress:
-        data = SplitBuilder(candidates, tokenizer, config, max_length, progress, day).prepare(need_train=run.do_train)
+        data = SplitBuilder(candidates, tokenizer, config, max_length, progress, day).prepare(
+            run.do_train, job.recipe.seed
+        )
     for notice in data.notices:
         context.notice(notice)
-    evaluates_in_training = run.asked_validation_period or run.eval_on_start
-    if data.eval is None and (run.do_eval or not run.do_train or evaluates_in_training):
-        raise UsageError("Evaluation is asked for, but there is no evaluation data. Give --validation_file.")
-    return dataclasses.replace(data, eval=None) if run.do_eval is False and not evaluates_in_training else data
+    evaluates_in_training = run.asks_for_evaluations
+    if data.eval is None and (run.do_eval or evaluates_in_training):
+        raise UsageError(
+            "Evaluation is asked for, but there is no evaluation data. "
+            "Give --validation_file or --validation_split_percentage."
+        )
+    return (
+        dataclasses.replace(data, eval=None)
+        if run.do_eval is False and run.do_train and not evaluates_in_training
+        else data
+    )
 
 
 def _headline(context: Context, trial: ModelTrial) -> str:
@@ -153,7 +183,8 @@ def _headline(context: Context, trial: ModelTrial) -> str:
     engine = (
         f"ZeRO-{layout.zero_stage}" if layout.engine == "deepspeed" else "FSDP" if layout.engine == "fsdp" else "DDP"
     )
-    counts = [f"{len(store):,} {use}" for use, store in (("training", data.train), ("evaluation", data.eval)) if store]
+    uses = {"training": data.train, "evaluation": data.eval, "test": data.test}
+    counts = [f"{len(examples):,} {use}" for use, examples in uses.items() if examples]
     how = [
         f"{size} rank{'s' * (size > 1)} on {context.device.type}",
         *([engine] if engine != "DDP" or size > 1 else []),

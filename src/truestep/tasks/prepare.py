@@ -1,171 +1,146 @@
-"""From the data settings to tokenized examples, through the cache."""
+"""From the data settings to the examples that a job trains on, evaluates on and tests on."""
 
 import dataclasses
-import datetime
-import inspect
-import itertools
-from collections import Counter
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from truestep.data.columns import Schema
 from truestep.data.readers.sources import Source, find_sources
-from truestep.data.readers.table import Table, plural
-from truestep.data.store import cache
-from truestep.data.store.token_store import TokenStore, write_store
-from truestep.data.text.encode import NO_LABELLED_TOKEN, Encoder
-from truestep.data.text.template import fix_day
+from truestep.data.readers.table import about, plural
+from truestep.data.store.hold_out import held_out
+from truestep.data.store.mixture import Examples, Part, join
 from truestep.errors import UsageError
 from truestep.tasks.base import Task
-from truestep.tasks.registry import Candidates, checked_schema
-from truestep.tasks.survey import OnProgress, Scan
-
-# What these decide enters a cache key as content, or as the split's own limit and length.
-_NOT_IN_KEY = (
-    "train_file",
-    "validation_file",
-    "dataset_name",
-    "dataset_config_name",
-    "max_seq_length",
-    "max_train_samples",
-    "max_eval_samples",
-)
+from truestep.tasks.splits import Split, SplitTokenizer
 
 
 @dataclass(frozen=True)
 class PreparedData:
     task: Task
-    train: TokenStore | None
-    eval: TokenStore | None
-    facts: dict[str, Any]  # what the task's survey found
+    train: Examples | None
+    eval: Examples | None
+    test: Examples | None
+    splits: list[Split]  # one for each source: the training data's first, then the validation and the test data's
+    held_out: list[int]  # of each training source's examples
     notices: list[str]
-    chat_template: str | dict[str, str] | None  # where the tokenizer's own would not write what is trained: save it
-    end_tokens: list[int]  # that end the answers
-    former_fingerprint: str | None  # the training data's under the first release, where a correction has changed it
-    corrections: list[str]  # what is labelled otherwise since then
     day: str | None  # that the chat template writes as today's, if it does
 
-
-@dataclass(frozen=True)
-class Split:
-    name: str
-    store: TokenStore
-    report: dict[str, Any]  # what building it found
+    @property
+    def in_use(self) -> list[Examples]:
+        return [each for each in (self.train, self.eval, self.test) if each is not None]
 
     @property
-    def schema(self) -> Schema:
-        return Schema(**self.report["schema"] | {"inputs": tuple(self.report["schema"]["inputs"])})
+    def facts(self) -> dict[str, Any]:
+        """What the task's survey found."""
+        return self.splits[0].report["facts"]
 
     @property
-    def notices(self) -> list[str]:
-        return [f"{self.name}: {note}" for note in self.report["notes"]]
+    def chat_template(self) -> str | dict[str, str] | None:
+        """To save, where the tokenizer's own would not write what is trained. The longest is the most adapted."""
+        return max(filter(None, (split.report["chat_template"] for split in self.splits)), key=len, default=None)
+
+    @property
+    def end_tokens(self) -> list[int]:
+        """Those that end the answers that are trained."""
+        trained = self.splits[: len(self.held_out) or 1]
+        return list(dict.fromkeys(token for split in trained for token in split.report["end_tokens"]))
+
+    @property
+    def former_fingerprint(self) -> str | None:
+        """The training data's under the first release, where a correction has changed it."""
+        return self.splits[0].report["former_fingerprint"] if self.train is self.splits[0].store else None
+
+    @property
+    def corrections(self) -> list[str]:
+        """What is labelled otherwise since then."""
+        return self.splits[0].report["corrections"]
 
 
-@dataclass
-class SplitBuilder:
-    """Any number of processes may build a split at once: one tokenizes, and the others wait and map its result."""
+class SplitBuilder(SplitTokenizer):
+    def prepare(self, need_train: bool = True, seed: int = 42) -> PreparedData:
+        settings = self.candidates.data
+        sources, splits = find_sources(settings, self.candidates.reading, need_train), list[Split]()
 
-    candidates: Candidates
-    tokenizer: Any
-    config: Any  # the model's
-    max_length: int
-    progress: OnProgress | None = None
-    day: str = dataclasses.field(default_factory=lambda: datetime.date.today().isoformat())
+        def build_all(own: Sequence[Source], limit: int | None, training: bool = False) -> list[Split]:
+            for source in own:
+                others = own[1:] if training and not splits else ()
+                splits.append(self.build(source, limit, training, splits[0] if splits else None, others))
+            return splits[len(splits) - len(own) :]
 
-    def __post_init__(self) -> None:
-        options = {name: value for name, value in vars(self.candidates.data).items() if name not in _NOT_IN_KEY}
-        options |= {name: value for name, value in self.candidates.flags.items() if value is not None}
-        # The model gets rows for any tokens that only its tokenizer has.
-        self._vocab_size = max(getattr(self.config.get_text_config(), "vocab_size", None) or 0, len(self.tokenizer))
-        code = [Path(__file__).parent, *(Path(inspect.getfile(type(task))).parent for task in self.candidates.tasks)]
-        self._day = fix_day(self.tokenizer, self.day)
-        model = [
-            self._day,
-            self.config.is_encoder_decoder,
-            cache.tokenizer_digest(self.tokenizer),
-            self._vocab_size,
-            self.config.architectures,
-            self.config.id2label,
+        train = build_all(sources.train, settings.max_train_samples, training=True)
+        validation, test = build_all(sources.validation, settings.max_eval_samples), build_all(sources.test, None)
+        notices = [notice for split in splits for notice in split.notices]
+        kept, evaluated = _whole(train), _whole(validation)
+        if (percentage := settings.validation_split_percentage) and validation:
+            notices.append(
+                f"--validation_split_percentage is ignored, as {validation[0].name} is there to evaluate on."
+            )
+        elif percentage:
+            kept, evaluated = self._hold_out(train, percentage, seed, notices)
+        held = [len(part.store) - len(part.rows) for part in kept]
+        kept = [
+            dataclasses.replace(p, passes=n)
+            for p, n in zip(kept, settings.mix_weights or [1] * len(kept), strict=False)
         ]
-        self._key = [cache.code_digest(code), model, options, self.max_length]
-
-    def prepare(self, need_train: bool = True) -> PreparedData:
-        train_source, eval_source = find_sources(self.candidates.data, self.candidates.reading, need_train)
-        train = self.build(train_source, training=True) if train_source else None
-        evaluation = self.build(eval_source, training=False, like=train) if eval_source else None
-        splits = [split for split in (train, evaluation) if split]
-        templates = filter(None, (split.report["chat_template"] for split in splits))
+        if settings.mix_weights and need_train:
+            counts = (
+                f"{part.per_epoch if part.passes else 0:,} of {s.name}" for part, s in zip(kept, train, strict=True)
+            )
+            notices.append(f"An epoch has {', '.join(counts)}.")
+        for split in (*validation, *test) if train else ():
+            if count := also_in(split, train):
+                notices.append(about(split.name, overlap_note(count, len(split.store), "example")))
         return PreparedData(
             task=self.candidates[splits[0].report["task"]],
-            train=train.store if train else None,
-            eval=evaluation.store if evaluation else None,
-            facts=splits[0].report["facts"],
-            notices=[notice for split in splits for notice in split.notices],
-            chat_template=max(templates, key=len, default=None),  # an adapted one also writes what a plain one does
-            end_tokens=splits[0].report["end_tokens"],
-            former_fingerprint=train.report["former_fingerprint"] if train else None,
-            corrections=train.report["corrections"] if train else [],
-            day=self._day if splits[0].report["end_tokens"] else None,  # or no conversation was written
+            train=join(_names(train), kept) if need_train else None,
+            eval=join(_names(validation or train if evaluated else []), evaluated),
+            test=join(_names(test), _whole(test)),
+            splits=splits,
+            held_out=held,
+            notices=notices,
+            day=self.written_day if any(split.report["end_tokens"] for split in splits) else None,  # of conversations
         )
 
-    def build(self, source: Source, training: bool, like: Split | None = None) -> Split:
-        limit = self.candidates.data.max_train_samples if training else self.candidates.data.max_eval_samples
-        stamps = cache.file_stamps(source.files)
-        content = list(map(cache.file_digest, source.files))
-        follows = like and [like.report[name] for name in ("task", "schema", "facts")]
-
-        def write(folder: Path) -> dict[str, Any]:
-            report = self._write(folder, source.open(), limit, training, like)
-            if cache.file_stamps(source.files) != stamps:
-                raise UsageError(f"{source.name} changed while it was read. Start again once it is complete.")
-            return report
-
-        key = cache.digest([self._key, content, source.identity, training, limit, follows])
-        return Split(source.name, *cache.cached(key, write))
-
-    def _write(
-        self, folder: Path, table: Table, limit: int | None, training: bool, like: Split | None
-    ) -> dict[str, Any]:
-        if like is None:
-            task, schema = self.candidates.choose(table)
-        else:
-            schema = checked_schema(task := self.candidates[like.report["task"]], table, like.schema)
-        scan = Scan(table, schema, limit, training, like.report["facts"] if like else None, self.config, self.progress)
-        survey, tally = task.survey(scan), table.new_tally()
-        encoder = Encoder(self.tokenizer, self.max_length, self._vocab_size, tally)
-        former = write_store(folder, itertools.islice(task.examples(scan, survey, encoder), limit), task.weight)
-        store = TokenStore(folder)
-        if not store.total_weight:
-            cause = f"Every row ends before its answer at {self.max_length} tokens: raise --max_seq_length."
-            if encoder.truncated < len(store):
-                cause = (
-                    "Rows need an assistant's turn that is not marked to be left out, a completion, "
-                    "or labels other than -100, after a first token."
-                )
-            raise UsageError(f"{table.name} has no labelled token at all, so there is nothing to learn. {cause}")
-        notes = [] if like and like.schema == schema else [schema.describe(task.name, table)]
-        notes += survey.notes + encoder.notes() + tally.notes()
-        if len(store) == limit:
-            notes.append(f"only the first {plural(limit, 'example')} used, as asked.")
-        counts = {"truncated": encoder.truncated, "without_labelled_tokens": tally.counts[NO_LABELLED_TOKEN]}
-        return {
-            "task": task.name,
-            "schema": dataclasses.asdict(schema),
-            "facts": survey.facts,
-            "outline": survey.outline(table) | {"lengths": _percentiles(encoder.full_lengths)} | counts,
-            "chat_template": encoder.supplied_template,
-            "end_tokens": encoder.end_tokens,
-            "former_fingerprint": None if encoder.corrections is None else former,
-            "corrections": encoder.corrections or [],
-            "notes": notes,
-        }
+    def _hold_out(
+        self, splits: list[Split], percentage: float, seed: int, notices: list[str]
+    ) -> tuple[list[Part], list[Part]]:
+        stores = [split.store for split in splits]
+        masks = held_out(stores, percentage / 100, seed)
+        count, total = sum(int(mask.sum()) for mask in masks), sum(map(len, stores))
+        if not count:
+            raise UsageError(
+                f"--validation_split_percentage {percentage:g} holds out none of {plural(total, 'example')}: they are "
+                "too few, or all alike. Raise it, or give --validation_file."
+            )
+        notices.append(f"{count:,} of {plural(total, 'example')} are held out for evaluation.")
+        held = [np.flatnonzero(mask) for mask in masks]
+        if limit := self.candidates.data.max_eval_samples:  # not the first ones, as a file may be sorted by label
+            held = [
+                np.sort(rows[np.argsort(s.digests(seed + 1)[rows])[:limit]])
+                for rows, s in zip(held, stores, strict=True)
+            ]
+        kept = [Part(store, np.flatnonzero(~mask)) for store, mask in zip(stores, masks, strict=True)]
+        return kept, list(map(Part, stores, held))
 
 
-def _percentiles(counts: Counter[int]) -> dict[str, int]:
-    lengths = sorted(counts)
-    ranks = np.cumsum([counts[length] for length in lengths])
-    shares = {"min": 0, "p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1}
-    return {name: lengths[np.searchsorted(ranks, share * ranks[-1])] for name, share in shares.items()}
+def also_in(split: Split, train: Sequence[Split]) -> int:
+    return int(np.isin(split.store.digests(), np.concatenate([each.store.digests() for each in train])).sum())
+
+
+def overlap_note(count: int, total: int, unit: str) -> str:
+    note = f"{count:,} of {plural(total, unit)} also in the training data, which flatters the scores."
+    return f"Warning: {note}" if count > total / 100 else note
+
+
+def _whole(splits: Sequence[Split]) -> list[Part]:
+    return [Part.whole(split.store) for split in splits]
+
+
+def _names(splits: Sequence[Split]) -> list[str]:
+    """For metrics: each file's stem, with its number where those are alike."""
+    stems = [re.sub(r"\W+", "_", Path(split.name).name.partition(".")[0]).strip("_") or "file" for split in splits]
+    return [stem if stems.count(stem) == 1 else f"{stem}_{number}" for number, stem in enumerate(stems, 1)]

@@ -74,10 +74,20 @@ class Candidates:
             if misfit := misfit_of_rows(table, None, ()):
                 raise UnclearTask(f"{table.name}: {misfit.cause}. {misfit.remedy}.\n{unclear}") from None
             raise UnclearTask(str(unclear).removesuffix(table.hint) + table.hint) from None
+        self._check_fit(task, table, schema)
+        return task, schema
+
+    def follow(self, task: Task, table: Table, like: Schema, *, training: bool) -> Schema:
+        """For a further file of the task."""
+        schema = checked_schema(task, table, like)
+        if training:
+            self._check_fit(task, table, schema)
+        return schema
+
+    def _check_fit(self, task: Task, table: Table, schema: Schema) -> None:
         flagged = set(map(fold, self.reading.named_columns))
         asked = [column for index, column in enumerate(table.columns) if flagged & {fold(column), str(index)}]
         table.notes += task.refuse_unless_named(table, misfit_of_rows(table, schema, asked))
-        return task, schema
 
     def _infer(self, table: Table) -> Task:
         matches = {task: task.match(table) for task in self.tasks}

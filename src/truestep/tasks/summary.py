@@ -1,57 +1,86 @@
 """What training would see of the data, as plain values for `truestep data` to print."""
 
 import itertools
+import sys
+from collections.abc import Iterator
 from typing import Any
+
+import numpy as np
+import xxhash
 
 from truestep.data.columns import UnclearTask
 from truestep.data.example import IGNORED, Example
-from truestep.data.readers.sources import Source
-from truestep.data.readers.table import excerpt
-from truestep.tasks.prepare import Split, SplitBuilder
+from truestep.data.readers.sources import find_sources
+from truestep.data.readers.table import Table, about, excerpt
+from truestep.tasks.prepare import SplitBuilder, also_in, overlap_note
 from truestep.tasks.registry import Candidates, checked_schema
+from truestep.tasks.splits import Split
 from truestep.tasks.survey import OnProgress, Scan, Survey
 
 Summary = dict[str, Any]
 
 
-def summarize_rows(
-    train: Source, evaluation: Source | None, candidates: Candidates, progress: OnProgress | None = None
-) -> Summary:
+def summarize_rows(candidates: Candidates, progress: OnProgress | None = None) -> Summary:
     """What can be said without a tokenizer."""
-    table, settings = train.open(), candidates.data
+    settings, sources = candidates.data, find_sources(candidates.data, candidates.reading, need_train=True)
+    first, *others = (source.open() for source in sources.train)
     try:
-        task, schema = candidates.choose(table)
-        found = task.survey(Scan(table, schema, settings.max_train_samples, training=True, progress=progress))
+        task, schema = candidates.choose(first)
+        limit = settings.max_train_samples
+        scans = [Scan(each, candidates.follow(task, each, schema, training=True), limit, True) for each in others]
+        found = task.survey(Scan(first, schema, limit, training=True, progress=progress, others=scans))
     except UnclearTask as unclear:  # the columns are what the user needs to see, to settle it
-        outline = Survey(sum(1 for _ in table), []).outline(table)
-        return {"name": table.name, **outline, "task": None, "notices": [*table.notices, str(unclear)]}
-    notices = [f"{table.name}: {note}" for note in (schema.describe(task.name, table), *found.notes)]
-    summary = {"name": table.name, "task": task.name, "regression": False, **found.outline(table), "notices": notices}
-    if not table.documents:
-        values = next(iter(table)).values
+        outline = Survey(sum(1 for _ in first), []).outline(first)
+        return {"name": first.name, **outline, "task": None, "notices": [*first.notices, str(unclear)]}
+    notices = [about(first.name, note) for note in (schema.describe(task.name, first), *found.notes)]
+    summary = {"name": first.name, "task": task.name, "regression": False, **found.outline(first), "notices": notices}
+    if not first.documents:
+        values = next(iter(first)).values
         summary["first_row"] = {column: _short(values[column]) for column in schema.columns if column in values}
-    if evaluation is not None:
-        schema = checked_schema(task, table := evaluation.open(), schema)
-        found = task.survey(Scan(table, schema, settings.max_eval_samples, False, found.facts, progress=progress))
-        summary["validation"] = {"name": table.name, **found.outline(table)}
-        notices += [f"{table.name}: {note}" for note in found.notes]
-    return summary
+
+    def surveyed(table: Table, limit: int | None, training: bool) -> tuple[Survey, Summary]:
+        own = checked_schema(task, table, schema)
+        survey = task.survey(Scan(table, own, limit, training, found.facts, progress=progress))
+        notices.extend(about(table.name, note) for note in survey.notes)
+        return survey, {"name": table.name, **survey.outline(table)}
+
+    train = [surveyed(table, settings.max_train_samples, True) for table in others]
+    validation = [surveyed(source.open(), settings.max_eval_samples, False) for source in sources.validation]
+    test = [surveyed(source.open(), None, False) for source in sources.test]
+    trained = (
+        {digest for survey in (found, *(each for each, _ in train)) for digest in _digests(survey)}
+        if validation + test
+        else set()
+    )
+    for survey, outline in validation + test if trained else ():
+        outline["also_in_training"] = count = sum(digest in trained for digest in _digests(survey))
+        notices += [about(outline["name"], overlap_note(count, survey.rows, "row"))] if count else []
+    return _with_others(summary, *([outline for _, outline in each] for each in (train, validation, test)))
 
 
-def summarize_tokens(train: Source, evaluation: Source | None, builder: SplitBuilder) -> Summary:
+def summarize_tokens(builder: SplitBuilder, seed: int) -> Summary:
     """Tokenizes into the cache, where training then finds the result."""
-    split = builder.build(train, training=True)
-    task, shown = builder.candidates[split.report["task"]], split.store[int((split.store.weights > 0).argmax())]
-    example = {
-        "segments": _segments(shown, builder.tokenizer),
-        "label": task.shown_target(shown, split.report["facts"]),
-    }
-    summary = {"task": task.name, "regression": False, **_tokens(split), "max_seq_length": builder.max_length}
-    summary |= {"example": example, "notices": split.notices}
-    if evaluation is not None:
-        validation = builder.build(evaluation, training=False, like=split)
-        summary |= {"validation": _tokens(validation), "notices": split.notices + validation.notices}
-    return summary
+    data, outlines = builder.prepare(seed=seed), list[Summary]()
+    first, train = data.splits[0], data.splits[: len(data.held_out)]
+    for split, held in itertools.zip_longest(data.splits, data.held_out):
+        own = {"also_in_training": also_in(split, train)} if held is None else {"held_out": held} if held else {}
+        outlines.append(_tokens(split) | own)
+    shown = first.store[int((first.store.weights > 0).argmax())]
+    example = {"segments": _segments(shown, builder.tokenizer), "label": data.task.shown_target(shown, data.facts)}
+    summary = {"task": data.task.name, "regression": False, **outlines[0], "max_seq_length": builder.max_length}
+    summary |= {"example": example, "notices": data.notices}
+    tests = len(outlines) - len(builder.candidates.data.test_file or ())
+    return _with_others(summary, outlines[1 : len(train)], outlines[len(train) : tests], outlines[tests:])
+
+
+def _with_others(summary: Summary, train: list[Summary], validation: list[Summary], test: list[Summary]) -> Summary:
+    named = {name: own[0] for name, own in (("validation", validation), ("test", test)) if own}
+    return summary | named | ({"other_files": others} if (others := train + validation[1:] + test[1:]) else {})
+
+
+def _digests(survey: Survey) -> Iterator[int]:
+    with np.printoptions(threshold=sys.maxsize):
+        yield from (xxhash.xxh3_64_intdigest(repr(record.content).encode()) for record in survey.records())
 
 
 def _short(value: Any) -> Any:

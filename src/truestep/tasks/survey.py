@@ -1,7 +1,7 @@
 """A pass over the rows without a tokenizer."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -26,6 +26,7 @@ class Scan:
     training_facts: dict[str, Any] | None = None  # where this is the evaluation data beside it
     config: Any = None  # the model's, if one is named
     progress: OnProgress | None = None
+    others: Sequence["Scan"] = ()  # the other training files, for a task that surveys them together
 
     def counted(self, stage: str, items: Iterable[T], total: int | None, size: Any = None) -> Iterator[T]:
         """`items`, with their progress shown: by `size(item)`, or else one by one."""

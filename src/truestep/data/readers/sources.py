@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from truestep.config.job import DataSettings, Reading
 from truestep.data.readers.files import READER_SETTINGS, find_files, named_format, open_table
@@ -27,29 +27,39 @@ def glue_config(name: str) -> str:
     return name.lower().replace("-", "")
 
 
-def find_sources(settings: DataSettings, reading: Reading, need_train: bool) -> tuple[Source | None, Source | None]:
-    """The training and the evaluation source. Files take the place of a GLUE task's own."""
+class Sources(NamedTuple):
+    train: list[Source]
+    validation: list[Source]
+    test: list[Source]
+
+
+def find_sources(settings: DataSettings, reading: Reading, need_train: bool) -> Sources:
+    """Files take the place of a GLUE task's own."""
     if settings.train_file and settings.dataset_name:
         raise UsageError("--train_file and --dataset_name both name the training data. Give one of them.")
-    train = _file_source(settings.train_file, reading) if settings.train_file and need_train else None
-    evaluation = _file_source(settings.validation_file, reading) if settings.validation_file else None
+    holds_out = settings.validation_split_percentage and not settings.validation_file
+    need_train = need_train or bool(holds_out)
+    train, evaluation, test = (
+        [_file_source(name, reading) for name in names or ()]
+        for names in (settings.train_file if need_train else (), settings.validation_file, settings.test_file)
+    )
     from_hub = (settings.dataset_name or settings.task_name) and not settings.train_file
     if settings.dataset_config_name and not from_hub:
         raise UsageError("--dataset_config_name needs --dataset_name. Give that, or drop it.")
-    if from_hub and (need_train or evaluation is None):
-        if evaluation is None and (unused := [s for s in READER_SETTINGS if getattr(settings, s) is not None]):
+    if from_hub and (need_train or not evaluation):
+        if not evaluation + test and (unused := [s for s in READER_SETTINGS if getattr(settings, s) is not None]):
             raise UsageError(f"--{unused[0]} applies to files, not to a data set. Drop it, or give --train_file.")
         name, splits = _load_splits(settings)
         if need_train and "train" not in splits:
             raise UsageError(f"{name} has no split 'train', only {listing(splits)}. Give --train_file instead.")
-        train = _split_source(name, "train", splits["train"]) if need_train else None
-        if evaluation is None and (split := next((s for s in EVALUATION_SPLITS if s in splits), None)):
-            evaluation = _split_source(name, split, splits[split])
-    if need_train and train is None:
+        train = [_split_source(name, "train", splits["train"])] if need_train else []
+        usable = [split for split in EVALUATION_SPLITS if split in splits and not (holds_out and split == "test")]
+        evaluation = evaluation or [_split_source(name, split, splits[split]) for split in usable[:1]]
+    if need_train and not train:
         raise UsageError("There is no training data. Give --train_file, --dataset_name or --task_name.")
-    if train is None and evaluation is None:
+    if not train + evaluation + test:
         raise UsageError("There is no evaluation data. Give --validation_file, or a data set with such a split.")
-    return train, evaluation
+    return Sources(train, evaluation, test)
 
 
 def _file_source(name: str, reading: Reading) -> Source:

@@ -90,6 +90,11 @@ def fold(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
+def about(name: str, note: str) -> str:
+    """A note on a file, which stays a warning if it is one."""
+    return f"Warning: {name}: {note.removeprefix('Warning: ')}" if note.startswith("Warning: ") else f"{name}: {note}"
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

@@ -138,6 +138,21 @@ class TokenStore:
     def weights(self) -> np.ndarray:
         return self._arrays["weights"]
 
+    @property
+    def classes(self) -> np.ndarray:
+        """All 0 where the targets are no classes."""
+        return (
+            self._arrays["targets"].astype(np.int64)
+            if self._index["integer_targets"]
+            else np.zeros(len(self), np.int64)
+        )
+
+    def digests(self, seed: int = 0) -> np.ndarray:
+        """Of each example's tokens."""
+        ids, ends = self._arrays["input_ids"], self._arrays["ends"].tolist()
+        spans = map(slice, [0, *ends], ends)
+        return np.fromiter((xxhash.xxh3_64_intdigest(ids[span].data, seed) for span in spans), np.uint64, len(self))
+
     def __getitem__(self, index: int) -> Example:
         end = self._arrays["ends"][index]
         span = slice(end - self.lengths[index], end)

@@ -61,6 +61,7 @@ class Encoder:
         special = sorted(token for token in tokenizer.all_special_tokens if token)
         self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
         self.full_lengths: Counter[int] = Counter()
+        self._to_learn = self._cut_off = 0  # tokens
         self.has_conversations = self._adapts_template = False
         self._end_tokens: dict[str, None] = {}  # a set in order
         self.corrections: list[str] | None = []  # since the first release, or None if that refused a row
@@ -81,6 +82,11 @@ class Encoder:
     def end_tokens(self) -> list[int]:
         """Those that end the answers."""
         return self._tokenizer.convert_tokens_to_ids(list(self._end_tokens))
+
+    @property
+    def share_cut_off(self) -> float:
+        """Of the labelled tokens, or of a classifier's text."""
+        return self._cut_off / max(self._to_learn, 1)
 
     def notes(self) -> list[str]:
         if not self.has_conversations:
@@ -119,12 +125,17 @@ class Encoder:
         if batch:
             yield batch
 
-    def _measure(self, record: Record, length: int, share: float = 1) -> None:
+    def _measure(self, record: Record, length: int, share: float = 1, labelled: np.ndarray | None = None) -> None:
         """`share` is how much of the text was tokenized."""
         if not length:
             raise record.row.error("the text gives no token. Fill it in, or remove the row.")
         self.full_lengths[round(length / share)] += 1
+        unread = round(length / share) - length
+        self._to_learn += unread + (length if labelled is None else int(labelled.sum()))
         if length > self._max_length:
+            self._cut_off += unread + (
+                length - self._max_length if labelled is None else int(labelled[self._max_length :].sum())
+            )
             self._tally.add(self._truncated, record.row)
         if share < 1:
             self._tally.add(_ESTIMATED, record.row)
@@ -133,7 +144,7 @@ class Encoder:
         return Example(np.asarray(ids[: self._max_length]), np.asarray(labels[: self._max_length]))
 
     def _language_example(self, record: Record, ids: Any, labels: Any, share: float = 1) -> Example:
-        self._measure(record, len(ids), share)
+        self._measure(record, len(ids), share, np.asarray(labels) != IGNORED)
         if (np.asarray(labels[1 : self._max_length]) == IGNORED).all():
             self._tally.add(NO_LABELLED_TOKEN, record.row)
         return self._kept(ids, labels)

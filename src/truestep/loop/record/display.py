@@ -18,9 +18,11 @@ from rich.progress import (
     TimeElapsedColumn,
 )
 
+from truestep.errors import for_the_caller
 from truestep.launch.capture_output import UnfailingStream
 
 _SMOOTHING = 0.1
+_WARNING = "Warning: "
 
 
 def visible(text: str) -> str:
@@ -39,12 +41,19 @@ class Display:
         self._pace: dict[str, float] = {}
 
     def notice(self, message: str) -> None:
-        if message not in self.notices:
+        if (message := for_the_caller(message)) not in self.notices:
             self.notices.append(message)
             self.line(message)
 
     def line(self, text: str) -> None:
-        self._console.print(visible(text), soft_wrap=True)
+        self._console.print(visible(text), soft_wrap=True, style="bold yellow" if text.startswith(_WARNING) else None)
+
+    def repeat_warnings(self) -> None:
+        """At the end, when they have long scrolled away."""
+        if warnings := [notice for notice in self.notices if notice.startswith(_WARNING)]:
+            self.line("\nThe warnings again:")
+            for warning in warnings:
+                self.line(warning)
 
     def progress(self, label: str, done: int, total: int | None) -> contextlib.AbstractContextManager[None]:
         return self._live([TextColumn(label), BarColumn(20), MofNCompleteColumn()], "", done, total)

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import uuid
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,11 +18,11 @@ from truestep.errors import CheckpointError, UsageError
 from truestep.loop.record.lock import locked
 from truestep.loop.record.own_files import (
     ALWAYS_WRITTEN,
-    EVAL_RESULTS,
     LOGS,
     MEMORY_CAPS,
     RANK_LOGS,
     RECORD,
+    RESULTS,
     OwnFiles,
     move_aside,
 )
@@ -85,7 +85,7 @@ class RunFolder:
         def prepare() -> dict[str, Any]:
             own_checkpoints = format.own_checkpoints(self.path).values()
             if self.record.get("status") == "evaluated" and not self.overwrite:
-                self._say(move_aside(self.files.find([EVAL_RESULTS])))
+                self._say(move_aside(self.files.find(RESULTS)))
             files = self.files
             if own_checkpoints and not self.record:  # only the record is lost, so the metrics beside them are theirs
                 files = OwnFiles(self.path, {"model_files": []}, self.inputs)
@@ -98,6 +98,7 @@ class RunFolder:
             names = [RECORD, *self.will_write, *(model_names() if any(self.path.iterdir()) else ())]
             self._make_room(files, names, may_move=self.overwrite or bool(own_checkpoints))
             files.remove_half_written()
+            files.remove(RESULTS)  # they were an earlier final model's
             kept = files.others
             if afresh:
                 kept = [] if self.overwrite else [name for name in kept if name in (RANK_LOGS, MEMORY_CAPS)]
@@ -114,22 +115,33 @@ class RunFolder:
         for hook in self.on_begin:
             hook()
 
-    def check_evaluation(self) -> None:
-        """Before an evaluation without training, which writes only its results."""
+    def check_room(self, names: Collection[str]) -> None:
+        """Before work whose results go to `keep`."""
         if not self.overwrite:
-            self.on_chief(lambda: self._make_room(self.files, [RECORD, EVAL_RESULTS], may_move=False))
+            self.on_chief(lambda: self._make_room(self.files, [RECORD, *names], may_move=False))
 
-    def keep_evaluation(self, results: dict[str, Any]) -> None:
-        def write() -> None:
+    def keep(self, contents: Mapping[str, Any], *, renames: Collection[str] = (), **changes: Any) -> None:
+        """Writes JSON files outside of `fit`, and `changes` to the record. First `renames` a run's own results."""
+
+        def write() -> dict[str, Any]:
             files = self.files
-            self._make_room(files, [RECORD, EVAL_RESULTS], may_move=True)
-            if "recipe" in self.record:  # a run's own results
-                self._say(move_aside(files.find([EVAL_RESULTS])))
+            self._make_room(files, [RECORD, *contents], may_move=True)
+            if "recipe" in self.record:
+                self._say(move_aside(files.find(renames)))
             self.record = self.record or {"status": "evaluated", "versions": {"truestep": VERSION}}
-            self.update_record(files=sorted({*files.others, EVAL_RESULTS}))
-            self.write(EVAL_RESULTS, results)
+            self.update_record(files=sorted({*files.others, *contents}), **changes)
+            for name, content in contents.items():
+                self.write(name, content)
+            return self.record
 
-        self.on_chief(write)
+        self.record = self.on_chief(write)
+
+    def kept(self, name: str) -> Any:
+        """What `keep` wrote, or None."""
+        path = self.path / name
+        return self.on_chief(
+            lambda: json.loads(path.read_bytes()) if name in self.files.others and path.exists() else None
+        )
 
     def update_record(self, **changes: Any) -> None:
         self.record.update(changes)

@@ -14,6 +14,7 @@ RECORD = "run.json"
 METRICS = "metrics.jsonl"
 EVENTS = "events.jsonl"
 EVAL_RESULTS = "eval_results.json"
+EVAL_DETAILS, TEST_RESULTS, TEST_DETAILS = "eval_details.json", "test_results.json", "test_details.json"
 COMPILE_REPORT = "compile.json"
 SAMPLES = "samples.jsonl"
 LOGS = "logs"
@@ -22,6 +23,7 @@ TENSORBOARD = "tensorboard"
 PROFILES = "profile-rank*.json"
 MEMORY_CAPS = "memory-cap-*.json"
 ALWAYS_WRITTEN = (METRICS, EVENTS, COMPILE_REPORT, MEMORY_CAPS)
+RESULTS = (EVAL_RESULTS, EVAL_DETAILS, TEST_RESULTS, TEST_DETAILS)
 # What a record without `files` stands for.
 _UNLISTED = (*ALWAYS_WRITTEN, EVAL_RESULTS, SAMPLES, RANK_LOGS, PROFILES, f"{TENSORBOARD}/events.out.tfevents.*")
 _HALF_WRITTEN = re.compile(r"\.(checkpoint-\d+|model|[0-9a-f]{32}|[\w-]+\.jsonl?\.\d+)\.partial")

@@ -5,7 +5,7 @@ import importlib.util
 import os
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, Protocol
 
 from truestep.config.record import flattened, settings_in
@@ -160,14 +160,20 @@ class Service:
             self._has_failed = True
 
 
-def check_trackers(names: Iterable[str]) -> None:
-    choices = ("none", "tensorboard", *_SERVICES)
+def chosen_trackers(names: Collection[str]) -> list[str]:
+    """`all` stands for those that are installed."""
+    choices = ("none", "all", "tensorboard", *_SERVICES)
     for name in names:
         if name not in choices:
             raise UsageError(f"--report_to cannot be {name!r}. Choose from: {', '.join(choices)}.")
-        # A folder of wandb's logs passes for a package, but has no origin.
-        if name in _SERVICES and not getattr(importlib.util.find_spec(name), "origin", None):
+        if name in _SERVICES and not _is_installed(name):
             raise UsageError(f"--report_to {name} needs an extra. In truestep's folder, run: pip install '.[{name}]'")
+    return ["tensorboard", *filter(_is_installed, _SERVICES)] if "all" in names else list(names)
+
+
+def _is_installed(name: str) -> bool:
+    """A folder of wandb's logs passes for a package, but has no origin."""
+    return bool(getattr(importlib.util.find_spec(name), "origin", None))
 
 
 def open_trackers(names: Iterable[str], folder: RunFolder, step: int, notify: Callable[[str], None]) -> list[Tracker]:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -17,28 +18,41 @@ from truestep.loop.steps.windows import Windows
 from truestep.loop.trial import Trial
 
 
-def evaluate(trial: Trial, engine: Engine, windows: Windows, *, one_batch: bool) -> dict[str, Any] | None:
-    runtime, ranks = engine.runtime, engine.runtime.ranks
-    tally = _Totals()
-    with contextlib.closing(windows):
-        while windows.epoch == 0 and not (one_batch and windows.position):
-            if ranks.max([signals.received()])[0]:
+def evaluate(trial: Trial, engine: Engine, parts: Mapping[str, Windows], *, one_batch: bool) -> dict[str, Any] | None:
+    """Over all parts together. One that has a name also gets a loss of its own."""
+    ranks, tally, losses = engine.runtime.ranks, _Totals(), {}
+    for name, windows in parts.items():
+        loss, weight = tally.own_loss()
+        with contextlib.closing(windows):
+            if not _add_up(trial, engine, windows, tally, one_batch):
                 return None
-            window = windows.next(windows.position + 1)
-            tally.weights.update(window.weights)
-            tally.examples += window.examples
-            for index, micro_batch in enumerate(window.micro_batches):
-                seed_generators(runtime.seed, "evaluation", window.step, ranks.rank, index, device=ranks.device)
-                with contextlib.nullcontext() if micro_batch.examples else runtime.around_filler():
-                    results = engine.run(lambda model: trial.evaluate(model, micro_batch.batch))  # noqa: B023
-                if micro_batch.examples:
-                    tally.add(results)
-                runtime.note_progress()
+        if name:
+            loss_now, weight_now = tally.own_loss()
+            losses[f"{name}_loss"] = sum(ranks.allgather(loss_now - loss)) / (weight_now - weight or math.inf)
     means, rows = tally.merge(ranks.allgather(tally.own()))
     if "loss" not in means and type(trial).evaluate is Trial.evaluate:
         means["loss"] = sum(means.values())
-    figures = means | {name: float(value) for name, value in trial.metrics(rows | means).items()}
+    figures = means | {name: float(value) for name, value in trial.metrics(rows | means).items()} | losses
     return {f"eval_{name}": value for name, value in figures.items()} | {"eval_samples": tally.examples}
+
+
+def _add_up(trial: Trial, engine: Engine, windows: Windows, tally: "_Totals", one_batch: bool) -> bool:
+    """False if a signal cut it short."""
+    runtime, ranks = engine.runtime, engine.runtime.ranks
+    while windows.epoch == 0 and not (one_batch and windows.position):
+        if ranks.max([signals.received()])[0]:
+            return False
+        window = windows.next(windows.position + 1)
+        tally.weights.update(window.weights)
+        tally.examples += window.examples
+        for index, micro_batch in enumerate(window.micro_batches):
+            seed_generators(runtime.seed, "evaluation", window.step, ranks.rank, index, device=ranks.device)
+            with contextlib.nullcontext() if micro_batch.examples else runtime.around_filler():
+                results = engine.run(lambda model: trial.evaluate(model, micro_batch.batch))  # noqa: B023
+            if micro_batch.examples:
+                tally.add(results)
+            runtime.note_progress()
+    return True
 
 
 @contextlib.contextmanager
@@ -75,6 +89,10 @@ class _Totals:
                 self._rows[name].extend(value)
             else:
                 self._sums[name] = self._sums.get(name, 0) + torch.as_tensor(value, dtype=torch.float64)
+
+    def own_loss(self) -> tuple[float, float]:
+        """This rank's sum so far, and all ranks' weight."""
+        return float(self._sums.get("loss", 0)), self.weights[UNNAMED]
 
     def own(self) -> tuple[Any, ...]:
         return self._key_sets, {name: float(value) for name, value in self._sums.items()}, dict(self._rows)

@@ -16,6 +16,7 @@ from truestep.checkpoint.reader import Checkpoint
 from truestep.data.batching.plan import Limits
 from truestep.data.batching.seeds import seed_generators
 from truestep.data.batching.window import Window
+from truestep.data.store.mixture import Mixture
 from truestep.engines.base import Engine
 from truestep.engines.hardware import is_out_of_memory
 from truestep.engines.runtime import Update
@@ -24,7 +25,7 @@ from truestep.loop.context import Context, state_of
 from truestep.loop.means import means_by_name
 from truestep.loop.state import LoopState
 from truestep.loop.steps.evaluation import evaluate, evaluating
-from truestep.loop.steps.shares import ShareLoader, is_stream
+from truestep.loop.steps.shares import ShareLoader, epoch_size, is_stream
 from truestep.loop.steps.source import StepSource
 from truestep.loop.steps.windows import Windows
 from truestep.loop.trial import TRAINED_ENGINES, Trial
@@ -76,7 +77,7 @@ class PlannedSteps(StepSource):
             raise UsageError("micro_batch_tokens needs each example's tokens. Give the dataset a `lengths` sequence.")
         if self._trial.per_rank_streams and self.global_batch_size < state.ranks.size:
             raise UsageError("With `per_rank_streams`, the global batch needs an example from each rank. Raise it.")
-        self.steps_per_epoch = None if is_stream(data) else math.ceil(len(data) / self.global_batch_size)
+        self.steps_per_epoch = None if is_stream(data) else math.ceil(epoch_size(data) / self.global_batch_size)
         self._seek(0, 0)
 
     @property
@@ -123,7 +124,11 @@ class PlannedSteps(StepSource):
         reducers, ranks = self._state.reducers, self._runtime.ranks
         engine = next(iter((self.engines or self._state.engines).values()))
         while True:
-            windows = Windows(self._evaluation_loader(one_batch), ranks, "eval_data")
+            parts = (isinstance(self._eval_data, Mixture) and self._eval_data.parts) or {"": self._eval_data}
+            windows = {
+                name: Windows(self._evaluation_loader(part, one_batch), ranks, "eval_data")
+                for name, part in parts.items()
+            }
             try:
                 with reducers.validating(), evaluating(each.model for each in self._state.engines.values()):
                     metrics = evaluate(self._trial, engine, windows, one_batch=one_batch)
@@ -131,7 +136,7 @@ class PlannedSteps(StepSource):
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
-                self._halve_evaluation_batches(windows.largest // 2, error)
+                self._halve_evaluation_batches(max(each.largest for each in windows.values()) // 2, error)
             else:
                 return metrics and metrics | {f"eval_{name}": value for name, value in reduced.items()}
             torch.cuda.empty_cache()
@@ -167,15 +172,15 @@ class PlannedSteps(StepSource):
         if self._loads_ahead:
             self._runtime.while_device_works = self._windows.load_ahead
 
-    def _evaluation_loader(self, one_batch: bool) -> ShareLoader:
+    def _evaluation_loader(self, data: Any, one_batch: bool) -> ShareLoader:
         layout, ranks = self._state.layout, self._runtime.ranks
         examples = layout.per_device_eval_batch_size or layout.per_device_train_batch_size
-        if examples is None and not hasattr(self._eval_data, "lengths"):  # no more than a training step holds
+        if examples is None and not hasattr(data, "lengths"):  # no more than a training step holds
             share = self.global_batch_size / ranks.size
             examples = math.ceil(share / (layout.gradient_accumulation_steps or 1))
         a_rank = examples or 1
         size = a_rank * ranks.size * (1 if one_batch else math.ceil(EVALUATION_WINDOW / a_rank))
-        return self._loader(self._eval_data, size, Limits(examples, self._evaluation_cap), shuffle=False)
+        return self._loader(data, size, Limits(examples, self._evaluation_cap), shuffle=False)
 
     def _loader(self, data: Any, batch_size: int, limits: Limits, *, shuffle: bool) -> ShareLoader:
         layout, ranks = self._state.layout, self._runtime.ranks

@@ -18,6 +18,7 @@ from truestep.data.batching.order import Order
 from truestep.data.batching.plan import Limits, plan
 from truestep.data.batching.seeds import seed_generators
 from truestep.data.batching.window import UNNAMED, MicroBatch
+from truestep.data.store.mixture import Mixture
 from truestep.errors import TrialError
 from truestep.loop import signals
 from truestep.loop.trial import Trial
@@ -96,10 +97,15 @@ def is_stream(data: Any) -> bool:
     return isinstance(data, IterableDataset) or not (hasattr(data, "__getitem__") and hasattr(data, "__len__"))
 
 
+def epoch_size(data: Any) -> int:
+    return data.epoch_size if isinstance(data, Mixture) else len(data)
+
+
 class _Indexed(Dataset[Share]):
     def __init__(self, loader: ShareLoader, epoch: int, skip: int) -> None:
         self._loader = loader
-        self._order = Order(len(loader.data), loader.batch_size, loader.seed, loader.shuffle)
+        data, self._order = loader.data, Order(epoch_size(loader.data), loader.batch_size, loader.seed, loader.shuffle)
+        self._rows = data.epoch_rows(epoch, loader.seed, loader.shuffle) if isinstance(data, Mixture) else None
         per_epoch = self._order.steps_per_epoch
         self._steps = range(epoch * per_epoch + skip + 1, (epoch + 1) * per_epoch + 1)
 
@@ -112,6 +118,7 @@ class _Indexed(Dataset[Share]):
     def __getitem__(self, index: int) -> Share:
         loader, step = self._loader, self._steps[index]
         epoch, rows = self._order.window(step)
+        rows = rows if self._rows is None else self._rows[rows].tolist()
         known = getattr(loader.data, "lengths", None)
         lengths = [1] * len(rows) if known is None else [int(known[row]) for row in rows]
 

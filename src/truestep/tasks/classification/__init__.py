@@ -34,6 +34,7 @@ class Classification(Task):
     name = "classification"
     needs = "--text_columns and --label_column to classify"
     settings_class = ClassificationSettings
+    surveys_together = True
     trial = "truestep.tasks.classification.trial:ClassificationTrial"
     predictor = "truestep.tasks.classification.predictor:LabelPredictor"
 
@@ -103,16 +104,20 @@ class Classification(Task):
                 used.update(census.counts)
 
         survey = count_rows(scan, self.records, see, past_limit=scan.training_facts is None)
+        used = used or census.counts.copy()
+        for other in scan.others:
+            for record in self.records(other.table, other.schema, other.table.new_tally()):
+                census.add(record.target, record.row)
         labels = Labels.of(scan.training_facts) if scan.training_facts else self._decide(scan, census)
         census.check(labels)
         counts: Counter[int | None] = Counter()
-        for text, count in (used or census.counts).items():
+        for text, count in used.items():
             counts[labels.index(text)] += count
         survey.facts = dataclasses.asdict(labels) | {"decimal_comma": census.decimal_comma}
         survey.shown = {} if scan.training_facts else {"regression": labels.names is None}
         survey.shown["label_counts"] = labels.names and {name: counts[n] for n, name in enumerate(labels.names)}
         survey.notes += census.notes
-        if labels.names and len(counts) < len(labels.names) and scan.training:
+        if labels.names and len(counts) < len(labels.names) and scan.training and len(self.data.train_file or ()) < 2:
             survey.notes.append(f"the rows in use have {len(counts):,} of {len(labels.names):,} labels.")
         if labels.names and len(labels.names) == 1:
             survey.notes.append("every row has the same label, and a classifier needs two.")
@@ -131,8 +136,8 @@ class Classification(Task):
         if not is_settled:
             census.notes += self.refuse_unless_named(scan.table, misfit_of_labels(census.counts))
         census.notes += [
-            f"the label {excerpt(text)} often stands for none, but is learned in {plural(census.counts[text], 'row')} "
-            f"(first on {census.place(text)}). To skip such rows, empty it."
+            f"Warning: the label {excerpt(text)} often stands for none, but is learned in "
+            f"{plural(census.counts[text], 'row')} (first on {census.place(text)}). To skip such rows, empty it."
             for text in ([] if declared else placeholders(census.counts))
         ]
         return labels
@@ -151,6 +156,9 @@ class Classification(Task):
             return Record(record.row, record.content, target)
 
         return (encoder.tokens if scan.schema.kind == "tokens" else encoder.texts)(map(numbered, survey.records()))
+
+    def column_flags(self, schema: Schema) -> dict[str, Any]:
+        return super().column_flags(schema) | {"label_column": schema.target}
 
     def shown_target(self, example: Example, facts: Mapping[str, Any]) -> Any:
         return facts["names"][example.target] if facts["names"] else example.target

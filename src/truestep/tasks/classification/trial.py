@@ -21,6 +21,10 @@ class ClassificationTrial(ModelTrial):
         """None for regression."""
         return self.data.facts["names"]
 
+    @property
+    def smooths_labels(self) -> bool:  # type: ignore[override]
+        return self.names is not None
+
     def describe_model(self, config: Any) -> None:
         config.id2label = dict(enumerate(self.names or ["LABEL_0"]))
         config.label2id = {name: index for index, name in config.id2label.items()}
@@ -38,7 +42,10 @@ class ClassificationTrial(ModelTrial):
 
     def own_loss(self, model: Any, example: Example) -> Tensor:
         logits = own_logits(model, example)
-        return -logits.log_softmax(0)[example.target] if self.names else (logits[0] - example.target).square()  # type: ignore[index,operator]
+        if not self.names:
+            return (logits[0] - example.target).square()  # type: ignore[operator]
+        surprise = -logits.log_softmax(0)
+        return torch.lerp(surprise[example.target], surprise.mean(), self.smoothing)
 
     def evaluate(self, model: nn.Module, batch: Any) -> Mapping[str, Any]:
         logits, targets = self.path.logits(batch), batch["targets"]
@@ -52,9 +59,9 @@ class ClassificationTrial(ModelTrial):
         return regression_scores(targets, predictions)
 
     def metric_names(self) -> list[str]:
-        return ["loss", *self.metrics(dict.fromkeys(["targets", "predictions"], torch.tensor([0, 1])))]
+        return [*self.loss_names(), *self.metrics(dict.fromkeys(["targets", "predictions"], torch.tensor([0, 1])))]
 
     def _summed_loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         if self.names:
-            return nn.functional.cross_entropy(logits, targets, reduction="sum")
+            return nn.functional.cross_entropy(logits, targets, reduction="sum", label_smoothing=self.smoothing)
         return nn.functional.mse_loss(logits[:, 0], targets.float(), reduction="sum")

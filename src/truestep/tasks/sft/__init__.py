@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
 from truestep.config.fields import setting
 from truestep.config.job import TaskSettings
@@ -78,6 +79,11 @@ class Sft(Task):
             if row.values.get(str(schema.target)) is None:
                 tally.add("without labels, so that every token is learned", row)
             yield Record(row, read_tokens(row, schema, tally, labelled=True))
+
+    def column_flags(self, schema: Schema) -> dict[str, Any]:
+        if schema.kind != "completions":
+            return super().column_flags(schema)
+        return {"prompt_column": schema.inputs[0], "completion_column": schema.target}
 
     def survey(self, scan: Scan) -> Survey:
         scan.table.notes.extend(self.refuse_unless_named(scan.table, misfit_of_language_model(scan)))

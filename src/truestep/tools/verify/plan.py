@@ -38,6 +38,7 @@ class Plan:
 
 
 def make_plan(job: Job, trial: str | None, root: Path) -> Plan:
+    job = dataclasses.replace(job, model=dataclasses.replace(job.model, dtype="float32"))  # to compare weights
     recipe = dataclasses.replace(job.recipe, max_steps=None, num_train_epochs=None)
     if trial is None:  # in a warm-up the weights would hardly move
         schedule: dict[str, Any] = {"lr_scheduler_type": "linear", "lr_scheduler_kwargs": None}

@@ -77,6 +77,7 @@ def _reference(plan: Plan) -> dict[str, Any]:
 
 
 def _reference_task(plan: Plan, trial: Any, context: Context) -> dict[str, Any]:
+    from truestep.models.adapters import adapter_in
     from truestep.models.loading import load_config, load_model
     from truestep.models.lora import Adapter
 
@@ -86,7 +87,7 @@ def _reference_task(plan: Plan, trial: Any, context: Context) -> dict[str, Any]:
     trial.loss = lambda model, batch: trial.own_loss(model, batch.example)
     _fit(trial, context)
     exported, trust = plan.root / "requested", plan.job.model.trust_remote_code
-    if plan.job.model.lora_r:
+    if adapter_in(exported):
         reloaded = Adapter(exported, trust).merged(context.notice, trial.model_kind)
     else:
         reloaded, _ = load_model(

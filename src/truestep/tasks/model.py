@@ -1,0 +1,125 @@
+"""Loads a job's model, and makes it ready to train: new tokens, frozen parts and adapters."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from truestep.config.job import Job
+from truestep.engines.choose import sharded_construction
+from truestep.errors import UsageError
+from truestep.kernels.dropout import use_cpu_dropout
+from truestep.loop.state import LoopState
+from truestep.models import internals, loading, lora
+from truestep.models.kinds import LANGUAGE_MODEL, ModelKind
+from truestep.models.origin import weights_fingerprint
+from truestep.models.starting_point import StartingPoint
+from truestep.tasks.prepare import PreparedData
+
+_TEXT_PART = "training only the text model"
+_FIRST_LORA_FLAGS = ("lora_r", "lora_alpha", "lora_dropout", "lora_target_modules")  # in every run's identity
+
+
+def load_for(
+    job: Job,
+    start: StartingPoint,
+    kind: ModelKind,
+    data: PreparedData,
+    state: LoopState,
+    resumed: Mapping[str, Any] | None,
+) -> tuple[Any, dict[str, Any]]:
+    """The model, and its part of the run's identity. `resumed` is the identity of the run that goes on, if one does."""
+    settings, layout, config, adapter, notify = job.model, state.layout, start.config, start.adapter, state.notice
+    text_part = kind == LANGUAGE_MODEL and loading.is_multimodal(config)
+    if text_part and resumed is not None and _TEXT_PART not in resumed:
+        text_part, config = False, _as_first_trained(config, notify)
+    new_tokens = _new_tokens(start, config, data, notify)
+    is_adapted = _check_adapters(job, start, kind, new_tokens)
+    stored_dtype = config.dtype or torch.float32
+    sharding = sharded_construction(layout)
+    if sharding and ((adapter and adapter.copies_weights) or settings.use_dora):
+        notify("Loading the model whole before sharding it, as its adapter starts from the model's weights.")
+        sharding = None
+    model, new = loading.load_model(
+        start.name,
+        config,
+        kind,
+        seed=state.recipe.seed,
+        dtype=state.runtime.dtype if is_adapted and layout.engine == "torch" else torch.float32,  # others cast weights
+        trust_remote_code=settings.trust_remote_code,
+        revision=start.revision,
+        attention=layout.attn_implementation,
+        deepspeed_config=sharding,
+    )
+    state.final_dtype = stored_dtype if settings.dtype == "auto" else getattr(torch, settings.dtype)
+    if text_part:
+        _freeze_all_but_text(model, notify)
+    if new and not adapter and resumed is None:
+        shown = ", ".join(new[:4]) + (f" and {len(new) - 4} more" if len(new) > 4 else "")
+        notify(f"New weights, which {start.name} does not hold: {shown}.")
+    if getattr(config, "output_router_logits", False):
+        notify("Warning: the experts' balancing loss is left out, since it depends on the micro-batch.")
+    if adapter:
+        notify(
+            f"{adapter.folder} is an adapter on {start.name}"
+            + (", and is trained further." if job.run.do_train else ".")
+        )
+        model = adapter.on(model, notify, trains=job.run.do_train)
+    elif is_adapted:
+        model = lora.add_adapters(model, settings, new, new_tokens, state.recipe.seed, kind, notify)
+    if state.ranks.device.type == "cpu":
+        use_cpu_dropout(model)
+    identity = {"model_name_or_path's content": weights_fingerprint(start.name, start.revision)}
+    flags = [] if adapter else [*_FIRST_LORA_FLAGS, *lora.stated_lora_flags(settings)]
+    identity |= {flag: getattr(settings, flag) for flag in flags}
+    return model, identity | ({"the adapter's content": adapter.fingerprint} if adapter else {}) | (
+        {_TEXT_PART: True} if text_part else {}
+    )
+
+
+def _check_adapters(job: Job, start: StartingPoint, kind: ModelKind, new_tokens: range) -> bool:
+    """Whether there will be any."""
+    if (adapter := start.adapter) is None:
+        if (flags := lora.stated_lora_flags(job.model)) and not (job.model.lora_r and job.run.do_train):
+            raise UsageError(f"--{flags[-1]} needs training, and --lora_r above 0. Give that, or drop it.")
+        return bool(flags)
+    adapter.check_flags(job.model)
+    if adapter.kind != kind:
+        raise UsageError(
+            f"{adapter.folder} is a {adapter.kind.noun}, and this data needs a {kind.noun}. "
+            f"Use other data. {lora.MERGE_FIRST}"
+        )
+    if new_tokens or start.config.id2label != adapter.labels:
+        what = "tokens" if new_tokens else "labels"
+        raise UsageError(
+            f"The data has {what} that the adapter in {adapter.folder} lacks. Remove them. {lora.MERGE_FIRST}"
+        )
+    return True
+
+
+def _new_tokens(start: StartingPoint, config: Any, data: PreparedData, notify: Callable[[str], None]) -> range:
+    """Only where they are used: many a tokenizer has spare ones that its model was never given."""
+    rows, tokens = loading.vocabulary_size(config), len(start.tokenizer)
+    known, pad_id = min(rows, start.own_tokens), getattr(config.get_text_config(), "pad_token_id", None) or 0
+    if not 0 < known < tokens or max(pad_id, *(each.input_ids.max() for own in data.in_use for each in own)) < known:
+        return range(0)
+    notify(f"The tokenizer has {tokens - known:,} tokens that the model lacks, so it gets new rows, which are trained.")
+    config.get_text_config().vocab_size = max(rows, tokens)
+    return range(known, tokens)
+
+
+def _freeze_all_but_text(model: Any, notify: Callable[[str], None]) -> None:
+    """Text gives the rest no gradient, and weight decay would wear it away."""
+    parts = (model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings())
+    text = {parameter for part in parts if part is not None for parameter in part.parameters()}
+    for parameter in set(model.parameters()) - text:
+        parameter.requires_grad_(False)
+    notify(f"Only the text model of {type(model).__name__} is trained. Its other parts are saved as they are.")
+
+
+def _as_first_trained(config: Any, notify: Callable[[str], None]) -> Any:
+    """For a run that began before such models were kept whole."""
+    if not internals.loads_only_text(config):
+        return config
+    notify("Warning: this run began with the text model alone, so its result lacks the other parts.")
+    return config.get_text_config()

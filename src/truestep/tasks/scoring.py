@@ -1,0 +1,37 @@
+"""What is kept of a final model's results besides its evaluation: their details, and the test file's."""
+
+from typing import Any
+
+from truestep.config.as_json import finite_or_null
+from truestep.loop.context import Context, state_of
+from truestep.loop.record.own_files import EVAL_DETAILS, TEST_DETAILS, TEST_RESULTS
+from truestep.loop.trainer import Trainer
+from truestep.tasks.trial import ModelTrial
+
+
+def keep_details(trial: ModelTrial, context: Context, results: dict[str, Any], *, again: bool) -> None:
+    """A finished run has them already, unless `again`."""
+    folder = state_of(context).folder
+    if trial.data.eval is None or not trial.has_details or (folder.kept(EVAL_DETAILS) and not again):
+        return
+    if trial.last_results.get("loss") != results.get("eval_loss"):  # the final model is an earlier step's
+        Trainer(trial, context).evaluate()
+    folder.keep({EVAL_DETAILS: finite_or_null(trial.details())})
+
+
+def score_test(trial: ModelTrial, context: Context, *, again: bool) -> dict[str, Any]:
+    """Once for a final model and a test file."""
+    state, test = state_of(context), trial.data.test
+    if test is None:
+        return {}
+    results = (
+        None if again or state.folder.record.get("tested") != test.fingerprint else state.folder.kept(TEST_RESULTS)
+    )
+    if results is None:
+        with trial.evaluating_on(test):
+            figures = Trainer(trial, context).evaluate()
+        results = finite_or_null({name.replace("eval_", "test_", 1): value for name, value in figures.items()})
+        details = {TEST_DETAILS: finite_or_null(trial.details())} if trial.has_details else {}
+        state.folder.keep({TEST_RESULTS: results} | details, tested=test.fingerprint)
+    state.display.evaluation(state.folder.record.get("final_step", 0), results)
+    return results

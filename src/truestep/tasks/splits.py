@@ -1,0 +1,161 @@
+"""From one source to its tokenized examples, through the cache."""
+
+import dataclasses
+import datetime
+import inspect
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from truestep.data.columns import Schema
+from truestep.data.readers.sources import Source
+from truestep.data.readers.table import Table, about, plural
+from truestep.data.store import cache
+from truestep.data.store.token_store import TokenStore, write_store
+from truestep.data.text.encode import NO_LABELLED_TOKEN, Encoder
+from truestep.data.text.template import fix_day
+from truestep.errors import UsageError
+from truestep.tasks.registry import Candidates
+from truestep.tasks.survey import OnProgress, Scan
+
+_MUCH_CUT_OFF = 0.1
+# What these decide enters a cache key as content, or as the split's own limit and length.
+_NOT_IN_KEY = (
+    "train_file",
+    "mix_weights",
+    "validation_file",
+    "validation_split_percentage",
+    "test_file",
+    "dataset_name",
+    "dataset_config_name",
+    "max_seq_length",
+    "max_train_samples",
+    "max_eval_samples",
+)
+
+
+@dataclass(frozen=True)
+class Split:
+    name: str
+    store: TokenStore
+    report: dict[str, Any]  # what building it found
+
+    @property
+    def schema(self) -> Schema:
+        return Schema(**self.report["schema"] | {"inputs": tuple(self.report["schema"]["inputs"])})
+
+    @property
+    def notices(self) -> list[str]:
+        return [about(self.name, note) for note in self.report["notes"]]
+
+
+@dataclass
+class SplitTokenizer:
+    """Any number of processes may build a split at once: one tokenizes, and the others wait and map its result."""
+
+    candidates: Candidates
+    tokenizer: Any
+    config: Any  # the model's
+    max_length: int
+    progress: OnProgress | None = None
+    day: str = dataclasses.field(default_factory=lambda: datetime.date.today().isoformat())
+
+    def __post_init__(self) -> None:
+        options = {name: value for name, value in vars(self.candidates.data).items() if name not in _NOT_IN_KEY}
+        options |= {name: value for name, value in self.candidates.flags.items() if value is not None}
+        # The model gets rows for any tokens that only its tokenizer has.
+        self._vocab_size = max(getattr(self.config.get_text_config(), "vocab_size", None) or 0, len(self.tokenizer))
+        code = [Path(__file__).parent, *(Path(inspect.getfile(type(task))).parent for task in self.candidates.tasks)]
+        self.written_day = fix_day(self.tokenizer, self.day)
+        model = [
+            self.written_day,
+            self.config.is_encoder_decoder,
+            cache.tokenizer_digest(self.tokenizer),
+            self._vocab_size,
+            self.config.architectures,
+            self.config.id2label,
+        ]
+        self._key = [cache.code_digest(code), model, options, self.max_length]
+
+    def build(
+        self, source: Source, limit: int | None, training: bool, like: Split | None, others: Sequence[Source] = ()
+    ) -> Split:
+        """`like` is the first training file's split, and `others` are the training files after this first one."""
+        others = others if others and self.candidates.choose(source.open())[0].surveys_together else ()
+        files = [file for each in (source, *others) for file in each.files]
+        stamps, content = cache.file_stamps(files), list(map(cache.file_digest, files))
+        follows = like and [like.report[name] for name in ("task", "schema", "facts")]
+
+        def write(folder: Path) -> dict[str, Any]:
+            report = self._write(folder, source.open(), limit, training, like, [each.open() for each in others])
+            if cache.file_stamps(files) != stamps:
+                raise UsageError(f"{source.name} changed while it was read. Start again once it is complete.")
+            return report
+
+        key = cache.digest([self._key, content, source.identity, training, limit, follows])
+        return Split(source.name, *cache.cached(key, write))
+
+    def _write(
+        self, folder: Path, table: Table, limit: int | None, training: bool, like: Split | None, others: list[Table]
+    ) -> dict[str, Any]:
+        if like is None:
+            task, schema = self.candidates.choose(table)
+        else:
+            task = self.candidates[like.report["task"]]
+            schema = self.candidates.follow(task, table, like.schema, training=training)
+        scans = [Scan(each, self.candidates.follow(task, each, schema, training=True), None, True) for each in others]
+        facts = like.report["facts"] if like else None
+        scan = Scan(table, schema, limit, training, facts, self.config, self.progress, scans)
+        survey, tally = task.survey(scan), table.new_tally()
+        encoder = Encoder(self.tokenizer, self.max_length, self._vocab_size, tally)
+        former = write_store(folder, itertools.islice(task.examples(scan, survey, encoder), limit), task.weight)
+        store = TokenStore(folder)
+        if not store.total_weight:
+            cause = f"Every row is cut off before its answer, at {self.max_length:,} tokens. {self._longer(encoder)}"
+            if encoder.truncated < len(store):
+                cause = (
+                    "Rows need an assistant's turn that is not marked to be left out, a completion, "
+                    "or labels other than -100, after a first token."
+                )
+            raise UsageError(f"{table.name} has no labelled token at all, so there is nothing to learn. {cause}")
+        notes = [] if like and like.schema == schema else [schema.describe(task.name, table)]
+        notes += survey.notes + encoder.notes() + tally.notes()
+        if encoder.share_cut_off > _MUCH_CUT_OFF:
+            share = f"{encoder.share_cut_off:.0%} of the text to learn from is cut off at {self.max_length:,} tokens"
+            notes.append(f"Warning: {share}. {self._longer(encoder)}")
+        if len(store) == limit:
+            notes.append(f"only the first {plural(limit, 'example')} used, as asked.")
+        counts = {"truncated": encoder.truncated, "without_labelled_tokens": tally.counts[NO_LABELLED_TOKEN]}
+        return {
+            "task": task.name,
+            "schema": dataclasses.asdict(schema),
+            "facts": survey.facts,
+            "outline": survey.outline(table) | {"lengths": _percentiles(encoder.full_lengths)} | counts,
+            "chat_template": encoder.supplied_template,
+            "end_tokens": encoder.end_tokens,
+            "former_fingerprint": None if encoder.corrections is None else former,
+            "corrections": encoder.corrections or [],
+            "notes": notes,
+        }
+
+    def _longer(self, encoder: Encoder) -> str:
+        lengths = _percentiles(encoder.full_lengths)
+        figures = (
+            f"The rows have {lengths['min']:,} to {lengths['max']:,} tokens, and half have over {lengths['p50']:,}."
+        )
+        most = f" {lengths['p90']} keeps nine in ten." if self.max_length < lengths["p90"] < lengths["max"] else ""
+        limit = getattr(self.config.get_text_config(), "max_position_embeddings", None) or lengths["max"]
+        beyond = f" But the model has only {limit:,} positions." if limit < lengths["max"] else ""
+        return f"{figures} --max_seq_length {lengths['max']} keeps them whole.{most}{beyond}"
+
+
+def _percentiles(counts: Counter[int]) -> dict[str, int]:
+    lengths = sorted(counts)
+    ranks = np.cumsum([counts[length] for length in lengths])
+    shares = {"min": 0, "p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1}
+    return {name: lengths[np.searchsorted(ranks, share * ranks[-1])] for name, share in shares.items()}
