@@ -7,7 +7,6 @@ import pytest
 
 from truestep.cli import generate, launch
 from truestep.cli.main import main
-from truestep.errors import UsageError
 
 
 @pytest.mark.parametrize(
@@ -47,8 +46,8 @@ def test_the_same_value_twice_is_fine(resolve, once, again):
 @pytest.mark.parametrize(
     ("command", "flag"),
     [
-        *((command, "train_file") for command in ("train", "data", "verify", "bench")),
-        *(("train", flag) for flag in ("validation_file", "dataset_name", "dataset_config_name", "sample_prompts")),
+        *((command, "dataset_name") for command in ("train", "data", "verify", "bench")),
+        *(("train", flag) for flag in ("dataset_config_name", "sample_prompts")),
         ("predict", "input_file"),
         ("predict", "sheet_name"),
         ("generate", "prompt"),
@@ -62,8 +61,9 @@ def test_data_is_not_overridden(capsys, command, flag):
 def test_two_spellings_of_a_key_in_yaml_and_two_config_files(resolve):
     Path("a.yaml").write_text("train_file: a\ntrain-file: b\n")
     Path("b.yaml").write_text("learning_rate: 1\nlearning-rate: 2\nlr_scheduler_type: COSINE\n")
-    with pytest.raises(UsageError, match=r"train_file in a.yaml is given 2 times"):
-        resolve("--config a.yaml")
+    assert resolve("--config a.yaml").data.train_file == ("a", "b")
+    data = resolve("--train_file a --mix_weights 1 --train_file b --mix_weights 1").data
+    assert (data.train_file, data.mix_weights) == (("a", "b"), (1, 1))
     recipe = resolve("--config a.yaml --config b.yaml").recipe
     assert (recipe.learning_rate, recipe.lr_scheduler_type) == (2, "cosine")
     assert "b.yaml, not a.yaml" in resolve.notices and "learning_rate in b.yaml is given 2 times" in resolve.notices

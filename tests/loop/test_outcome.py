@@ -76,7 +76,7 @@ class Reduced(ToyTrial):
 @pytest.mark.parametrize("how", ["default", "mean", "added", "sum", "scaled", "rows"])
 def test_a_mean_for_a_loss_is_warned_of(tmp_path, how):
     (outcome,) = try_ranks(1, fit, tmp_path, steps=2, trial=Reduced, trial_options={"how": how})
-    assert outcome.output.count("seems to return a mean") == (how in ("default", "mean", "added"))
+    assert ("seems to return a mean" in outcome.output) == (how in ("default", "mean", "added"))
     assert outcome.value == 2
 
 

@@ -24,8 +24,10 @@ def prepare(tokenizer, train_file=None, max_length=512, vocab_size=None, known_l
     if known_labels:
         config.architectures, config.id2label = ["BertForSequenceClassification"], dict(enumerate(known_labels))
     progress, need_train = flags.pop("progress", None), flags.pop("need_train", True)
+    seed = flags.pop("seed", 42)
     builder = SplitBuilder(candidates(train_file=train_file, **flags), tokenizer, config, max_length, progress)
-    data = builder.prepare(need_train)
+    data = builder.prepare(need_train, seed)
     names = data.facts.get("names")
     labels = {"label_names": names and tuple(names), "is_regression": data.facts.get("names", True) is None}
-    return types.SimpleNamespace(**vars(data) | labels | {"task": data.task.name})
+    derived = {name: getattr(data, name) for name, value in vars(type(data)).items() if isinstance(value, property)}
+    return types.SimpleNamespace(**vars(data) | derived | labels | {"task": data.task.name})

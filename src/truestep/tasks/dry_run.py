@@ -1,9 +1,11 @@
 """What a job's open settings come to, for `--dry_run`. It prepares the data, and loads no weights."""
 
 import math
+from pathlib import Path
 from typing import Any
 
 from truestep.config.job import Job
+from truestep.errors import UsageError
 from truestep.loop.record.display import Display
 from truestep.tasks.prepare import SplitBuilder
 from truestep.tasks.registry import Candidates
@@ -26,7 +28,12 @@ def derived_settings(job: Job, display: Display) -> tuple[dict[str, Any], list[s
     from truestep.models.loading import resolve_max_length
     from truestep.models.starting_point import starting_point
 
-    start = starting_point(model)
+    try:
+        start = starting_point(model)
+    except UsageError as error:
+        if model.model_name_or_path.startswith(("/", ".")) or Path(model.model_name_or_path).exists():
+            raise
+        return values, [f"Warning: the data was not prepared. {error}"]  # the Hub may be out of reach only from here
     length = resolve_max_length(data.max_seq_length, start.config, start.tokenizer)
     with display.stages("data") as progress:
         builder = SplitBuilder(Candidates(data, job.task_flags), start.tokenizer, start.config, length, progress)
