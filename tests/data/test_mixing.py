@@ -90,7 +90,7 @@ def test_the_data_command_counts_rows_that_are_also_in_training(tmp_path, tiny_m
     assert (
         main(["data", *words, "--json", *[f"--model_name_or_path={tiny_model('bert', head=False)}"] * with_model]) == 0
     )
-    summary = json.loads(capsys.readouterr().out)
+    summary = json.loads(capsys.readouterr().out.splitlines()[-1])
     assert [summary[name]["also_in_training"] for name in ("validation", "test")] == [3, 0]
     assert sum(notice.startswith("Warning: ") and "3 of 7" in notice for notice in summary["notices"]) == 1
 
