@@ -51,6 +51,13 @@ def test_a_finished_model_without_checkpoints_is_replaced_only_when_asked(tmp_pa
     assert contents(run)["model.safetensors"] != before["model.safetensors"]
 
 
+def test_a_finished_model_is_not_replaced_by_an_earlier_checkpoints(tmp_path):
+    run_ranks(1, fit, tmp_path, steps=4, checkpoint_period=Batch(2))
+    shutil.rmtree(tmp_path / "checkpoint-4")
+    with pytest.raises(UsageError, match="not its last checkpoint"):
+        run_ranks(1, fit, tmp_path, steps=2)
+
+
 def test_files_that_are_not_in_the_way_outlive_a_run_and_its_overwriting(job):
     run = job["output_dir"]
     names = ["tensorboard/events.out.tfevents.1.mine", ".notes.partial", "profile-rank0.json", "eval_results.json"]

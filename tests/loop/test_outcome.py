@@ -129,6 +129,8 @@ WRITES = {
     "row": lambda weight: weight.data[0].fill_(0.25),
     "data": lambda weight: setattr(weight, "data", torch.full((3, 24), 0.25)),
     "clamp": lambda weight: weight.data.clamp_(min=0),
+    "if a matrix": lambda weight: weight.dim() > 1 and nn.init.constant_(weight, 0.25),
+    "by its shape": lambda weight: setattr(weight, "data", torch.full(weight.shape, 0.25)),
     "none": lambda weight: weight.requires_grad_(True),
 }
 

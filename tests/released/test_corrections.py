@@ -19,7 +19,7 @@ RUNS = {
     "marked": ("--model_name_or_path llama --train_file corrected/marked.jsonl", "read this data otherwise"),
     "dated": ("--model_name_or_path corrected/dated-llama --train_file chat.jsonl", "template's date stays"),
     "pairs": ("--model_name_or_path llama --train_file corrected/pairs.jsonl", "all the same"),
-    "vision": ("--model_name_or_path corrected/qwen --train_file corrected/tokens.jsonl", "lacks the other parts"),
+    "vision": ("--model_name_or_path corrected/qwen --train_file corrected/tokens.jsonl", "Resuming from"),
 }
 
 

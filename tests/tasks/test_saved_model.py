@@ -36,7 +36,7 @@ ROWS = token_rows(6)
 IDS = {"vocab_size": 97, "pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 3, "initializer_range": 0.1}
 EXPERTS = DECODER | {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 MAMBA = {"mamba_d_ssm": 16, "mamba_n_heads": 2, "mamba_d_head": 8, "mamba_d_state": 4, "mamba_chunk_size": 16}
-OTHERS = {"qwen3_moe": EXPERTS, "falcon_h1": DECODER | MAMBA, "phi3": DECODER}
+OTHERS = {"qwen3_moe": EXPERTS, "falcon_h1": DECODER | MAMBA, "phi3": DECODER, "phimoe": ARCHITECTURES["mixtral"]}
 VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
 VISION |= {"image_size": 8, "patch_size": 4}
 LINEAR_ATTENTION = {"layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 4}
@@ -115,7 +115,13 @@ def class_for_inference(run):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("architecture", "ranks", "settings"),
-    [("gemma3", 2, {"zero_stage": 2}), ("mistral3", 1, {}), ("qwen3_5", 1, {}), ("mistral3", 1, {"lora_r": 2})],
+    [
+        ("gemma3", 2, {"zero_stage": 2}),
+        ("mistral3", 1, {}),
+        ("qwen3_5", 1, {}),
+        ("mistral3", 1, {"lora_r": 2}),
+        ("qwen3_5", 1, {"lora_r": 2}),
+    ],
 )
 def test_a_multimodal_model_is_kept_whole(tmp_path, job, architecture, ranks, settings):
     base, run = save_model(tmp_path / "base", architecture), job["output_dir"]
@@ -129,7 +135,9 @@ def test_a_multimodal_model_is_kept_whole(tmp_path, job, architecture, ranks, se
         before.keys() == after.keys() and changed and not any("vis" in name or "proj" in name[:20] for name in changed)
     )
     assert (folder / "processor_config.json").read_text() == '{"patch_size": 4}'
-    assert run_ranks(1, class_for_inference, run) == [read_json(base / "config.json")["architectures"][0]]
+    if architecture == "qwen3_5" and "lora_r" in settings:
+        assert_final_loss(peft.AutoPeftModelForCausalLM.from_pretrained(run), run)
+    assert run_ranks(1, class_for_inference, folder) == [read_json(base / "config.json")["architectures"][0]]
 
 
 @pytest.mark.parametrize(
@@ -138,6 +146,7 @@ def test_a_multimodal_model_is_kept_whole(tmp_path, job, architecture, ranks, se
         ("llama", {"lora_target_modules": ["q_proj", "lm_head"]}),
         ("llama", {"lora_target_modules": ["q_proj", "embed_tokens"]}),
         ("falcon_h1", {}),
+        ("phimoe", {}),
         ("qwen3_moe", {}),
         ("qwen3_moe", {"lora_dropout": 0.1}),
     ],
@@ -218,6 +227,7 @@ PROMPT = {"task_type": "CAUSAL_LM", "num_virtual_tokens": 3}
         (peft.LoraConfig(r=2, use_dora=True), "default"),
         (peft.VeraConfig(r=2, target_modules=["q_proj"]), "default"),
         (peft.IA3Config(), "mine"),
+        (peft.ShiraConfig(r=2, target_modules=["q_proj"]), "default"),
         (peft.PromptTuningConfig(**PROMPT), "default"),
         (peft.PromptEncoderConfig(**PROMPT, encoder_hidden_size=5), "mine"),
         (peft.PrefixTuningConfig(**PROMPT, prefix_projection=True, encoder_hidden_size=5), "default"),
@@ -231,6 +241,67 @@ def test_a_trials_adapter_is_what_peft_would_save(tmp_path, tiny_model, config, 
     assert peft.PeftConfig.from_pretrained(ours) == peft.PeftConfig.from_pretrained(theirs)
     code, output = command("generate", model_name_or_path=tmp_path / "run", prompt="w1", max_new_tokens=1)
     assert (code, "cannot be merged" in output) == ((2, True) if config.is_prompt_learning else (0, False))
+
+
+@pytest.mark.gpu
+def test_new_tokens_go_with_bf16_shards_and_an_adapter_on_the_head(tmp_path, job):
+    base = save_model(tmp_path / "gpt2", "gpt2", vocab_size=90)
+    train(
+        2, **job | {"output_dir": tmp_path / "sharded"}, model_name_or_path=base, zero_stage=3, mixed_precision="bf16"
+    )
+    assert load(tmp_path / "sharded", classifier=False).lm_head.out_features == 97
+    base = save_model(tmp_path / "llama", "llama", vocab_size=90)
+    train(**job, model_name_or_path=base, lora_r=2, lora_target_modules=["q_proj", "lm_head"])
+    assert_final_loss(load(merged(job["output_dir"])[0], classifier=False), job["output_dir"])
+
+
+def built(how, base):
+    auto = transformers.AutoModelForTokenClassification if how == "tagger" else transformers.AutoModelForCausalLM
+    model = auto.from_pretrained(base)
+    if how == "compiled":
+        return torch.compile(model, backend="eager")
+    if how == "add_adapter":
+        model.add_adapter(peft.LoraConfig(r=2))
+        return model
+    if how == "resized":
+        model.resize_token_embeddings(100, mean_resizing=False)
+    model = peft.get_peft_model(model, peft.LoraConfig(r=2, task_type="TOKEN_CLS" if how == "tagger" else None), "mine")
+    if how == "unfrozen":
+        model.model.model.norm.requires_grad_(True)
+    return model
+
+
+class Built(Tuning):
+    def __init__(self, context, how, base):
+        context.wrap(model := built(how, base), toy.plain_sgd)
+        self.model = model
+
+    def loss(self, model, batch):
+        return model(input_ids=batch).logits.square().sum()
+
+    @property
+    def result(self):
+        return self.model.eval()(input_ids=torch.arange(4, 9)[None]).logits.detach()
+
+
+@pytest.mark.parametrize("how", ["unfrozen", "resized", "tagger", "compiled"])
+def test_a_model_built_in_another_way_is_saved_as_trained(tmp_path, tiny_model, how):
+    run, options = tmp_path / "run", {"trial": Built, "trial_options": {"how": how, "base": tiny_model("llama")}}
+    run_ranks(1, toy.fit, run, steps=1, **options)
+    if how != "compiled":
+        (run / "mine/README.md").write_text("mine")
+    (expected,) = run_ranks(1, toy.fit, run, steps=2, **options)
+    assert how == "compiled" or (run / "mine/README.md").exists()
+    auto = transformers.AutoModelForTokenClassification if how == "tagger" else transformers.AutoModelForCausalLM
+    model = auto.from_pretrained(run if how == "compiled" else merged(run)[0])
+    torch.testing.assert_close(model(torch.arange(4, 9)[None]).logits, expected)
+
+
+@pytest.mark.parametrize(("how", "words"), [("add_adapter", "get_peft_model"), ("unfrozen", "would replace it")])
+def test_a_model_that_would_be_lost_is_refused(tmp_path, how, words):
+    options = {"trial": Built, "trial_options": {"how": how, "base": save_model(tmp_path, "llama")}}
+    with pytest.raises(truestep.TrialError, match=words):
+        run_ranks(1, toy.fit, tmp_path, overwrite=True, **options)
 
 
 class Classifying(truestep.Trial):

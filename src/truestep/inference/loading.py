@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import transformers
 import xxhash
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from truestep.checkpoint import format
 from truestep.config.fields import local_path
@@ -18,7 +17,7 @@ from truestep.loop.final_model import checkpoint_to_use
 from truestep.loop.record.folder import read_record
 from truestep.models import loading, saving
 from truestep.models.adapters import adapter_in
-from truestep.models.kinds import BY_PEFT_TYPE, LANGUAGE_MODEL, ModelKind
+from truestep.models.kinds import LANGUAGE_MODEL, ModelKind, kind_of
 from truestep.models.lora import Adapter
 
 
@@ -48,11 +47,7 @@ class ModelSource:
 
     @property
     def kind(self) -> ModelKind | None:
-        if self._adapter is not None:
-            return self._adapter.kind
-        if self._architecture in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values():
-            return LANGUAGE_MODEL
-        return next((kind for kind in BY_PEFT_TYPE.values() if kind.describes(self.config)), None)
+        return self._adapter.kind if self._adapter else kind_of(self.config)
 
     def require(self, kind: ModelKind) -> None:
         # A model for text and images holds a language model. Where the config is silent, the weights will tell.

@@ -14,6 +14,7 @@ from truestep.engines.ranks import Ranks
 from truestep.errors import CheckpointError, UsageError
 from truestep.loop.progress import Progress
 from truestep.loop.record.folder import read_record
+from truestep.loop.record.own_files import files_in
 from truestep.loop.state import LoopState
 
 
@@ -23,8 +24,8 @@ def model_names(state: LoopState, engines: Iterable[str]) -> list[str]:
     with tempfile.TemporaryDirectory(prefix="truestep-") as aside:
         if first in state.write_assets:
             state.write_assets[first](Path(aside))
-        assets = [path.name for path in Path(aside).glob("[!.]*")]
-    return [*assets, "model.safetensors", *(f"model-{name}" for name in others)]
+        assets = files_in(Path(aside))
+    return [*assets, "model.safetensors", *(f"model-{name}/model.safetensors" for name in others)]
 
 
 def write_model(state: LoopState, checkpoint: Checkpoint, *, only_missing: bool = False) -> None:

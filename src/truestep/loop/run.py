@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from truestep.checkpoint import format
 from truestep.checkpoint.codec import decode
 from truestep.checkpoint.reader import Checkpoint
 from truestep.config.as_json import finite_or_null
@@ -83,6 +84,9 @@ class Run:
                 "other data, give --do_train false. To train again, choose another --output_dir."
             )
         state.step, state.progress = stored.step, Progress.of(stored)
+        if self.options.load_best_model_at_end and state.progress.best_step not in (None, folder.record["final_step"]):
+            best = format.folder_name(state.progress.best_step or 0)
+            raise UsageError(f"The run in {folder.path} finished without loading its best model. Export its {best}.")
         final = self._take_final(folder.record["final_step"], stored)
         if final is stored:
             self._load(stored)

@@ -3,7 +3,7 @@
 import copy
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,8 @@ from truestep.checkpoint.export import Tensors, read_tensors, write_tensors
 from truestep.checkpoint.files import write_json
 from truestep.checkpoint.reader import Checkpoint, StoredEngine
 from truestep.engines.choose import gathered
-from truestep.models.origin import revision_of, weights_fingerprint
+from truestep.models.loading import vocabulary_size
+from truestep.models.origin import revision_of, stored_vocabulary, weights_fingerprint
 
 CONFIG = "adapter_config.json"
 # Beside an adapter, this keeps the label names. As config.json, it would make the folder pass for a whole model.
@@ -35,11 +36,12 @@ def adapter_in(folder: Path) -> Path | None:
 
 def assets_writer(model: Any) -> Callable[[Path], None]:
     base, live = model.get_base_model(), model.state_dict(keep_vars=True)
-    names = {adapter: _saved_names(model, adapter, live) for adapter in model.peft_config}
+    origin, revision = getattr(base, "name_or_path", ""), revision_of(base)
+    is_resized = bool(origin) and stored_vocabulary(origin, revision) not in (None, vocabulary_size(base.config))
+    names = {adapter: _saved_names(model, adapter, live, is_resized) for adapter in model.peft_config}
     frozen = {own: live[own] for theirs in names.values() for own in theirs.values() if not live[own].requires_grad}
     with gathered(frozen.values()):
         frozen = {own: tensor.detach().to("cpu", copy=True).contiguous() for own, tensor in frozen.items()}
-    origin, revision = getattr(base, "name_or_path", ""), revision_of(base)
     fingerprint = weights_fingerprint(origin, revision) if origin else None
 
     def write(folder: Path) -> None:
@@ -81,7 +83,7 @@ def _place(folder: Path, adapter: str) -> Path:
     return folder if adapter == "default" else folder / adapter
 
 
-def _saved_names(model: Any, adapter: str, live: Mapping[str, torch.Tensor]) -> dict[str, str]:
+def _saved_names(model: Any, adapter: str, live: Tensors, is_resized: bool) -> dict[str, str]:
     """peft is given a number in place of each tensor, and so tells which it saves under which name."""
     import peft
 
@@ -90,8 +92,20 @@ def _saved_names(model: Any, adapter: str, live: Mapping[str, torch.Tensor]) -> 
         return {_without_adapter(name, adapter): name for name in own}
     names = list(live)
     marks = {name: torch.tensor([[index]]) for index, name in enumerate(names)}
-    saved = peft.get_peft_model_state_dict(model, marks, adapter, save_embedding_layers=False)
-    return {key: names[int(mark)] for key, mark in saved.items()}
+    # New rows that do not train are random, so nothing else would give them back.
+    frozen_rows = (
+        not any(each.requires_grad for each in model.get_input_embeddings().parameters()) if is_resized else False
+    )
+    saved, own = peft.get_peft_model_state_dict(model, marks, adapter, save_embedding_layers=frozen_rows), {}
+    for key, mark in saved.items():
+        is_mark = mark.shape == (1, 1) and mark.dtype == torch.int64
+        own[key] = names[int(mark)] if is_mark else key
+        live.setdefault(own[key], mark)  # a tensor that is in no state_dict
+    # peft would leave out a base model's weight that was unfrozen, though it loads one.
+    listed, others = {id(live[name]) for name in own.values()}, model.peft_config.keys() - {adapter}
+    trained = (name for name in names if live[name].requires_grad and id(live[name]) not in listed)
+    own |= {_without_adapter(name, adapter): name for name in trained if others.isdisjoint(name.split("."))}
+    return {key.replace("_orig_mod.", ""): name for key, name in own.items()}
 
 
 def _names_by_rule(stored: StoredEngine) -> dict[str, dict[str, str]]:

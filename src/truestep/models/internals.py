@@ -41,6 +41,10 @@ def initialise(model: Any, module: Any, new: list[Any]) -> None:
         model._init_weights(module)
 
 
+def uncompiled(model: Any) -> Any:
+    return getattr(model, "_orig_mod", model)
+
+
 def save_remote_code(model: Any, config: Any, folder: Path) -> None:
     if getattr(model, "_auto_class", None) is not None:
         transformers.dynamic_module_utils.custom_object_save(model, folder, config=config)

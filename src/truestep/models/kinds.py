@@ -28,4 +28,20 @@ LANGUAGE_MODEL = ModelKind(
 CLASSIFIER = ModelKind(
     "classifier", "ForSequenceClassification", "SEQ_CLS", "Train one, or use `truestep generate`.", sized_by_labels=True
 )
-BY_PEFT_TYPE = {kind.peft_type: kind for kind in (LANGUAGE_MODEL, CLASSIFIER)}
+# No task trains these, but a trial may put adapters on them.
+_OTHERS = (
+    ModelKind("token classifier", "ForTokenClassification", "TOKEN_CLS", sized_by_labels=True),
+    ModelKind("sequence-to-sequence model", "ForSeq2SeqLM", "SEQ_2_SEQ_LM"),
+    ModelKind("question answerer", "ForQuestionAnswering", "QUESTION_ANS"),
+    ModelKind("model without a head", "", "FEATURE_EXTRACTION"),
+)
+BY_PEFT_TYPE = {kind.peft_type: kind for kind in (LANGUAGE_MODEL, CLASSIFIER, *_OTHERS)}
+
+
+def kind_of(config: Any) -> ModelKind | None:
+    """Where it is one that the tasks have."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as language_models
+
+    if (config.architectures or [""])[0] in language_models.values():
+        return LANGUAGE_MODEL
+    return next((kind for kind in (LANGUAGE_MODEL, CLASSIFIER) if kind.describes(config)), None)

@@ -15,7 +15,7 @@ from truestep.data.store.cache import file_digest
 from truestep.errors import UsageError
 from truestep.models import loading
 from truestep.models.adapters import BASE_CONFIG, BASE_FINGERPRINT, adapter_in
-from truestep.models.kinds import BY_PEFT_TYPE, LANGUAGE_MODEL, ModelKind
+from truestep.models.kinds import BY_PEFT_TYPE, ModelKind, kind_of
 from truestep.models.origin import weights_fingerprint
 
 MERGE_FIRST = "Or merge the adapter with `truestep export --merge`, and start from that."
@@ -45,6 +45,11 @@ def add_adapters(
     modules = [name for name, _ in model.named_modules()]
     if unknown := [each for each in whole if not any(name.endswith(each) for name in modules)]:
         raise UsageError(f"--lora_modules_to_save names {unknown[0]}, and {type(model).__name__} has no such module.")
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    tables = [name for name, module in model.named_modules() if module in ends]
+    if new_tokens and any(name.endswith((*settings.lora_target_modules, *whole)) for name in tables):
+        notify(f"With new tokens, {' and '.join(tables)} are trained whole.")  # peft cannot mix its ways on them
+        whole |= set(tables)
     rows = {name: ids for name, ids in _rows_to_train(model, new_tokens).items() if not name.endswith(tuple(whole))}
     stated = settings.lora_target_modules not in ((), ("all-linear",))
     config = peft.LoraConfig(
@@ -69,6 +74,7 @@ def add_adapters(
 def _targets(model: Any, settings: ModelSettings, stated: bool, notify: Callable[[str], None]) -> dict[str, Any]:
     linear = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear)}
     excluded = [name for name, module in linear.items() if not module.weight.requires_grad]  # a vision tower's
+    excluded += [name for name, module in linear.items() if "Router" in type(module).__name__]  # these return tuples
     if stated:
         return {"target_modules": list(settings.lora_target_modules), "exclude_modules": excluded or None}
     if model.config.model_type in _MAMBA_TYPES:
@@ -103,7 +109,6 @@ class Adapter:
         self.folder, self._place, self._trust = folder, str(adapter_in(folder)), trust_remote_code
         self._own = own = peft.PeftConfig.from_pretrained(self._place)
         self.base, self.revision = own.base_model_name_or_path, own.revision
-        self.kind = BY_PEFT_TYPE.get(own.task_type, LANGUAGE_MODEL)
         if own.is_prompt_learning:
             raise UsageError(f"A {own.peft_type.value} adapter cannot be merged into its model. Load it with peft.")
         if not self.base:
@@ -114,9 +119,12 @@ class Adapter:
             stored = json.loads((folder / BASE_CONFIG).read_bytes())
             self._fingerprint = stored.get(BASE_FINGERPRINT)
             is_alike = stored["model_type"] == self.config.model_type
-            kind = type(self.config) if is_alike else transformers.AutoConfig
-            self.config = kind.from_pretrained(str(folder / BASE_CONFIG))
+            config_class = type(self.config) if is_alike else transformers.AutoConfig
+            self.config = config_class.from_pretrained(str(folder / BASE_CONFIG))
             vars(self.config).pop(BASE_FINGERPRINT, None)
+        if (kind := BY_PEFT_TYPE.get(own.task_type) or kind_of(self.config)) is None:
+            raise UsageError(f"The adapter in {folder} has no task_type, so its model's head is unknown. Use peft.")
+        self.kind = kind
         self.labels = dict(self.config.id2label)
 
     def tokenizer(self) -> Any:
@@ -170,6 +178,22 @@ class Adapter:
             outputs.weight, model.config.tie_word_embeddings = inputs.weight, True  # which peft has switched off
         elif tied:
             model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+        return model
+
+    def whole(self, merged: Any) -> Any:
+        """With the parts of a multimodal base model that its text model was trained without."""
+        config = loading.load_config(self.base, self._trust, self.revision)
+        if loading.is_multimodal(merged.config) or not loading.is_multimodal(config) or not merged.can_generate():
+            return merged
+        for own in (config, config.get_text_config()):
+            own.tie_word_embeddings = getattr(own, "tie_word_embeddings", False) and merged.config.tie_word_embeddings
+        config.get_text_config().vocab_size = merged.config.vocab_size
+        model, _ = loading.load_model(
+            self.base, config, self.kind, trust_remote_code=self._trust, revision=self.revision
+        )
+        model.get_decoder().load_state_dict(merged.get_decoder().state_dict())
+        model.get_output_embeddings().load_state_dict(merged.get_output_embeddings().state_dict())
+        model.generation_config = merged.generation_config
         return model
 
 

@@ -44,3 +44,13 @@ def weights_fingerprint(name: str, revision: str | None = None) -> str | None:
                 file.seek(offset)
                 digest.update(file.read(2**14))
     return digest.hexdigest()
+
+
+def stored_vocabulary(name: str, revision: str | None) -> int | None:
+    config = json.loads(path.read_bytes()) if (path := file_at(name, "config.json", revision, download=False)) else {}
+    return (config.get("text_config") or config).get("vocab_size")
+
+
+def processor_files(name: str, revision: str | None) -> dict[str, bytes]:
+    files = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+    return {file: path.read_bytes() for file in files if (path := file_at(name, file, revision))}

@@ -15,8 +15,6 @@ from truestep.checkpoint.reader import Checkpoint
 from truestep.errors import TrialError
 from truestep.loop.record.folder import RunFolder
 
-_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
-
 
 def assets_writer(
     model: Any, tokenizer: Any, run: RunFolder, notify: Callable[[str], None]
@@ -28,15 +26,23 @@ def assets_writer(
     has_config = hasattr(getattr(base, "config", None), "save_pretrained")
     if not (has_config or is_adapter(model)):
         return tokenizer and tokenizer.save_pretrained
-    from truestep.models import adapters, loading
-    from truestep.models.origin import file_at, revision_of
+    from truestep.models import adapters, internals, loading
+    from truestep.models.origin import processor_files, revision_of
 
+    base = internals.uncompiled(base)
+    if hasattr(base, "peft_config") and not is_adapter(model) and hasattr(base, "add_adapter"):
+        raise TrialError("`wrap` got a model with transformers' `add_adapter`. Add it with peft's `get_peft_model`.")
     write_adapters = adapters.assets_writer(model) if is_adapter(model) else None
     origin, revision = getattr(base, "name_or_path", "") if hasattr(base, "main_input_name") else "", revision_of(base)
+    if origin and Path(origin).is_dir():
+        run.inputs.append(Path(origin))
+        if Path(origin).resolve() == run.path.resolve() and (run.overwrite or write_adapters):
+            raise TrialError(
+                f"The model is from {run.path}, where the run would replace it. Choose another output_dir."
+            )
     default = loading.tokenizer_at(origin, revision) if tokenizer is None and origin else None
     reads_more_than_text = origin and (base.main_input_name != "input_ids" or loading.is_multimodal(base.config))
-    names = _PROCESSOR_FILES if reads_more_than_text else ()
-    processor = {name: path.read_bytes() for name in names if (path := file_at(origin, name, revision))}
+    processor = processor_files(origin, revision) if reads_more_than_text else {}
 
     def write(folder: Path) -> None:
         if write_adapters:
@@ -83,6 +89,7 @@ def export(checkpoint: Checkpoint, name: str, folder: Path, dtype: torch.dtype =
         write_shards(stored, sources | aliases, folder, dtype)
         return
     write_json(config, json.loads(config.read_bytes()) | {"dtype": str(dtype).removeprefix("torch.")})
+    sources, aliases = ({k.replace("_orig_mod.", ""): own for k, own in each.items()} for each in (sources, aliases))
     convert: Callable[[Tensors], Tensors] = dict
     if (model := _without_weights(folder)) is not None:
         from truestep.models.internals import as_published, saved_names
@@ -90,6 +97,7 @@ def export(checkpoint: Checkpoint, name: str, folder: Path, dtype: torch.dtype =
         wanted, unwanted = saved_names(model)
         sources |= {alias: key for alias, key in aliases.items() if alias in wanted}
         tied_to_wanted = {key for alias, key in aliases.items() if alias in wanted and key not in wanted}
+        unwanted = {key for key in unwanted & sources.keys() if not stored.tensors[sources[key]]["trained"]}
         sources = {key: own for key, own in sources.items() if key not in unwanted | tied_to_wanted}
         convert = as_published(model)
     write_shards(stored, sources, folder, dtype, convert)

@@ -31,7 +31,9 @@ def load_for(
     """The model, and its part of the run's identity. `resumed` is the identity of the run that goes on, if one does."""
     settings, layout, config, adapter, notify = job.model, state.layout, start.config, start.adapter, state.notice
     text_part = kind == LANGUAGE_MODEL and loading.is_multimodal(config)
-    if text_part and resumed is not None and _TEXT_PART not in resumed:
+    if text_part and settings.lora_r and not adapter and internals.loads_only_text(config):
+        text_part, config = False, config.get_text_config()  # as peft loads it. A merge brings back the other parts
+    elif text_part and resumed is not None and _TEXT_PART not in resumed:
         text_part, config = False, _as_first_trained(config, notify)
     new_tokens = _new_tokens(start, config, data, notify)
     is_adapted = _check_adapters(job, start, kind, new_tokens)

@@ -52,15 +52,20 @@ def _merge(source: Path, folder: Path, dtype: Any, trust_remote_code: bool, noti
     import transformers
 
     from truestep.models.adapters import BASE_CONFIG, adapter_in
+    from truestep.models.loading import is_multimodal
     from truestep.models.lora import Adapter
+    from truestep.models.origin import processor_files
 
     if (place := adapter_in(source)) is None:
         raise UsageError("The run has several adapters, or no Hugging Face base model. Merge them with peft.")
-    model = Adapter(source, trust_remote_code).merged(notify).to(dtype)
+    adapter = Adapter(source, trust_remote_code)
+    model = adapter.whole(adapter.merged(notify)).to(dtype)
     generation = getattr(model, "generation_config", None)
     model.generation_config = transformers.GenerationConfig()  # saving refuses settings that many models have
     model.save_pretrained(folder)
     if generation is not None:
         generation.to_json_file(folder / "generation_config.json")
+    for name, content in processor_files(adapter.base, adapter.revision).items() if is_multimodal(model.config) else ():
+        (folder / name).write_bytes(content)
     others = shutil.ignore_patterns("adapter_*", BASE_CONFIG, *([] if place == source else [place.name]))
     shutil.copytree(source, folder, ignore=others, dirs_exist_ok=True)  # the tokenizer's and the processor's files

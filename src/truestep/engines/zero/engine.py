@@ -75,6 +75,7 @@ class ZeroEngine(Engine):
         if dtype == torch.float32 or not self.shards_stay_valid:
             return {}
         parameter: Any
+        is_sharded = any(hasattr(each, "ds_tensor") for each in self.model.parameters())
         for name, parameter in self.model.named_parameters():
             if hasattr(parameter, "ds_tensor"):
                 unrounded[name] = (internals.partition_span(name, parameter).start, parameter.ds_tensor.data)
@@ -82,6 +83,8 @@ class ZeroEngine(Engine):
             elif parameter.requires_grad:
                 self.runtime.ranks.take_chiefs([parameter])  # as DeepSpeed will, with the 16-bit ones
                 unrounded[name] = (0, parameter.detach().reshape(-1))
+            if is_sharded and not hasattr(parameter, "ds_tensor") and parameter.is_floating_point():
+                parameter.data = parameter.data.to(dtype)  # DeepSpeed casts nothing of a model that has shards
         return unrounded
 
     def _restore_master_weights(self, unrounded: dict[str, tuple[int, Tensor]]) -> None:

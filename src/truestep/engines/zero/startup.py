@@ -15,6 +15,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from truestep.config.layout import Layout
+from truestep.engines.hardware import is_out_of_memory
 from truestep.engines.zero import internals
 from truestep.engines.zero.config import deepspeed_config
 from truestep.launch.environment import put_scripts_on_path
@@ -50,9 +51,10 @@ def build_sharded(factory: Callable[[], nn.Module], layout: Layout) -> nn.Module
     try:
         with internals.building_on_the_cpu(construction_config(layout)), internals.keeping_class_decorators(), uses:
             model = factory()
-    except Exception:
-        if not uses.seen:
+    except Exception as error:  # if the shards were not the cause, building it whole raises it again
+        if is_out_of_memory(error):
             raise
+        return None
     return None if uses.seen else model
 
 
@@ -64,25 +66,35 @@ def gathered(parameters: Iterable[nn.Parameter]) -> AbstractContextManager[Any]:
 class _ShardedUses(TorchFunctionMode):
     """A finished module's weights are empty tensors: what is written to them is lost, and what is read is wrong."""
 
-    HARMLESS = frozenset(["requires_grad_", "numel", "is_floating_point", "to", "float", "detach", "size", "dim"])
+    HARMLESS = frozenset(["requires_grad_", "numel", "is_floating_point", "to", "float", "detach"])
+    # Libraries know what these are worth on a shard, and a user's code does not.
+    MISLEADING = frozenset(["size", "dim", "ndimension", "shape __get__", "ndim __get__", "data __set__"])
     seen = False
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(function, "__name__", "")
         tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)]
         empty = [each for each in tensors if each.shape == (0,)]
-        # Of `w.data = value`, only a value of some size is a write.
-        is_harmless = name in self.HARMLESS or name == "__get__" or (name == "__set__" and len(empty) == len(tensors))
-        if not empty or is_harmless:
-            return function(*args, **kwargs)
-        self.seen |= not _called_by_a_library_that_gathers()
-        is_fill = name.endswith("_") and not name.endswith("__") and tensors[0] is empty[0]
-        return empty[0] if is_fill else function(*args, **kwargs)
+        is_attribute = name in ("__get__", "__set__") and len(empty) == len(tensors)
+        use = f"{getattr(function.__self__, '__name__', '')} {name}" if is_attribute else name
+        if empty and use in self.MISLEADING:
+            self.seen |= (
+                not _callers()[0][0].startswith(("deepspeed", "transformers.", "peft.", "accelerate."))
+                and _LOADER not in _callers()
+            )
+        elif empty and not is_attribute and name not in self.HARMLESS:
+            callers = _callers()  # DeepSpeed and transformers' loader gather what they write
+            self.seen |= not callers[0][0].startswith("deepspeed") and _LOADER not in callers
+            if name.endswith("_") and not name.endswith("__") and tensors[0] is empty[0]:
+                return empty[0]
+        return function(*args, **kwargs)
 
 
-def _called_by_a_library_that_gathers() -> bool:
-    """DeepSpeed itself, or transformers' loader."""
+_LOADER = ("transformers.modeling_utils", "from_pretrained")
+
+
+def _callers() -> list[tuple[str, str]]:
+    """Modules and functions from the innermost on, without torch's."""
     frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
     callers = [(frame.f_globals.get("__name__", ""), frame.f_code.co_name) for frame in frames]
-    innermost = next(module for module, _ in callers if not module.startswith(("torch", __name__)))
-    return innermost.startswith("deepspeed") or ("transformers.modeling_utils", "from_pretrained") in callers
+    return [caller for caller in callers if not caller[0].startswith(("torch", __name__))]

@@ -24,6 +24,7 @@ from truestep.loop.record.own_files import (
     RECORD,
     RESULTS,
     OwnFiles,
+    files_in,
     move_aside,
 )
 from truestep.version import VERSION
@@ -90,9 +91,11 @@ class RunFolder:
             if own_checkpoints and not self.record:  # only the record is lost, so the metrics beside them are theirs
                 files = OwnFiles(self.path, {"model_files": []}, self.inputs)
             is_finished = self.record.get("status") == "finished" or files.find(files.model)
-            if is_finished and not own_checkpoints and not self.overwrite:
+            last = self.path / format.folder_name(self.record.get("finished", {}).get("step", 0))
+            is_only_copy = "finished" in self.record and not last.exists() and files.find(files.model)
+            if ((is_finished and not own_checkpoints) or is_only_copy) and not self.overwrite:
                 raise UsageError(
-                    f"{self.path} holds a finished run, and no checkpoint to resume it from. "
+                    f"{self.path} holds a finished run, and not its last checkpoint. "
                     "Choose another --output_dir, or give --overwrite_output_dir to replace it."
                 )
             names = [RECORD, *self.will_write, *(model_names() if any(self.path.iterdir()) else ())]
@@ -153,14 +156,15 @@ class RunFolder:
 
     def publish(self, staged: Path, *, only_missing: bool = False) -> None:
         """Moves a finished model's files to the top level, in place of the last one's."""
-        names, files = sorted(path.name for path in staged.iterdir()), self.files
+        names, files = files_in(staged), self.files
         if not only_missing:
             self._make_room(files, names, may_move=True)
         self.update_record(model_files=sorted({*names, *files.model}))
         if not only_missing:
-            files.remove(name for name in files.model if name not in names or (self.path / name).is_dir())
+            files.remove(name for name in files.model if name not in names)
         for name in names:
             if not (only_missing and (self.path / name).exists()):
+                (self.path / name).parent.mkdir(parents=True, exist_ok=True)
                 (staged / name).replace(self.path / name)
         self.update_record(model_files=names)
 

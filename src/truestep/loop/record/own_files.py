@@ -28,6 +28,7 @@ RESULTS = (EVAL_RESULTS, EVAL_DETAILS, TEST_RESULTS, TEST_DETAILS)
 _UNLISTED = (*ALWAYS_WRITTEN, EVAL_RESULTS, SAMPLES, RANK_LOGS, PROFILES, f"{TENSORBOARD}/events.out.tfevents.*")
 _HALF_WRITTEN = re.compile(r"\.(checkpoint-\d+|model|[0-9a-f]{32}|[\w-]+\.jsonl?\.\d+)\.partial")
 _WEIGHTS = ("model.safetensors*", "model-[0-9]*-of-*.safetensors", "pytorch_model*.bin*", "adapter_model.*")
+_IN_FOLDER = ("config.json", "adapter_config.json", *_WEIGHTS)
 # Beside the first, the others would be loaded with it or in its place.
 _LOADED_WITH = {
     "config.json": ("adapter_config.json", "generation_config.json", *_WEIGHTS),
@@ -41,7 +42,12 @@ class OwnFiles:
 
     def __init__(self, folder: Path, record: Mapping[str, Any], inputs: Iterable[Path]) -> None:
         self._folder, self._inputs = folder, [path.resolve() for path in inputs]
-        self.model: list[str] = record.get("model_files", [])
+        # An older record names a further model's folder, and not its files.
+        self.model: list[str] = [
+            each
+            for name in record.get("model_files", [])
+            for each in (self._names([f"{name}/{own}" for own in _IN_FOLDER]) if (folder / name).is_dir() else [name])
+        ]
         self.others: list[str] = record.get("files", list(_UNLISTED) if record else [])
         self._own = {*self.find([*self.model, *self.others]), *([folder / RECORD] if "versions" in record else [])}
 
@@ -52,6 +58,9 @@ class OwnFiles:
             if parent.is_dir() and parent.resolve().is_relative_to(self._folder.resolve()):
                 found += sorted(path for path in parent.iterdir() if fnmatch.fnmatchcase(path.name, pattern))
         return list(dict.fromkeys(found))
+
+    def _names(self, patterns: Iterable[str]) -> list[str]:
+        return [path.relative_to(self._folder).as_posix() for path in self.find(patterns)]
 
     def foreign(self, names: Iterable[str]) -> list[Path]:
         return [path for path in self.find(names) if path not in self._own]
@@ -75,6 +84,10 @@ class OwnFiles:
 
     def _holds_input(self, path: Path) -> bool:
         return any(each.is_relative_to(path.resolve()) for each in self._inputs)
+
+
+def files_in(folder: Path) -> list[str]:
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("[!.]*") if path.is_file())
 
 
 def move_aside(paths: Iterable[Path]) -> list[str]:
