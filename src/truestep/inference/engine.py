@@ -18,6 +18,7 @@ from truestep.inference import parallel
 from truestep.inference.decoding.calls import GenerateCall
 from truestep.inference.loading import open_model
 from truestep.inference.placed import PlacedModel
+from truestep.inference.precision import cast
 from truestep.inference.settings import DTYPE_NAMES
 from truestep.loop.record.display import Display
 
@@ -51,7 +52,7 @@ def init_inference(
     if isinstance(model, nn.Module):
         device = device_for(getattr(model, "config", None))
         placed = next((parameter.device for parameter in model.parameters() if parameter.is_cuda), device)
-        return InferenceEngine(_cast(model, wanted), placed if size == 1 else device, size, notify)
+        return InferenceEngine(cast(model, wanted), placed if size == 1 else device, size, notify)
     if not isinstance(model, str | os.PathLike):
         raise UsageError(f"`init_inference` got a {type(model).__name__}. Give an nn.Module, a name or a folder.")
     with open_model(os.fspath(model), trust_remote_code, notify) as source:
@@ -65,18 +66,6 @@ def as_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
     if (name := DTYPE_NAMES.get(str(dtype).removeprefix("torch."))) is None:
         raise UsageError(f"dtype cannot be {dtype}. Choose float32, bfloat16 or float16.")
     return getattr(torch, name)
-
-
-def _cast(model: nn.Module, dtype: torch.dtype | None) -> nn.Module:
-    """As `from_pretrained` does, this leaves RoPE's frequencies in fp32: 16 bits cannot tell late positions apart."""
-    if dtype is None:
-        return model
-    exact = {name: buffer for name, buffer in model.named_buffers() if name.endswith("inv_freq")}
-    model.to(dtype)
-    for name, buffer in exact.items():
-        owner, _, attribute = name.rpartition(".")
-        setattr(model.get_submodule(owner), attribute, buffer)
-    return model
 
 
 class InferenceEngine:

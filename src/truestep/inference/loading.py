@@ -13,6 +13,7 @@ import xxhash
 from truestep.checkpoint import format
 from truestep.config.fields import local_path
 from truestep.errors import UsageError
+from truestep.inference.precision import cast, gpu_dtype, precision_at, precision_in
 from truestep.loop.final_model import checkpoint_to_use
 from truestep.loop.record.folder import read_record
 from truestep.models import loading, saving
@@ -31,7 +32,10 @@ class ModelSource:
         trust_remote_code: bool,
         notify: Callable[[str], None],
         revision: str | None = None,
+        precision: str | None = None,
     ) -> None:
+        """`precision` is a checkpoint's, which its `folder` does not tell."""
+        self._precision = precision
         self.name, self._folder, self._trust, self._notify, self._revision = (
             name,
             folder,
@@ -62,11 +66,14 @@ class ModelSource:
         return loading.load_tokenizer(self._folder, self._trust, self._revision)
 
     def model(self, dtype: torch.dtype | None, device: torch.device, kind: ModelKind | None = None) -> Any:
-        """On the CPU. Without a `dtype` it is fp32 for a CPU, where 16 bits are slow, and as stored for a GPU."""
-        dtype = dtype or (self.config.dtype if device.type == "cuda" else None) or torch.float32
+        """On the CPU. Without a `dtype` it is fp32 for a CPU, where 16 bits are slow, and as trained for a GPU."""
+        if dtype is None and device.type == "cuda":
+            precision = self._precision or precision_at(self._folder, self._revision)
+            dtype = gpu_dtype(precision, self.config.dtype, self._notify)
+        dtype = dtype or torch.float32
         kind = kind or self.kind
         if self._adapter is not None:
-            return self._adapter.merged(self._notify, kind).to(dtype)
+            return cast(self._adapter.merged(self._notify, kind), dtype)
         options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": self._trust, "revision": self._revision}
         if kind is None:
             own_class = getattr(transformers, self._architecture, transformers.AutoModel)
@@ -104,7 +111,7 @@ def open_model(
                 f"{name} holds the weights of a module that is not from transformers. Write them out with "
                 "`truestep export`, load them into the module, and give that to `truestep.init_inference`."
             )
-        yield ModelSource(name, str(folder), trust_remote_code, notify)
+        yield ModelSource(name, str(folder), trust_remote_code, notify, precision=precision_in(checkpoint.state))
 
 
 def fingerprint(model: Any) -> str:
