@@ -8,6 +8,7 @@ from typing import Literal
 from truestep.cli.flags import FlagParser
 from truestep.cli.output import print_json, stdout_reserved
 from truestep.config.fields import LocalPath, Settings, local_path, setting
+from truestep.config.job import HubSettings
 from truestep.errors import UsageError
 from truestep.inference.settings import DTYPE_NAMES
 
@@ -24,7 +25,8 @@ class ExportSettings(Settings):
 
 
 def build_parser() -> FlagParser:
-    parser = FlagParser("export", "Write a checkpoint as a folder that from_pretrained loads.", [ExportSettings])
+    description = "Write a checkpoint as a folder that from_pretrained loads, with a model card."
+    parser = FlagParser("export", description, [ExportSettings, HubSettings])
     parser.add_argument("checkpoint", help="A checkpoint-N folder, or a run's folder for its final model.")
     return parser
 
@@ -34,6 +36,7 @@ def run(argv: list[str]) -> int:
     settings = stated.build(ExportSettings)
     if settings.output_dir is None:
         raise UsageError("--output_dir is missing. Name a new folder for the model.")
+    stated.build(HubSettings).export()
     with stdout_reserved(options.json):
         from truestep.tools.export import export
 

@@ -23,6 +23,7 @@ from truestep.models.origin import commit_of
 from truestep.models.starting_point import StartingPoint, starting_point
 from truestep.tasks.misfits import AnotherJob
 from truestep.tasks.prepare import PreparedData, SplitBuilder
+from truestep.tasks.publishing.publisher import Publisher
 from truestep.tasks.registry import Candidates
 from truestep.tasks.samples import Samples
 from truestep.tasks.scoring import keep_details, score_test
@@ -52,6 +53,7 @@ def run_job(job: Job, context: Context) -> dict[str, Any]:
     if not run.do_train and "recipe" in state.folder.record and not _is_models_folder(job):
         raise UsageError(f"{context.output_dir} holds another model's run. Choose another --output_dir.")
     trial = build_trial(job, context)
+    publisher = Publisher(run, state)
     names = [EVAL_RESULTS, *[EVAL_DETAILS] * trial.has_details] if trial.data.eval else []
     names += [TEST_RESULTS, *[TEST_DETAILS] * trial.has_details] if trial.data.test else []
     if run.do_train:
@@ -69,6 +71,7 @@ def run_job(job: Job, context: Context) -> dict[str, Any]:
     results |= score_test(trial, context, again=not run.do_train)
     if run.do_train:
         context.notice(f"The model is in {context.output_dir}.")
+        publisher.publish(results)
     summary = {"output_dir": str(context.output_dir), "step": context.step, "notices": state.display.notices}
     return summary | finite_or_null(results)
 

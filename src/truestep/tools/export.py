@@ -12,7 +12,10 @@ from safetensors import SafetensorError
 from truestep.checkpoint.reader import Checkpoint
 from truestep.errors import CheckpointError, UsageError
 from truestep.loop.final_model import checkpoint_to_use
+from truestep.loop.progress import Progress
+from truestep.loop.record.folder import read_record
 from truestep.models import saving
+from truestep.tasks.publishing.card import CARD, model_card, scores_on_test_file
 
 
 def export(
@@ -42,10 +45,24 @@ def export(
             saving.export(checkpoint, name, staged, torch.float32 if merge else getattr(torch, dtype))
             if merge:
                 _merge(staged, staged := Path(aside, "merged"), getattr(torch, dtype), trust_remote_code, notify)
+            (staged / CARD).write_bytes(_card(checkpoint, bool(engines[name]["adapter"]) and not merge))
             staged.replace(folder)
     except (OSError, SafetensorError) as error:
         raise CheckpointError(f"Could not write {folder}: {error}.") from None
     return checkpoint
+
+
+def _card(checkpoint: Checkpoint, is_adapter: bool) -> bytes:
+    """With this checkpoint's own scores, which may not be the final model's."""
+    run, progress, state = checkpoint.path.resolve().parent, Progress.of(checkpoint), checkpoint.state
+    record = read_record(run)
+    if record.get("identity") != state["identity"]:  # it has been moved
+        record = {}
+    scores = progress.evaluation if progress.evaluated_step == checkpoint.step else {}
+    if record.get("final_step") == checkpoint.step:
+        scores = scores | scores_on_test_file(run, record)
+    own = {name: state[name] for name in ("recipe", "layout", "total_steps", "identity")}
+    return model_card(record | own, checkpoint.step, scores, is_adapter=is_adapter)
 
 
 def _merge(source: Path, folder: Path, dtype: Any, trust_remote_code: bool, notify: Callable[[str], None]) -> None:

@@ -1,0 +1,1 @@
+"""A final model for others: its card, and its upload to the Hub."""

@@ -1,0 +1,118 @@
+"""A model card, from a run's record. Its last line holds a checksum, which tells whether anyone has edited it."""
+
+import contextlib
+import json
+import re
+import shlex
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import xxhash
+import yaml
+
+from truestep.config.job import ModelSettings
+from truestep.config.recipe import Recipe
+from truestep.inference.precision import CARD_KEY, precision_in
+from truestep.loop.record.own_files import TEST_RESULTS
+
+CARD = "README.md"
+_SEAL = "<!-- Written by truestep, which replaces this card only while it is unedited. "
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_ALWAYS_SHOWN = ("global_batch_size", "learning_rate", "optim", "lr_scheduler_type", "seed")
+_MOST_LABELS = 100
+
+
+def model_card(record: Mapping[str, Any], step: int, scores: Mapping[str, Any], *, is_adapter: bool) -> bytes:
+    """A script's record, or a checkpoint's state, has only some of what is shown."""
+    model, data, precision = record.get("model", {}), record.get("data", {}), precision_in(record)
+    base = record.get("base_model") or model.get("model_name_or_path")
+    start, commit = model.get("model_name_or_path"), record.get("model_commit")
+    dataset = data.get("dataset_name") or ""
+    metadata = {
+        "library_name": "peft" if is_adapter else "transformers" if base else None,
+        "base_model": base if commit else None,  # the Hub refuses a card that names a folder here
+        "datasets": [dataset] if _HUB_NAME.fullmatch(dataset) and not Path(dataset).exists() else None,
+        "tags": ["truestep"],
+        CARD_KEY: precision,
+    }
+    facts = {
+        "Base model": base,
+        "Its commit": commit,
+        "Continued from": start if start != base else None,
+        "Task": record.get("task"),
+        "Step": f"{step} of {record['total_steps']}" if record.get("total_steps") else step,
+        "Computed in": precision and precision.replace("no", "fp32"),
+    }
+    usual = vars(Recipe()) | vars(ModelSettings()) | {"model_name_or_path": start}
+    settings = {**record.get("recipe", {}), **model}
+    recipe = {name: value for name, value in settings.items() if name in _ALWAYS_SHOWN or value != usual.get(name)}
+    sections = {
+        "Scores": _items({name: float(f"{x:.6g}") if isinstance(x, float) else x for name, x in scores.items()}),
+        "Data": _items(data),
+        "Labels": _labels(record.get("identity", {}).get("labels")),
+        "Recipe": _items(recipe),
+        "Command": _fenced(shlex.join(record["command"])) if record.get("command") else "",
+        "Versions": _items(record.get("versions", {})),
+    }
+    parts = [
+        f"---\n{yaml.safe_dump({name: value for name, value in metadata.items() if value}, sort_keys=False)}---",
+        f"# {'An adapter' if is_adapter else 'A model'} trained with truestep",
+        "\n".join(f"- {name}: {_code(value)}" for name, value in facts.items() if value is not None),
+        *(f"## {title}\n\n{text}" for title, text in sections.items() if text),
+    ]
+    return _sealed("".join(f"{part}\n\n" for part in parts).encode())
+
+
+def scores_on_test_file(run: Path, record: Mapping[str, Any]) -> dict[str, Any]:
+    """The final model's."""
+    with contextlib.suppress(OSError, ValueError):
+        return json.loads((run / TEST_RESULTS).read_bytes()) if TEST_RESULTS in record.get("files", ()) else {}
+    return {}
+
+
+def is_card(content: bytes) -> bool:
+    """Whether it began as one of truestep's."""
+    return _SEAL.encode() in content
+
+
+def is_unedited(content: bytes) -> bool:
+    return content == _sealed(content.rpartition(_SEAL.encode())[0])
+
+
+def _sealed(body: bytes) -> bytes:
+    return body + f"{_SEAL}{xxhash.xxh3_64_hexdigest(body)} -->\n".encode()
+
+
+# Users' text is always code, in which Markdown and HTML mean nothing. In a table, a `|` still would.
+
+
+def _items(values: Mapping[str, Any]) -> str:
+    return "\n".join(f"- {_code(name)}: {_code(value)}" for name, value in values.items() if value not in (None, []))
+
+
+def _labels(labels: Any) -> str:
+    if not isinstance(labels, list):
+        return ""
+    more = [f"and {len(labels) - _MOST_LABELS:,} more"] if len(labels) > _MOST_LABELS else []
+    return ", ".join([*map(_code, labels[:_MOST_LABELS]), *more])
+
+
+def _code(value: Any) -> str:
+    is_plain = isinstance(value, str) and value.strip()
+    text = _printable(value if is_plain else json.dumps(value, ensure_ascii=False))
+    ticks, space = _longer_ticks(text, 1), " " * ("`" in text)
+    return f"{ticks}{space}{text}{space}{ticks}"
+
+
+def _fenced(command: str) -> str:
+    ticks = _longer_ticks(command, 3)
+    return "\n".join([f"{ticks}sh", *map(_printable, command.split("\n")), ticks])
+
+
+def _longer_ticks(text: str, least: int) -> str:
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+def _printable(text: Iterable[str]) -> str:
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

@@ -1,0 +1,194 @@
+"""The model card, and the upload to a Hub of the tests' own."""
+
+import base64
+import hashlib
+import html
+import http.server
+import json
+import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+
+import huggingface_hub
+import markdown_it
+import pytest
+
+from tests.support.jobs import flags, read_json, train
+from tests.support.models import text_rows, write_rows
+from truestep.cli.main import main
+
+LABELS = ["<script>alert(1)</script>", "`` [x](http://a.example) ![y](z)", "a | b\n---\n# c"]
+
+
+@pytest.fixture
+def job(tmp_path, tiny_model):
+    rows = [{"text": row["first"], "label": LABELS[row["label"]]} for row in text_rows(12)]
+    files = {"train_file": write_rows(tmp_path / "```<b>*a*: 'x.jsonl", rows), "output_dir": tmp_path / "run"}
+    return files | {"model_name_or_path": tiny_model("bert", head=False), "max_steps": 2, "learning_rate": 0.02}
+
+
+def rendered(folder):
+    """The front matter, the page's tags, and the text of its code."""
+    card = huggingface_hub.ModelCard.load(folder / "README.md")
+    page = markdown_it.MarkdownIt("commonmark").enable("table").render(card.text)
+    code = map(html.unescape, re.findall(r"<code[^>]*>(.*?)</code>", page, re.DOTALL))
+    return card.data.to_dict(), set(re.findall(r"<(\w+)", page)), list(code)
+
+
+def test_the_card_tells_the_run_and_users_text_stays_text(job, tmp_path):
+    run, data = job["output_dir"], job["train_file"]
+    train(2, **job, validation_file=data, test_file=data, save_steps=1, token="hf_madeup")
+    metadata, tags, code = rendered(run)
+    assert metadata == {"library_name": "transformers", "tags": ["truestep"], "truestep_mixed_precision": "no"}
+    assert tags == {"h1", "h2", "ul", "li", "p", "code", "pre"}
+    assert {str(data), str(job["model_name_or_path"]), *(label.replace("\n", r"\n") for label in LABELS)} <= set(code)
+    scores = read_json(run / "eval_results.json") | read_json(run / "test_results.json") | {"learning_rate": 0.02}
+    assert {name: float(code[code.index(name) + 1]) for name in scores} == pytest.approx(scores, rel=1e-5)
+    command = shlex.split(next(text for text in code if text.startswith("truestep train")))
+    assert command == read_json(run / "run.json")["command"] and "hf_madeup" not in (run / "README.md").read_text()
+
+    shutil.copytree(run / "checkpoint-2", tmp_path / "moved")
+    for name, source in {"final": run, "early": run / "checkpoint-1", "alone": tmp_path / "moved"}.items():
+        assert main(["export", str(source), "--output_dir", str(tmp_path / name)]) == 0
+    assert (tmp_path / "final/README.md").read_text() == (run / "README.md").read_text()
+    assert {"eval_loss", "test_loss", "1 of 2"} & set(rendered(tmp_path / "early")[2]) == {"1 of 2"}
+    assert {"eval_loss", "test_loss"} & set(rendered(tmp_path / "alone")[2]) == {"eval_loss"}
+
+
+def test_only_an_unedited_card_is_replaced(job):
+    card = job["output_dir"] / "README.md"
+    train(**job)
+    train(**job | {"max_steps": 3})
+    assert "3 of 3" in card.read_text()
+    card.write_text(edited := card.read_text().replace("tags:", "license: mit\ntags:"))
+    assert "has been edited, so it is kept" in train(**job, overwrite_output_dir=True)
+    assert card.read_text() == edited
+
+
+class Hub(http.server.BaseHTTPRequestHandler):
+    """One repository, me/run, which the token `writer` can write and `reader` can read."""
+
+    def do_POST(self):
+        hub, path, headers = self.server, self.path.partition("?")[0], {}
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        status, answer = 200, {"id": "me/run", "private": hub.private, "sha": "a" * 40}
+        writes = self.command == "POST" or path.endswith("/write")
+        if self.headers.get("Authorization") not in ("Bearer writer", *["Bearer reader"] * (not writes)):
+            status, answer = 403, {"error": "No access"}
+        elif path == "/api/repos/create":
+            status, answer = 200 if hub.private is None else 409, {"url": f"{hub.url}/me/run"}
+            asked = json.loads(body)
+            hub.private = hub.private or (
+                status == 200 and (asked.get("private") or asked.get("visibility") == "private")
+            )
+        elif path.endswith("/tree/main"):
+            answer = [{"type": "file", "path": name, "size": 1, "oid": "b" * 40} for name in hub.files]
+        elif "/resolve/" in path:
+            answer = hub.files[path.rpartition("/")[2]]
+            headers = {"ETag": hashlib.sha1(answer).hexdigest(), "X-Repo-Commit": "a" * 40}
+        elif "/preupload/" in path:
+            files = json.loads(body)["files"]
+            answer = {"files": [file | {"uploadMode": "regular", "shouldIgnore": False} for file in files]}
+        elif "/commit/" in path and hub.fault:
+            status, answer = 400, {"error": hub.fault()}
+        elif "/commit/" in path:
+            for line in map(json.loads, body.splitlines()):
+                if line["key"] == "file":
+                    hub.files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+                elif line["key"] == "deletedFile":
+                    del hub.files[line["value"]["path"]]
+            answer = {"commitUrl": f"{hub.url}/me/run/commit/{'a' * 40}", "commitOid": "a" * 40}
+        content = answer if isinstance(answer, bytes) else json.dumps(answer).encode()
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(content), "Content-Type": "application/json"}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(b"" if self.command == "HEAD" else content)
+
+    do_GET = do_HEAD = do_POST
+
+    def log_message(self, *_):
+        pass
+
+
+# A fresh process, since the Hub's client reads its address on import. It takes a command from each line.
+COMMANDS = """
+import json, os, sys
+from truestep.cli.main import main
+from truestep.loop import signals
+codes = os.fdopen(os.dup(1), "w", 1)
+os.dup2(2, 1)
+for line in sys.stdin:
+    with signals.deferred():  # so that the next command knows nothing of a signal
+        print(main(json.loads(line)), file=codes)
+"""
+
+
+@pytest.fixture
+def hub(tmp_path):
+    server, log = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub), tmp_path / "log"
+    server.url, server.private, server.files, server.fault = f"http://127.0.0.1:{server.server_port}", None, {}, None
+    threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+    environment = {name: value for name, value in os.environ.items() if not re.match("hf_|.*_proxy", name.lower())}
+    environment |= {"HF_ENDPOINT": server.url, "HF_HOME": tmp_path / "hf", "HF_HUB_DISABLE_XET": "1"}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "env": environment}
+    with (
+        server,
+        log.open("a") as errors,
+        subprocess.Popen([sys.executable, "-c", COMMANDS], stderr=errors, **pipes) as process,
+    ):
+
+        def push(code, message, **settings):
+            log.write_text("")
+            words = ["train", "--push_to_hub", *flags(compile="off", report_to="none", **settings)]
+            print(json.dumps(words), file=process.stdin, flush=True)
+            assert (process.stdout.readline(), message in log.read_text()) == (f"{code}\n", True), log.read_text()
+
+        server.push, server.process = push, process
+        yield server
+        server.shutdown()
+
+
+def contents(folder):
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_an_upload_from_its_check_to_its_retry(job, hub, tmp_path):
+    run = job["output_dir"]
+    hub.push(2, "needs an access token", **job)
+    hub.push(2, "cannot name a repository", **job, token="writer", hub_model_id="a/b/c")
+    hub.private = False
+    hub.push(2, "a token with write access", **job, token="reader", hub_model_id="me/run")
+    job |= {"token": "writer", "hub_private_repo": True}
+    hub.push(2, "exists and is public", **job)
+    assert not run.exists()
+
+    run.mkdir()
+    for name in ("README.md", "secrets.json"):
+        (run / name).write_text("mine")
+    hub.private, hub.fault = None, lambda: "Out of storage"
+    hub.push(1, "Out of storage. The model is safe in", **job)
+    finished, stalled = contents(run), threading.Event()
+    hub.fault = lambda: (hub.process.send_signal(signal.SIGTERM), stalled.wait(60))
+    hub.push(143, "The upload was stopped", **job)
+    stalled.set()
+    hub.fault, hub.files = None, {"adapter_config.json": b"earlier", "notes.txt": b"theirs"}
+    hub.push(0, f"uploaded to {hub.url}/me/run", **job)
+    assert hub.private and contents(run) == finished and finished["README.md"] == b"mine"
+    model = {
+        name: finished[name] for name in ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json")
+    }
+    assert hub.files == model | {"notes.txt": b"theirs", "README.md": hub.files["README.md"]}
+    assert b"2 of 2" in hub.files["README.md"] and b"writer" not in hub.files["README.md"]
+
+    (run / "README.md").write_bytes(edited := hub.files["README.md"] + b"My notes")
+    hub.push(0, "has been edited", **job)
+    (run / "README.md").unlink()
+    hub.push(0, "me/run keeps its own README.md", **job | {"max_steps": 3})
+    assert hub.files["README.md"] == edited
+    assert hub.files["model.safetensors"] == (run / "model.safetensors").read_bytes() != model["model.safetensors"]
