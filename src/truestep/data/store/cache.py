@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import shutil
+import weakref
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,12 @@ from typing import Any
 import filelock
 import xxhash
 
-from truestep.config.cache import cache_dir
+from truestep.config.cache import cache_root, hold
 from truestep.data.store.token_store import TokenStore
 from truestep.errors import UsageError
 
-_REPORT = "report.json"
-_CHECKSUM = "checksum"
+REPORT = "report.json"
+CHECKSUM = "checksum"
 
 
 def digest(value: Any) -> str:
@@ -55,10 +56,11 @@ def tokenizer_digest(tokenizer: Any) -> str:
 
 def cached(key: str, build: Callable[[Path], dict[str, Any]]) -> tuple[TokenStore, dict[str, Any]]:
     """The store under `key`, and its report. `build` writes a store into a folder and returns the report."""
-    folder = cache_dir("data") / key
+    folder = cache_root() / "data" / key
     existed = os.path.isdir(folder)  # noqa: PTH112, as Path's raises where the cache cannot be entered
     if entry := _load(folder):
         return entry
+    existed = existed and os.path.isdir(folder)  # noqa: PTH112, as it may just have been cleared
     store, report = _build(folder, build)
     if existed:
         report.setdefault("notes", []).append(f"its tokens in {folder} were damaged, and have been made again.")
@@ -76,8 +78,8 @@ def _build(folder: Path, build: Callable[[Path], dict[str, Any]]) -> tuple[Token
                 shutil.rmtree(leftover, ignore_errors=True)
             partial.mkdir()
             try:
-                (partial / _REPORT).write_text(json.dumps(build(partial)))
-                (partial / _CHECKSUM).write_text(_checksum(partial))
+                (partial / REPORT).write_text(json.dumps(build(partial)))
+                (partial / CHECKSUM).write_text(_checksum(partial))
                 partial.rename(folder)
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
@@ -90,15 +92,22 @@ def _build(folder: Path, build: Callable[[Path], dict[str, Any]]) -> tuple[Token
 
 
 def _open(folder: Path) -> tuple[TokenStore, dict[str, Any]]:
-    return TokenStore(folder), json.loads((folder / _REPORT).read_text())
+    """While the store lives, `truestep cache` leaves it: a loader's worker opens it anew, by its path."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(os.close, hold(folder / CHECKSUM))
+        store, report = TokenStore(folder), json.loads((folder / REPORT).read_text())
+        weakref.finalize(store, stack.pop_all().close)
+    with contextlib.suppress(OSError):  # its last use, unless the cache is read-only
+        os.utime(folder / CHECKSUM)
+    return store, report
 
 
 def _checksum(folder: Path) -> str:
-    return digest({file.name: file_digest(str(file)) for file in folder.iterdir() if file.name != _CHECKSUM})
+    return digest({file.name: file_digest(str(file)) for file in folder.iterdir() if file.name != CHECKSUM})
 
 
 def _load(folder: Path) -> tuple[TokenStore, dict[str, Any]] | None:
     with contextlib.suppress(OSError, ValueError, UsageError):  # absent or damaged
-        if (folder / _CHECKSUM).read_text() == _checksum(folder):
+        if (folder / CHECKSUM).read_text() == _checksum(folder):
             return _open(folder)
     return None
