@@ -1,6 +1,7 @@
 """`truestep predict`."""
 
 import csv
+import re
 
 import pytest
 import torch
@@ -83,3 +84,25 @@ def test_csv_cells_stay_text_and_odd_rows_are_announced(tiny_model, tmp_path):
 def test_a_model_without_a_classifier_is_refused(job, tiny_model, name, settings):
     code, output = try_command("predict", model_name_or_path=tiny_model(name, **settings), **job)
     assert code == 2 and "needs a classifier" in output and not job["output_file"].exists()
+
+
+@pytest.mark.parametrize("kind", ["single_label_classification", "multi_label_classification"])
+def test_top_k_keeps_the_highest_scores_and_the_prediction(job, tiny_model, kind):
+    folder = tiny_model("bert", labels=1001, problem_type=kind)
+    notices = run_command("predict", model_name_or_path=folder, **job, top_k=3)["notices"]
+    logits = own_logits(folder)
+    scores = logits.sigmoid() if kind.startswith("multi") else logits.softmax(-1)
+    for row, own in zip(read_rows(job["output_file"]), scores, strict=True):
+        assert list(row["scores"]) == [f"LABEL_{index}" for index in own.topk(3).indices]
+        torch.testing.assert_close(torch.tensor(list(row["scores"].values())), own.topk(3).values)
+        above = [f"LABEL_{index}" for index in (own > 0.5).nonzero()[:, 0]]
+        assert row["prediction"] == (above if kind.startswith("multi") else f"LABEL_{own.argmax()}")
+    assert not any("--top_k" in notice for notice in notices)
+
+
+def test_huge_rows_are_announced_and_a_regressor_refuses_top_k(job, tiny_model):
+    code, output = try_command("predict", model_name_or_path=tiny_model("bert", labels=1), **job, top_k=1)
+    assert code == 2 and "gives none" in output
+    notices = run_command("predict", model_name_or_path=tiny_model("bert", labels=1001), **job)["notices"]
+    (size,) = re.findall(r"Warning: .* about (\d+) kB", "\n".join(notices))
+    assert int(size) * 1000 == pytest.approx(job["output_file"].stat().st_size / len(ROWS), rel=0.15)

@@ -4,6 +4,7 @@ from typing import Any
 
 from truestep.cli.flags import FlagParser
 from truestep.cli.inference import check_files, run_job
+from truestep.config.job import HubSettings
 from truestep.config.stated import Stated
 from truestep.errors import UsageError
 from truestep.inference.settings import EngineSettings, FileSettings, GenerateSettings
@@ -13,12 +14,13 @@ from truestep.launch.environment import read_placement
 
 def build_parser() -> FlagParser:
     description = "Complete one prompt, or write each row of a file with its completion."
-    return FlagParser("generate", description, [EngineSettings, FileSettings, GenerateSettings])
+    return FlagParser("generate", description, [EngineSettings, FileSettings, GenerateSettings, HubSettings])
 
 
 def run(argv: list[str]) -> int:
     stated, options = build_parser().parse(argv)
     engine, files, settings = stated.build(EngineSettings), stated.build(FileSettings), stated.build(GenerateSettings)
+    stated.build(HubSettings).export()
     if settings.prompt is not None:
         _check_prompt(stated, engine, files)
     elif files.input_file is None:

@@ -1,4 +1,4 @@
-"""What `predict` and `generate` share: the mistakes that need no torch, and starting the ranks."""
+"""What `predict`, `generate` and `chat` share: the mistakes that need no torch, and starting the ranks."""
 
 import sys
 from collections.abc import Callable

@@ -18,8 +18,10 @@ COMMANDS = {
     "bench": "Time a job on several layouts.",
     "predict": "Classify a file's rows with a trained model.",
     "generate": "Complete a prompt, or a file's rows, with a language model.",
+    "chat": "Talk to a language model in the terminal.",
     "export": "Write a checkpoint as a model folder.",
     "report": "Write a run, or several side by side, as one HTML page.",
+    "cache": "Show or clear the tokenized data and compiled code that are kept.",
 }
 
 

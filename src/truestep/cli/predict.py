@@ -4,18 +4,20 @@ from typing import Any
 
 from truestep.cli.flags import FlagParser
 from truestep.cli.inference import check_files, run_job
+from truestep.config.job import HubSettings
 from truestep.inference.settings import EngineSettings, FileSettings, PredictSettings
 from truestep.launch.capture_output import CapturedOutput
 
 
 def build_parser() -> FlagParser:
     description = "Write each row with its predicted label and scores, and show metrics if the rows have labels."
-    return FlagParser("predict", description, [EngineSettings, FileSettings, PredictSettings])
+    return FlagParser("predict", description, [EngineSettings, FileSettings, PredictSettings, HubSettings])
 
 
 def run(argv: list[str]) -> int:
     stated, options = build_parser().parse(argv)
     engine, files, settings = stated.build(EngineSettings), stated.build(FileSettings), stated.build(PredictSettings)
+    stated.build(HubSettings).export()
     check_files(files)
 
     def body(captured: CapturedOutput) -> dict[str, Any]:

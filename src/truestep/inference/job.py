@@ -1,4 +1,4 @@
-"""What the two commands share: an engine on each rank, rows assigned to the ranks, and one output in order."""
+"""What the commands share: an engine on each rank, rows assigned to the ranks, and one output in order."""
 
 import contextlib
 import signal
@@ -32,11 +32,12 @@ Work = Callable[[Iterator[tuple[int, Row]]], Iterator[list[Result]]]
 
 _SECONDS_APART = 2.0  # ranks work on their own for so long between meetings
 _ROWS_AHEAD = 50_000  # a rank that leads by more waits, which bounds the rows in memory
+_LESS_MEMORY = "Lower --batch_size, or use a smaller --dtype or --tensor_parallel. Finished rows are kept."
 
 
 @contextlib.contextmanager
 def open_job(
-    settings: EngineSettings, kind_for: Callable[[Any], ModelKind], stream: TextIO
+    settings: EngineSettings, kind_for: Callable[[Any], ModelKind], stream: TextIO, remedy: str = _LESS_MEMORY
 ) -> Iterator["InferenceJob"]:
     assert settings.model_name_or_path is not None
     with join_ranks(parallel.TIMEOUT_SECONDS) as ranks:
@@ -56,7 +57,6 @@ def open_job(
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
-                remedy = "Lower --batch_size, or use a smaller --dtype or --tensor_parallel. Finished rows are kept."
                 raise TruestepError(f"Out of memory. {remedy}") from None
 
 

@@ -14,6 +14,7 @@ from truestep.data.readers.files import open_table
 from truestep.data.readers.table import Row, empty, listing
 from truestep.data.text.encode import Encoder
 from truestep.engines.hardware import to_device
+from truestep.errors import UsageError
 from truestep.inference.job import open_job
 from truestep.inference.output import Result
 from truestep.inference.predictor import Predictor
@@ -45,6 +46,8 @@ def predict(
             table.new_tally(),
             table.new_tally(),
         )
+        if settings.top_k and "scores" not in predictor.columns:
+            raise UsageError(f"--top_k keeps the highest of a row's scores, and {job.source.name} gives none. Drop it.")
         if not (
             rows := sum(bool(predictor.record(row, unseen)) for row in table)
         ):  # finds a broken row before any work
@@ -78,7 +81,9 @@ def predict(
             path = predictor.path_class(model.module, max_length)
             for notice in choose_path(path, lambda run: run(), job.compiler, device, model.module.dtype, packing=True):
                 notify(notice)
-            choices = {"input": [predictor.schema.inputs, max_length]}
+            choices = {"input": [predictor.schema.inputs, max_length]} | (
+                {"top_k": settings.top_k} if settings.top_k else {}
+            )
             values = job.write_rows(files, table, rows, renderer.header, choices, work)
         for notes in job.ranks.allgather(tally.notes())[: job.shares]:
             for note in notes:

@@ -1,4 +1,4 @@
-"""The settings of `truestep predict` and `truestep generate`. Imports no torch."""
+"""The settings of `truestep predict`, `generate` and `chat`. Imports no torch."""
 
 from dataclasses import dataclass
 from typing import Annotated, Literal
@@ -16,7 +16,7 @@ TopP = Annotated[float, pydantic.Field(gt=0, le=1)]
 
 
 @dataclass(frozen=True, kw_only=True)
-class EngineSettings(Settings):
+class LoadingSettings(Settings):
     """The model, and how it runs."""
 
     model_name_or_path: LocalPath | None = setting(
@@ -24,14 +24,23 @@ class EngineSettings(Settings):
     )
     model_revision: str | None = setting(None, "A branch, tag or commit of the model on the Hub. Default: main.")
     trust_remote_code: bool = setting(False, "Allow the model's repository to run its own code.")
-    dtype: Dtype = setting("auto", "auto is float32 on a CPU, and the stored type on a GPU.")
+    dtype: Dtype = setting("auto", "auto is float32 on a CPU, and on a GPU the run's precision, else the stored type.")
     compile: str = setting("auto", "auto (compile where it pays), off, or a Dynamo backend such as inductor.")
-    num_processes: Count | None = setting(None, "Processes that share out the rows. Default: the launcher's, else 1.")
-    tensor_parallel: Count = setting(1, "Split the model across this many processes instead.")
 
     def _check(self) -> None:
         if self.model_name_or_path is None:
             raise UsageError("--model_name_or_path is missing. Give a Hugging Face model's name, or a folder.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSettings(LoadingSettings):
+    """The model, and how it runs."""
+
+    num_processes: Count | None = setting(None, "Processes that share out the rows. Default: the launcher's, else 1.")
+    tensor_parallel: Count = setting(1, "Split the model across this many processes instead.")
+
+    def _check(self) -> None:
+        super()._check()
         if self.tensor_parallel > 1 and self.num_processes not in (None, self.tensor_parallel):
             raise UsageError("--tensor_parallel sets the number of processes itself. Drop --num_processes.")
 
@@ -54,17 +63,13 @@ class PredictSettings(Settings):
     label_column: str | None = setting(None, "The true label's column, for metrics. Default: by its name, if any.")
     max_seq_length: Count | None = setting(None, "Tokens in a row at most. Default: the model's limit, to 1024.")
     batch_size: Count | None = setting(None, "Rows in a forward pass at most. Default: by their tokens.")
+    top_k: Count | None = setting(None, "Write only so many of the highest scores, best first. Default: all.")
 
 
 @dataclass(frozen=True, kw_only=True)
-class GenerateSettings(Settings):
-    """What is written."""
-
-    prompt: str | None = setting(None, "One prompt, in place of --input_file. Its completion is printed as it comes.")
-    prompt_column: str | None = setting(None, "The column of prompts or conversations. Default: by its name.")
-    chat: bool = setting(False, "Send each prompt as a user's turn, through the chat template.")
+class SamplingSettings(Settings):
+    system: str | None = setting(None, "A system message to open each conversation with.")
     max_new_tokens: Count = setting(256, "New tokens in a completion at most.")
-    batch_size: Count = setting(8, "Rows that a process completes side by side.")
     temperature: NonNegative = setting(0.0, "0 takes the likeliest token. Above 0, tokens are sampled.")
     top_p: TopP = setting(1.0, "Sample from the likeliest tokens that hold this much probability.")
     seed: Natural = setting(42, "With a row's number, it decides the row's samples.")
@@ -75,3 +80,21 @@ class GenerateSettings(Settings):
             raise UsageError("--top_p is for sampling, and the temperature is 0. Give --temperature 1, or drop it.")
         if "" in self.stop:
             raise UsageError("--stop cannot be an empty text. Give the text that ends a completion.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerateSettings(SamplingSettings):
+    """What is written."""
+
+    prompt: str | None = setting(None, "One prompt, in place of --input_file. Its completion is printed as it comes.")
+    prompt_column: str | None = setting(None, "The column of prompts or conversations. Default: by its name.")
+    chat: bool = setting(False, "Send each prompt as a user's turn, through the chat template. --system does too.")
+    batch_size: Count = setting(8, "Rows that a process completes side by side.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatSettings(SamplingSettings):
+    """The conversation."""
+
+    max_new_tokens: Count = setting(1024, "New tokens in an answer at most.")
+    seed: Natural = setting(42, "With a message's number, it decides the answer's samples.")

@@ -1,6 +1,7 @@
 """From rows to prompts' tokens, and from new tokens back to text."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -45,10 +46,30 @@ def prompt_schema(table: Table, column: str | None = None) -> Schema:
     return Schema("completions", (column,))
 
 
+@contextlib.contextmanager
+def row_named(name: str) -> Iterator[Row]:
+    """For a prompt that comes from no file, so that its errors name no line."""
+    row = Row({}, name, 1)
+    try:
+        yield row
+    except UsageError as error:
+        raise UsageError(str(error).replace(row.where, name, 1)) from None
+
+
 class TextFormat:
     def __init__(
-        self, tokenizer: Any, config: Any, max_new_tokens: int, *, chat: bool = False, stop: Sequence[str] = ()
+        self,
+        tokenizer: Any,
+        config: Any,
+        max_new_tokens: int,
+        *,
+        chat: bool = False,
+        system: str | None = None,
+        stop: Sequence[str] = (),
+        continues: bool = True,
     ) -> None:
+        """`continues` says that a completion is read as the rest of its prompt, and not as a text of its own."""
+        self._system, self._continues = system, continues
         self._tokenizer, self._format = tokenizer, PromptFormat(tokenizer)
         self._max_new_tokens, self._chat, self._positions = max_new_tokens, chat, position_limit(config)
         self._vocab_size = vocabulary_size(config)
@@ -66,8 +87,18 @@ class TextFormat:
         texts = [prompt] if isinstance(prompt, str) else [message["content"] for message in prompt.messages]
         if not any(map(str.strip, texts)):
             raise row.error("the prompt is empty. Fill it in, or remove it.")
-        if self._chat and isinstance(prompt, str):
+        if isinstance(prompt, str) and (self._chat or self._system is not None):
             prompt = Conversation([{"role": "user", "content": prompt}])
+        if isinstance(prompt, Conversation) and self._system is not None:
+            if prompt.messages[0]["role"] == "system":
+                tally.add("with a system message of its own, which is used in place of --system", row)
+            else:
+                messages = [{"role": "system", "content": self._system}, *prompt.messages]
+                prompt = Conversation(messages, prompt.tools, tuple(turn + 1 for turn in prompt.taught))
+        ids = self.encode(prompt, row, tally)
+        return Request(index, ids, self.limit(ids, row, tally), row)
+
+    def encode(self, prompt: str | Conversation, row: Row, tally: Tally) -> list[int]:
         try:
             ids = self._format.prompt_ids(prompt, self._separator)
         except TemplateRefusal as refusal:
@@ -77,6 +108,10 @@ class TextFormat:
         if not ids:
             raise row.error("the prompt gives no token. Fill it in, or remove it.")
         check_vocabulary(row, max(ids), self._vocab_size)
+        return ids
+
+    def limit(self, ids: list[int], row: Row, tally: Tally) -> int:
+        """How many new tokens may follow."""
         room = self._positions - len(ids) if self._positions else self._max_new_tokens
         if room < 1:
             raise row.error(
@@ -85,7 +120,7 @@ class TextFormat:
             )
         if room < self._max_new_tokens:
             tally.add(f"with room for fewer than {self._max_new_tokens:,} new tokens in the model's positions", row)
-        return Request(index, ids, min(room, self._max_new_tokens), row)
+        return min(room, self._max_new_tokens)
 
     def end_tokens(self, generation_config: Any) -> frozenset[int]:
         """Complete once the prompts have been read."""
@@ -95,7 +130,7 @@ class TextFormat:
         """The text so far, and whether a stop text has ended it."""
         tokens = request.tokens[:-1] if request.tokens[-1] in ends else request.tokens
         # On their own, SentencePiece's tokens would lose their first space.
-        context = request.prompt[-_CONTEXT_TOKENS:]
+        context = request.prompt[-_CONTEXT_TOKENS:] if self._continues else []
         before, whole = self._decode(context), self._decode(context + tokens)
         text = whole[len(before) :] if whole.startswith(before) else self._decode(tokens)
         cuts = [at for stop in self.stop_texts if (at := text.find(stop)) >= 0]

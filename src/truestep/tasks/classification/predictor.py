@@ -18,6 +18,9 @@ from truestep.models.pooled import PooledPath
 from truestep.tasks.classification.labels import LabelCensus, label_text
 from truestep.tasks.classification.scores import classification_scores, regression_scores
 
+_MANY_LABELS = 1000
+_BYTES_A_SCORE = 16  # besides its label
+
 
 class LabelPredictor(Predictor):
     model_kind, path_class = CLASSIFIER, PooledPath
@@ -31,6 +34,13 @@ class LabelPredictor(Predictor):
         )
         scores = ["scores"] if self._is_multi_label else ["score", "scores"]
         self.columns = ["prediction", *([] if self._is_regression else scores)]
+        self._top_k = settings.top_k
+        if len(self._names) > _MANY_LABELS and not (self._top_k or self._is_regression):
+            size = sum(len(name.encode()) + _BYTES_A_SCORE for name in self._names) / 1000
+            notify(
+                f"Warning: each row gets all {len(self._names):,} labels' scores, about {size:,.0f} kB. "
+                "For only the highest, give --top_k 5."
+            )
         try:
             self._targets = self._read_targets(table, self.label_column, notify) if self.label_column else array("d")
         except UsageError as error:
@@ -44,13 +54,16 @@ class LabelPredictor(Predictor):
             yield from (([row[0] if len(row) == 1 else row], row[0]) for row in logits.tolist())
             return
         probabilities = logits.double().sigmoid() if self._is_multi_label else logits.double().softmax(-1)
+        # A stable sort puts the prediction first among equals.
+        ranked = logits.argsort(dim=-1, descending=True, stable=True)[:, : self._top_k] if self._top_k else None
         rows = torch.round(probabilities, decimals=8).tolist()
-        for row, best in zip(rows, logits.argmax(-1).tolist(), strict=True):
-            scores = dict(zip(self._names, row, strict=True))
+        for index, (values, best) in enumerate(zip(rows, logits.argmax(-1).tolist(), strict=True)):
+            shown = range(len(values)) if ranked is None else ranked[index].tolist()
+            scores = {self._names[label]: values[label] for label in shown}
             if self._is_multi_label:
-                yield [[name for name, score in scores.items() if score > 0.5], scores], best
+                yield [[name for name, score in zip(self._names, values, strict=True) if score > 0.5], scores], best
             else:
-                yield [self._names[best], row[best], scores], best
+                yield [self._names[best], values[best], scores], best
 
     def metrics(self, values: np.ndarray) -> dict[str, float]:
         if not (labelled := ~np.isnan(self._targets)).any():
