@@ -34,7 +34,7 @@ def test_the_cache_follows_content_tokenizer_and_settings(prepared, make_tokeniz
     def builds(path, **settings):
         stages = []
         data = prepared(tokenizer, path, progress=lambda *stage: stages.append(stage), **settings)
-        assert all(notice.startswith(path) for notice in data.notices)
+        assert all(notice.removeprefix("Warning: ").startswith(path) for notice in data.notices)
         assert not stages or stages[-1] == (f"Tokenizing {path}", 2, 2)
         return bool(stages)
 

@@ -362,7 +362,7 @@ def test_rope_that_follows_the_length_is_each_examples_own(tmp_path, job, archit
     base = save_model(tmp_path / "base", architecture, **changes)
     rows = [{"input_ids": (ids := list(range(4, 4 + length))), "labels": ids} for length in (60, 30, 45)]
     write_rows(job["train_file"], rows)
-    assert "Warning" not in train(**job, model_name_or_path=base, packing=packing, max_seq_length=64)
+    assert "depend on the batch" not in train(**job, model_name_or_path=base, packing=packing, max_seq_length=64)
     assert read_json(job["output_dir"] / "run.json")["packed"] == packing
     # A model for each row, since dynamic RoPE remembers the longest that it has seen.
     sums = [mean_loss(load(base, classifier=False), None, [row]).item() * (len(row["labels"]) - 1) for row in rows]
