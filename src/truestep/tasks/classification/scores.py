@@ -1,23 +1,57 @@
 """A classifier's and a regressor's figures."""
 
 import math
-import warnings
+from collections.abc import Sequence
 
 import numpy as np
+
+from truestep.data.readers.table import excerpt
+
+_POSITIVE = 1  # of two classes
+
+
+class ClassCounts:
+    """By class. No matrix is made, as one of 20,000 classes would take gigabytes."""
+
+    def __init__(self, targets: np.ndarray, predictions: np.ndarray, classes: int) -> None:
+        self.support, self.predicted, self.right = (
+            np.bincount(values, minlength=classes) for values in (targets, predictions, targets[targets == predictions])
+        )
+        # As in scikit-learn, a mean leaves out a class that is neither a label nor a prediction.
+        self.occurring = np.flatnonzero(self.support + self.predicted)
+
+    def scores(self) -> dict[str, np.ndarray]:
+        """0 where there is nothing to divide by."""
+        return {
+            "f1": 2 * self.right / (self.support + self.predicted).clip(min=1),
+            "precision": self.right / self.predicted.clip(min=1),
+            "recall": self.right / self.support.clip(min=1),
+        }
+
+    def matthews(self) -> float:
+        true, predicted, total = self.support.astype(float), self.predicted.astype(float), float(self.support.sum())
+        spread = (total**2 - true @ true) * (total**2 - predicted @ predicted)
+        return float((self.right.sum() * total - true @ predicted) / math.sqrt(spread)) if spread else 0.0
 
 
 def classification_scores(targets: np.ndarray, predictions: np.ndarray, classes: int) -> dict[str, float]:
     """With two classes, F1, precision and recall are the second class's. With more, they are means over classes."""
-    from sklearn import metrics
+    counts = ClassCounts(targets, predictions, classes)
+    averaged = [_POSITIVE] if classes == 2 else counts.occurring
+    return {
+        "accuracy": float(np.mean(targets == predictions)),
+        **{name: float(values[averaged].mean()) for name, values in counts.scores().items()},
+        "matthews_correlation": counts.matthews(),
+    }
 
-    average = "binary" if classes == 2 else "macro"
-    with warnings.catch_warnings(action="ignore"):  # about classes that a small set lacks
-        precision, recall, f1, _ = metrics.precision_recall_fscore_support(
-            targets, predictions, average=average, zero_division=0
-        )
-        matthews = metrics.matthews_corrcoef(targets, predictions)
-    scores = {"f1": f1, "precision": precision, "recall": recall, "matthews_correlation": matthews}
-    return {"accuracy": float(np.mean(targets == predictions))} | {name: float(value) for name, value in scores.items()}
+
+def which_average(names: Sequence[str]) -> dict[str, str]:
+    """By scikit-learn's name for it, and in words."""
+    if len(names) == 2:
+        note = f"f1, precision and recall are those of the positive class, {excerpt(names[_POSITIVE])}."
+        return {"average": "binary", "positive_class": names[_POSITIVE], "note": note}
+    note = "f1, precision and recall are macro averages: each class that is a label or a prediction counts the same."
+    return {"average": "macro", "note": note}
 
 
 def regression_scores(targets: np.ndarray, predictions: np.ndarray) -> dict[str, float]:

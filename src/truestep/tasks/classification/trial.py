@@ -3,18 +3,26 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from truestep.data.example import Example
+from truestep.loop.context import Context
 from truestep.models.kinds import CLASSIFIER
 from truestep.models.pooled import PooledPath
-from truestep.tasks.classification.scores import classification_scores, regression_scores
+from truestep.tasks.classification.details import class_details, digest, regression_details
+from truestep.tasks.classification.scores import classification_scores, regression_scores, which_average
 from truestep.tasks.trial import ModelTrial, own_logits
 
 
 class ClassificationTrial(ModelTrial):
     model_kind, path_class = CLASSIFIER, PooledPath
+    has_details = True
+
+    def __init__(self, context: Context, *arguments: Any) -> None:
+        super().__init__(context, *arguments)
+        self._notice = context.notice
 
     @property
     def names(self) -> list[str] | None:
@@ -47,19 +55,38 @@ class ClassificationTrial(ModelTrial):
         surprise = -logits.log_softmax(0)
         return torch.lerp(surprise[example.target], surprise.mean(), self.smoothing)
 
+    def collate(self, examples: list[Any]) -> Any:
+        # An array, which stays on the host, so that training moves nothing more to a GPU.
+        return super().collate(examples) | {"digests": np.array(list(map(digest, examples)), dtype=np.int64)}
+
     def evaluate(self, model: nn.Module, batch: Any) -> Mapping[str, Any]:
         logits, targets = self.path.logits(batch), batch["targets"]
-        predictions = logits.argmax(-1) if self.names else logits[:, 0]
-        return {"loss": self._summed_loss(logits, targets), "predictions": predictions, "targets": targets}
+        rows = {"targets": targets, "digests": torch.from_numpy(batch["digests"])}
+        if self.names:
+            rows |= {"predictions": logits.argmax(-1), "confidences": logits.softmax(-1).amax(-1)}
+        else:
+            rows["predictions"] = logits[:, 0]
+        return {"loss": self._summed_loss(logits, targets), **rows}
 
     def metrics(self, results: Mapping[str, Any]) -> Mapping[str, float]:
-        targets, predictions = results["targets"].numpy(), results["predictions"].numpy()
+        self.last_results = results
+        if self.names:
+            self._notice(which_average(self.names)["note"])  # a notice shows once: above the first scores
+        return self._scores(results["targets"].numpy(), results["predictions"].numpy())
+
+    def metric_names(self) -> list[str]:
+        return [*self.loss_names(), *self._scores(np.arange(2), np.arange(2))]
+
+    def details(self) -> dict[str, Any]:
+        rows = {name: values.numpy() for name, values in self.last_results.items() if name != "loss"}
+        if self.names:
+            return class_details(rows, self.names, self.eval_data(), self.tokenizer)
+        return regression_details(rows, self.eval_data(), self.tokenizer)
+
+    def _scores(self, targets: np.ndarray, predictions: np.ndarray) -> dict[str, float]:
         if self.names:
             return classification_scores(targets, predictions, len(self.names))
         return regression_scores(targets, predictions)
-
-    def metric_names(self) -> list[str]:
-        return [*self.loss_names(), *self.metrics(dict.fromkeys(["targets", "predictions"], torch.tensor([0, 1])))]
 
     def _summed_loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         if self.names:

@@ -16,6 +16,10 @@ def number(value: Any) -> str:
     return _short_exponent(f"{value:.3e}") if 0 < abs(value) < 0.001 or abs(value) >= 1e12 else f"{value:.4g}"
 
 
+def percent(share: float) -> str:
+    return f"{100 * share:.3g}%"
+
+
 def tick(value: float) -> str:
     """Exact and short: 2.5k, 0.25, 5e-5."""
     for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):

@@ -12,7 +12,9 @@ from truestep.checkpoint.files import replace_text
 from truestep.errors import UsageError
 from truestep.tools.report import figures, tables
 from truestep.tools.report.charts import charts
+from truestep.tools.report.details import details
 from truestep.tools.report.runs import StoredRun, read_runs
+from truestep.tools.report.scores import ScoreTable
 
 # Every release's pages must begin so, or a later one would refuse to replace them.
 _SIGNATURE = '<!doctype html>\n<html lang="en" data-generator="truestep report">'
@@ -39,7 +41,8 @@ def render(runs: Sequence[StoredRun]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"duration": figures.duration, "number": figures.number, "status": tables.status}
+    environment.filters |= {"duration": figures.duration, "number": figures.number, "percent": figures.percent}
+    environment.filters["status"] = tables.status
     script = resources.files(__package__).joinpath("readout.js").read_text(encoding="utf-8")
     settings = tables.settings(runs)
     page = environment.get_template("page.html").render(
@@ -48,7 +51,9 @@ def render(runs: Sequence[StoredRun]) -> str:
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         runs=runs,
         summary=tables.summary(runs),
+        scores=ScoreTable(runs),
         plots=charts(runs),
+        all_details=list(details(runs)),
         step_times=[tables.step_time(run) for run in runs],
         interruptions=[(index, *row) for index, run in enumerate(runs) for row in tables.interruptions(run)],
         settings=settings,

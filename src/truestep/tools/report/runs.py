@@ -15,6 +15,7 @@ import numpy as np
 from truestep.checkpoint.files import read_json_lines
 from truestep.errors import UsageError
 
+USES = {"eval": "Evaluation", "test": "Test"}  # by the prefix of their files and metrics
 _LARGEST = 1e150  # beyond it a value is as good as infinite, and sums of such would overflow
 
 
@@ -48,6 +49,8 @@ class StoredRun:
     evaluation: dict[str, Series]
     events: list[dict[str, Any]]
     compilation: dict[str, Any]
+    results: dict[str, dict[str, Any]]  # of the final model, by prefix
+    details: dict[str, dict[str, Any]]
 
     def __getitem__(self, name: str) -> Series:
         return self.training.get(name, NOTHING)
@@ -78,7 +81,11 @@ def _read_run(folder: Path, name: str) -> StoredRun:
             raise UsageError(_why_no_run(folder))
         training, evaluation = _read_metrics(folder / "metrics.jsonl")
         events = list(read_json_lines(folder / "events.jsonl"))
-        return StoredRun(name, record, training, evaluation, events, _object(folder / "compile.json"))
+        results, details = _kept(folder, record, "results"), _kept(folder, record, "details")
+        if not (details or "test" in results or record.get("run", {}).get("early_stopping_patience")):
+            results = {}  # the last evaluation in the summary says enough
+        compilation = _object(folder / "compile.json")
+        return StoredRun(name, record, training, evaluation, events, compilation, results, details)
     except OSError as error:
         raise UsageError(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.") from None
 
@@ -86,6 +93,12 @@ def _read_run(folder: Path, name: str) -> StoredRun:
 def _record(folder: Path) -> dict[str, Any]:
     record = _object(folder / "run.json")
     return record if isinstance(versions := record.get("versions"), dict) and "truestep" in versions else {}
+
+
+def _kept(folder: Path, record: dict[str, Any], kind: str) -> dict[str, dict[str, Any]]:
+    """Only what the record lists: other tools write files of these names too."""
+    names = {prefix: name for prefix in USES if (name := f"{prefix}_{kind}.json") in record.get("files", ())}
+    return {prefix: content for prefix, name in names.items() if (content := _object(folder / name))}
 
 
 def _why_no_run(folder: Path) -> str:

@@ -16,12 +16,14 @@ Cells = dict[str, list[str]]  # a row's name, and a cell for each run
 
 def status(run: StoredRun) -> str:
     """A run that was killed could not say so, and looks like one that is going on."""
-    return run.record["status"] if run.record.get("status") in ("finished", "stopped", "failed") else "unfinished"
+    said = run.record.get("status")
+    return said if said in ("finished", "stopped", "failed", "evaluated") else "unfinished"
 
 
 def summary(runs: Sequence[StoredRun]) -> Cells:
     unit = work_unit(runs)
-    columns = [_summary(run, unit) for run in runs]
+    has_scores = all("eval" in run.results for run in runs)
+    columns = [_summary(run, unit, has_scores) for run in runs]
     for run, column in zip(runs[1:], columns[1:], strict=True):
         gaps = np.abs(run["loss"].values - runs[0]["loss"].at(run["loss"].steps))
         if np.isfinite(gaps).any():
@@ -63,17 +65,22 @@ def interruptions(run: StoredRun) -> Iterator[tuple[int, str, str]]:
             yield line["step"], f"{time:%Y-%m-%d %H:%M} UTC", what
 
 
-def _summary(run: StoredRun, unit: str) -> dict[str, str]:
+def _summary(run: StoredRun, unit: str, has_scores: bool) -> dict[str, str]:
+    """With `has_scores`, a table gives the final model's evaluation, and the last one need not be spelled out."""
     record, timed = run.record, run["seconds"].finite()
     done, total = int(timed.steps.max(initial=0)), record.get("total_steps")
     rows = {"Steps": f"{done:,} of {total:,}" if total else f"{done:,}"}
+    if run.results and "final_step" in record:
+        rows["Steps"] += ", stopped early" if done < (total or 0) else ""
+        rows["Final model"] = f"that of step {record['final_step']:,}"
     if model := record.get("model", {}).get("model_name_or_path"):
         rows["Model"] = f"{model} ({record.get('task')})"
-    if "deepspeed_engines" not in record:  # those follow their own config, and not the layout
+    if "layout" in record and "deepspeed_engines" not in record:  # those follow their own config, and not the layout
         rows["Layout"] = f"{_layout(record.get('layout', {}))}, {record.get('device')}"
     if len(run["loss"].steps):
         rows["Last loss"] = _last(run["loss"])
-    rows |= {f"Last {name}": _last(series) for name, series in run.evaluation.items() if name != "eval_samples"}
+    shown = [name for name in run.evaluation if (name == "eval_loss" if has_scores else name != "eval_samples")]
+    rows |= {f"Last {name}": _last(run.evaluation[name]) for name in shown}
     if skipped := len(run["skipped"].steps):
         rows["Skipped steps"] = f"{skipped:,}, first at step {run['skipped'].steps[0]:,.0f}"
     if (seconds := timed.values.sum()) > 0:
