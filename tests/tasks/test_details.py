@@ -60,7 +60,10 @@ def assert_details(run, use, rows, **average):
 
 @pytest.fixture
 def job(tmp_path, tiny_model):
-    settings = {"model_name_or_path": tiny_model("bert", head=False, initializer_range=0.5), "output_dir": tmp_path / "run"}
+    settings = {
+        "model_name_or_path": tiny_model("bert", head=False, initializer_range=0.5),
+        "output_dir": tmp_path / "run",
+    }
     return settings | {"text_columns": ["first", "second"], "global_batch_size": 4, "max_steps": 2, "optim": "sgd"}
 
 

@@ -69,7 +69,7 @@ class ClassificationTrial(ModelTrial):
         return {"loss": self._summed_loss(logits, targets), **rows}
 
     def metrics(self, results: Mapping[str, Any]) -> Mapping[str, float]:
-        self.last_results = results
+        self.last_results, self._last_examples = results, self.eval_data()
         if self.names:
             self._notice(which_average(self.names)["note"])  # a notice shows once: above the first scores
         return self._scores(results["targets"].numpy(), results["predictions"].numpy())
@@ -80,8 +80,8 @@ class ClassificationTrial(ModelTrial):
     def details(self) -> dict[str, Any]:
         rows = {name: values.numpy() for name, values in self.last_results.items() if name != "loss"}
         if self.names:
-            return class_details(rows, self.names, self.eval_data(), self.tokenizer)
-        return regression_details(rows, self.eval_data(), self.tokenizer)
+            return class_details(rows, self.names, self._last_examples, self.tokenizer)
+        return regression_details(rows, self._last_examples, self.tokenizer)
 
     def _scores(self, targets: np.ndarray, predictions: np.ndarray) -> dict[str, float]:
         if self.names:
