@@ -29,7 +29,7 @@ def class_details(rows: Rows, names: Sequence[str], examples: Iterable[Example],
     classes = [
         {"name": names[index], **{name: float(values[index]) for name, values in scores.items()}}
         | {"support": int(counts.support[index])}
-        for index in listed
+        for index in listed.tolist()
     ]
     cells, sizes = np.unique(np.searchsorted(listed, np.stack([targets, predictions], 1)), axis=0, return_counts=True)
     confidences = rows["confidences"].astype(float).round(_DIGITS)

@@ -10,7 +10,7 @@ from truestep.tools.report.runs import USES, StoredRun
 
 WHOLE_MATRIX = 100  # classes at most. With more, it has only the most confused
 _MOST_CONFUSED, _PAIRS, _LISTED_CLASSES = 50, 15, 200
-_WIDTH = 900  # pixels for the matrix's cells
+_WIDTH = 847  # pixels for the matrix's cells, beside its names
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class ConfusionMatrix:
             for column, count in own.items():
                 if (row, column) != (other, other):  # which mixes right and wrong
                     self.rows[row][column] = MatrixCell(count, count / own.total(), row == column)
-        self.size = min(max(_WIDTH // len(self.names), 11), 72)  # of a cell, in pixels
+        self.size = min(max(_WIDTH // len(self.names), 11), 130)  # of a cell, in pixels
         self.font_size = min(max(self.size * 0.3, 8), 14)
 
     def label(self, cell: MatrixCell) -> str:
