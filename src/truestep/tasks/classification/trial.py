@@ -53,7 +53,7 @@ class ClassificationTrial(ModelTrial):
         if not self.names:
             return (logits[0] - example.target).square()  # type: ignore[operator]
         surprise = -logits.log_softmax(0)
-        return torch.lerp(surprise[example.target], surprise.mean(), self.smoothing)
+        return torch.lerp(surprise[example.target], surprise.mean(), self.smoothing)  # type: ignore[index]
 
     def collate(self, examples: list[Any]) -> Any:
         # An array, which stays on the host, so that training moves nothing more to a GPU.
