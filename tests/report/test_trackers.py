@@ -10,7 +10,7 @@ import truestep
 from tests.support.ranks import run_ranks, try_ranks
 from tests.support.toy import SignalAt, figures, fit
 from truestep.errors import Interrupted, UsageError
-from truestep.loop.record.trackers import check_trackers
+from truestep.loop.record.trackers import chosen_trackers
 
 
 @pytest.fixture(autouse=True)
@@ -104,4 +104,4 @@ def test_a_missing_extra_is_refused_with_its_install_command(name, tmp_path, mon
     monkeypatch.delitem(sys.modules, name, raising=False)
     monkeypatch.setattr(sys, "path", [str(tmp_path)])
     with pytest.raises(UsageError, match=rf"pip install '\.\[{name}\]'"):
-        check_trackers(["tensorboard", name])
+        chosen_trackers(["tensorboard", name])
