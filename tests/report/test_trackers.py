@@ -88,7 +88,7 @@ def mlflow_story(folder):
 def test_mlflow_continues_one_run_and_never_ends_the_training(tmp_path):
     (outcome,) = try_ranks(1, mlflow_story, tmp_path / "run")
     assert outcome.error is None, outcome.output
-    assert outcome.output.count("Warning: mlflow failed") == 1
+    assert [part.count("Warning: mlflow failed") for part in outcome.output.split("The warnings again:")] == [1, 1]
 
 
 def test_a_tracker_that_cannot_start_refuses_the_run_on_every_rank(tmp_path, monkeypatch):
