@@ -92,7 +92,7 @@ def test_the_data_command_counts_rows_that_are_also_in_training(tmp_path, tiny_m
     )
     summary = json.loads(capsys.readouterr().out.splitlines()[-1])
     assert [summary[name]["also_in_training"] for name in ("validation", "test")] == [3, 0]
-    assert sum(notice.startswith("Warning: ") and "3 of 7" in notice for notice in summary["notices"]) == 1
+    assert sum(notice.startswith("Warning: ") and "3 of its 7" in notice for notice in summary["notices"]) == 1
 
 
 def test_long_rows_are_told_with_the_cap_that_keeps_them(split):

@@ -96,7 +96,7 @@ class Scored(ToyTrial):
 def test_early_stopping_follows_the_metrics_name_and_says_why_it_stops(tmp_path):
     options = {"trial": Scored, "trial_options": {"rows": 1}, "validation_period": Batch(1), "steps": 7}
     (outcome,) = try_ranks(1, fit, tmp_path, callbacks=[EarlyStopping("eval_accuracy", patience=2)], **options)
-    assert "at step 5: eval_accuracy has not risen above 3 in 2 evaluations" in outcome.output
+    assert "at step 5: eval_accuracy has not risen above 3 in the last 2 evaluations" in outcome.output
     assert read_json(tmp_path / "run.json")["final_step"] == 5
 
 

@@ -162,6 +162,7 @@ def _resolve_evaluation(stated: Stated) -> None:
     if stated["early_stopping_patience"]:
         origin = stated.origins["early_stopping_patience"]
         stated.fill("load_best_model_at_end", True, origin)
+        stated.fill("save_total_limit", 2, origin)  # or every record on the way would stay on the disk
         if "eval_steps" not in stated and "save_steps" not in stated:
             stated.fill("eval_strategy", "epoch", origin)
         elif "eval_steps" not in stated and "eval_strategy" not in stated:

@@ -73,7 +73,7 @@ class EarlyStopping(Callback):
             way = "risen above" if self._greater else "fallen below"
             context.notice(
                 f"Stopping early at step {context.step}: {self._metric} has not {way} "
-                f"{self._sign * self._best:.4g} in {plural(self._misses, 'evaluation')}."
+                f"{self._sign * self._best:.4g} in the last {plural(self._misses, 'evaluation').removeprefix('1 ')}."
             )
             context.request_stop()
 

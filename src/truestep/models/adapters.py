@@ -88,8 +88,10 @@ def _saved_names(model: Any, adapter: str, live: Tensors, is_resized: bool) -> d
     import peft
 
     if model.peft_config[adapter].is_prompt_learning:  # peft would run the prompt's encoder
-        own = [name for name in live if re.search(rf"(prompt_encoder|modules_to_save)\.{re.escape(adapter)}\.", name)]
-        return {_without_adapter(name, adapter): name for name in own}
+        prompts = [
+            name for name in live if re.search(rf"(prompt_encoder|modules_to_save)\.{re.escape(adapter)}\.", name)
+        ]
+        return {_without_adapter(name, adapter): name for name in prompts}
     names = list(live)
     marks = {name: torch.tensor([[index]]) for index, name in enumerate(names)}
     # New rows that do not train are random, so nothing else would give them back.

@@ -187,7 +187,8 @@ def _headline(context: Context, trial: ModelTrial) -> str:
         f"ZeRO-{layout.zero_stage}" if layout.engine == "deepspeed" else "FSDP" if layout.engine == "fsdp" else "DDP"
     )
     uses = {"training": data.train, "evaluation": data.eval, "test": data.test}
-    counts = [f"{len(examples):,} {use}" for use, examples in uses.items() if examples]
+    counts = [f"{len(own):,} {use}" for use, own in uses.items() if own]
+    examples = " and ".join(filter(None, [", ".join(counts[:-1]), counts[-1]]))
     how = [
         f"{size} rank{'s' * (size > 1)} on {context.device.type}",
         *([engine] if engine != "DDP" or size > 1 else []),
@@ -195,6 +196,4 @@ def _headline(context: Context, trial: ModelTrial) -> str:
         "packed" if trial.path.shape.packed else "padded",
         f"compile {layout.compile}",
     ]
-    return (
-        f"{data.task.name} with {type(trial.path.model).__name__}: {' and '.join(counts)} examples; {', '.join(how)}."
-    )
+    return f"{data.task.name} with {type(trial.path.model).__name__}: {examples} examples; {', '.join(how)}."

@@ -132,8 +132,8 @@ def also_in(split: Split, train: Sequence[Split]) -> int:
 
 
 def overlap_note(count: int, total: int, unit: str) -> str:
-    note = f"{count:,} of {plural(total, unit)} also in the training data, which flatters the scores."
-    return f"Warning: {note}" if count > total / 100 else note
+    note = f"the training data also has {count:,} of its {plural(total, unit)}"
+    return f"Warning: {note}, which flatters the scores." if count > total / 100 else f"{note}."
 
 
 def _whole(splits: Sequence[Split]) -> list[Part]:

@@ -10,9 +10,10 @@ from truestep.tasks.trial import ModelTrial
 
 
 def keep_details(trial: ModelTrial, context: Context, results: dict[str, Any], *, again: bool) -> None:
-    """A finished run has them already, unless `again`."""
+    """Where the run has planned to, and has not yet."""
     folder = state_of(context).folder
-    if trial.data.eval is None or not trial.has_details or (folder.kept(EVAL_DETAILS) and not again):
+    is_due = again or (EVAL_DETAILS in folder.record.get("files", ()) and not folder.kept(EVAL_DETAILS))
+    if trial.data.eval is None or not trial.has_details or not is_due:
         return
     if trial.last_results.get("loss") != results.get("eval_loss"):  # the final model is an earlier step's
         Trainer(trial, context).evaluate()

@@ -16,7 +16,7 @@ from truestep.inference.settings import PredictSettings
 from truestep.models.kinds import CLASSIFIER
 from truestep.models.pooled import PooledPath
 from truestep.tasks.classification.labels import LabelCensus, label_text
-from truestep.tasks.classification.scores import classification_scores, regression_scores
+from truestep.tasks.classification.scores import classification_scores, regression_scores, which_average
 
 _MANY_LABELS = 1000
 _BYTES_A_SCORE = 16  # besides its label
@@ -28,6 +28,7 @@ class LabelPredictor(Predictor):
     def __init__(self, config: Any, table: Table, settings: PredictSettings, notify: Callable[[str], None]) -> None:
         super().__init__(config, table, settings, notify)
         self._names = [str(name) for _, name in sorted(config.id2label.items())]
+        self._notify = notify
         self._is_multi_label = config.problem_type == "multi_label_classification"
         self._is_regression = config.problem_type == "regression" or (
             len(self._names) == 1 and not self._is_multi_label
@@ -71,6 +72,7 @@ class LabelPredictor(Predictor):
         targets, values = np.asarray(self._targets)[labelled], values[labelled]
         if self._is_regression:
             return regression_scores(targets, values) | {"samples": len(targets)}
+        self._notify(which_average(self._names)["note"])
         scores = classification_scores(targets.astype(int), values.astype(int), len(self._names))
         return scores | {"samples": len(targets)}
 
