@@ -6,8 +6,9 @@ import re
 from collections.abc import Iterator, Mapping
 
 _ARGUMENTS: contextvars.ContextVar[Mapping[str, bool]] = contextvars.ContextVar("arguments")
+_VALUES = r"true|false|\d+|auto|off|torch|fsdp|deepspeed|cpu|nvme|inductor|eager|bf16|fp16"
 # A command in backticks stays as it is.
-_FLAG = re.compile(r"`[^`]*`|(?<!\S)--(\w+)(?: (true|false|\d+|torch|fsdp|deepspeed|cpu|nvme|off|eager|bf16|fp16)\b)?")
+_FLAG = re.compile(rf"`[^`]*`|(?<!\S)--(\w+)(?: ({_VALUES})\b)?")
 
 
 @contextlib.contextmanager

@@ -85,7 +85,7 @@ def test_when_compiling_fails_auto_goes_on_and_a_named_backend_does_not(tmp_path
     assert_same_weights(final_weights(tmp_path / "auto"), toy.reference()[0])
     outcomes = try_ranks(2, fit_with_a_failing_backend, tmp_path / "named", {"compile": "inductor"})
     assert isinstance(outcomes[0].error, TruestepError)
-    assert "--compile inductor failed" in str(outcomes[0].error)
+    assert "compile='inductor' failed" in str(outcomes[0].error)
 
 
 class Breaking(toy.Block):

@@ -209,7 +209,7 @@ def test_a_row_cut_before_its_answer_is_kept_and_shown_and_all_such_is_an_error(
     weights = [(example.labels[1:] != IGNORED).sum() for example in data.train]
     assert weights == data.train.weights.tolist() == [0, len(gpt("no</s>")["input_ids"])]
     assert any("1 row with no labelled token, and so no effect (line 1)" in notice for notice in data.notices)
-    with pytest.raises(UsageError, match=r"no labelled token at all.* raise --max_seq_length"):
+    with pytest.raises(UsageError, match=r"no labelled token at all.* --max_seq_length \d+ keeps them whole"):
         prepared(gpt, write("b.jsonl", [long, long]), max_length=12)
     with pytest.raises(UsageError, match=r"no labelled token at all.* an assistant's turn"):
         prepared(gpt, write("c.jsonl", [{"messages": turns("hi")}]))

@@ -245,7 +245,7 @@ def test_ranks_on_different_branches_are_right_or_refused(tmp_path, name):
     )
     if name in ("zero2", "zero3"):
         assert all(isinstance(outcome.error, TrialError) for outcome in outcomes), outcomes
-        assert "--engine torch" in str(outcomes[0].error)
+        assert "engine='torch'" in str(outcomes[0].error)
     else:
         assert_same_weights(final_weights(tmp_path), branches_reference([["left", "right"]] * 2, toy.plain_sgd))
 

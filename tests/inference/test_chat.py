@@ -5,6 +5,7 @@ import json
 import os
 import pty
 import select
+import signal
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -100,6 +101,7 @@ def test_what_the_model_cannot_read_is_refused(tmp_path, template, text, message
 def in_terminal(name, argv):
     from truestep.inference.decoding.sampling import Sampler
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
     os.login_tty(os.open(name, os.O_RDWR))
     sys.stdin, advance = os.fdopen(0), Sampler.advance
 

@@ -234,7 +234,7 @@ def test_out_of_memory_in_evaluation_halves_its_micro_batches_and_counts_each_ex
     cramped = {"steps": 2, "trial": CrampedInEvaluation, "trial_options": {"room": 1}}
     (expected,), (found,) = run_ranks(1, fit, tmp_path / "roomy", steps=2), run_ranks(1, fit, tmp_path / "a", **cramped)
     assert found == pytest.approx(expected)
-    with pytest.raises(TruestepError, match="Lower --per_device_eval_batch_size"):
+    with pytest.raises(TruestepError, match="Lower per_device_eval_batch_size"):
         run_ranks(2, fit, tmp_path / "b", **cramped)
 
 

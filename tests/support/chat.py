@@ -1,6 +1,6 @@
 """Conversations, and tokenizers for the chat templates that the trl package ships."""
 
-import importlib.metadata
+import importlib.util
 import itertools
 import re
 from pathlib import Path
@@ -10,7 +10,8 @@ import transformers
 
 from truestep.data.example import IGNORED
 
-TEMPLATES = Path(importlib.metadata.distribution("trl").locate_file("trl/chat_templates"))
+_TRL = importlib.util.find_spec("trl")  # a GPU machine may lack it, and only collects these tests
+TEMPLATES = Path(_TRL.origin if _TRL else "trl/__init__.py").with_name("chat_templates")
 _TAGS = re.compile(
     r"<[|\uff5c][\w▁]+[|\uff5c]>|<\|\w+>|<\w+\|>|<(?:start|end)_of_\w+>|\[/?[A-Z_]{4,}\]|</?(?:think|assistant|tool_call)>"
 )
