@@ -92,7 +92,9 @@ def set_up(options: argparse.Namespace, scratch: Path) -> None:
 def run_tests(stage: str, options: argparse.Namespace, results: Results, seconds: float) -> bool:
     earlier = [path for paths in STAGES.values() for path in paths or () if stage == "rest" and path != "tests"]
     command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "--tb=short", "-p", "no:cacheprovider"]
-    command += [*STAGES[stage], *(f"--ignore={path}" for path in earlier)]
+    # The other files may import what this machine lacks.
+    unmarked = [path for path in ROOT.glob("tests/**/test_*.py") if "mark.gpu" not in path.read_text(encoding="utf-8")]
+    command += [*STAGES[stage], *(f"--ignore={path}" for path in (*earlier, *unmarked))]
     command += ["--results", str(results.path), "--stage", stage]
     # A test starts up to three ranks. Each of Inductor's pools would else take all cores.
     command += ["--sample"] if options.small else ["-n", str(min(max(len(os.sched_getaffinity(0)) // 2, 2), 8))]
