@@ -45,18 +45,22 @@ def pytest_runtest_setup(item):
 
 def pytest_addoption(parser):
     parser.addoption("--sample", action="store_true", help="Run only the first chosen test of each file.")
-    parser.addoption("--quick", action="store_true", help="Run the cheap files whole, and a few tests of most others.")
+    parser.addoption(
+        "--quick", action="store_true", help="Run the cheap files whole, and the first test of most others."
+    )
     parser.addoption("--results", help="Append each test's outcome to this file, as a JSON line.")
     parser.addoption("--stage", help="The name that those lines carry.")
 
 
-# Under --quick, how many of a file's tests run, by the start of its path. Others get two.
+# Under --quick, how many of a file's tests run, by the start of its path. Others get one.
 QUICK = {
+    **dict.fromkeys(["data/test_templates", "data/test_growth", "data/test_public"], 2),
+    **dict.fromkeys(["tasks/test_publishing", "inference/test_hub", "engines/test_device", "test_tutorial"], 0),
     **dict.fromkeys(["data/", "report/", "test_structure", "released/test_api", "config/test_flags"], 1000),
-    **dict.fromkeys(["config/test_schedules", "config/test_deepspeed", "models/test_fast", "loop/test_trial"], 1000),
+    **dict.fromkeys(["config/test_schedules", "config/test_deepspeed", "models/test_fast"], 1000),
     **dict.fromkeys(["test_gpu_check", "test_manual", "launch/test_existing", "launch/test_hosts"], 0),
     **dict.fromkeys(["checkpoint/test_rank_faults", "models/test_short", "examples/"], 0),
-    **dict.fromkeys(["compile/", "checkpoint/test_resume", "tasks/test_lora"], 1),
+    "tasks/test_lora": 0,
 }
 
 
@@ -67,7 +71,7 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [
             item
             for name, tests in files
-            for item in itertools.islice(tests, next((n for start, n in QUICK.items() if name.startswith(start)), 2))
+            for item in itertools.islice(tests, next((n for start, n in QUICK.items() if name.startswith(start)), 1))
         ]
     if config.getoption("sample"):
         items[:] = reversed({item.path: item for item in reversed(items)}.values())
