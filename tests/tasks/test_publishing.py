@@ -18,6 +18,7 @@ import huggingface_hub
 import markdown_it
 import pytest
 
+from tests.support.hub import COMMANDS, QuietHandler
 from tests.support.jobs import flags, read_json, train
 from tests.support.models import text_rows, write_rows
 from truestep.cli.main import main
@@ -70,7 +71,7 @@ def test_only_an_unedited_card_is_replaced(job):
     assert card.read_text() == edited
 
 
-class Hub(http.server.BaseHTTPRequestHandler):
+class Hub(QuietHandler):
     """One repository, me/run, which the token `writer` can write and `reader` can read."""
 
     def do_POST(self):
@@ -111,22 +112,6 @@ class Hub(http.server.BaseHTTPRequestHandler):
         self.wfile.write(b"" if self.command == "HEAD" else content)
 
     do_GET = do_HEAD = do_POST
-
-    def log_message(self, *_):
-        pass
-
-
-# A fresh process, since the Hub's client reads its address on import. It takes a command from each line.
-COMMANDS = """
-import json, os, sys
-from truestep.cli.main import main
-from truestep.loop import signals
-codes = os.fdopen(os.dup(1), "w", 1)
-os.dup2(2, 1)
-for line in sys.stdin:
-    with signals.deferred():  # so that the next command knows nothing of a signal
-        print(main(json.loads(line)), file=codes)
-"""
 
 
 @pytest.fixture

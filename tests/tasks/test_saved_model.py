@@ -18,6 +18,7 @@ from safetensors.torch import load_file
 
 import truestep
 from tests.support import toy
+from tests.support.hub import COMMANDS, QuietHandler
 from tests.support.jobs import always_sharded, flags, read_json, read_steps, train, try_train
 from tests.support.models import (
     ARCHITECTURES,
@@ -369,7 +370,7 @@ def test_rope_that_follows_the_length_is_each_examples_own(tmp_path, job, archit
     assert read_steps(job["output_dir"])[0]["loss"] == pytest.approx(sum(sums) / 132, rel=1e-5)
 
 
-class Hub(http.server.BaseHTTPRequestHandler):
+class Hub(QuietHandler):
     """Serves `folders` by commit, with `main` at the last. Any other model is gated."""
 
     def do_HEAD(self):
@@ -392,20 +393,6 @@ class Hub(http.server.BaseHTTPRequestHandler):
         self.wfile.write(content if self.command == "GET" else b"")
 
     do_GET = do_HEAD
-
-    def log_message(self, *_):
-        pass
-
-
-# A fresh process, since the Hub's client reads its address on import. It takes a command from each line.
-COMMANDS = """
-import json, os, sys
-from truestep.cli.main import main
-codes = os.fdopen(os.dup(1), "w", 1)
-os.dup2(2, 1)
-for line in sys.stdin:
-    print(main(json.loads(line)), file=codes)
-"""
 
 
 def test_a_run_keeps_to_its_commit_on_the_hub(tmp_path, job):
