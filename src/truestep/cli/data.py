@@ -36,7 +36,7 @@ def run(argv: list[str]) -> int:
     settings, model = stated.build(DataSettings), stated.build(TokenizerSettings)
     if not (settings.train_file or settings.dataset_name or settings.task_name):
         raise UsageError("There is no data to show. Give a file, --dataset_name or --task_name.")
-    for name in ("max_seq_length", "validation_split_percentage", "tokenizer_name", "chat_template"):
+    for name in ("max_seq_length", "mix_weights", "validation_split_percentage", "tokenizer_name", "chat_template"):
         if stated[name] and not model.model_name_or_path:
             stated.notices.append(f"--{name} is ignored: it needs --model_name_or_path, to make tokens.")
     stated.build(HubSettings).export()
