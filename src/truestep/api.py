@@ -94,16 +94,28 @@ def open_context(
             display.notice("The job was restarted, so it resumes in spite of --overwrite_output_dir.")
         folder = RunFolder(Path(output_dir), ranks, display.notice, overwrite=overwrite and not is_restart())
         with folder.held():
-            layout = fit_to_device(layout, ranks.device, display.notice)
-            state = LoopState(recipe, layout, ranks, folder, display, list(report_to), _LIBRARIES)
+            state = new_state(recipe, layout, ranks, folder, display, report_to)
             with state.cleanup as stack:
-                stack.enter_context(keeping_freed_memory(ranks.device))
-                if layout.tf32 is not None and ranks.device.type == "cuda":
-                    stack.enter_context(allowing_tf32(layout.tf32))
+                stack.enter_context(process_settings(state))
                 if isinstance(ranks, manual.LateRanks):
                     stack.enter_context(ranks.handed_over())
                 yield DeepSpeedTrialContext(state, experiment or Experiment())
                 display.repeat_warnings()
+
+
+def new_state(
+    recipe: Recipe, layout: Layout, ranks: Ranks, folder: RunFolder, display: Display, report_to: Sequence[str] = ()
+) -> LoopState:
+    layout = fit_to_device(layout, ranks.device, display.notice)
+    return LoopState(recipe, layout, ranks, folder, display, list(report_to), _LIBRARIES)
+
+
+@contextlib.contextmanager
+def process_settings(state: LoopState) -> Iterator[None]:
+    device, tf32 = state.ranks.device, state.layout.tf32
+    is_stated = tf32 is not None and device.type == "cuda"
+    with keeping_freed_memory(device), allowing_tf32(bool(tf32)) if is_stated else contextlib.nullcontext():
+        yield
 
 
 def _check_distributed(stated: Any, ranks: Ranks) -> None:

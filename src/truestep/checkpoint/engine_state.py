@@ -13,7 +13,7 @@ from truestep.engines.state import WEIGHT, Piece, Shard
 from truestep.errors import UsageError
 
 # These choose a kernel for the hardware, and are no part of what is learned.
-_LOCAL_OPTIONS = ("params", "param_names", "fused", "foreach", "capturable", "differentiable")
+LOCAL_OPTIONS = ("params", "param_names", "fused", "foreach", "capturable", "differentiable")
 
 
 class Saveable(Protocol):
@@ -37,7 +37,7 @@ def is_adapter(model: nn.Module) -> bool:
 def describe(engine: Saveable) -> dict[str, Any]:
     """An engine's entry in state.json. `collect` adds the optimizer's state to each tensor."""
     assert engine.optimizer is not None
-    groups = [{k: v for k, v in group.items() if k not in _LOCAL_OPTIONS} for group in engine.optimizer.param_groups]
+    groups = [{k: v for k, v in group.items() if k not in LOCAL_OPTIONS} for group in engine.optimizer.param_groups]
     scheduler = engine.scheduler and engine.scheduler.state_dict()
     return {
         "tensors": _describe_tensors(engine),

@@ -1,5 +1,6 @@
 """Saves a checkpoint: every rank writes its share aside, and the chief commits the whole with one rename."""
 
+import json
 import shutil
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -162,6 +163,19 @@ class _Save:
             flush(folder)
         self.aside.rename(self.path)
         flush(self.path.parent)
+
+
+def add_files(checkpoint: Path, staged: Path) -> None:
+    """Moves the files in `staged` into a whole checkpoint, which then counts them among its own."""
+    manifest = json.loads((checkpoint / format.MANIFEST).read_bytes())
+    for file in [path for path in staged.rglob("*") if path.is_file()]:
+        name = file.relative_to(staged).as_posix()
+        manifest["files"][name] = fingerprint(file)
+        flush(file)
+        (checkpoint / name).parent.mkdir(parents=True, exist_ok=True)
+        file.replace(checkpoint / name)
+    flush(checkpoint)
+    write_json(checkpoint / format.MANIFEST, manifest)
 
 
 def _in_files(pieces: list[Piece]) -> Iterator[list[Piece]]:

@@ -79,7 +79,7 @@ UNSUPPORTED = {
     ),
 }
 
-_OPTIMIZERS = {
+OPTIMIZERS = {
     **dict.fromkeys(["adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused"], "adamw"),
     "lion_32bit": "lion",
 }
@@ -132,7 +132,7 @@ def _state(stated: Stated, name: str, value: Any, origin: str) -> None:
     """Trainer's ways to spell a value become truestep's."""
     text = str(value).lower()
     if name == "optim":
-        value = _OPTIMIZERS.get(text, text)
+        value = OPTIMIZERS.get(text, text)
     elif name in _MAY_BE_OFF.split() and is_off(value[0] if isinstance(value, list) and value else value):
         value = getattr(stated.homes[name], name)
     elif name == "dtype":

@@ -27,7 +27,7 @@ def resolve_job(stated: Stated, world_size: int | None, config_file: str | None 
     files = tuple(local_path(path) for path in (config_file, stated["deepspeed"]) if isinstance(path, str))
     if (precision := {"bfloat16": "bf16", "float16": "fp16"}.get(stated["dtype"])) and not stated.precisions_off:
         stated.fill("mixed_precision", precision, stated.origins["dtype"])
-    _resolve_recipe_and_layout(stated, world_size)
+    resolve_recipe_and_layout(stated, world_size)
     if stated["max_steps"] is None:
         stated.fill("num_train_epochs", 3, "the default")
     _resolve_evaluation(stated)
@@ -55,7 +55,7 @@ def resolve_for_script(
         for field in dataclasses.fields(given):
             if (value := getattr(given, field.name)) != field.default:
                 stated.state(field.name, value, f"{type(given).__name__}({field.name}=...)")
-    _resolve_recipe_and_layout(stated, world_size)
+    resolve_recipe_and_layout(stated, world_size)
     return stated.build(Recipe), stated.build(Layout), stated.notices
 
 
@@ -71,7 +71,7 @@ def check_backend(backend: str, origin: str) -> list[str]:
     return [f"{origin} cannot be {backend!r}: the choices are {', '.join(choices)}.{suggestion(backend, choices)}"]
 
 
-def _resolve_recipe_and_layout(stated: Stated, world_size: int | None) -> None:
+def resolve_recipe_and_layout(stated: Stated, world_size: int | None) -> None:
     exported = accelerate.read_exports(os.environ, stated)
     stated.problems += exported.problems
     stated.notices += exported.notices

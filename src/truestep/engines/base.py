@@ -20,7 +20,7 @@ from truestep.engines.losses import MEAN_WARNING, Losses, named_sums, share_of_m
 from truestep.engines.optim import optimizer_setup
 from truestep.engines.optim.optimizer_setup import OptimizerSource
 from truestep.engines.runtime import Runtime, Update
-from truestep.engines.state import WEIGHT, Shard, aliases, buffers, full_shape, pieces_to_save
+from truestep.engines.state import Shard, buffers, whole_state
 from truestep.errors import TrialError, UsageError
 
 
@@ -47,6 +47,7 @@ class Engine(abc.ABC):
         self.optimizer: Optimizer | None = None
         self.scheduler: Any = None
         self.runner = Runner(model, runtime)
+        self.cleanup = contextlib.ExitStack()  # undoes what others have done to the model for this engine
         self.blocks = find_blocks(model)
         self._stand_ins = self._prepare_blocks(trains=optimizer is not None)
         if optimizer is None:
@@ -131,7 +132,7 @@ class Engine(abc.ABC):
                 break
         if scale and not math.isfinite(grad_norm):  # the scale was not to blame
             self.loss_scaler.restore(scale)
-        self._advance_schedule()
+        self.advance_schedule()
         self._take_chiefs_buffers()
         update = Update(self.name, sum(terms.values()), terms, grad_norm, learning_rate, seconds)
         self.runtime.updates.append(update)
@@ -139,22 +140,10 @@ class Engine(abc.ABC):
 
     def state_dict(self) -> dict[str, Tensor]:
         """The plain model's whole state on the CPU, with fp32 master weights. Every rank must call it."""
-        ranks = self.runtime.ranks
-        own = [
-            (piece.name, piece.start, piece.tensor.to("cpu", copy=True))
-            for shard in self.shards()
-            for piece in pieces_to_save(shard, ranks.rank, ranks.size)
-            if piece.kind == WEIGHT
-        ]
-        state: dict[str, Tensor] = {}
-        for name, start, tensor in (piece for pieces in ranks.allgather(own) for piece in pieces):
-            if name not in state:
-                state[name] = tensor.new_empty(full_shape(self.parameters[name]))
-            state[name].view(-1)[start : start + len(tensor)] = tensor
-        state.update({name: buffer.to("cpu", copy=True) for name, buffer in buffers(self.model).items()})
-        return state | {alias: state[name] for alias, name in aliases(self.model).items() if name in state}
+        return whole_state(self.model, self.shards(), self.runtime.ranks, self.parameters)
 
     def close(self) -> None:
+        self.cleanup.close()
         for stand_in in self._stand_ins:
             stand_in.remove()
         if self.lockstep:
@@ -196,7 +185,7 @@ class Engine(abc.ABC):
             totals.update({name: totals.get(name, 0.0) + value for name, value in theirs.items()})
         return {name: total * share_of_mean(name, window.weights) for name, total in totals.items()}
 
-    def _advance_schedule(self) -> None:
+    def advance_schedule(self) -> None:
         # Also after a skipped step, so that the rate stays a function of the step's number.
         if self.scheduler is not None and not isinstance(self.scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
             internals.mark_as_stepped(self.optimizer)  # type: ignore[arg-type]

@@ -92,12 +92,12 @@ class Ranks:
 
 
 @contextlib.contextmanager
-def join_ranks(timeout_seconds: int, kind: type[Ranks] = Ranks) -> Iterator[Ranks]:
+def join_ranks(timeout_seconds: int, kind: type[Ranks] = Ranks, *, on_cpu: bool = False) -> Iterator[Ranks]:
     """Joins the launcher's process group, or makes a group of one.
 
     The group lasts as long as the process, because DeepSpeed keeps it in globals and a script may train twice.
     """
-    device = own_device()
+    device = torch.device("cpu") if on_cpu else own_device()
     # Longer than the watchdog's limit, which can say where each rank is stuck.
     timeout = timedelta(seconds=timeout_seconds + 30)
     if not dist.is_initialized():

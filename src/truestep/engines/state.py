@@ -1,6 +1,6 @@
 """An engine's state as flat ranges of named parameters, whatever its sharding."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from truestep.engines.internals import unsaved_buffers
+from truestep.engines.ranks import Ranks
 from truestep.errors import CheckpointError
 
 WEIGHT = "weight"
@@ -115,6 +116,29 @@ def pieces_to_save(shard: Shard, rank: int, ranks: int) -> Iterator[Piece]:
             piece = Piece(piece.name, piece.kind, start, piece.tensor[start:stop])
         if len(piece.tensor):
             yield piece
+
+
+def whole_state(
+    model: nn.Module, shards: Iterable[Shard], ranks: Ranks, wanted: Mapping[str, Tensor], *, keeps: bool = True
+) -> dict[str, Tensor]:
+    """The `wanted` parameters and all buffers on the CPU. A rank that `keeps` nothing holds a shard at a time."""
+    state: dict[str, Tensor] = {}
+    remaining = iter(shards)
+    while True:
+        shard = next(remaining, None)
+        pieces = pieces_to_save(shard, ranks.rank, ranks.size) if shard else ()
+        own = [
+            (p.name, p.start, p.tensor.to("cpu", copy=True)) for p in pieces if p.kind == WEIGHT and p.name in wanted
+        ]
+        shares = ranks.allgather(own if shard else None)
+        if all(share is None for share in shares):
+            break
+        for name, start, tensor in (piece for share in shares if share and keeps for piece in share):
+            if name not in state:
+                state[name] = tensor.new_empty(full_shape(wanted[name]))
+            state[name].view(-1)[start : start + len(tensor)] = tensor
+    state.update({name: buffer.to("cpu", copy=True) for name, buffer in buffers(model).items()})
+    return state | {alias: state[name] for alias, name in aliases(model).items() if name in state}
 
 
 @torch.no_grad()

@@ -49,20 +49,14 @@ class Run:
             self._evaluate_if_due()
             while self._continues():
                 yield self._take_step()
-                if self._is_due(self.options.reporting_period):
-                    self._report()
-                is_last = self.state.steps_left == 0 and self.source.evaluates
-                self.state.progress.evaluation_due = is_last or self._is_due(self.options.validation_period)
-                self._evaluate_if_due()
-                if self._is_due(self.options.checkpoint_period):
-                    self._save()
+                self._do_what_is_due()
             self._finish()
 
     # Before the first step.
 
     def _choose_start(self) -> Checkpoint | None:
         state, source, asked = self.state, self.source, self.options.latest_checkpoint
-        stored = resume.choose_checkpoint(state, Path(local_path(asked)) if asked else None)
+        stored = self._choose_checkpoint(Path(local_path(asked)) if asked else None)
         source.start(stored)
         self.options = source.complete(self.options)
         self._total_epochs = startup.plan_run(state, source, self.options)
@@ -72,6 +66,9 @@ class Run:
         if stored:
             resume.check_same_run(stored, state, source)
         return stored
+
+    def _choose_checkpoint(self, asked: Path | None) -> Checkpoint | None:
+        return resume.choose_checkpoint(self.state, asked)
 
     def _is_finished(self, stored: Checkpoint) -> bool:
         state, folder = self.state, self.state.folder
@@ -101,10 +98,7 @@ class Run:
         state, options, folder = self.state, self.options, self.state.folder
         state.rewind()
         self.checkpoints = CheckpointManager(self.context, self.source, self.callbacks, options.save_total_limit)
-        if stored:
-            self.checkpoints.restore(stored, same_evaluation=not self._evaluation_change)
-        else:
-            state.progress.evaluation_due = options.step_zero_validation
+        self._start_from(stored)
         if self._evaluation_change:
             state.notice(f"As {self._evaluation_change}, earlier evaluations no longer count towards the best.")
         state.progress.judged_by = self._judged_by
@@ -116,7 +110,19 @@ class Run:
         if stored:
             self.log.event(state.step, "resume", layout=folder.record["layout"])
         stack.push(self._close)
-        self.hooks = [
+        self.hooks = self._make_hooks()
+        for hook in self.hooks:
+            stack.enter_context(hook.active())
+
+    def _start_from(self, stored: Checkpoint | None) -> None:
+        if stored:
+            self.checkpoints.restore(stored, same_evaluation=not self._evaluation_change)
+        else:
+            self.state.progress.evaluation_due = self.options.step_zero_validation
+
+    def _make_hooks(self) -> list[hooks.Hook]:
+        state, options = self.state, self.options
+        return [
             hooks.Timing(state),
             hooks.CompileTuning(state),
             hooks.Logging(state, self.log),
@@ -127,8 +133,6 @@ class Run:
             Watchdog(state),
             hooks.UserCallbacks(self.context, self.callbacks),
         ]
-        for hook in self.hooks:
-            stack.enter_context(hook.active())
 
     # One step, and what comes between steps.
 
@@ -166,6 +170,15 @@ class Run:
         for hook in self.hooks:
             hook.after_step(metrics)
         return dict(metrics)
+
+    def _do_what_is_due(self) -> None:
+        if self._is_due(self.options.reporting_period):
+            self._report()
+        is_last = self.state.steps_left == 0 and self.source.evaluates
+        self.state.progress.evaluation_due = is_last or self._is_due(self.options.validation_period)
+        self._evaluate_if_due()
+        if self._is_due(self.options.checkpoint_period):
+            self._save()
 
     def _is_due(self, period: TrainUnit | None) -> bool:
         if isinstance(period, Batch):
@@ -229,13 +242,17 @@ class Run:
                 f"The final model is that of step {final.step}, which had the best {self.options.best_metric}."
             )
         final_model.write_model(state, final)
-        checkpoints.prune(at_end=True)
+        self._close_record(final.step)
+
+    def _close_record(self, final_step: int) -> None:
+        state = self.state
+        self.checkpoints.prune(at_end=True)
 
         def close_record() -> dict[str, Any]:
             if self.results and self.source.evaluates:
                 state.folder.write(EVAL_RESULTS, finite_or_null(self.results))
             finished = {"step": state.step, "length": [state.total_steps, self._total_epochs]}
-            state.folder.update_record(status="finished", finished=finished, final_step=final.step)
+            state.folder.update_record(status="finished", finished=finished, final_step=final_step)
             return state.folder.record
 
         state.folder.record = state.folder.on_chief(close_record)

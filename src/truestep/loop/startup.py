@@ -84,9 +84,10 @@ def begin(state: LoopState, source: StepSource, stored: Checkpoint | None, optio
         | {name: metadata.version(name) for name in _LIBRARIES},
     }
     afresh = stored is None or folder.overwrite
-    folder.will_write += [EVAL_RESULTS] * source.evaluates + [PROFILES] * options.profiling_enabled
+    folder.will_write += [EVAL_RESULTS] * (source.evaluates and source.leaves_results)
+    folder.will_write += [PROFILES] * options.profiling_enabled
     record["trackers"] = {} if afresh else folder.record.get("trackers", {})
-    folder.begin(record, lambda: model_names(state, source.engines), afresh=afresh)
+    folder.begin(record, lambda: model_names(state, source.engines) if source.leaves_results else (), afresh=afresh)
     later = [path for step, path in folder.checkpoints().items() if step > state.step]
     for notice in folder.on_chief(lambda: move_aside(later)):
         state.notice(notice)

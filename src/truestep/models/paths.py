@@ -50,6 +50,10 @@ class ForwardPath(abc.ABC):
         """Those to try on a pack, the fastest first, and the one for padded batches."""
         return ["own"], "own"
 
+    def attention_output(self) -> Any:
+        """In BERT's family, the module after which the last block treats each token on its own."""
+        return getattr(getattr(self.blocks[-1], "attention", None), "output", None) if self.blocks else None
+
     def _take_shortcut(self) -> list[Any]:
         """Returns the hooks that it has registered."""
         return []

@@ -47,18 +47,14 @@ class PooledPath(ForwardPath):
     def shortcuts(self, probe: Any) -> tuple[list[str], str]:
         if hasattr(self.model, "score"):
             return ["last"], "own"
-        return ["early", "first"] if self._attention_output() else ["first"], "own"
+        return ["early", "first"] if self.attention_output() else ["first"], "own"
 
     def _take_shortcut(self) -> list[Any]:
         if self.blocks and isinstance(self.blocks[-1].forward, BlockForward):
             self.blocks[-1].forward.stays_eager = self.shortcut == "early"  # little but matmuls is left of it
         if self.shortcut == "early":
-            return [self._attention_output().register_forward_pre_hook(lambda _, inputs: tuple(map(self._cut, inputs)))]
+            return [self.attention_output().register_forward_pre_hook(lambda _, inputs: tuple(map(self._cut, inputs)))]
         return [self.blocks[-1].register_forward_hook(self._cut_output)] if self.shortcut == "first" else []
-
-    def _attention_output(self) -> Any:
-        """In BERT's family, the module after which the last block treats each token on its own."""
-        return getattr(getattr(self.blocks[-1], "attention", None), "output", None) if self.blocks else None
 
     def _cut(self, hidden: Tensor) -> Tensor:
         return hidden.flatten(0, 1).index_select(0, self._first_tokens)[:, None]  # [examples, 1, width]

@@ -184,8 +184,8 @@ class PlannedSteps(StepSource):
 
     def _loader(self, data: Any, batch_size: int, limits: Limits, *, shuffle: bool) -> ShareLoader:
         layout, ranks = self._state.layout, self._runtime.ranks
-        tokens = layout.micro_batch_tokens if hasattr(data, "lengths") else None
-        if tokens is None and hasattr(data, "lengths") and (limits.examples is None or ranks.device.type == "cpu"):
+        tokens = layout.micro_batch_tokens if self._has_lengths(data) else None
+        if tokens is None and self._has_lengths(data) and (limits.examples is None or ranks.device.type == "cpu"):
             tokens = DEFAULT_MICRO_BATCH_TOKENS[ranks.device.type]
         tokens = min(filter(None, (tokens, limits.tokens, self._token_cap)), default=None)
         return ShareLoader(
@@ -201,6 +201,10 @@ class PlannedSteps(StepSource):
             workers=layout.dataloader_num_workers,
         )
 
+    def _has_lengths(self, data: Any) -> bool:
+        """Whether the loader will know each example's tokens."""
+        return hasattr(data, "lengths")
+
     def _halve_micro_batches(self, step: int, error: Exception) -> None:
         assert self._windows is not None
         cap = self._windows.largest // 2
@@ -209,7 +213,7 @@ class PlannedSteps(StepSource):
                 f"Out of memory in step {step}, with one example in a micro-batch. Try --gradient_checkpointing, "
                 f"a higher --zero_stage, offload or a lower --max_seq_length. {str(error).partition('. ')[0]}."
             ) from error
-        unit = _unit(self._train_data)
+        unit = self._unit(self._train_data)
         message = (
             f"Out of memory in step {step}. Micro-batches now hold at most {cap} {unit}; the global batch is kept."
         )
@@ -224,7 +228,7 @@ class PlannedSteps(StepSource):
         if not cap or self._runtime.ranks.size > 1 or self._state.layout.engine != "torch":
             remedy = "--per_device_eval_batch_size or --max_seq_length" if cap else "--max_seq_length"
             raise TruestepError(f"Out of memory in evaluation. Lower {remedy}.") from error
-        self._evaluation_cap, unit = cap, _unit(self._eval_data)
+        self._evaluation_cap, unit = cap, self._unit(self._eval_data)
         self._state.notice(f"Out of memory in evaluation. Its micro-batches now hold at most {cap} {unit}.")
 
     def _metrics(self, window: Window, returned: Any) -> dict[str, Any]:
@@ -261,9 +265,8 @@ class PlannedSteps(StepSource):
             ) from None
         return means_by_name(self._runtime.ranks.allgather(own))
 
-
-def _unit(data: Any) -> str:
-    return "tokens" if hasattr(data, "lengths") else "examples"
+    def _unit(self, data: Any) -> str:
+        return "tokens" if self._has_lengths(data) else "examples"
 
 
 def _checked(data: Any, method: str) -> Any:

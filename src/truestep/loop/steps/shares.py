@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import numbers
 import signal
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -63,20 +63,35 @@ class ShareLoader:
         )
         return iter(loader)
 
-    def assign(self, lengths: Sequence[int], *, alone: bool = False) -> list[list[int]]:
+    def epoch_rows(self, epoch: int) -> np.ndarray | None:
+        """The rows that the epoch's positions stand for, where they are not the data's in turn."""
+        return self.data.epoch_rows(epoch, self.seed, self.shuffle) if isinstance(self.data, Mixture) else None
+
+    def share(self, lengths: list[int], load: Callable[[int], Any], place: tuple[int, int], *, alone: bool) -> Share:
+        """Of a window whose examples `load` gives by position. `alone`: all of them are this rank's."""
+        parts = self.assign(lengths, alone=alone)
+        sizes = [[lengths[position] for position in part] for part in parts]
+        share = self._assemble([[load(position) for position in part] for part in parts], sizes, place)
+        counts_tokens = hasattr(self.data, "lengths") and not is_stream(self.data)
+        return dataclasses.replace(share, tokens=sum(map(sum, sizes)) if counts_tokens else 0)
+
+    def assign(self, lengths: Sequence[int], *, alone: bool) -> list[list[int]]:
         parts = plan(lengths, 1 if alone else self.ranks, self.limits, lockstep=self.lockstep)
         return [sorted(part) for part in parts[0 if alone else self.rank] if part]
 
-    def assemble(self, parts: list[list[Any]], sizes: list[list[int]], place: tuple[int, int]) -> Share:
+    def largest(self, sizes: list[list[int]]) -> int:
+        """See Share."""
+        costs = (max(each) * len(each) if self.limits.padded else sum(each) for each in sizes if len(each) > 1)
+        return max(costs, default=0)
+
+    def _assemble(self, parts: list[list[Any]], sizes: list[list[int]], place: tuple[int, int]) -> Share:
         weights: collections.Counter[str] = collections.Counter()
-        share = Share(spare=parts[-1][-1:] if parts else [])
-        for index, (examples, lengths) in enumerate(zip(parts, sizes, strict=True)):
+        share = Share(largest=self.largest(sizes), spare=parts[-1][-1:] if parts else [])
+        for index, examples in enumerate(parts):
             for example in examples:
                 weights.update(self._weigh(example))
             seed_generators(self.seed, "collate", *place, self.rank, index)
             share.micro_batches.append(MicroBatch(self.trial.collate(examples), len(examples)))
-            if len(examples) > 1:
-                share.largest = max(share.largest, max(lengths) * len(lengths) if self.limits.padded else sum(lengths))
         return dataclasses.replace(share, weights=dict(weights))
 
     def _weigh(self, example: Any) -> dict[str, float]:
@@ -104,8 +119,8 @@ def epoch_size(data: Any) -> int:
 class _Indexed(Dataset[Share]):
     def __init__(self, loader: ShareLoader, epoch: int, skip: int) -> None:
         self._loader = loader
-        data, self._order = loader.data, Order(epoch_size(loader.data), loader.batch_size, loader.seed, loader.shuffle)
-        self._rows = data.epoch_rows(epoch, loader.seed, loader.shuffle) if isinstance(data, Mixture) else None
+        self._order = Order(epoch_size(loader.data), loader.batch_size, loader.seed, loader.shuffle)
+        self._rows = loader.epoch_rows(epoch)
         per_epoch = self._order.steps_per_epoch
         self._steps = range(epoch * per_epoch + skip + 1, (epoch + 1) * per_epoch + 1)
 
@@ -126,11 +141,8 @@ class _Indexed(Dataset[Share]):
             seed_generators(loader.seed, "example", epoch, rows[position])
             return loader.data[rows[position]]
 
-        parts = loader.assign(lengths)
-        sizes = [[lengths[position] for position in part] for part in parts]
-        share = loader.assemble([[load(position) for position in part] for part in parts], sizes, (epoch, step))
-        tokens = 0 if known is None else sum(map(sum, sizes))
-        return dataclasses.replace(share, tokens=tokens, ends_epoch=step == self._steps[-1])
+        share = loader.share(lengths, load, (epoch, step), alone=False)
+        return dataclasses.replace(share, ends_epoch=step == self._steps[-1])
 
 
 class _Stream(IterableDataset[Share]):
@@ -148,8 +160,7 @@ class _Stream(IterableDataset[Share]):
             ahead += itertools.islice(examples, size)
             window, ahead = ahead[:size], ahead[size:]
             if position >= self._skip:
-                parts = [[window[index] for index in part] for part in loader.assign([1] * len(window), alone=own)]
-                share = loader.assemble(parts, [[1] * len(part) for part in parts], (self._epoch, position))
+                share = loader.share([1] * len(window), window.__getitem__, (self._epoch, position), alone=own)
                 digest = "" if own or loader.ranks == 1 else f"{len(window)} {_digest(window[:1])}"
                 yield dataclasses.replace(share, ends_epoch=not ahead, digest=digest)
             if not ahead:

@@ -19,6 +19,7 @@ class StepSource(abc.ABC):
     global_batch_size: int
     evaluates: bool
     callbacks: Sequence[Callback] = ()  # the trial's own
+    leaves_results = True  # the run ends by writing its final model and evaluation
     skips_by_design = False  # as DeepSpeed's own loss scaler does
 
     @abc.abstractmethod

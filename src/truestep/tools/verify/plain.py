@@ -38,6 +38,6 @@ class ReferenceEngine(TorchEngine):
         norm = nn.utils.clip_grad_norm_(self.trained, self.runtime.max_grad_norm or torch.inf).item()
         update = Update(self.name, total, {}, norm, float(self.optimizer.param_groups[0]["lr"]), 0.0)
         self.optimizer.step()
-        self._advance_schedule()
+        self.advance_schedule()
         self.runtime.updates.append(update)
         return update

@@ -1,0 +1,160 @@
+"""Evaluation and prediction, in the batches and the order that transformers' Trainer has on one process."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from accelerate.utils import send_to_device
+from transformers import EvalPrediction
+from transformers.trainer_pt_utils import EvalLoopContainer
+from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
+
+from truestep.data.batching.plan import Limits
+from truestep.data.batching.seeds import seed_generators
+from truestep.data.example import IGNORED
+from truestep.hf.collation import Collator
+from truestep.hf.loss import check_loss, collator_of, sample_of
+from truestep.hf.loss_check import Findings
+from truestep.hf.shares import CollatedShares, Rows, Weighted
+from truestep.loop import signals
+from truestep.loop.steps.evaluation import evaluating
+from truestep.loop.steps.shares import is_stream
+from truestep.loop.steps.windows import Windows
+from truestep.loop.trial import Trial
+
+
+class CutShort(Exception):
+    """A signal came during an evaluation in training."""
+
+
+class _BatchResult(NamedTuple):
+    examples: int
+    weight: float
+    loss: float | None
+    predictions: Any
+    labels: Any
+    inputs: Any
+
+
+class _Fillers(Trial):
+    def __init__(self, collate: Collator) -> None:
+        self._collate = collate
+
+    def collate(self, examples: list[Any]) -> Weighted:
+        return Weighted(self._collate(examples, "filler"), 0)
+
+
+def evaluation_loop(
+    trainer: Any, loader: Any, *, loss_only: bool, ignore_keys: Any, prefix: str, keeps_rows: bool
+) -> EvalLoopOutput:
+    """`keeps_rows`: also where metrics are computed batch by batch."""
+    args, examples, losses, metrics = trainer.args, 0, [], {}
+    kept = {
+        name: EvalLoopContainer(args.eval_do_concat_batches, IGNORED) for name in ("losses", *_BatchResult._fields[3:])
+    }
+    trainer.callback_handler.eval_dataloader = loader
+    for result, is_last in _results(trainer, loader, loss_only, ignore_keys):
+        examples += result.examples
+        losses += [(result.weight, result.loss)] if result.loss is not None else []
+        by_example = None if result.loss is None else torch.full((result.examples,), result.loss)
+        rows = result._asdict() | {"losses": by_example}
+        if args.batch_eval_metrics and _can_score(trainer, rows):
+            metrics = trainer.compute_metrics(_prediction(args, rows), compute_result=is_last)
+        for name, container in kept.items():
+            if rows[name] is not None and (keeps_rows or not args.batch_eval_metrics):
+                container.add(rows[name])
+        trainer.control = trainer.callback_handler.on_prediction_step(args, trainer.state, trainer.control)
+    rows = {name: container.get_arrays() for name, container in kept.items()}
+    if not args.batch_eval_metrics and _can_score(trainer, rows):
+        metrics = trainer.compute_metrics(_prediction(args, rows))
+    metrics = dict(denumpify_detensorize(metrics or {}))
+    if losses:
+        metrics = {f"{prefix}_loss": None} | metrics | {f"{prefix}_loss": _mean(losses, args.logging_nan_inf_filter)}
+    named = {name if name.startswith(f"{prefix}_") else f"{prefix}_{name}": value for name, value in metrics.items()}
+    return EvalLoopOutput(rows["predictions"], rows["labels"], named, examples)
+
+
+def _results(trainer: Any, loader: Any, loss_only: bool, ignore_keys: Any) -> Iterator[tuple[_BatchResult, bool]]:
+    """Every batch's on every rank, each with whether it is the last."""
+    session, args, size = trainer.session, trainer.args, loader.batch_size
+    engine, ranks, collate = session.engine, session.ranks, collator_of(trainer, loader)
+    shares = CollatedShares(
+        trial=_Fillers(collate),
+        data=loader.dataset if is_stream(loader.dataset) else Rows(loader.dataset, None),
+        batch_size=size * ranks.size,
+        limits=Limits(size),
+        seed=args.seed,
+        shuffle=False,
+        rank=ranks.rank,
+        ranks=ranks.size,
+        lockstep=True,
+        workers=args.dataloader_num_workers,
+        collate=collate,
+        findings=_findings(trainer, loader, collate),
+        main_input=getattr(trainer.model, "main_input_name", "input_ids"),
+        trains=False,
+    )
+    windows = Windows(shares, ranks, "eval_dataset")
+
+    def predict(batch: Weighted, examples: int) -> _BatchResult:
+        with trainer.accelerator.alone():
+            loss, logits, labels = engine.run(
+                lambda model: trainer.prediction_step(model, batch.inputs, loss_only, ignore_keys=ignore_keys)
+            )
+        logits = _widened(logits)
+        if logits is not None and trainer.preprocess_logits_for_metrics is not None:
+            logits = trainer.preprocess_logits_for_metrics(logits, labels)
+        inputs = batch.inputs if args.batch_eval_metrics else batch.inputs.get(shares.main_input)
+        rows = send_to_device((logits, labels, inputs if "inputs" in args.include_for_metrics else None), "cpu")
+        return _BatchResult(examples, batch.weight, None if loss is None else float(loss), *rows)
+
+    with contextlib.closing(windows), evaluating([engine.model]):
+        while windows.epoch == 0:
+            if trainer.is_in_train and ranks.max([signals.received()])[0]:
+                raise CutShort
+            (own,) = windows.next(windows.position + 1).micro_batches
+            seed_generators(args.seed, "evaluation", windows.position, ranks.rank, device=ranks.device)
+            results = [each for each in ranks.allgather(predict(own.batch, own.examples)) if each.examples]
+            engine.runtime.note_progress()
+            yield from ((each, windows.epoch > 0 and each is results[-1]) for each in results)
+
+
+def _findings(trainer: Any, loader: Any, collate: Collator) -> Findings | None:
+    """Training's, where its batches have the same entries."""
+    sample = sample_of(loader.dataset, trainer.args.seed)
+    inputs = collate(sample[:1], "check", 0)
+    if not (
+        all(inputs.get(name) is not None for name in trainer.label_names)
+        if trainer.label_names
+        else trainer.can_return_loss
+    ):
+        return None
+    if (entries := frozenset(inputs)) not in trainer.session.findings:
+        trainer.session.findings[entries] = check_loss(trainer, trainer.session.engine, collate, sample)
+    return trainer.session.findings[entries]
+
+
+def _widened(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return type(value)(map(_widened, value))
+    return (
+        value.float() if isinstance(value, torch.Tensor) and value.dtype in (torch.bfloat16, torch.float16) else value
+    )
+
+
+def _can_score(trainer: Any, rows: dict[str, Any]) -> bool:
+    return trainer.compute_metrics is not None and rows["predictions"] is not None and rows["labels"] is not None
+
+
+def _prediction(args: Any, rows: dict[str, Any]) -> EvalPrediction:
+    losses = rows["losses"] if "loss" in args.include_for_metrics else None
+    return EvalPrediction(rows["predictions"], rows["labels"], inputs=rows["inputs"], losses=losses)
+
+
+def _mean(losses: list[tuple[float, float]], finite_only: bool) -> float:
+    counted = [(weight, loss) for weight, loss in losses if weight and (math.isfinite(loss) or not finite_only)]
+    return (
+        sum(weight * loss for weight, loss in counted) / sum(weight for weight, _ in counted) if counted else math.nan
+    )

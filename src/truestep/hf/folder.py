@@ -1,0 +1,57 @@
+"""A script's output_dir, which transformers' Trainer shares freely with earlier runs."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from truestep.checkpoint import format
+from truestep.checkpoint.files import set_aside
+from truestep.checkpoint.retention import remove
+from truestep.loop.record.folder import RunFolder, read_record
+from truestep.loop.record.own_files import RECORD, OwnFiles
+
+PREVIOUS = "_previous_run"  # transformers uploads nothing that starts with an underscore
+
+
+class TrainerFolder(RunFolder):
+    """Other programs' checkpoints may be in it. `begin` renames those that are in the way."""
+
+    def make_way(self) -> None:
+        """For a new run. The last one that has checkpoints is kept in a folder of its own."""
+        if notice := self.on_chief(self._move_own_run):
+            self._notify(notice)
+        self.refresh()
+
+    def _checked_record(self) -> dict[str, Any]:
+        return read_record(self.path)
+
+    def _move_own_run(self) -> str | None:
+        previous, checkpoints = self.path / PREVIOUS, list(format.own_checkpoints(self.path).values())
+        names = [RECORD, *self.files.others] if self.record else []
+        if not checkpoints and (previous.exists() or "trainer" in self.record):
+            self.files.remove(names)
+            return None
+        if not (paths := [*checkpoints, *self.files.find(names)]):
+            return None
+        _clear(previous)
+        for path in paths:
+            (moved := previous / path.relative_to(self.path)).parent.mkdir(parents=True, exist_ok=True)
+            path.rename(moved)
+        return (
+            f"Starting afresh. The earlier run is now in {previous}, until another run takes its place there. "
+            "To go on with a run, call train(resume_from_checkpoint=True)."
+        )
+
+
+def _clear(previous: Path) -> None:
+    """Of what truestep wrote. If more is in it, that is kept under another name."""
+    if not previous.exists():
+        return
+    files = OwnFiles(previous, record := read_record(previous), ())
+    for checkpoint in format.own_checkpoints(previous).values():
+        remove(checkpoint)
+    files.remove([RECORD, *files.others] if record else [])
+    if any(not path.is_dir() for path in previous.rglob("*")):
+        set_aside(previous)
+    else:
+        shutil.rmtree(previous)

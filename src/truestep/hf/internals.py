@@ -1,0 +1,82 @@
+"""Every use of the private names of transformers' Trainer and its arguments."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import transformers
+from torch import nn
+from transformers.integrations import deepspeed as integration
+
+# Those that truestep calls, itself or through a public method.
+CALLED = (
+    "_get_num_items_in_batch _pad_tensors_to_max_len _prepare_input _prepare_inputs _remove_unused_columns _save "
+    "_set_signature_columns_if_needed _validate_args"
+)
+
+
+class TrainerInternals(transformers.Trainer):
+    """A subclass's way to them."""
+
+    def _move_model_to_device(self, model: nn.Module, device: Any) -> None:
+        if not self.session.is_sharded:
+            super()._move_model_to_device(model, device)
+
+
+def count_items(trainer: Any, batches: list[Any]) -> Any:
+    """The `num_items_in_batch` of a loss."""
+    return trainer._get_num_items_in_batch(batches, trainer.args.device)
+
+
+def prepare_inputs(trainer: Any, batch: Any) -> Any:
+    """A copy, from which a loss may take its labels."""
+    return trainer._prepare_inputs(batch)
+
+
+def save_model(trainer: Any, folder: str, state: dict[str, Any] | None) -> None:
+    trainer._save(folder, state_dict=state)
+
+
+def push_checkpoint(trainer: Any, checkpoint: Path) -> None:
+    trainer._push_from_checkpoint(str(checkpoint))
+
+
+def finish_push(trainer: Any) -> None:
+    trainer._finish_current_push()
+
+
+def memory_tracker(trainer: Any) -> Any:
+    """It tells what it measures by the name of the function that calls it."""
+    return trainer._memory_tracker
+
+
+def note_start(trainer: Any) -> None:
+    """`log` reads this."""
+    trainer._initial_num_input_tokens_seen = trainer.state.num_input_tokens_seen
+
+
+def forget_own_scheduler(trainer: Any) -> None:
+    """Each call of `train` makes its own, unless the script gave one."""
+    if trainer._created_lr_scheduler:
+        trainer.lr_scheduler, trainer._created_lr_scheduler = None, False
+
+
+def find_device_again(args: Any) -> None:
+    vars(args).pop("_setup_devices", None)
+    _ = args.device
+
+
+def use_one_gpu(args: Any) -> None:
+    args._n_gpu = min(args.n_gpu, 1)
+
+
+@contextlib.contextmanager
+def building_whole_models() -> Iterator[None]:
+    """Arguments that ask for ZeRO-3 have transformers build every model in shards, for which all ranks must meet."""
+    switch = integration._hf_deepspeed_config_weak_ref
+    integration.unset_hf_deepspeed_config()
+    try:
+        yield
+    finally:
+        integration._hf_deepspeed_config_weak_ref = switch

@@ -1,0 +1,227 @@
+"""Tries a script's loss on a few examples together and apart, to learn how a step may be cut up."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from truestep.data.example import IGNORED
+from truestep.engines.base import Engine
+from truestep.hf import batches, weighting
+from truestep.hf.collation import Collator
+from truestep.hf.weighting import Collated, Weighting
+from truestep.loop.steps.evaluation import evaluating
+from truestep.models.padded.loss import computing_dtype
+from truestep.models.probe import tolerance
+
+_ROWS = 3
+_DRAWS = 20  # of a random collator, until every row has a label
+_MOST_MEASURED_CLASSES = 64
+_ROUNDING = 3e-6  # of a loss in fp32
+_SHARP = {False: 2e-5, True: 1e-2}  # by whether the loss may be computed in 16 bits
+
+
+@dataclass(frozen=True)
+class Findings:
+    filler: Collated  # one whose loss is finite
+    padded: Collated  # one with padding, if the examples allow
+    weighting: Weighting | None  # None where nothing explains the loss
+    collates_apart: bool = False  # an example's loss is the same whichever others it is collated with
+    trims: bool = False
+    counts_items: bool = False  # without a weighting: the loss divides by its `num_items_in_batch`
+
+
+@dataclass(frozen=True)
+class _Losses:
+    """One batch's: as it is, and with the model's last layer giving the same large logits everywhere.
+
+    A new model gives every example nearly the same loss, which any weighting explains. The second depends much on the
+    labels, and not on how the layers before it round.
+    """
+
+    real: float
+    marked: float
+
+
+class LossCheck:
+    def __init__(
+        self,
+        engine: Engine,
+        loss: Callable[..., Tensor],
+        collate: Collator,
+        label_names: Sequence[str],
+        *,
+        is_own: bool,
+    ) -> None:
+        """`loss(model, inputs, scale)` multiplies its count of items by `scale`. `is_own`: the script wrote it."""
+        self._engine, self._loss, self._collate, self._is_own = engine, loss, collate, is_own
+        self._stated_names, dtype = label_names, computing_dtype(engine)
+        self._sharp = _SHARP[dtype != torch.float32]
+        self._limit = max(self._sharp, tolerance(dtype, engine.runtime.ranks.device) / 5)
+        self._head: nn.Module | None = None
+        self._classes = 0
+
+    def run(self, sample: list[Any]) -> Findings:
+        examples = self._choose(sample)
+        model = self._engine.model
+        with evaluating([model]), self._engine.runtime.compiler.paused():
+            model.training = True  # a loss may ask. Its layers' dropout stays off
+            findings = self._try(examples)
+            if findings.weighting is None:  # the model's own forward may have dropout
+                model.training = False
+                first, second = (self._measure(findings.filler) for _ in range(2))
+                model.training = True
+                if first == second and self._measure(findings.filler) != self._measure(findings.filler):
+                    model.training = False
+                    findings = self._try(examples)
+        return findings
+
+    def _try(self, examples: list[Any]) -> Findings:
+        together = self._collate_with_labels(examples)
+        has_rows = batches.has_rows(together.inputs, len(examples))
+        alone = [Collated(self._collate([example], "check", 0), 1) for example in examples]
+        parts = (
+            [Collated(batches.take_rows(together.inputs, [row]), 1) for row in range(len(alone))] if has_rows else alone
+        )
+        with weighting.CrossEntropyCalls() as calls, self._finding_head():
+            real = self._measure(together)
+        whole, apart = _Losses(real, self._measure(together, marked=True)), list(map(self._measure_both, parts))
+        filler = next((part for part, own in zip(parts, apart, strict=True) if math.isfinite(own.real)), together)
+        padded = Collated(batches.take_rows(together.inputs, [0, 1]), 2) if has_rows and len(alone) > 2 else together
+        found = self._best_weighting(together, whole, parts, apart, calls.seen)
+        if found is None:
+            counts = not math.isclose(self._measure(together, scale=2), real, rel_tol=0.01)
+            return Findings(filler, padded, None, counts_items=counts)
+
+        def keeps_loss(batch: Collated) -> bool:
+            """As the first row, which is the shortest."""
+            if _shapes(batch.inputs) == _shapes(parts[0].inputs) and not self._collate.is_random:
+                return _are_equal(batch.inputs, parts[0].inputs) or self._are_close(self._measure_both(batch), apart[0])
+            try:
+                return self._are_close(self._measure_both(batch), apart[0])
+            except (IndexError, RuntimeError, ValueError):
+                return False
+
+        is_apart = not has_rows or (not self._collate.is_random and keeps_loss(alone[0]))
+        trims = keeps_loss(Collated(self._collate.trimmed(parts[0].inputs), 1))
+        return Findings(filler, padded, found, is_apart, trims)
+
+    def _choose(self, sample: list[Any]) -> list[Any]:
+        """Short ones that have labels, and differ in their length and labels as far as the sample allows."""
+        traits = []
+        for example in sample:
+            inputs = self._collate([example], "check", 0)
+            labels = [inputs[name] for name in weighting.label_names(inputs, self._stated_names)]
+            counts = [int(each.ne(IGNORED).sum()) for each in labels]
+            size = sum(batches.tokens_by_row(inputs) or [sum(map(math.prod, _shapes(inputs).values()))])
+            traits.append((size, str(counts), str([each.tolist() for each in labels]), all(counts)))
+        left = sorted(range(len(sample)), key=lambda index: (not traits[index][3], traits[index][0]))
+        chosen = [left.pop(0)]
+        while len(chosen) < _ROWS:
+
+            def novelty(index: int) -> tuple[bool, int]:
+                news = (all(traits[index][kind] != traits[other][kind] for other in chosen) for kind in range(3))
+                return traits[index][3], sum(news)
+
+            chosen.append(left.pop(left.index(max(left, key=novelty))) if left else chosen[0])
+        return [sample[index] for index in chosen]
+
+    def _collate_with_labels(self, examples: list[Any]) -> Collated:
+        for draw in range(_DRAWS):
+            inputs = self._collate(examples, "check", draw)
+            labels = inputs.get("labels")
+            if not (self._collate.is_random and isinstance(labels, Tensor) and labels.dim() > 1):
+                break
+            counts = labels.ne(IGNORED).flatten(1).sum(1)
+            if counts.min() > 0 and counts.min() < counts.max():
+                break
+        return Collated(inputs, len(examples))
+
+    def _best_weighting(
+        self, together: Collated, whole: _Losses, parts: list[Collated], apart: list[_Losses], seen: list[Any]
+    ) -> Weighting | None:
+        model, inputs = self._engine.model, together.inputs
+        names = weighting.label_names(inputs, self._stated_names)
+        is_causal = hasattr(model, "can_generate") and model.can_generate() and not model.config.is_encoder_decoder
+        if self._is_own and names and all(weights is None for _, weights in seen):
+            seen = [*self._measured_class_weights(together, names[0]), *seen]
+        errors = []
+        for candidate in weighting.candidates(inputs, names, seen, is_causal=is_causal):
+            weights = list(map(candidate.weigh, parts))
+            total = 1 if candidate.adds_up else sum(weights)
+            if total <= 0 or not math.isclose(candidate.weigh(together), total):
+                continue
+            real, marked = (
+                sum(weight * getattr(own, kind) for weight, own in zip(weights, apart, strict=True) if weight) / total
+                for kind in ("real", "marked")
+            )
+            if self._are_close(_Losses(real, marked), whole):
+                errors.append((abs(marked - whole.marked), candidate))
+        least = min((error for error, _ in errors), default=0) + _ROUNDING * abs(whole.marked)
+        return next((candidate for error, candidate in errors if error <= least), None)
+
+    def _measured_class_weights(self, together: Collated, name: str) -> Iterator[tuple[int, Tensor]]:
+        """For weights that the script applies by hand: one row gets class 0, and the others each class in turn."""
+        labels = together.inputs[name]
+        counts = labels.ne(IGNORED).reshape(len(labels), -1).sum(1).tolist()
+        is_by_class = labels.max() < self._classes <= _MOST_MEASURED_CLASSES and labels.shape[-1:] != (self._classes,)
+        if not (is_by_class or (labels.dim() == 1 and labels.max() < self._classes <= _MOST_MEASURED_CLASSES)):
+            return
+        if len(labels) != together.examples or not (counts[0] and sum(counts[1:])):
+            return
+
+        def loss_with(first: int, others: int) -> float:
+            classes = torch.full_like(labels, others)
+            classes[0] = first
+            relabelled = {**together.inputs, name: classes.where(labels != IGNORED, labels)}
+            return self._measure(together._replace(inputs=relabelled), marked=True)
+
+        own = [loss_with(label, label) for label in range(self._classes)]
+        mixed = torch.tensor([loss_with(0, label) for label in range(1, self._classes)], dtype=torch.float64)
+        ratios = (own[0] - mixed) / (mixed - torch.tensor(own[1:], dtype=torch.float64)) * counts[0] / sum(counts[1:])
+        if ratios.isfinite().all() and ratios.min() >= 0 and (ratios - 1).abs().max() > 100 * _SHARP[False]:
+            yield IGNORED, torch.cat([ratios.new_ones(1), ratios])
+
+    def _are_close(self, found: _Losses, expected: _Losses) -> bool:
+        pairs = zip(dataclasses.astuple(found), dataclasses.astuple(expected), (self._limit, self._sharp), strict=True)
+        return all(math.isclose(own, theirs, rel_tol=limit, abs_tol=limit / 10) for own, theirs, limit in pairs)
+
+    def _measure_both(self, batch: Collated) -> _Losses:
+        return _Losses(self._measure(batch), self._measure(batch, marked=True))
+
+    def _measure(self, batch: Collated, *, marked: bool = False, scale: int = 1) -> float:
+        """The chief's figure, so that the ranks go the same way."""
+        head = self._head if marked else None
+        with head.register_forward_hook(_mark) if head else contextlib.nullcontext():
+            loss = self._engine.run(lambda model: self._loss(model, batch.inputs, scale))
+        return self._engine.runtime.ranks.broadcast(float(loss))
+
+    @contextlib.contextmanager
+    def _finding_head(self) -> Iterator[None]:
+        def note(module: nn.Module, inputs: Any, output: Any) -> None:
+            self._head, self._classes = module, output.shape[-1]
+
+        with contextlib.ExitStack() as hooks:
+            for module in self._engine.model.modules():
+                if isinstance(module, nn.Linear):
+                    hooks.enter_context(module.register_forward_hook(note))
+            yield
+
+
+def _mark(head: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+    width = output.shape[-1]
+    ramp = torch.linspace(-3, 4, width)[torch.randperm(width, generator=torch.Generator().manual_seed(0))]
+    return ramp.to(output).expand_as(output).contiguous()
+
+
+def _shapes(inputs: Mapping[str, Any]) -> dict[str, torch.Size]:
+    return {name: each.shape for name, each in inputs.items() if isinstance(each, Tensor)}
+
+
+def _are_equal(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+    return all(isinstance(each, Tensor) and each.equal(second[name]) for name, each in first.items())

@@ -1,0 +1,121 @@
+"""Loads a rank's share of each window through the script's collator, cut up as the start-up check allows."""
+
+import collections
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from truestep.data.batching.window import UNNAMED, MicroBatch
+from truestep.hf import batches
+from truestep.hf.collation import Collator
+from truestep.hf.loss_check import Findings
+from truestep.hf.weighting import Collated
+from truestep.loop.steps.shares import Share, ShareLoader
+
+INPUTS = "inputs"  # among a window's weights: the size of the model's main input, for transformers' counters
+_MOST_BALANCED_RANKS = 8  # to balance tokens each rank reads the whole window, which then costs more than it saves
+
+
+class Weighted(NamedTuple):
+    inputs: Any
+    weight: float
+
+
+class Rows:
+    """A map-style data set in the order that transformers gives it, so that its runs can be resumed."""
+
+    def __init__(self, data: Any, seed: int | None, multiple: int = 1) -> None:
+        """With no seed the order is the data's. An epoch ends at a `multiple` of examples."""
+        self._data, self._seed, self.multiple = data, seed, multiple
+
+    def __len__(self) -> int:
+        return len(self._data) // self.multiple * self.multiple
+
+    def __getitem__(self, row: int) -> Any:
+        return self._data[row]
+
+    def order(self, epoch: int) -> np.ndarray | None:
+        if self._seed is None:
+            return None
+        return torch.randperm(len(self._data), generator=torch.Generator().manual_seed(self._seed + epoch)).numpy()
+
+
+@dataclass(frozen=True)
+class CollatedShares(ShareLoader):
+    collate: Collator
+    findings: Findings | None  # None where there is no loss
+    main_input: str
+    trains: bool
+
+    def epoch_rows(self, epoch: int) -> np.ndarray | None:
+        return self.data.order(epoch) if isinstance(self.data, Rows) else None
+
+    def share(self, lengths: list[int], load: Callable[[int], Any], place: tuple[int, int], *, alone: bool) -> Share:
+        found, count, load = self.findings, len(lengths), functools.cache(load)
+        sizes: list[list[int]] = []
+        if not (self.trains and found and found.weighting):
+            parts = self._as_asked(count, load, place)
+        elif found.collates_apart:
+            parts, sizes = self._collated_apart(count, load, place)
+        else:
+            parts, sizes = self._collated_whole(count, load, place)
+        if self.trains and found and found.trims:
+            parts = [Collated(self.collate.trimmed(inputs), examples) for inputs, examples in parts]
+        share = Share(largest=self.largest(sizes), spare=[None if self.trains else load(0)])
+        totals: collections.Counter[str] = collections.Counter()
+        for part in parts:
+            weight, tokens = self._weight(part), sum(batches.tokens_by_row(part.inputs) or ())
+            # A mean over nothing is NaN, and so would its gradient be.
+            inputs = found.filler.inputs if self.trains and found and not weight else part.inputs
+            share.micro_batches.append(MicroBatch(Weighted(inputs, weight), part.examples))
+            share.tokens += tokens
+            main = part.inputs.get(self.main_input)
+            totals.update({UNNAMED: weight, INPUTS: tokens or (main.numel() if torch.is_tensor(main) else 0)})
+        share.weights = dict(totals)
+        return share
+
+    def _weight(self, part: Collated) -> float:
+        weighting = self.findings and self.findings.weighting
+        if weighting and (self.trains or not weighting.adds_up):
+            return weighting.weigh(part)
+        return 1 if self.trains else part.examples
+
+    def _as_asked(self, count: int, load: Callable[[int], Any], place: tuple[int, int]) -> list[Collated]:
+        """transformers' own micro-batches: runs of the asked size, to each rank in turn."""
+        size = self.limits.examples or count
+        runs = [range(start, min(start + size, count)) for start in range(self.rank * size, count, self.ranks * size)]
+        if self.trains:
+            return [Collated(self.collate(list(map(load, run)), "train", *place, run.start), len(run)) for run in runs]
+        first = (place[1] - isinstance(self.data, Rows)) * self.batch_size  # a stream's windows count from 0
+        return [Collated(self.collate(list(map(load, run)), "evaluate", first + run.start), len(run)) for run in runs]
+
+    def _collated_apart(
+        self, count: int, load: Callable[[int], Any], place: tuple[int, int]
+    ) -> tuple[list[Collated], list[list[int]]]:
+        has_tokens = self.findings and batches.tokens_by_row(self.findings.filler.inputs)
+        is_balanced = bool(has_tokens) and self.ranks <= _MOST_BALANCED_RANKS
+        examples = [
+            load(position) for position in (range(count) if is_balanced else range(self.rank, count, self.ranks))
+        ]
+        lengths = [batches.length_of(example) or 1 for example in examples]
+        parts = self.assign(lengths, alone=not is_balanced) if examples else []
+        collated = [
+            Collated(self.collate([examples[row] for row in part], "train", *place), len(part)) for part in parts
+        ]
+        return collated, [[lengths[row] for row in part] for part in parts]
+
+    def _collated_whole(
+        self, count: int, load: Callable[[int], Any], place: tuple[int, int]
+    ) -> tuple[list[Collated], list[list[int]]]:
+        """Every rank makes the same draws and the same padding, and takes its rows."""
+        whole = self.collate([load(position) for position in range(count)], "train", *place)
+        lengths = batches.tokens_by_row(whole) or [1] * count
+        if not (self.findings and self.findings.trims):
+            lengths = [max(lengths)] * count
+        parts = self.assign(lengths, alone=False)
+        collated = [Collated(batches.take_rows(whole, part), len(part)) for part in parts]
+        return collated, [[lengths[row] for row in part] for part in parts]

@@ -1,0 +1,174 @@
+"""A script's Trainer as the loop's source of steps."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.trainer_utils import has_length
+
+from truestep.checkpoint.reader import Checkpoint
+from truestep.data.batching.plan import Limits
+from truestep.data.batching.window import UNNAMED, Window
+from truestep.errors import UsageError
+from truestep.hf import batches, internals
+from truestep.hf.evaluation import CutShort
+from truestep.hf.loss import check_loss, collator_of, compute_loss, loss_of_whole_step, sample_of, unheard
+from truestep.hf.shares import INPUTS, CollatedShares, Rows, Weighted
+from truestep.kernels.dropout import CpuDropout, use_cpu_dropout
+from truestep.loop.context import Context, state_of
+from truestep.loop.steps.planned import PlannedSteps
+from truestep.loop.steps.shares import ShareLoader, is_stream
+from truestep.loop.trial import Trial
+from truestep.models.padded.loss import PackedLoss, packed_loss
+
+TRAINER_STATE = "trainer_state.json"
+
+
+class ScriptTrial(Trial):
+    """The script's data, collator and loss, and what the start-up check has found of them."""
+
+    def __init__(self, trainer: Any, loader: Any) -> None:
+        self._trainer, self._engine, args = trainer, trainer.session.engine, trainer.args
+        seed = args.seed if args.data_seed is None else args.data_seed
+        shuffles = args.train_sampling_strategy != "sequential"
+        self.data = loader.dataset if is_stream(loader.dataset) else Rows(loader.dataset, seed if shuffles else None)
+        self.collator, self._items = collator_of(trainer, loader), None
+        self.sample = sample_of(loader.dataset, args.seed)
+        self.findings = check_loss(trainer, self._engine, self.collator, self.sample)
+        trainer.session.findings = {frozenset(self.findings.filler.inputs): self.findings}
+        self.whole_loss = PackedLoss(lambda model, inputs: loss_of_whole_step(trainer, model, inputs))
+        if self.findings.weighting and batches.tokens_by_row(self.findings.padded.inputs):
+            with unheard(trainer):
+                self.whole_loss = packed_loss(self._engine, self.whole_loss.loss, self.findings.padded.inputs)
+        if args.device.type == "cpu":
+            use_cpu_dropout(trainer.model)
+            self._engine.cleanup.callback(_restore_dropout, trainer.model)
+        self.inputs_seen = 0
+
+    def train_data(self) -> Any:
+        return self.data
+
+    def collate(self, examples: list[Any]) -> Weighted:
+        """Only fillers are made here."""
+        return Weighted(self.findings.filler.inputs, 0)
+
+    def loss(self, model: nn.Module, batch: Weighted) -> Tensor:
+        if self.findings.weighting:
+            return self.whole_loss(model, batch.inputs) * batch.weight  # type: ignore[operator]
+        return compute_loss(self._trainer, model, batch.inputs, self._items)
+
+    def train_step(self, window: Window) -> None:
+        found, self.inputs_seen = self.findings, int(window.weights[INPUTS])
+        if found.weighting is None:
+            own = [each.batch.inputs for each in window.micro_batches if each.examples]
+            with self._trainer.accelerator.alone():
+                items = internals.count_items(self._trainer, own or [found.filler.inputs])
+            self._items = items if items is None else self._trainer.accelerator.gather(items * bool(own)).sum()
+        # transformers' Trainer adds up the losses that divide by the step's items, and averages over ranks.
+        total = found.weighting.adds_up if found.weighting else found.counts_items * self._engine.runtime.ranks.size
+        self._engine.update(dataclasses.replace(window, weights={UNNAMED: total}) if total else window, self.loss)
+
+    def identity(self) -> Mapping[str, Any]:
+        args = self._trainer.args
+        choices = {name: getattr(args, name) for name in ("optim", "lr_scheduler_type")}
+        own = {name: getattr(choice, "value", choice).removesuffix("_fused") for name, choice in choices.items()}
+        return own | {"optim_args": args.optim_args, "data_seed": args.data_seed}
+
+
+class ScriptSteps(PlannedSteps):
+    leaves_results = False
+
+    def __init__(self, trainer: Any, trial: ScriptTrial, context: Context, ignore_keys: Any) -> None:
+        on_gpu = context.device.type == "cuda"
+        super().__init__(trial, state_of(context), pads=not trial.whole_loss.packs, loads_ahead=on_gpu)
+        self._trainer, self.trial, self._ignore_keys = trainer, trial, ignore_keys
+        self.evaluates = trainer.eval_dataset is not None
+
+    @property
+    def position(self) -> int:
+        """Steps done in the epoch."""
+        return self._windows.position if self._windows else 0
+
+    def start(self, stored: Checkpoint | None) -> None:
+        super().start(stored)
+        data, size, drops = self.trial.data, self.global_batch_size, self._trainer.args.dataloader_drop_last
+        if has_length(data):
+            self.steps_per_epoch = len(data) // size if drops else math.ceil(len(data) / size)
+        if self.steps_per_epoch == 0:
+            raise UsageError(f"dataloader_drop_last leaves none of the {len(data)} examples, as a step has {size}.")
+        if drops and isinstance(data, Rows):
+            data.multiple = size
+        elif drops:
+            self._state.notice("dataloader_drop_last is ignored for a stream: its last step may have fewer examples.")
+
+    def go_to(self, epoch: int, position: int = 0) -> None:
+        self.close()
+        self._seek(epoch, position)
+
+    def train_step(self, step: int) -> dict[str, Any]:
+        with contextlib.ExitStack() as stack:
+            events = _OptimizerEvents(self._trainer, stack, is_zero=self._state.layout.engine == "deepspeed")
+            self._trainer.model.train()
+            metrics = super().train_step(step)
+        events.finish()
+        return metrics
+
+    def evaluate(self, *, one_batch: bool) -> dict[str, Any] | None:
+        try:
+            return self._trainer.evaluate(ignore_keys=self._ignore_keys)
+        except CutShort:
+            return None
+
+    def save(self, user_folder: Path) -> dict[str, Any]:
+        if self._state.ranks.is_chief:
+            self._trainer.state.save_to_json(user_folder.with_name(TRAINER_STATE))
+        return super().save(user_folder)
+
+    def _has_lengths(self, data: Any) -> bool:
+        found = self.trial.findings
+        is_seen = not found.collates_apart or batches.length_of(self.trial.sample[0]) is not None
+        return is_seen and batches.tokens_by_row(found.filler.inputs) is not None
+
+    def _loader(self, data: Any, batch_size: int, limits: Limits, *, shuffle: bool) -> ShareLoader:
+        trial, plain = self.trial, super()._loader(data, batch_size, limits, shuffle=False)
+        return CollatedShares(
+            # Without a weighting the loss may talk to the other ranks.
+            **vars(plain) | {"lockstep": plain.lockstep or trial.findings.weighting is None},
+            collate=trial.collator,
+            findings=trial.findings,
+            main_input=getattr(self._trainer.model, "main_input_name", "input_ids"),
+            trains=True,
+        )
+
+
+class _OptimizerEvents:
+    """Tells the callbacks once in a step, though ZeRO steps its optimizer for each part of its shards."""
+
+    def __init__(self, trainer: Any, stack: contextlib.ExitStack, *, is_zero: bool) -> None:
+        self._trainer = trainer
+        substeps = trainer.args.gradient_accumulation_steps - 1
+        self._left = [*["on_substep_end"] * substeps, "on_pre_optimizer_step", "on_optimizer_step"]
+        stack.enter_context(trainer.optimizer.register_step_pre_hook(lambda *_: self._tell(keep=1)))
+        if not is_zero:
+            stack.enter_context(trainer.optimizer.register_step_post_hook(lambda *_: self._tell(keep=0)))
+
+    def finish(self) -> None:
+        self._tell(keep=0)
+
+    def _tell(self, keep: int) -> None:
+        while len(self._left) > keep:
+            tell(self._trainer, self._left.pop(0))
+
+
+def tell(trainer: Any, event: str) -> None:
+    trainer.control = getattr(trainer.callback_handler, event)(trainer.args, trainer.state, trainer.control)
+
+
+def _restore_dropout(model: nn.Module) -> None:
+    for module in model.modules():
+        if type(module) is CpuDropout:
+            module.__class__ = nn.Dropout

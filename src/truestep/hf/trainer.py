@@ -1,0 +1,165 @@
+"""transformers' Trainer, whose loops are replaced by truestep's. The rest is inherited, with its results and files."""
+
+import inspect
+from pathlib import Path
+from typing import Any
+
+import transformers
+from transformers.trainer_utils import EvalLoopOutput, TrainOutput, align_special_tokens, speed_metrics
+
+from truestep.errors import UsageError
+from truestep.hf import evaluation, internals
+from truestep.hf.accelerator import RanksAsAccelerator
+from truestep.hf.run import ControlledRun
+from truestep.hf.session import Session
+from truestep.hf.steps import ScriptSteps, ScriptTrial, tell
+from truestep.loop.context import Context, state_of
+
+# The methods that a subclass may override, since they are called.
+_CALLED = (
+    "__init__ add_callback call_model_init compute_loss create_model_card create_optimizer create_scheduler end "
+    "evaluate evaluation_loop get_decay_parameter_names get_learning_rates get_num_trainable_parameters "
+    "get_optimizer_cls_and_kwargs get_optimizer_group init_hf_repo is_local_process_zero is_world_process_zero "
+    "load_generation_config log log_metrics metrics_format pop_callback predict prediction_step push_to_hub "
+    f"remove_callback save_metrics save_model save_state train {internals.CALLED}"
+)
+_INSTEAD = {
+    "training_step": "Override compute_loss, or add a callback.",
+    "create_optimizer_and_scheduler": "Override create_optimizer and create_scheduler.",
+    "get_train_dataloader": "Give a train_dataset and a data_collator: truestep makes the batches.",
+    "_get_train_sampler": "Give a train_dataset in the order that you want, with train_sampling_strategy='sequential'.",
+}
+
+
+class Trainer(internals.TrainerInternals):
+    """Takes what `transformers.Trainer` takes. docs/hf.md says what differs."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._refuse_unused_overrides()
+        super().__init__(*args, **kwargs)
+        # It would take over SIGTERM, on which the loop saves anyway.
+        for callback in [each for each in self.callback_handler.callbacks if "JITCheckpoint" in type(each).__name__]:
+            self.remove_callback(callback)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        self.session = Session(self.args)
+        self.accelerator = RanksAsAccelerator()
+        self.is_deepspeed_enabled = self.is_fsdp_enabled = False  # for transformers' own branches
+
+    def train(
+        self,
+        resume_from_checkpoint: str | Path | bool | None = None,
+        trial: Any = None,
+        ignore_keys_for_eval: Any = None,
+    ) -> TrainOutput:
+        if trial is not None:
+            self.hyperparameter_search()
+        self._refuse_unused_overrides()
+        internals.memory_tracker(self).start()
+        if self.model_init is not None:
+            transformers.set_seed(self.args.seed)
+            self.model = self.model_wrapped = self.call_model_init()
+            self.optimizer = self.lr_scheduler = None
+        is_text = isinstance(self.processing_class, transformers.PreTrainedTokenizerBase | transformers.ProcessorMixin)
+        if is_text and hasattr(self.model, "config"):
+            align_special_tokens(self.model, self.processing_class)
+        loader = self.callback_handler.train_dataloader = self.get_train_dataloader()
+        internals.forget_own_scheduler(self)
+        with self.session.opened(self, trains=True) as context, state_of(context).folder.held():
+            source = ScriptSteps(self, ScriptTrial(self, loader), context, ignore_keys_for_eval)
+            self._describe(context, source.trial)
+            run = ControlledRun(self, context, source, resume_from_checkpoint)
+            self.is_in_train = True
+            try:
+                examples = sum(metrics["examples"] for metrics in run.steps())
+            finally:
+                self.is_in_train = False
+            loss = sum(run.losses) / len(run.losses) if run.losses else 0.0
+            metrics = speed_metrics("train", run.started, examples, self.state.global_step - run.first_step)
+            metrics |= {"total_flos": self.state.total_flos, "train_loss": loss}
+            internals.memory_tracker(self).stop_and_update_metrics(metrics)
+            self.log(metrics)
+            tell(self, "on_train_end")
+        internals.finish_push(self)
+        self.session.display.repeat_warnings()
+        return TrainOutput(self.state.global_step, loss, metrics)
+
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> EvalLoopOutput:
+        with self.session.opened(self, trains=False):
+            return evaluation.evaluation_loop(
+                self,
+                dataloader,
+                loss_only=self.args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only,
+                ignore_keys=ignore_keys,
+                prefix=metric_key_prefix,
+                keeps_rows=description == "Prediction",
+            )
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Every rank must call this where the model is sharded."""
+        if self.session.is_sharded and self.session.context is None:  # it may have been built in shards
+            with self.session.opened(self, trains=False):
+                pass
+        state = self.session.gathered_state()
+        if self.args.should_save:
+            internals.save_model(self, output_dir or self.args.output_dir, state)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def hyperparameter_search(self, *args: Any, **kwargs: Any) -> None:
+        raise UsageError("hyperparameter_search is not supported. Make a Trainer for each trial in your own objective.")
+
+    def _describe(self, context: Context, trial: ScriptTrial) -> None:
+        """Gives the loop the scheduler and the run's record, and tells the user what the start-up check has found."""
+        state, fast, weighting = state_of(context), trial.whole_loss, trial.findings.weighting
+        state.scheduler_factories["model"] = lambda optimizer: self._scheduler(context, optimizer)
+        base = getattr(self.model, "name_or_path", None) or type(self.model).__name__
+        state.description = {"trainer": type(self).__name__, "base_model": base, "packed": fast.packs}
+        if weighting is None:
+            context.notice(
+                "Warning: the loss is no mean over examples, labels or class weights, so each micro-batch keeps its "
+                "own, as in transformers. The result depends on per_device_train_batch_size."
+            )
+            return
+        ways = ["packed" if fast.packs else "in the collator's batches", *["with the fused head"] * bool(fast.head)]
+        context.notice(f"truestep: the loss is {weighting}, taken over the whole step; {', '.join(ways)}.")
+
+    def _scheduler(self, context: Context, optimizer: Any) -> Any:
+        if self.lr_scheduler is None and self.session.resolved.has_recipe_schedule:
+            self.lr_scheduler = context.recipe_scheduler(optimizer)
+        elif (given := self.lr_scheduler) is None or type(self).create_scheduler is not Trainer.create_scheduler:
+            made = self.create_scheduler(num_training_steps=context.total_steps)
+            self.lr_scheduler = self.lr_scheduler or made or given
+        self.session.engine.adopt_scheduler(self.lr_scheduler)
+        return self.lr_scheduler
+
+    def _refuse_unused_overrides(self) -> None:
+        own = [kind for kind in type(self).__mro__ if not issubclass(Seq2SeqTrainer, kind)]
+        names = {name for holder in (self, *own) for name, value in vars(holder).items() if inspect.isroutine(value)}
+        for name in sorted(names.difference(_CALLED.split())):
+            if inspect.isroutine(getattr(transformers.Seq2SeqTrainer, name, None)) and not name.startswith("__"):
+                raise UsageError(
+                    f"{type(self).__name__} overrides {name}, which truestep never calls. "
+                    + _INSTEAD.get(name, "Remove it, or keep transformers' Trainer for this script.")
+                )
+
+
+class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
+    """Takes what `transformers.Seq2SeqTrainer` takes."""
+
+    def evaluate(self, *args: Any, **options: Any) -> dict[str, float]:
+        return super().evaluate(*args, **self._in_lockstep() | options)
+
+    def predict(self, *args: Any, **options: Any) -> Any:
+        return super().predict(*args, **self._in_lockstep() | options)
+
+    def _in_lockstep(self) -> dict[str, bool]:
+        """Sharded weights are gathered for each token, so a rank that is done has to go on with the others."""
+        return {"synced_gpus": self.session.is_sharded and self.session.ranks.size > 1}

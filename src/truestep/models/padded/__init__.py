@@ -1,0 +1,1 @@
+"""The fast paths for a loss that calls its model on padded batches."""

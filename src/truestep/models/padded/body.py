@@ -1,0 +1,135 @@
+"""Packs a padded batch on its way into a transformer's body, and pads the hidden states on their way out."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from truestep.compile.blocks import BlockForward
+from truestep.data.example import Example
+from truestep.engines.hardware import to_device
+from truestep.models.attention import PACKED
+from truestep.models.internals import set_attention
+from truestep.models.next_token import NextTokenPath
+from truestep.models.paths import ForwardPath
+from truestep.models.probe import REACHES
+
+_TOKENS = ("input_ids", "attention_mask", "token_type_ids")
+_WITHOUT_EFFECT = ("num_items_in_batch", "return_dict")
+_BY_LAYER = ("output_hidden_states", "output_attentions", "output_router_logits")
+
+
+class BodyPath(ForwardPath):
+    """The start-up check compares its hidden states, whatever the head."""
+
+    def logits(self, batch: dict[str, Any]) -> Tensor:
+        hidden, mask = self._body(batch), batch["inputs"].get("attention_mask")
+        return (hidden if mask is None else hidden[mask.flatten().bool()]).float()
+
+    def inputs(self, examples: list[Example] | None) -> dict[str, Any]:
+        """Readies the model for a pack of these examples, or with None for its own inputs."""
+        batch = ForwardPath.collate(self, examples) if examples else {"inputs": {}, "lengths": None}
+        set_attention(self.model.config, PACKED if examples else self._own_attention)
+        self._rope.lengths = batch["lengths"]
+        return batch["inputs"] | self._options
+
+    def close(self) -> None:
+        self.inputs(None)
+        for hook in self._hooks:
+            hook.remove()
+
+
+class CausalBodyPath(NextTokenPath, BodyPath):
+    """The check also tells whether the fused head is right."""
+
+
+class PackedBody:
+    """Hooks on the body. A call that they cannot pack goes through as it is, so any call is right."""
+
+    def __init__(self, path: BodyPath) -> None:
+        self.path, self._config = path, path.model.config.get_text_config()
+        self.packs = self.takes_left_padding = False
+        self.cuts_early = False  # to each row's first token, after the last attention
+        self.after: Callable[[Tensor, Tensor], Tensor] | None = None  # for the check: may replace the hidden states
+        self._mask: Tensor | None = None  # of the call in progress, if it is packed
+        self._firsts: Tensor | None = None  # kept until the next call, for a recomputation in the backward pass
+        reaches = [reach for name in REACHES if isinstance(reach := getattr(self._config, name, None), int)]
+        self._checked_length = min((reach for reach in reaches if reach >= path.shape.max_length), default=np.inf)
+        body = path.model.base_model
+        self._hooks = [
+            body.register_forward_pre_hook(self._pack, with_kwargs=True),
+            body.register_forward_hook(self._pad_output),
+        ]
+        if isinstance(pooler := getattr(body, "pooler", None), nn.Module):
+            self._hooks.append(pooler.register_forward_pre_hook(self._pad_input))
+        path.inputs(None)
+
+    def cut_early(self) -> bool:
+        """Returns whether the model has a place for that."""
+        if (module := self.path.attention_output()) is None:
+            return False
+        self.cuts_early = True
+        self._hooks.append(module.register_forward_pre_hook(self._cut))
+        if isinstance(forward := self.path.blocks[-1].forward, BlockForward):
+            forward.stays_eager = True  # little but matmuls is left of it
+        return True
+
+    def close(self) -> None:
+        self.path.close()
+        for hook in self._hooks:
+            hook.remove()
+
+    def gives_layers(self, inputs: Mapping[str, Any]) -> bool:
+        return any(inputs.get(name) or getattr(self._config, name, False) for name in _BY_LAYER)
+
+    def _pack(self, body: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        given = dict(zip(_TOKENS, args[:1], strict=False)) | kwargs
+        examples = self._examples(given) if self.packs and len(args) <= 1 else None
+        inputs, self._mask, self._firsts = self.path.inputs(examples), None, None
+        if not examples:
+            return None
+        ids, mask = given["input_ids"], given.get("attention_mask")
+        inputs = to_device(inputs, ids.device)
+        self._mask = (torch.ones_like(ids) if mask is None else mask).bool()
+        self._firsts = inputs["cu_seq_lens_q"][:-1] if self.cuts_early else None
+        return (), inputs
+
+    def _examples(self, given: Mapping[str, Any]) -> list[Example] | None:
+        stated = {name: value for name, value in given.items() if value is not None and value is not False}
+        tokens = {name: stated.pop(name) for name in _TOKENS if name in stated}
+        if "input_ids" not in tokens or stated.keys() - set(_WITHOUT_EFFECT) or self.gives_layers(given):
+            return None
+        if any(each.dim() != 2 or each.shape != tokens["input_ids"].shape for each in tokens.values()):
+            return None
+        on_host = dict(zip(tokens, torch.stack([each.long() for each in tokens.values()]).cpu().numpy(), strict=True))
+        ids, types = on_host["input_ids"], on_host.get("token_type_ids")
+        mask = on_host.get("attention_mask", np.ones_like(ids))
+        starts, lengths, places = mask.argmax(1)[:, None], mask.sum(1)[:, None], np.arange(ids.shape[1])
+        is_one_run = np.array_equal(mask, (places >= starts) & (places < starts + lengths)) and lengths.min() > 0
+        if not is_one_run or lengths.max() > self._checked_length or (starts.any() and not self.takes_left_padding):
+            return None
+        return [
+            Example(ids[row][kept], token_type_ids=None if types is None else types[row][kept])
+            for row, kept in enumerate(mask.astype(bool))
+        ]
+
+    def _cut(self, module: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
+        if (firsts := self._firsts) is None:
+            return None
+        return tuple(hidden[0].index_select(0, firsts)[:, None] for hidden in inputs)  # [rows, 1, width]
+
+    def _padded(self, hidden: Tensor) -> Tensor:
+        if (mask := self._mask) is not None and self._firsts is None:
+            padded = hidden.new_zeros(*mask.shape, hidden.shape[-1])
+            hidden = padded.masked_scatter(mask[..., None], hidden)
+        return hidden if self.after is None or mask is None else self.after(hidden, mask)
+
+    def _pad_input(self, pooler: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
+        return None if self._mask is None else (self._padded(inputs[0]), *inputs[1:])
+
+    def _pad_output(self, body: nn.Module, inputs: Any, output: Any) -> Any:
+        if self._mask is not None:
+            output["last_hidden_state"], self._mask = self._padded(output["last_hidden_state"]), None
+        return output

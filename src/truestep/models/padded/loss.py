@@ -1,0 +1,179 @@
+"""`truestep.packed_loss`: the start-up check of a loss that we did not write, and the fastest way that passes it."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from truestep.engines.base import Engine
+from truestep.engines.hardware import is_out_of_memory, to_device
+from truestep.engines.losses import Losses, named_sums
+from truestep.kernels.lm_head import ChunkedHead
+from truestep.loop.steps.evaluation import evaluating
+from truestep.models.padded.body import BodyPath, CausalBodyPath, PackedBody
+from truestep.models.padded.head import FusedHead
+from truestep.models.probe import choose_path, tolerance
+
+Loss = Callable[[nn.Module, Any], Losses]
+_SAME_ARITHMETIC = 1e-5  # between two losses from the same hidden states
+_SAME_IN_16_BITS = 1e-3
+
+
+class PackedLoss:
+    """Called like the loss that it was made from."""
+
+    def __init__(self, loss: Loss, body: PackedBody | None = None) -> None:
+        self.loss, self.body = loss, body
+        self.packs = False
+        self.head: FusedHead | None = None
+
+    def __call__(self, model: nn.Module, batch: Any) -> Losses:
+        if self.body is None:
+            return self.loss(model, batch)
+        self.body.packs = self.packs
+        self.body.path.inputs(None)  # for a model that calls a part of its body
+        try:
+            with self.head.installed() if self.head else contextlib.nullcontext():
+                return self.loss(model, batch)
+        finally:
+            self.body.packs = False
+
+
+def packed_loss(engine: Engine, loss: Loss, batch: Any) -> PackedLoss:
+    """`loss(model, batch)` with packing and the fused head, as far as they give the same on this padded `batch`.
+
+    Every rank must call this, with the same batch. It should have two or more rows of different lengths.
+    """
+    notify, models = engine.runtime.notify, _transformers_in(engine.model)
+    if len(models) != 1 or models[0].main_input_name != "input_ids" or models[0].config.is_encoder_decoder:
+        notify("Not packing: that needs one transformers model that reads tokens, and is no encoder-decoder.")
+        return PackedLoss(loss)
+    check = _LossCheck(engine, loss, to_device(batch, engine.runtime.ranks.device))
+    with evaluating([engine.model]), contextlib.ExitStack() as undo:
+        try:
+            fast = check.fastest(models[0], undo)
+        except Exception as error:  # any architecture may be here, and may fail in any way
+            if is_out_of_memory(error):
+                raise
+            logging.getLogger(__name__).info("The fast path failed its check", exc_info=True)
+            notify(f"Not packing: {type(models[0]).__name__} raises {type(error).__name__} in the start-up check.")
+            return PackedLoss(loss)
+        engine.cleanup.push(undo.pop_all())
+    return fast
+
+
+def computing_dtype(engine: Engine) -> torch.dtype:
+    """A frozen base may be narrower than the run's precision."""
+    narrow = (each.dtype for each in engine.model.parameters() if each.dtype in (torch.bfloat16, torch.float16))
+    return next(narrow, engine.runtime.dtype)
+
+
+def _transformers_in(module: nn.Module) -> list[Any]:
+    if isinstance(module, transformers.PreTrainedModel):
+        return [module]
+    return list(dict.fromkeys(found for child in module.children() for found in _transformers_in(child)))
+
+
+class _LossCheck:
+    """Every verdict is the chief's, so that the ranks go the same way."""
+
+    def __init__(self, engine: Engine, loss: Loss, batch: Any) -> None:
+        self._engine, self._runtime, self._loss, self._batch = engine, engine.runtime, loss, batch
+        self._dtype = computing_dtype(engine)
+        self._tolerance = tolerance(self._dtype, engine.runtime.ranks.device)
+
+    def fastest(self, model: Any, undo: contextlib.ExitStack) -> PackedLoss:
+        runtime, name = self._runtime, type(model).__name__
+        with runtime.compiler.paused():
+            plain, own = self._observe(model.base_model, PackedLoss(self._loss))
+        longest = max((hidden.shape[-2] for hidden in own), default=1024)
+        path = (CausalBodyPath if model.can_generate() else BodyPath)(model, 2 ** longest.bit_length())
+        undo.callback(path.close)
+        if type(head := model.get_output_embeddings()) is nn.Linear:
+            undo.callback(setattr, head, "__class__", nn.Linear)
+        device, packing = runtime.ranks.device, runtime.layout.packing
+        for notice in choose_path(path, self._run, runtime.compiler, device, self._dtype, packing=packing):
+            runtime.notify(notice)
+        fast = PackedLoss(self._loss, body := PackedBody(path))
+        undo.callback(body.close)
+        with runtime.compiler.paused():
+            if path.shape.packed and (objection := self._try_packing(fast, body, plain, own)):
+                fast.packs = False
+                runtime.notify(f"Not packing: with {name}, {objection}.")
+            if isinstance(head, ChunkedHead) and type(model).forward.__module__.startswith("transformers."):
+                self._try_fused_head(fast, body, plain)
+        return fast
+
+    def _try_packing(self, fast: PackedLoss, body: PackedBody, plain: float, own: list[Tensor]) -> str | None:
+        masks: list[Tensor] = []
+
+        def note(hidden: Tensor, mask: Tensor) -> Tensor:
+            masks.append(mask)
+            return hidden
+
+        fast.packs = body.takes_left_padding = True
+        body.after = note
+        packed, found = self._observe(body.path.model.base_model, fast)
+        body.after, masks = None, list(dict.fromkeys(masks))
+        if not masks or len(masks) != len(own):
+            return "the loss gives the model other inputs than tokens and their mask"
+        body.takes_left_padding = any(not mask[:, 0].all() for mask in masks)
+        errors = [(a[mask] - b[mask]).norm() / b[mask].norm() for a, b, mask in zip(found, own, masks, strict=True)]
+        if not self._agreed(max(errors) <= self._tolerance):
+            return "an example's outputs depend on its padding"
+        is_padded = not all(mask.all() for mask in masks)
+        if is_padded and not self._reads_only(fast, body, packed, lambda mask: mask):
+            return "the loss reads the padding's outputs"
+        if not self._are_close(packed, plain, self._tolerance):
+            return "the loss differs on a pack"
+        may_cut = len(masks) == 1 and not body.takes_left_padding and not isinstance(body.path, CausalBodyPath)
+        if may_cut and self._reads_only(fast, body, packed, lambda mask: mask.cumsum(1).eq(1) & mask):
+            body.cuts_early = body.cut_early() and self._gives(fast, packed, self._tolerance)
+        self._packed = packed
+        return None
+
+    def _try_fused_head(self, fast: PackedLoss, body: PackedBody, plain: float) -> None:
+        fast.head = head = FusedHead(body)
+        limit = _SAME_ARITHMETIC if self._dtype == torch.float32 else _SAME_IN_16_BITS
+        if not self._gives(fast, self._packed if fast.packs else plain, limit) or head.gave_logits or not head.calls:
+            fast.head = None
+            self._runtime.notify("The full logits are computed, as the loss is not the model's own alone.")
+
+    def _reads_only(self, fast: PackedLoss, body: PackedBody, loss: float, kept: Callable[[Tensor], Tensor]) -> bool:
+        """Noise takes the other hidden states' place. The shapes stay, so this is sharp in any precision."""
+        noise = functools.cache(lambda shape: torch.randn(shape, generator=torch.Generator().manual_seed(0)) * 3)
+        body.after = lambda hidden, mask: hidden.where(kept(mask)[..., None], noise(hidden.shape).to(hidden))
+        try:
+            return self._gives(fast, loss, _SAME_ARITHMETIC)
+        finally:
+            body.after = None
+
+    def _gives(self, fast: PackedLoss, expected: float, limit: float) -> bool:
+        try:
+            return self._are_close(self._measure(fast), expected, limit)
+        except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError):
+            return False
+
+    def _observe(self, body: nn.Module, loss: PackedLoss) -> tuple[float, list[Tensor]]:
+        """With the hidden states from each call of the body."""
+        outputs: list[Tensor] = []
+        with body.register_forward_hook(lambda _, __, output: outputs.append(output[0].float())):
+            return self._measure(loss), outputs
+
+    def _measure(self, loss: PackedLoss) -> float:
+        batch = dict(self._batch) if isinstance(self._batch, Mapping) else self._batch  # a loss may pop its labels
+        return float(sum(named_sums(self._engine.run(lambda model: loss(model, batch))).values()))
+
+    def _run(self, function: Callable[[], Any]) -> Any:
+        return self._engine.run(lambda _: function())
+
+    def _are_close(self, found: float, expected: float, limit: float) -> bool:
+        return self._agreed(abs(found - expected) <= limit * abs(expected))
+
+    def _agreed(self, verdict: Any) -> bool:
+        return self._runtime.ranks.broadcast(bool(verdict))
