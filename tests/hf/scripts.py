@@ -13,8 +13,10 @@ import transformers
 from safetensors.torch import load_file
 from torch.nn import functional
 
+import truestep.hf
 from tests.support.models import ARCHITECTURES, make_tokenizer
 from tests.support.ranks import ON_CUDA
+from truestep.hf.internals import building_whole_models
 
 EXAMPLES, EVALUATED, BATCH = 21, 7, 8  # an epoch's last step is short
 ZERO_3 = {"zero_optimization": {"stage": 3}, "train_batch_size": "auto", "gradient_clipping": "auto"}
@@ -167,7 +169,8 @@ def whisper(folder):
 
     sounds = iter(torch.randn(EXAMPLES + EVALUATED, 6, 20, generator=torch.Generator().manual_seed(0)))
     rows = rows_of(lambda draw, ids: {"input_features": next(sounds), "labels": ids})
-    return Script(tiny("SpeechSeq2Seq", "whisper", folder), rows, collate)
+    with building_whole_models():  # as if loaded before the arguments: transformers cannot build it in shards
+        return Script(tiny("SpeechSeq2Seq", "whisper", folder), rows, collate)
 
 
 def lora(folder):
@@ -221,8 +224,10 @@ SCRIPTS = {
 
 def build(library, make, folder, output, callbacks=None, **arguments):
     """One process of transformers' takes a step in one batch. The arguments come first, as in a script."""
-    import truestep.hf
+    if "deepspeed" in arguments:  # or loading a model would first build an operation of DeepSpeed's, for minutes
+        from truestep.engines.zero.startup import prepare_deepspeed
 
+        prepare_deepspeed()
     is_ours = library == "truestep"
     usual = {
         "per_device_train_batch_size": BATCH,
@@ -278,3 +283,8 @@ def assert_same(found, expected, case=""):
 
 def is_packed(output):
     return json.loads(Path(output, "run.json").read_text())["packed"]
+
+
+def make_models(folder):
+    """Before several ranks would write them at once."""
+    sequences(folder), causal(folder), t5(folder)

@@ -16,6 +16,7 @@ for name in (
     "transformers.models.bert.modeling_bert",
     "transformers.models.llama.modeling_llama",
     "truestep.cli.train",
+    "truestep.hf",
     "truestep.tasks.job",
 ):
     importlib.import_module(name)

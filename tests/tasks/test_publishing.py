@@ -1,11 +1,7 @@
 """The model card, and the upload to a Hub of the tests' own."""
 
-import base64
-import hashlib
 import html
-import http.server
 import json
-import os
 import re
 import shlex
 import shutil
@@ -18,7 +14,7 @@ import huggingface_hub
 import markdown_it
 import pytest
 
-from tests.support.hub import COMMANDS, QuietHandler
+from tests.support.hub import COMMANDS, start_hub
 from tests.support.jobs import flags, read_json, train
 from tests.support.models import text_rows, write_rows
 from truestep.cli.main import main
@@ -71,56 +67,9 @@ def test_only_an_unedited_card_is_replaced(job):
     assert card.read_text() == edited
 
 
-class Hub(QuietHandler):
-    """One repository, me/run, which the token `writer` can write and `reader` can read."""
-
-    def do_POST(self):
-        hub, path, headers = self.server, self.path.partition("?")[0], {}
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        status, answer = 200, {"id": "me/run", "private": hub.private, "sha": "a" * 40}
-        writes = self.command == "POST" or path.endswith("/write")
-        if self.headers.get("Authorization") not in ("Bearer writer", *["Bearer reader"] * (not writes)):
-            status, answer = 403, {"error": "No access"}
-        elif path == "/api/repos/create":
-            status, answer = 200 if hub.private is None else 409, {"url": f"{hub.url}/me/run"}
-            asked = json.loads(body)
-            hub.private = hub.private or (
-                status == 200 and (asked.get("private") or asked.get("visibility") == "private")
-            )
-        elif path.endswith("/tree/main"):
-            answer = [{"type": "file", "path": name, "size": 1, "oid": "b" * 40} for name in hub.files]
-        elif "/resolve/" in path:
-            answer = hub.files[path.rpartition("/")[2]]
-            headers = {"ETag": hashlib.sha1(answer).hexdigest(), "X-Repo-Commit": "a" * 40}
-        elif "/preupload/" in path:
-            files = json.loads(body)["files"]
-            answer = {"files": [file | {"uploadMode": "regular", "shouldIgnore": False} for file in files]}
-        elif "/commit/" in path and hub.fault:
-            status, answer = 400, {"error": hub.fault()}
-        elif "/commit/" in path:
-            for line in map(json.loads, body.splitlines()):
-                if line["key"] == "file":
-                    hub.files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
-                elif line["key"] == "deletedFile":
-                    del hub.files[line["value"]["path"]]
-            answer = {"commitUrl": f"{hub.url}/me/run/commit/{'a' * 40}", "commitOid": "a" * 40}
-        content = answer if isinstance(answer, bytes) else json.dumps(answer).encode()
-        self.send_response(status)
-        for name, value in (headers | {"Content-Length": len(content), "Content-Type": "application/json"}).items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(b"" if self.command == "HEAD" else content)
-
-    do_GET = do_HEAD = do_POST
-
-
 @pytest.fixture
 def hub(tmp_path):
-    server, log = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub), tmp_path / "log"
-    server.url, server.private, server.files, server.fault = f"http://127.0.0.1:{server.server_port}", None, {}, None
-    threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
-    environment = {name: value for name, value in os.environ.items() if not re.match("hf_|.*_proxy", name.lower())}
-    environment |= {"HF_ENDPOINT": server.url, "HF_HOME": tmp_path / "hf", "HF_HUB_DISABLE_XET": "1"}
+    (server, environment), log = start_hub(tmp_path), tmp_path / "log"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "env": environment}
     with (
         server,

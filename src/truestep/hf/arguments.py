@@ -141,12 +141,10 @@ def _state_others(args: Any, changed: dict[str, Any], stated: Stated) -> None:
         state("num_train_epochs", args.num_train_epochs, "num_train_epochs")
     if "max_grad_norm" in changed:
         state("max_grad_norm", max(args.max_grad_norm or 0, 0), "max_grad_norm")
-    if args.warmup_steps:
-        is_share = args.warmup_steps < 1
-        state(
-            *(("warmup_ratio", args.warmup_steps) if is_share else ("warmup_steps", int(args.warmup_steps))),
-            "warmup_steps",
-        )
+    if args.warmup_steps >= 1:
+        state("warmup_steps", int(args.warmup_steps), "warmup_steps")
+    elif args.warmup_steps:
+        state("warmup_ratio", args.warmup_steps, "warmup_steps")
     if args.train_sampling_strategy == "sequential":
         state("shuffle", False, "train_sampling_strategy")
     for precision in changed.keys() & {"bf16", "fp16"}:

@@ -4,6 +4,7 @@ import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -46,7 +47,7 @@ def length_of(example: Any) -> int | None:
         if hasattr(values := example.get(name), "__len__") and len(values):
             mask = example.get("attention_mask")
             rows = values if mask is None else mask
-            rows = rows if hasattr(rows[0], "__len__") and getattr(rows[0], "ndim", 1) else [rows]
+            rows = rows if np.ndim(rows[0]) else [rows]
             return sum(len(row) if mask is None else int(torch.as_tensor(row).count_nonzero()) for row in rows)
     return None
 

@@ -18,14 +18,16 @@ class Collator:
         self._collate, self._seed, self._has_decoder = collate, seed, has_decoder
         self.is_random = False  # as far as the start-up check has seen
 
-    def __call__(self, examples: list[Any], purpose: str, *place: int) -> Any:
+    def __call__(self, examples: list[Any], purpose: str, *place: int, remakes: bool = True) -> Any:
         seed_generators(self._seed, "collate", purpose, *place)
         for generator in (own := self._own_generators()):
             _reseed(generator, random.getrandbits(32))
         before = _global_states() if purpose == "check" else None
         batch = self._collate(examples)
+        if remakes and self._own_generators() != own:  # it makes them in its first call in each process
+            return self(examples, purpose, *place, remakes=False)
         if before is not None:
-            self.is_random |= bool(own or self._own_generators()) or before != _global_states()
+            self.is_random |= bool(own) or before != _global_states()
         if not isinstance(batch, Mapping):
             raise UsageError(f"The data collator returned {type(batch).__name__}. Return a dict of the model's inputs.")
         return batch

@@ -145,7 +145,8 @@ class LossCheck:
     def _best_weighting(
         self, together: Collated, whole: _Losses, parts: list[Collated], apart: list[_Losses], seen: list[Any]
     ) -> Weighting | None:
-        model, inputs = self._engine.model, together.inputs
+        model: Any = self._engine.model
+        inputs = together.inputs
         names = weighting.label_names(inputs, self._stated_names)
         is_causal = hasattr(model, "can_generate") and model.can_generate() and not model.config.is_encoder_decoder
         if self._is_own and names and all(weights is None for _, weights in seen):

@@ -5,7 +5,7 @@ import dataclasses
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 from transformers.trainer_utils import has_length
@@ -58,7 +58,7 @@ class ScriptTrial(Trial):
 
     def loss(self, model: nn.Module, batch: Weighted) -> Tensor:
         if self.findings.weighting:
-            return self.whole_loss(model, batch.inputs) * batch.weight  # type: ignore[operator]
+            return cast(Tensor, self.whole_loss(model, batch.inputs)) * batch.weight
         return compute_loss(self._trainer, model, batch.inputs, self._items)
 
     def train_step(self, window: Window) -> None:
@@ -135,9 +135,10 @@ class ScriptSteps(PlannedSteps):
 
     def _loader(self, data: Any, batch_size: int, limits: Limits, *, shuffle: bool) -> ShareLoader:
         trial, plain = self.trial, super()._loader(data, batch_size, limits, shuffle=False)
+        if trial.findings.weighting is None:  # the loss may talk to the other ranks
+            plain = dataclasses.replace(plain, lockstep=True)
         return CollatedShares(
-            # Without a weighting the loss may talk to the other ranks.
-            **vars(plain) | {"lockstep": plain.lockstep or trial.findings.weighting is None},
+            **vars(plain),
             collate=trial.collator,
             findings=trial.findings,
             main_input=getattr(self._trainer.model, "main_input_name", "input_ids"),
@@ -171,4 +172,4 @@ def tell(trainer: Any, event: str) -> None:
 def _restore_dropout(model: nn.Module) -> None:
     for module in model.modules():
         if type(module) is CpuDropout:
-            module.__class__ = nn.Dropout
+            module.__class__ = nn.Dropout  # type: ignore[assignment]

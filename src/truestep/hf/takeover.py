@@ -13,6 +13,7 @@ from torch import Tensor
 from truestep.checkpoint.engine_state import LOCAL_OPTIONS, is_adapter
 from truestep.engines import state
 from truestep.engines.base import Engine
+from truestep.engines.optim.optimizer_setup import drop_groups
 from truestep.engines.state import WEIGHT, Piece, Shard
 from truestep.errors import UsageError
 from truestep.hf import internals
@@ -83,8 +84,9 @@ class TransformersCheckpoint:
             pairs = zip(names, group["params"], strict=True)
             self._moments |= {name: stored["state"][index] for name, index in pairs if index in stored["state"]}
             live.update({key: value for key, value in group.items() if key not in LOCAL_OPTIONS})
-        engine.scheduler.load_state_dict(self._unpickle("scheduler.pt"))
-        engine.adopt_scheduler(engine.scheduler)
+        schedule = self._unpickle("scheduler.pt")
+        drop_groups(schedule, [bool(group["params"]) for group in stored["param_groups"]])
+        engine.scheduler.load_state_dict(schedule)
 
     def _read_weights(self, engine: Engine) -> dict[str, Tensor]:
         model: Any = engine.model

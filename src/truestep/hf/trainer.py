@@ -34,6 +34,9 @@ _INSTEAD = {
 class Trainer(internals.TrainerInternals):
     """Takes what `transformers.Trainer` takes. docs/hf.md says what differs."""
 
+    optimizer: Any
+    lr_scheduler: Any
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._refuse_unused_overrides()
         super().__init__(*args, **kwargs)

@@ -63,11 +63,13 @@ def keep_trained_only(name: str, model: nn.Module, optimizer: Optimizer) -> list
 
 
 def drop_groups(scheduler: Any, kept: list[bool]) -> None:
-    """For a scheduler that was built before the empty groups were dropped, and keeps a value for each."""
-    for part in (scheduler, *getattr(scheduler, "_schedulers", ())):
-        for name, values in vars(part).items():
-            if name.endswith(_PER_GROUP) and isinstance(values, list) and len(values) == len(kept):
-                values[:] = itertools.compress(values, kept)
+    """For a scheduler, or its state, that was built before the empty groups were dropped and has a value for each."""
+    fields = scheduler if isinstance(scheduler, dict) else vars(scheduler)
+    for name, values in fields.items():
+        if name.endswith(_PER_GROUP) and isinstance(values, list) and len(values) == len(kept):
+            values[:] = itertools.compress(values, kept)
+    for part in fields.get("_schedulers", ()):
+        drop_groups(part, kept)
 
 
 def _held_by(optimizer: Optimizer) -> set[int]:
