@@ -123,7 +123,7 @@ def again_and_again(folder):
     train("truestep", "sequences", folder, "run", max_steps=1, **SAVING)
     assert (steps(run), steps(previous)) == ([1], [4, 6])
     train("truestep", "sequences", folder, "run", max_steps=2, **SAVING)
-    assert (steps(run), steps(previous)) == ([2], [1])
+    assert (steps(run), steps(previous)) == ([2], [1, 4, 6])
     assert (run / "notes.txt").exists() and not list(run.glob("set-aside*"))
 
 

@@ -125,8 +125,10 @@ def restore(engine: Saveable, stored: StoredEngine) -> None:
 
 def _describe_tensors(engine: Saveable) -> dict[str, dict[str, Any]]:
     tensors: dict[str, torch.Tensor] = {**engine.parameters, **state.buffers(engine.model)}
+    held = {id(parameter) for parameter in getattr(engine, "trained", ())}  # some of which may be frozen for now
+    trained = {name: tensor.requires_grad or id(tensor) in held for name, tensor in tensors.items()}
     return {
-        name: {"shape": list(state.full_shape(tensor)), "trained": tensor.requires_grad}
+        name: {"shape": list(state.full_shape(tensor)), "trained": trained[name]}
         for name, tensor in tensors.items()
-        if tensor.requires_grad or not is_adapter(engine.model)
+        if trained[name] or not is_adapter(engine.model)
     }

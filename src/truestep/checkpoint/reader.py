@@ -36,6 +36,7 @@ class Checkpoint:
         try:
             manifest = json.loads((path / format.MANIFEST).read_bytes())
             kind, version, self.files = manifest["format"], int(manifest["version"]), dict(manifest["files"])
+            self.extras = list(map(str, manifest.get("extras", ())))
         except (OSError, ValueError, KeyError, TypeError, RecursionError):
             raise Damaged(path, f"{format.MANIFEST} is missing or unreadable") from None
         if kind == format.FORMAT and version > format.VERSION:

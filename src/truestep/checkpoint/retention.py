@@ -18,14 +18,14 @@ def surplus(run: Path, limit: int | None, kept: Collection[int | None]) -> list[
 
 def remove(checkpoint: Path) -> None:
     try:
-        own = {format.MANIFEST, *Checkpoint(checkpoint).files}
+        stored = Checkpoint(checkpoint)
     except TruestepError:  # nothing tells which files are its own
         set_aside(checkpoint)
         return
     if checkpoint.is_symlink():
         checkpoint.unlink()
         return
-    kept = free_name(checkpoint)
+    kept, own = free_name(checkpoint), {format.MANIFEST, *stored.files, *stored.extras}
     for path in [path.relative_to(checkpoint) for path in checkpoint.rglob("*") if not path.is_dir()]:
         if path.as_posix() not in own:
             (kept / path).parent.mkdir(parents=True, exist_ok=True)

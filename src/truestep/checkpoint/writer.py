@@ -165,17 +165,13 @@ class _Save:
         flush(self.path.parent)
 
 
-def add_files(checkpoint: Path, staged: Path) -> None:
-    """Moves the files in `staged` into a whole checkpoint, which then counts them among its own."""
+def claim_files(checkpoint: Path) -> None:
+    """Has what was added to a whole checkpoint removed with it. A resume neither reads nor checks that."""
     manifest = json.loads((checkpoint / format.MANIFEST).read_bytes())
-    for file in [path for path in staged.rglob("*") if path.is_file()]:
-        name = file.relative_to(staged).as_posix()
-        manifest["files"][name] = fingerprint(file)
-        flush(file)
-        (checkpoint / name).parent.mkdir(parents=True, exist_ok=True)
-        file.replace(checkpoint / name)
-    flush(checkpoint)
-    write_json(checkpoint / format.MANIFEST, manifest)
+    names = {path.relative_to(checkpoint).as_posix() for path in checkpoint.rglob("*") if path.is_file()}
+    write_json(
+        checkpoint / format.MANIFEST, manifest | {"extras": sorted(names - {format.MANIFEST, *manifest["files"]})}
+    )
 
 
 def _in_files(pieces: list[Piece]) -> Iterator[list[Piece]]:

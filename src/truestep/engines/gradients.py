@@ -29,7 +29,9 @@ def clip_(
 def _dense_gradients(parameters: list[nn.Parameter]) -> list[Tensor]:
     """This rank's gradients. An unused parameter gets zeros, the only meaning that ZeRO's flat buffers allow."""
     for parameter in parameters:
-        if parameter.grad is None:
+        if not parameter.requires_grad:  # frozen since the start
+            parameter.grad = None
+        elif parameter.grad is None:
             parameter.grad = torch.zeros_like(parameter)
         elif parameter.grad.is_sparse:
             parameter.grad = parameter.grad.to_dense()

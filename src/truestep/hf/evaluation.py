@@ -15,11 +15,10 @@ from truestep.data.batching.plan import Limits
 from truestep.data.batching.seeds import seed_generators
 from truestep.data.example import IGNORED
 from truestep.hf.collation import Collator
-from truestep.hf.loss import check_loss, collator_of, sample_of
+from truestep.hf.loss import check_loss, collator_of, sampled
 from truestep.hf.loss_check import Findings
 from truestep.hf.shares import CollatedShares, Rows, Weighted
 from truestep.loop import signals
-from truestep.loop.steps.evaluation import evaluating
 from truestep.loop.steps.shares import is_stream
 from truestep.loop.steps.windows import Windows
 from truestep.loop.trial import Trial
@@ -71,7 +70,8 @@ def evaluation_loop(
         metrics = trainer.compute_metrics(_prediction(args, rows))
     metrics = dict(denumpify_detensorize(metrics or {}))
     if losses:
-        metrics = {f"{prefix}_loss": None} | metrics | {f"{prefix}_loss": _mean(losses, args.logging_nan_inf_filter)}
+        loss = {f"{prefix}_loss": _mean(losses, args.logging_nan_inf_filter)}
+        metrics = loss | metrics | loss  # first, and not the script's
     named = {name if name.startswith(f"{prefix}_") else f"{prefix}_{name}": value for name, value in metrics.items()}
     return EvalLoopOutput(rows["predictions"], rows["labels"], named, examples)
 
@@ -79,22 +79,26 @@ def evaluation_loop(
 def _results(trainer: Any, loader: Any, loss_only: bool, ignore_keys: Any) -> Iterator[tuple[_BatchResult, bool]]:
     """Every batch's on every rank, each with whether it is the last."""
     session, args, size = trainer.session, trainer.args, loader.batch_size
-    engine, ranks, collate = session.engine, session.ranks, collator_of(trainer, loader)
+    # Evaluations in training draw alike, so that they can be compared. A script's own calls each draw anew.
+    seed = args.seed if trainer.is_in_train else args.seed + next(session.calls)
+    engine, ranks, collate = session.engine, session.ranks, collator_of(trainer, loader, seed)
+    data, sample = sampled(loader.dataset, seed)
     shares = CollatedShares(
         trial=_Fillers(collate),
-        data=loader.dataset if is_stream(loader.dataset) else Rows(loader.dataset, None),
+        data=data if is_stream(data) else Rows(data, None),
         batch_size=size * ranks.size,
         limits=Limits(size),
-        seed=args.seed,
+        seed=seed,
         shuffle=False,
         rank=ranks.rank,
         ranks=ranks.size,
         lockstep=True,
         workers=args.dataloader_num_workers,
         collate=collate,
-        findings=_findings(trainer, loader, collate),
+        findings=_findings(trainer, collate, sample),
         main_input=getattr(trainer.model, "main_input_name", "input_ids"),
         trains=False,
+        as_asked=True,
     )
     windows = Windows(shares, ranks, "eval_dataset")
 
@@ -110,30 +114,26 @@ def _results(trainer: Any, loader: Any, loss_only: bool, ignore_keys: Any) -> It
         rows = send_to_device((logits, labels, inputs if "inputs" in args.include_for_metrics else None), "cpu")
         return _BatchResult(examples, batch.weight, None if loss is None else float(loss), *rows)
 
-    with contextlib.closing(windows), evaluating([engine.model]):
+    engine.model.eval()  # and so it stays, as in transformers
+    with contextlib.closing(windows), torch.no_grad():
         while windows.epoch == 0:
-            if trainer.is_in_train and ranks.max([signals.received()])[0]:
+            if session.may_cut_short and ranks.max([signals.received()])[0]:
                 raise CutShort
             (own,) = windows.next(windows.position + 1).micro_batches
-            seed_generators(args.seed, "evaluation", windows.position, ranks.rank, device=ranks.device)
+            seed_generators(seed, "evaluation", windows.position, ranks.rank, device=ranks.device)
             results = [each for each in ranks.allgather(predict(own.batch, own.examples)) if each.examples]
             engine.runtime.note_progress()
             yield from ((each, windows.epoch > 0 and each is results[-1]) for each in results)
 
 
-def _findings(trainer: Any, loader: Any, collate: Collator) -> Findings | None:
+def _findings(trainer: Any, collate: Collator, sample: list[Any]) -> Findings | None:
     """Training's, where its batches have the same entries."""
-    sample = sample_of(loader.dataset, trainer.args.seed)
-    inputs = collate(sample[:1], "check", 0)
-    if not (
-        all(inputs.get(name) is not None for name in trainer.label_names)
-        if trainer.label_names
-        else trainer.can_return_loss
-    ):
+    inputs, names, known = collate(sample[:1], "check", 0), trainer.label_names, trainer.session.findings
+    if not (all(inputs.get(name) is not None for name in names) if names else trainer.can_return_loss):
         return None
-    if (entries := frozenset(inputs)) not in trainer.session.findings:
-        trainer.session.findings[entries] = check_loss(trainer, trainer.session.engine, collate, sample)
-    return trainer.session.findings[entries]
+    if (entries := frozenset(inputs)) not in known:
+        known[entries] = check_loss(trainer, trainer.session.engine, collate, sample, trains=False)
+    return known[entries]
 
 
 def _widened(value: Any) -> Any:

@@ -1,6 +1,5 @@
 """A script's output_dir, which transformers' Trainer shares freely with earlier runs."""
 
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ class TrainerFolder(RunFolder):
     """Other programs' checkpoints may be in it. `begin` renames those that are in the way."""
 
     def make_way(self) -> None:
-        """For a new run. The last one that has checkpoints is kept in a folder of its own."""
+        """For a new run. Earlier ones' checkpoints are kept in a folder of their own."""
         if notice := self.on_chief(self._move_own_run):
             self._notify(notice)
         self.refresh()
@@ -33,25 +32,20 @@ class TrainerFolder(RunFolder):
             return None
         if not (paths := [*checkpoints, *self.files.find(names)]):
             return None
-        _clear(previous)
+        _make_room(previous, paths)
         for path in paths:
             (moved := previous / path.relative_to(self.path)).parent.mkdir(parents=True, exist_ok=True)
             path.rename(moved)
         return (
-            f"Starting afresh. The earlier run is now in {previous}, until another run takes its place there. "
+            f"Starting afresh. The earlier run is now in {previous}. "
             "To go on with a run, call train(resume_from_checkpoint=True)."
         )
 
 
-def _clear(previous: Path) -> None:
-    """Of what truestep wrote. If more is in it, that is kept under another name."""
-    if not previous.exists():
-        return
+def _make_room(previous: Path, arriving: list[Path]) -> None:
+    """As in transformers' own folder, an older checkpoint goes only when a newer one has its name."""
     files = OwnFiles(previous, record := read_record(previous), ())
-    for checkpoint in format.own_checkpoints(previous).values():
-        remove(checkpoint)
     files.remove([RECORD, *files.others] if record else [])
-    if any(not path.is_dir() for path in previous.rglob("*")):
-        set_aside(previous)
-    else:
-        shutil.rmtree(previous)
+    for path in (previous / each.relative_to(previous.parent) for each in arriving):
+        if path.exists():
+            remove(path) if path in format.own_checkpoints(previous).values() else set_aside(path)

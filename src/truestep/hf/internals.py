@@ -38,6 +38,15 @@ def save_model(trainer: Any, folder: str, state: dict[str, Any] | None) -> None:
     trainer._save(folder, state_dict=state)
 
 
+def saves_its_own_way(trainer: Any) -> bool:
+    methods = (trainer.save_model, trainer._save)
+    return not all(method.__module__.startswith(("truestep.", "transformers.")) for method in methods)
+
+
+def save_for_checkpoint(trainer: Any, checkpoint: Path) -> None:
+    trainer.save_model(str(checkpoint), _internal_call=True)
+
+
 def push_checkpoint(trainer: Any, checkpoint: Path) -> None:
     trainer._push_from_checkpoint(str(checkpoint))
 
@@ -67,8 +76,11 @@ def find_device_again(args: Any) -> None:
     _ = args.device
 
 
-def use_one_gpu(args: Any) -> None:
+def gpus_of_one_process(args: Any) -> int:
+    """Those that transformers would spread a batch over. It is told of one, also for the next Trainer's sake."""
+    gpus = vars(args).setdefault("_gpus_at_first", max(args.n_gpu, 1))
     args._n_gpu = min(args.n_gpu, 1)
+    return gpus
 
 
 @contextlib.contextmanager

@@ -1,8 +1,11 @@
 """Calls a script's `compute_loss` as transformers' Trainer would, and finds out what it is."""
 
 import contextlib
+import dataclasses
+import functools
 import itertools
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import accelerate
@@ -10,6 +13,8 @@ import numpy as np
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.utils.data import IterableDataset
+from transformers.trainer_utils import has_length
 
 from truestep.data.batching.seeds import seed_generators
 from truestep.engines.base import Engine
@@ -17,27 +22,43 @@ from truestep.errors import UsageError
 from truestep.hf import internals
 from truestep.hf.collation import Collator
 from truestep.hf.loss_check import Findings, LossCheck
-from truestep.loop.steps.shares import is_stream
+from truestep.loop.steps.shares import digest_of, is_stream
 from truestep.models.padded.head import forward_replaced
 
 _SAMPLE = 32
 
 
-def collator_of(trainer: Any, loader: Any) -> Collator:
+def collator_of(trainer: Any, loader: Any, seed: int) -> Collator:
     has_decoder = getattr(getattr(trainer.model, "config", None), "is_encoder_decoder", False)
-    return Collator(loader.collate_fn, trainer.args.seed, has_decoder=has_decoder)
+    return Collator(loader.collate_fn, seed, has_decoder=has_decoder)
 
 
-def sample_of(data: Any, seed: int) -> list[Any]:
-    """From all over a map-style data set, which may be sorted by label."""
+def sampled(data: Any, seed: int) -> tuple[Any, list[Any]]:
+    """The data, and a sample from all over it, as it may be sorted by label. Of a stream, that is its start."""
     seed_generators(seed, "sample")
     if is_stream(data):
         sample = list(itertools.islice(data, _SAMPLE))
+        seed_generators(seed, "sample")
+        again = list(itertools.islice(rest := iter(data), 1))
+        if digest_of(again) != digest_of(sample[:1]):  # it has gone on, so the sample would be lost
+            data = _Resumed(data, itertools.chain(sample, again, rest))
     else:
         sample = [data[int(row)] for row in np.linspace(0, len(data) - 1, min(len(data), _SAMPLE))]
     if not sample:
         raise UsageError("The data set has no example.")
-    return sample
+    return data, sample
+
+
+class _Resumed(IterableDataset[Any]):
+    """A stream whose first pass is under way."""
+
+    def __init__(self, data: Any, first_pass: Iterator[Any]) -> None:
+        self._passes = itertools.chain([first_pass], map(iter, itertools.repeat(data)))
+        if hasattr(data, "set_epoch"):
+            self.set_epoch = data.set_epoch
+
+    def __iter__(self) -> Iterator[Any]:
+        return next(self._passes)
 
 
 def loss_of_whole_step(trainer: Any, model: nn.Module, inputs: Any, scale: int = 1) -> Tensor:
@@ -56,28 +77,44 @@ def compute_loss(trainer: Any, model: nn.Module, inputs: Any, items: Any) -> Ten
     return loss.reshape(())
 
 
-def check_loss(trainer: Any, engine: Engine, collate: Collator, sample: list[Any]) -> Findings:
+def is_own_loss(trainer: Any) -> bool:
+    """Whether the script wrote any of it."""
     model = trainer.model.get_base_model() if hasattr(trainer.model, "get_base_model") else trainer.model
     is_inherited = getattr(trainer.compute_loss, "__func__", None) is transformers.Trainer.compute_loss
-    is_libraries = is_inherited and not trainer.compute_loss_func and type(model).__module__.startswith("transformers.")
+    return not is_inherited or bool(trainer.compute_loss_func) or not type(model).__module__.startswith("transformers.")
 
+
+def check_loss(trainer: Any, engine: Engine, collate: Collator, sample: list[Any], *, trains: bool) -> Findings:
     def loss(model: nn.Module, inputs: Any, scale: int) -> Tensor:
         return loss_of_whole_step(trainer, model, inputs, scale)
 
-    with unheard(trainer):
-        return LossCheck(engine, loss, collate, trainer.label_names, is_own=not is_libraries).run(sample)
+    is_own = is_own_loss(trainer)
+    with rehearsal(trainer) as go_to:
+        stages = [functools.partial(go_to, share) for share in ((0.75, 0) if is_own else (0,))]
+        check = LossCheck(engine, loss, collate, trainer.label_names, is_own=is_own)
+        return check.run(sample, stages if trains else [lambda: None])
 
 
 @contextlib.contextmanager
-def unheard(trainer: Any) -> Iterator[None]:
-    """What a loss logs in a start-up check reaches neither the callbacks nor the history."""
-    handler, history = trainer.callback_handler, trainer.state.log_history
-    callbacks, handler.callbacks, lines = handler.callbacks, [], len(history)
+def rehearsal(trainer: Any) -> Iterator[Callable[[float], None]]:
+    """For a check, of which the callbacks and the history hear nothing. Yields a way to any part of the run."""
+    handler, args, state = trainer.callback_handler, trainer.args, trainer.state
+    callbacks, handler.callbacks = handler.callbacks, []
+    trainer.state = dataclasses.replace(state, log_history=[])
+
+    def go_to(share: float) -> None:
+        batch = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+        per_epoch = (
+            math.ceil(len(trainer.train_dataset) / batch) if has_length(trainer.train_dataset) else args.max_steps
+        )
+        steps = args.max_steps if args.max_steps > 0 else math.ceil(per_epoch * args.num_train_epochs)
+        trainer.state.max_steps, trainer.state.num_train_epochs = steps, math.ceil(steps / per_epoch)
+        trainer.state.global_step, trainer.state.epoch = int(share * steps), int(share * steps) / per_epoch
+
     try:
-        yield
+        yield go_to
     finally:
-        handler.callbacks = callbacks
-        del history[lines:]
+        handler.callbacks, trainer.state = callbacks, state
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from truestep.data.example import IGNORED
 from truestep.engines.base import Engine
+from truestep.engines.hardware import is_out_of_memory
 from truestep.hf import batches, weighting
 from truestep.hf.collation import Collator
 from truestep.hf.weighting import Collated, Weighting
@@ -34,6 +35,7 @@ class Findings:
     collates_apart: bool = False  # an example's loss is the same whichever others it is collated with
     trims: bool = False
     counts_items: bool = False  # without a weighting: the loss divides by its `num_items_in_batch`
+    failure: str | None = None  # what it raised
 
 
 @dataclass(frozen=True)
@@ -66,49 +68,54 @@ class LossCheck:
         self._head: nn.Module | None = None
         self._classes = 0
 
-    def run(self, sample: list[Any]) -> Findings:
-        examples = self._choose(sample)
-        model = self._engine.model
-        with evaluating([model]), self._engine.runtime.compiler.paused():
-            model.training = True  # a loss may ask. Its layers' dropout stays off
-            findings = self._try(examples)
-            if findings.weighting is None:  # the model's own forward may have dropout
-                model.training = False
-                first, second = (self._measure(findings.filler) for _ in range(2))
-                model.training = True
-                if first == second and self._measure(findings.filler) != self._measure(findings.filler):
-                    model.training = False
-                    findings = self._try(examples)
-        return findings
-
-    def _try(self, examples: list[Any]) -> Findings:
+    def run(self, sample: list[Any], stages: Sequence[Callable[[], object]]) -> Findings:
+        """Each of `stages` makes the run seem to be at some step, as a loss may have a term that comes or goes."""
+        examples, model, found = self._choose(sample), self._engine.model, []
         together = self._collate_with_labels(examples)
+        with evaluating([model]), self._engine.runtime.compiler.paused():
+            for stage in stages:
+                stage()
+                try:
+                    # A loss may ask whether it trains. Its layers' dropout stays off, but the model's own may not.
+                    model.training = True
+                    model.training = not self._is_own or self._measure(together) == self._measure(together)
+                    found.append(self._try(examples, together))
+                except Exception as error:  # such as on a batch of one. If it always does, the first step will say so
+                    if is_out_of_memory(error):
+                        raise
+                    return Findings(together, together, None, failure=f"{type(error).__name__}: {error}")
+        doubts = [each for each in found if each.weighting is None]
+        if not doubts and len({str(each.weighting) for each in found}) > 1:
+            return Findings(together, together, None)
+        return (doubts or found)[0]
+
+    def _try(self, examples: list[Any], together: Collated) -> Findings:
         has_rows = batches.has_rows(together.inputs, len(examples))
-        alone = [Collated(self._collate([example], "check", 0), 1) for example in examples]
-        parts = (
-            [Collated(batches.take_rows(together.inputs, [row]), 1) for row in range(len(alone))] if has_rows else alone
-        )
+        parts = alone = [Collated(self._collate([example], "check", 0), 1) for example in examples]
+        padded = together
+        if has_rows:
+            parts = [Collated(batches.take_rows(together.inputs, [row]), 1) for row in range(len(alone))]
+            padded = Collated(batches.take_rows(together.inputs, [0, 1]), 2)
         with weighting.CrossEntropyCalls() as calls, self._finding_head():
             real = self._measure(together)
         whole, apart = _Losses(real, self._measure(together, marked=True)), list(map(self._measure_both, parts))
         filler = next((part for part, own in zip(parts, apart, strict=True) if math.isfinite(own.real)), together)
-        padded = Collated(batches.take_rows(together.inputs, [0, 1]), 2) if has_rows and len(alone) > 2 else together
-        found = self._best_weighting(together, whole, parts, apart, calls.seen)
-        if found is None:
+        # A router's balance is too small a term to show, and is no mean over examples.
+        balances = getattr(getattr(self._engine.model, "config", None), "output_router_logits", False)
+        if balances or (found := self._best_weighting(together, whole, parts, apart, calls.seen)) is None:
             counts = not math.isclose(self._measure(together, scale=2), real, rel_tol=0.01)
             return Findings(filler, padded, None, counts_items=counts)
 
         def keeps_loss(batch: Collated) -> bool:
             """As the first row, which is the shortest."""
-            if _shapes(batch.inputs) == _shapes(parts[0].inputs) and not self._collate.is_random:
-                return _are_equal(batch.inputs, parts[0].inputs) or self._are_close(self._measure_both(batch), apart[0])
             try:
-                return self._are_close(self._measure_both(batch), apart[0])
+                return _are_equal(batch.inputs, parts[0].inputs) or self._are_close(self._measure_both(batch), apart[0])
             except (IndexError, RuntimeError, ValueError):
                 return False
 
         is_apart = not has_rows or (not self._collate.is_random and keeps_loss(alone[0]))
-        trims = keeps_loss(Collated(self._collate.trimmed(parts[0].inputs), 1))
+        trimmed = Collated(self._collate.trimmed(parts[0].inputs), 1)
+        trims = _shapes(trimmed.inputs) != _shapes(parts[0].inputs) and keeps_loss(trimmed)
         return Findings(filler, padded, found, is_apart, trims)
 
     def _choose(self, sample: list[Any]) -> list[Any]:
@@ -129,6 +136,8 @@ class LossCheck:
                 return traits[index][3], sum(news)
 
             chosen.append(left.pop(left.index(max(left, key=novelty))) if left else chosen[0])
+        # A loss that pairs up examples of one class would find no pair.
+        chosen += [index for index in left if traits[index][2] == traits[chosen[0]][2]][: self._is_own]
         return [sample[index] for index in chosen]
 
     def _collate_with_labels(self, examples: list[Any]) -> Collated:
@@ -140,7 +149,12 @@ class LossCheck:
             counts = labels.ne(IGNORED).flatten(1).sum(1)
             if counts.min() > 0 and counts.min() < counts.max():
                 break
-        return Collated(inputs, len(examples))
+        # Examples' own weights may be the same in all but a few.
+        is_weight = {name: "weight" in name and _shapes(inputs).get(name) == (len(examples),) for name in inputs}
+        factors = torch.arange(1, len(examples) + 1)
+        return Collated(
+            {name: each * factors if is_weight[name] else each for name, each in inputs.items()}, len(examples)
+        )
 
     def _best_weighting(
         self, together: Collated, whole: _Losses, parts: list[Collated], apart: list[_Losses], seen: list[Any]
@@ -170,8 +184,8 @@ class LossCheck:
         """For weights that the script applies by hand: one row gets class 0, and the others each class in turn."""
         labels = together.inputs[name]
         counts = labels.ne(IGNORED).reshape(len(labels), -1).sum(1).tolist()
-        is_by_class = labels.max() < self._classes <= _MOST_MEASURED_CLASSES and labels.shape[-1:] != (self._classes,)
-        if not (is_by_class or (labels.dim() == 1 and labels.max() < self._classes <= _MOST_MEASURED_CLASSES)):
+        is_multi_hot = labels.dim() > 1 and labels.shape[-1] == self._classes
+        if is_multi_hot or not labels.max() < self._classes <= _MOST_MEASURED_CLASSES:
             return
         if len(labels) != together.examples or not (counts[0] and sum(counts[1:])):
             return

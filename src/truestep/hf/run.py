@@ -17,7 +17,7 @@ from transformers.trainer_callback import ExportableState
 from truestep.checkpoint import format
 from truestep.checkpoint.discovery import candidates, first_valid
 from truestep.checkpoint.reader import Checkpoint
-from truestep.checkpoint.writer import add_files
+from truestep.checkpoint.writer import claim_files
 from truestep.config.recipe import OPTIMIZER_FIELDS, SCHEDULE_FIELDS
 from truestep.config.units import Batch
 from truestep.errors import UsageError
@@ -58,10 +58,15 @@ class TrainerStateKeeper(Callback):
             shutil.rmtree(staged, ignore_errors=True)
             with internals.building_whole_models():
                 state.libraries.export(Checkpoint(path), "model", staged, state.final_dtype)
-            add_files(path, staged)
-            shutil.rmtree(staged)
+            for file in list(staged.iterdir()):
+                file.replace(path / file.name)
+            staged.rmdir()
 
-        state.folder.on_chief(add_model)
+        if internals.saves_its_own_way(self._trainer):
+            internals.save_for_checkpoint(self._trainer, path)
+        else:
+            state.folder.on_chief(add_model)
+        state.folder.on_chief(lambda: claim_files(path))
         if self._trainer.args.push_to_hub:
             internals.push_checkpoint(self._trainer, path)
 
@@ -167,7 +172,6 @@ class ControlledRun(Run):
             setattr(trainer.callback_handler, name, getattr(trainer, name))
         trainer.control = TrainerControl()
         tell(trainer, "on_train_begin")
-        trainer.control.should_training_stop |= self.state.progress.stopped_early
         if args.eval_on_start and (metrics := self.source.evaluate(one_batch=False)) and not self.state.step:
             self.log.add({"step": 0} | metrics)
 
@@ -262,10 +266,12 @@ class ControlledRun(Run):
             trainer.control.should_save = False
             return
         self._note_state(saving=True)
-        self.state.stop_requested = trainer.control.should_training_stop and self.state.steps_left > 0
         super()._save()
         # Otherwise the checkpoint is written while training goes on.
-        if self.state.ranks.max([any(map(_hears_of_saves, trainer.callback_handler.callbacks))])[0]:
+        is_awaited = internals.saves_its_own_way(trainer) or any(
+            map(_hears_of_saves, trainer.callback_handler.callbacks)
+        )
+        if self.state.ranks.max([is_awaited])[0]:
             self.checkpoints.wait()
         tell(trainer, "on_save")
 
@@ -281,6 +287,11 @@ class ControlledRun(Run):
         if self.options.load_best_model_at_end and progress.best_step not in (None, state.step):
             final_step = self._load_best()
         self._close_record(final_step)
+
+    def _close(self, kind: type[BaseException] | None, *others: object) -> None:
+        if self.state.ranks.size == 1:  # after an error too, the last checkpoint gets its model
+            self.checkpoints.wait()
+        super()._close(kind, *others)
 
     def _load_best(self) -> int:
         progress = self.state.progress

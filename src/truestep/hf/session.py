@@ -1,6 +1,7 @@
 """A Trainer's place among the ranks, and its model on an engine for the length of a call."""
 
 import contextlib
+import itertools
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,10 +13,11 @@ from torch.distributed.tensor import DTensor
 
 from truestep.api import new_state, process_settings
 from truestep.checkpoint.engine_state import is_adapter
+from truestep.data.batching.seeds import keeping_generators
 from truestep.engines.base import Engine
 from truestep.engines.ranks import join_ranks
 from truestep.engines.state import whole_state
-from truestep.errors import UsageError
+from truestep.errors import TrialError, UsageError
 from truestep.hf import arguments, internals
 from truestep.hf.folder import TrainerFolder
 from truestep.hf.loss_check import Findings
@@ -30,7 +32,7 @@ class Session:
 
     def __init__(self, args: Any) -> None:
         placement = read_placement()
-        self._size, self._gpus = placement.world_size if placement else 1, max(args.n_gpu, 1)
+        self._size, self._gpus = placement.world_size if placement else 1, internals.gpus_of_one_process(args)
         self.is_sharded = arguments.resolve(args, self._size).layout.engine != "torch"
         with join_ranks(args.ddp_timeout, on_cpu=args.use_cpu) as self.ranks:
             self.display = Display(sys.stdout if self.ranks.is_chief else None)
@@ -42,10 +44,11 @@ class Session:
             args.dataloader_pin_memory = False
             internals.find_device_again(args)
         self._gpus = 1 if self._size > 1 else self._gpus
-        internals.use_one_gpu(args)
         self.context: Context | None = None
         self.parameter_groups: list[list[str]] = []  # the optimizer's, by name, as it was made
         self.findings: dict[frozenset[str], Findings] = {}  # of the loss, by the entries of its batches
+        self.calls = itertools.count()  # of `evaluate` and `predict`, outside training
+        self.may_cut_short = False  # the evaluation in progress is the loop's own
         self._is_open = False
 
     @property
@@ -56,9 +59,10 @@ class Session:
     @contextlib.contextmanager
     def opened(self, trainer: Any, *, trains: bool) -> Iterator[Context]:
         if self._is_open and self.context is not None:  # an evaluation inside training
-            yield self.context
+            with keeping_generators(self.ranks.device):
+                yield self.context
             return
-        with reporting_failures(), contextlib.ExitStack() as stack:
+        with reporting_failures(), keeping_generators(self.ranks.device), contextlib.ExitStack() as stack:
             if self.context is not None and self.engine.model is not trainer.model:
                 self._close()
             context = self._reopen(trainer, trains) if self.context else self._open(trainer, trains, stack)
@@ -79,6 +83,20 @@ class Session:
             kept = ("embed", "lm_head", *getattr(model, "peft_config", ()))
             wanted = {name: each for name, each in wanted.items() if each.requires_grad or any(k in name for k in kept)}
         return whole_state(model, self.engine.shards(), self.ranks, wanted, keeps=self.ranks.is_chief)
+
+    def check_what_trains(self) -> None:
+        """Before each step, as a callback may have frozen or unfrozen parameters."""
+        engine = self.engine
+        trained, wanted = set(engine.trained), {each for each in engine.parameters.values() if each.requires_grad}
+        assert engine.optimizer is not None
+        is_regrouped = len(engine.optimizer.param_groups) != self._group_count
+        if is_regrouped or (self.is_sharded and wanted != trained):
+            raise UsageError(
+                "What trains has changed in the middle of the run. That works only without ZeRO and FSDP, for "
+                "parameters that the optimizer has held from the start. Or use a Trainer for each stage."
+            )
+        if wanted - trained:
+            self.display.notice("Warning: parameters were unfrozen that the optimizer does not hold, so they stay.")
 
     def _resolve(self, trainer: Any) -> arguments.Resolved:
         dtypes = {parameter.dtype for parameter in trainer.model.parameters()}
@@ -104,15 +122,19 @@ class Session:
         state = new_state(resolved.recipe, resolved.layout, self.ranks, self._folder(trainer.args), self.display)
         context = Context(state)
         if not self.is_sharded:
-            stack.callback(_restore, [(p, p.requires_grad) for p in model.parameters()])
+            stack.callback(_narrow_again, [(each, each.dtype) for each in model.parameters()])
             stack.callback(self._close)
+        flags = [(each, each.requires_grad) for each in model.parameters()]
         # An engine that shards is made once, so an evaluation before training has to make the optimizer too.
         if trains or (self.is_sharded and trainer.train_dataset is not None):
-            tokenizer = trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None)
-            context.wrap(model, self._optimizer(trainer, context), tokenizer=tokenizer)
+            self._wrap_for_training(trainer, context)
         else:
             context.wrap(model)
         self.context = context
+        for parameter, was_trained in () if self.is_sharded else flags:
+            parameter.requires_grad_(was_trained and (not trains or parameter.requires_grad))
+        if trains and not self.is_sharded:  # those that the optimizer does not hold
+            stack.callback(_unfreeze, [each for each, was_trained in flags if was_trained and not each.requires_grad])
         if resolved.layout.engine == "fsdp":
             _gather_on_any_call(self.engine)
         return context
@@ -126,6 +148,17 @@ class Session:
             state.recipe, state.folder = self._resolve(trainer).recipe, self._folder(trainer.args)
             state.total_steps = None
         return self.context
+
+    def _wrap_for_training(self, trainer: Any, context: Context) -> None:
+        model, optimizer = trainer.model, self._optimizer(trainer, context)
+        if not self.is_sharded and not is_adapter(model):  # a callback may unfreeze what the optimizer holds
+            _unfreeze([p for group in optimizer.param_groups for p in group["params"] if p.dtype == torch.float32])
+        tokenizer = trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None)
+        try:
+            context.wrap(model, optimizer, tokenizer=tokenizer)
+        except TrialError as error:
+            raise UsageError(str(error).replace("`wrap`", "The Trainer").replace("wrap that", "train that")) from None
+        self._group_count = len(optimizer.param_groups)
 
     def _optimizer(self, trainer: Any, context: Context) -> torch.optim.Optimizer:
         if trainer.optimizer is None and self.resolved.has_recipe_optimizer:
@@ -145,9 +178,17 @@ class Session:
         self.context = None
 
 
-def _restore(flags: list[tuple[nn.Parameter, bool]]) -> None:
-    for parameter, is_trained in flags:
-        parameter.requires_grad_(is_trained)
+def _unfreeze(parameters: list[nn.Parameter]) -> None:
+    for parameter in parameters:
+        parameter.requires_grad_(True)
+
+
+def _narrow_again(dtypes: list[tuple[nn.Parameter, torch.dtype]]) -> None:
+    """If only the trained weights were widened, the model would no longer run without autocast."""
+    if any(parameter.dtype in (torch.bfloat16, torch.float16) for parameter, _ in dtypes):
+        for parameter, dtype in dtypes:
+            if parameter.dtype != dtype:
+                parameter.data = parameter.data.to(dtype)
 
 
 def _gather_on_any_call(engine: Any) -> None:

@@ -50,6 +50,7 @@ class CollatedShares(ShareLoader):
     findings: Findings | None  # None where there is no loss
     main_input: str
     trains: bool
+    as_asked: bool  # transformers' own micro-batches
 
     def epoch_rows(self, epoch: int) -> np.ndarray | None:
         return self.data.order(epoch) if isinstance(self.data, Rows) else None
@@ -57,7 +58,7 @@ class CollatedShares(ShareLoader):
     def share(self, lengths: list[int], load: Callable[[int], Any], place: tuple[int, int], *, alone: bool) -> Share:
         found, count, load = self.findings, len(lengths), functools.cache(load)
         sizes: list[list[int]] = []
-        if not (self.trains and found and found.weighting):
+        if self.as_asked or found is None:
             parts = self._as_asked(count, load, place)
         elif found.collates_apart:
             parts, sizes = self._collated_apart(count, load, place)
@@ -85,7 +86,7 @@ class CollatedShares(ShareLoader):
         return 1 if self.trains else part.examples
 
     def _as_asked(self, count: int, load: Callable[[int], Any], place: tuple[int, int]) -> list[Collated]:
-        """transformers' own micro-batches: runs of the asked size, to each rank in turn."""
+        """Runs of the asked size, to each rank in turn."""
         size = self.limits.examples or count
         runs = [range(start, min(start + size, count)) for start in range(self.rank * size, count, self.ranks * size)]
         if self.trains:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import numbers
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, cast
@@ -13,10 +14,11 @@ from transformers.trainer_utils import has_length
 from truestep.checkpoint.reader import Checkpoint
 from truestep.data.batching.plan import Limits
 from truestep.data.batching.window import UNNAMED, Window
+from truestep.engines.internals import BatchNorm
 from truestep.errors import UsageError
 from truestep.hf import batches, internals
 from truestep.hf.evaluation import CutShort
-from truestep.hf.loss import check_loss, collator_of, compute_loss, loss_of_whole_step, sample_of, unheard
+from truestep.hf.loss import check_loss, collator_of, compute_loss, is_own_loss, loss_of_whole_step, rehearsal, sampled
 from truestep.hf.shares import INPUTS, CollatedShares, Rows, Weighted
 from truestep.kernels.dropout import CpuDropout, use_cpu_dropout
 from truestep.loop.context import Context, state_of
@@ -35,14 +37,15 @@ class ScriptTrial(Trial):
         self._trainer, self._engine, args = trainer, trainer.session.engine, trainer.args
         seed = args.seed if args.data_seed is None else args.data_seed
         shuffles = args.train_sampling_strategy != "sequential"
-        self.data = loader.dataset if is_stream(loader.dataset) else Rows(loader.dataset, seed if shuffles else None)
-        self.collator, self._items = collator_of(trainer, loader), None
-        self.sample = sample_of(loader.dataset, args.seed)
-        self.findings = check_loss(trainer, self._engine, self.collator, self.sample)
+        data, self.sample = sampled(loader.dataset, args.seed)
+        self.data = data if is_stream(data) else Rows(data, seed if shuffles else None)
+        self.collator, self._items = collator_of(trainer, loader, args.seed), None
+        self.findings = check_loss(trainer, self._engine, self.collator, self.sample, trains=True)
         trainer.session.findings = {frozenset(self.findings.filler.inputs): self.findings}
         self.whole_loss = PackedLoss(lambda model, inputs: loss_of_whole_step(trainer, model, inputs))
         if self.findings.weighting and batches.tokens_by_row(self.findings.padded.inputs):
-            with unheard(trainer):
+            with rehearsal(trainer) as go_to:
+                go_to(0.5)
                 self.whole_loss = packed_loss(self._engine, self.whole_loss.loss, self.findings.padded.inputs)
         if args.device.type == "cpu":
             use_cpu_dropout(trainer.model)
@@ -113,15 +116,20 @@ class ScriptSteps(PlannedSteps):
         with contextlib.ExitStack() as stack:
             events = _OptimizerEvents(self._trainer, stack, is_zero=self._state.layout.engine == "deepspeed")
             self._trainer.model.train()
+            self._trainer.session.check_what_trains()
             metrics = super().train_step(step)
         events.finish()
         return metrics
 
     def evaluate(self, *, one_batch: bool) -> dict[str, Any] | None:
+        self._trainer.session.may_cut_short = True
         try:
-            return self._trainer.evaluate(ignore_keys=self._ignore_keys)
+            metrics = self._trainer.evaluate(ignore_keys=self._ignore_keys) or {}
         except CutShort:
             return None
+        finally:
+            self._trainer.session.may_cut_short = False
+        return {name: float(value) for name, value in metrics.items() if isinstance(value, numbers.Real)}
 
     def save(self, user_folder: Path) -> dict[str, Any]:
         if self._state.ranks.is_chief:
@@ -137,12 +145,16 @@ class ScriptSteps(PlannedSteps):
         trial, plain = self.trial, super()._loader(data, batch_size, limits, shuffle=False)
         if trial.findings.weighting is None:  # the loss may talk to the other ranks
             plain = dataclasses.replace(plain, lockstep=True)
+        if is_own_loss(self._trainer):  # which is cut no finer than asked, in case the check has missed a term
+            plain = dataclasses.replace(plain, limits=dataclasses.replace(plain.limits, tokens=self._token_cap))
+        has_batch_norm = any(isinstance(module, BatchNorm) for module in self._trainer.model.modules())
         return CollatedShares(
             **vars(plain),
             collate=trial.collator,
             findings=trial.findings,
             main_input=getattr(self._trainer.model, "main_input_name", "input_ids"),
             trains=True,
+            as_asked=trial.findings.weighting is None or has_batch_norm,
         )
 
 

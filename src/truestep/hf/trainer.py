@@ -126,9 +126,11 @@ class Trainer(internals.TrainerInternals):
         base = getattr(self.model, "name_or_path", None) or type(self.model).__name__
         state.description = {"trainer": type(self).__name__, "base_model": base, "packed": fast.packs}
         if weighting is None:
+            failure = trial.findings.failure
+            cause = f"could not be checked ({failure})" if failure else "is no mean over examples, labels or weights"
             context.notice(
-                "Warning: the loss is no mean over examples, labels or class weights, so each micro-batch keeps its "
-                "own, as in transformers. The result depends on per_device_train_batch_size."
+                f"Warning: the loss {cause}, so each micro-batch keeps its own, as in transformers. "
+                "The result depends on per_device_train_batch_size."
             )
             return
         ways = ["packed" if fast.packs else "in the collator's batches", *["with the fused head"] * bool(fast.head)]
@@ -149,7 +151,7 @@ class Trainer(internals.TrainerInternals):
         for name in sorted(names.difference(_CALLED.split())):
             if inspect.isroutine(getattr(transformers.Seq2SeqTrainer, name, None)) and not name.startswith("__"):
                 raise UsageError(
-                    f"{type(self).__name__} overrides {name}, which truestep never calls. "
+                    f"{type(self).__name__} overrides {name}, which truestep does not use. "
                     + _INSTEAD.get(name, "Remove it, or keep transformers' Trainer for this script.")
                 )
 

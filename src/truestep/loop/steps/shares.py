@@ -161,7 +161,7 @@ class _Stream(IterableDataset[Share]):
             window, ahead = ahead[:size], ahead[size:]
             if position >= self._skip:
                 share = loader.share([1] * len(window), window.__getitem__, (self._epoch, position), alone=own)
-                digest = "" if own or loader.ranks == 1 else f"{len(window)} {_digest(window[:1])}"
+                digest = "" if own or loader.ranks == 1 else f"{len(window)} {digest_of(window[:1])}"
                 yield dataclasses.replace(share, ends_epoch=not ahead, digest=digest)
             if not ahead:
                 return
@@ -176,7 +176,7 @@ class _Stream(IterableDataset[Share]):
             seed_generators(loader.seed, "example", self._epoch, reader, index)
 
 
-def _digest(value: Any) -> str:
+def digest_of(value: Any) -> str:
     if isinstance(value, torch.Tensor):
         content = value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes()
     elif isinstance(value, np.ndarray) and value.dtype != object:
@@ -187,7 +187,7 @@ def _digest(value: Any) -> str:
         parts: Iterable[Any] = (
             value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
         )
-        content = "".join(map(_digest, parts)).encode()
+        content = "".join(map(digest_of, parts)).encode()
     return xxhash.xxh3_64_hexdigest(content)
 
 

@@ -50,7 +50,8 @@ class PackedBody:
 
     def __init__(self, path: BodyPath) -> None:
         self.path, self._config = path, path.model.config.get_text_config()
-        self.packs = self.takes_left_padding = False
+        self.packs = self.takes_padding = self.takes_left_padding = False
+        self.is_under_own_head = False  # so nothing but the model's own forward sees the hidden states
         self.cuts_early = False  # to each row's first token, after the last attention
         self.after: Callable[[Tensor, Tensor], Tensor] | None = None  # for the check: may replace the hidden states
         self._mask: Tensor | None = None  # of the call in progress, if it is packed
@@ -76,6 +77,13 @@ class PackedBody:
             forward.stays_eager = True  # little but matmuls is left of it
         return True
 
+    def under_own_head(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.is_under_own_head = True
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            self.is_under_own_head = False
+
     def close(self) -> None:
         self.path.close()
         for hook in self._hooks:
@@ -93,7 +101,7 @@ class PackedBody:
         ids, mask = given["input_ids"], given.get("attention_mask")
         inputs = to_device(inputs, ids.device)
         self._mask = (torch.ones_like(ids) if mask is None else mask).bool()
-        self._firsts = inputs["cu_seq_lens_q"][:-1] if self.cuts_early else None
+        self._firsts = inputs["cu_seq_lens_q"][:-1] if self.cuts_early and self.is_under_own_head else None
         return (), inputs
 
     def _examples(self, given: Mapping[str, Any]) -> list[Example] | None:
@@ -108,7 +116,8 @@ class PackedBody:
         mask = on_host.get("attention_mask", np.ones_like(ids))
         starts, lengths, places = mask.argmax(1)[:, None], mask.sum(1)[:, None], np.arange(ids.shape[1])
         is_one_run = np.array_equal(mask, (places >= starts) & (places < starts + lengths)) and lengths.min() > 0
-        if not is_one_run or lengths.max() > self._checked_length or (starts.any() and not self.takes_left_padding):
+        is_checked = (self.takes_padding or mask.all()) and (self.takes_left_padding or not starts.any())
+        if not is_one_run or not is_checked or lengths.max() > self._checked_length:
             return None
         return [
             Example(ids[row][kept], token_type_ids=None if types is None else types[row][kept])

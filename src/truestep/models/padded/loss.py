@@ -16,7 +16,7 @@ from truestep.engines.losses import Losses, named_sums
 from truestep.kernels.lm_head import ChunkedHead
 from truestep.loop.steps.evaluation import evaluating
 from truestep.models.padded.body import BodyPath, CausalBodyPath, PackedBody
-from truestep.models.padded.head import FusedHead
+from truestep.models.padded.head import FusedHead, forward_replaced
 from truestep.models.probe import choose_path, tolerance
 
 Loss = Callable[[nn.Module, Any], Losses]
@@ -38,10 +38,17 @@ class PackedLoss:
         self.body.packs = self.packs
         self.body.path.inputs(None)  # for a model that calls a part of its body
         try:
-            with self.head.installed() if self.head else contextlib.nullcontext():
+            with self._forward_for(self.body):
                 return self.loss(model, batch)
         finally:
             self.body.packs = False
+
+    def _forward_for(self, body: PackedBody) -> contextlib.AbstractContextManager[None]:
+        if self.head:
+            return self.head.installed()
+        model = body.path.model
+        forward = functools.partial(body.under_own_head, model.forward)
+        return forward_replaced(model, forward) if body.cuts_early else contextlib.nullcontext()
 
 
 def packed_loss(engine: Engine, loss: Loss, batch: Any) -> PackedLoss:
@@ -71,6 +78,10 @@ def computing_dtype(engine: Engine) -> torch.dtype:
     """A frozen base may be narrower than the run's precision."""
     narrow = (each.dtype for each in engine.model.parameters() if each.dtype in (torch.bfloat16, torch.float16))
     return next(narrow, engine.runtime.dtype)
+
+
+def _has_its_librarys_forward(model: nn.Module) -> bool:
+    return type(model).forward.__module__.startswith("transformers.")
 
 
 def _transformers_in(module: nn.Module) -> list[Any]:
@@ -105,7 +116,7 @@ class _LossCheck:
             if path.shape.packed and (objection := self._try_packing(fast, body, plain, own)):
                 fast.packs = False
                 runtime.notify(f"Not packing: with {name}, {objection}.")
-            if isinstance(head, ChunkedHead) and type(model).forward.__module__.startswith("transformers."):
+            if isinstance(head, ChunkedHead) and _has_its_librarys_forward(model):
                 self._try_fused_head(fast, body, plain)
         return fast
 
@@ -116,7 +127,7 @@ class _LossCheck:
             masks.append(mask)
             return hidden
 
-        fast.packs = body.takes_left_padding = True
+        fast.packs = body.takes_padding = body.takes_left_padding = True
         body.after = note
         packed, found = self._observe(body.path.model.base_model, fast)
         body.after, masks = None, list(dict.fromkeys(masks))
@@ -126,13 +137,15 @@ class _LossCheck:
         errors = [(a[mask] - b[mask]).norm() / b[mask].norm() for a, b, mask in zip(found, own, masks, strict=True)]
         if not self._agreed(max(errors) <= self._tolerance):
             return "an example's outputs depend on its padding"
-        is_padded = not all(mask.all() for mask in masks)
-        if is_padded and not self._reads_only(fast, body, packed, lambda mask: mask):
+        body.takes_padding = not all(mask.all() for mask in masks)
+        if body.takes_padding and not self._reads_only(fast, body, packed, lambda mask: mask):
             return "the loss reads the padding's outputs"
         if not self._are_close(packed, plain, self._tolerance):
             return "the loss differs on a pack"
         may_cut = len(masks) == 1 and not body.takes_left_padding and not isinstance(body.path, CausalBodyPath)
-        if may_cut and self._reads_only(fast, body, packed, lambda mask: mask.cumsum(1).eq(1) & mask):
+        model = body.path.model
+        has_own_head = model is not model.base_model and _has_its_librarys_forward(model)
+        if may_cut and has_own_head and self._reads_only(fast, body, packed, lambda mask: mask.cumsum(1).eq(1) & mask):
             body.cuts_early = body.cut_early() and self._gives(fast, packed, self._tolerance)
         self._packed = packed
         return None
