@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -26,6 +27,14 @@ def fit_to_device(layout: Layout, device: torch.device, notify: Callable[[str], 
 
         start_deepspeed()
     return layout
+
+
+def prepare_for_others() -> None:
+    """For a script whose own calls may start DeepSpeed first, which on a CPU's ranks would build an unused operation."""
+    if "WORLD_SIZE" in os.environ and not torch.cuda.is_available():
+        from truestep.engines.zero.startup import prepare_deepspeed
+
+        prepare_deepspeed()
 
 
 def engine_class(layout: Layout, *, trains: bool) -> type[Engine]:

@@ -35,6 +35,9 @@ def prepare_inputs(trainer: Any, batch: Any) -> Any:
 
 
 def save_model(trainer: Any, folder: str, state: dict[str, Any] | None) -> None:
+    if trainer.session.is_sharded:
+        # Loading into ZeRO-3 notes every renaming as used, and BERT's norms would be saved as gamma and beta.
+        vars(trainer.model).pop("_weight_conversions", None)
     trainer._save(folder, state_dict=state)
 
 

@@ -33,6 +33,11 @@ def tolerance(dtype: torch.dtype, device: torch.device) -> float:
     return max(_TOLERANCES.get(dtype, _TOLERANCES[torch.float32]), _TF32_TOLERANCE if uses_tf32 else 0)
 
 
+def reaches_of(config: Any) -> list[int]:
+    config = config.get_text_config()
+    return [reach for name in REACHES if isinstance(reach := getattr(config, name, None), int) and reach > 0]
+
+
 class Probe:
     def __init__(self, path: ForwardPath, run: RunModel, device: torch.device, dtype: torch.dtype) -> None:
         self.path, self.run, self.device, self.tolerance = path, run, device, tolerance(dtype, device)
@@ -63,8 +68,7 @@ class Probe:
 
     def _make_examples(self) -> list[Example]:
         config, shape = self.path.model.config.get_text_config(), self.path.shape
-        reaches = [reach for name in REACHES if isinstance(reach := getattr(config, name, None), int)]
-        reaches += filter(None, [rescaling_length(config)])
+        reaches = [*reaches_of(config), *filter(None, [rescaling_length(config)])]
         longest = max((reach + LABELLED_TOKENS for reach in reaches if 0 < reach < shape.max_length), default=0)
         special = {shape.pad_id, getattr(config, "pad_token_id", None)}
         ordinary = [token for token in range(min(config.vocab_size, 5000)) if token not in special]

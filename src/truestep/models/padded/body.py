@@ -14,7 +14,7 @@ from truestep.models.attention import PACKED
 from truestep.models.internals import set_attention
 from truestep.models.next_token import NextTokenPath
 from truestep.models.paths import ForwardPath
-from truestep.models.probe import REACHES
+from truestep.models.probe import reaches_of
 
 _TOKENS = ("input_ids", "attention_mask", "token_type_ids")
 _WITHOUT_EFFECT = ("num_items_in_batch", "return_dict")
@@ -56,8 +56,8 @@ class PackedBody:
         self.after: Callable[[Tensor, Tensor], Tensor] | None = None  # for the check: may replace the hidden states
         self._mask: Tensor | None = None  # of the call in progress, if it is packed
         self._firsts: Tensor | None = None  # kept until the next call, for a recomputation in the backward pass
-        reaches = [reach for name in REACHES if isinstance(reach := getattr(self._config, name, None), int)]
-        self._checked_length = min((reach for reach in reaches if reach >= path.shape.max_length), default=np.inf)
+        unchecked = (reach for reach in reaches_of(path.model.config) if reach >= path.shape.max_length)
+        self._checked_length = min(unchecked, default=np.inf)
         body = path.model.base_model
         self._hooks = [
             body.register_forward_pre_hook(self._pack, with_kwargs=True),

@@ -17,11 +17,12 @@ from truestep.kernels.lm_head import ChunkedHead
 from truestep.loop.steps.evaluation import evaluating
 from truestep.models.padded.body import BodyPath, CausalBodyPath, PackedBody
 from truestep.models.padded.head import FusedHead, forward_replaced
-from truestep.models.probe import choose_path, tolerance
+from truestep.models.probe import choose_path, reaches_of, tolerance
 
 Loss = Callable[[nn.Module, Any], Losses]
 _SAME_ARITHMETIC = 1e-5  # between two losses from the same hidden states
 _SAME_IN_16_BITS = 1e-3
+_LONGEST_CHECKED_REACH = 4096
 
 
 class PackedLoss:
@@ -102,7 +103,9 @@ class _LossCheck:
         runtime, name = self._runtime, type(model).__name__
         with runtime.compiler.paused():
             plain, own = self._observe(model.base_model, PackedLoss(self._loss))
-        longest = max((hidden.shape[-2] for hidden in own), default=1024)
+        # Later rows may be longer than these, and are packed only as far as the check has gone.
+        reaches = [reach for reach in reaches_of(model.config) if reach <= _LONGEST_CHECKED_REACH]
+        longest = max([*(hidden.shape[-2] for hidden in own), *reaches], default=1024)
         path = (CausalBodyPath if model.can_generate() else BodyPath)(model, 2 ** longest.bit_length())
         undo.callback(path.close)
         if type(head := model.get_output_embeddings()) is nn.Linear:
