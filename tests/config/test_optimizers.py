@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.support.jobs import read_steps, train, try_train
+from tests.support.jobs import read_steps, train
 from tests.support.models import token_rows, write_rows
 from truestep.config.recipe import Recipe
 from truestep.engines.optim.elementwise import is_elementwise
@@ -180,9 +180,9 @@ def test_an_elementwise_optimizer_takes_the_same_steps_on_shards(job, recipe, tm
     assert losses[2] == pytest.approx(losses[0], rel=1e-5)
 
 
-@pytest.mark.parametrize("name", ["adafactor", "lamb"])
-def test_the_others_run_on_whole_parameters_only(job, name, tmp_path):
-    train(2, **job, optim=name, zero_stage=0, output_dir=tmp_path / "whole")
-    assert len(read_steps(tmp_path / "whole")) == 4
-    code, output = try_train(2, **job, optim=name, zero_stage=2, output_dir=tmp_path / "sharded")
-    assert code == 2 and name in output.lower()
+def test_muon_trains_a_model_that_is_built_in_shards(job, tmp_path):
+    losses = []
+    for ranks, layout in ((1, {}), (2, {"zero_stage": 3})):
+        train(ranks, **job, **layout, optim="muon", learning_rate=0.01, output_dir=tmp_path / str(ranks))
+        losses.append([step["loss"] for step in read_steps(tmp_path / str(ranks))])
+    assert losses[1] == pytest.approx(losses[0], rel=1e-3) and losses[0][2] < losses[0][0]

@@ -13,7 +13,7 @@ from tests.support.jobs import always_sharded, read_json, read_steps
 from tests.support.ranks import run_ranks, try_ranks
 from tests.support.reference import assert_same_weights
 from tests.support.toy import LAYOUTS, ToyTrial, final_weights, fit
-from truestep.errors import TrialError, TruestepError, UsageError
+from truestep.errors import TrialError, TruestepError
 from truestep.loop.context import state_of
 
 pytestmark = pytest.mark.gpu
@@ -288,13 +288,6 @@ def test_other_optimizers_are_exact_across_a_resume(tmp_path, kind, options, nam
         )
     for name in names:
         assert_same_weights(final_weights(tmp_path / name), toy.reference(4, optimizer=optimizer)[0])
-
-
-@pytest.mark.parametrize("name", ["zero1", "fsdp"])
-def test_an_optimizer_that_shards_would_change_is_refused(tmp_path, name):
-    adafactor = functools.partial(optimizer_of, torch.optim.Adafactor)
-    with pytest.raises(UsageError, match="Adafactor reads whole parameters"):
-        run_ranks(1, fit, tmp_path, TWO_RANKS[name], trial_options={"optimizer": adafactor})
 
 
 class Built(ToyTrial):

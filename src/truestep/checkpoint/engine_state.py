@@ -1,5 +1,6 @@
 """Moves one engine's state out to a checkpoint, and in from one that any layout wrote."""
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Any, Protocol
 
@@ -34,6 +35,14 @@ def is_adapter(model: nn.Module) -> bool:
     return hasattr(model, "peft_config") and hasattr(model, "get_base_model")
 
 
+def stored_shards(engine: Saveable, *, writing: bool = False) -> Iterator[Shard]:
+    """The engine's. Where a relay steps the optimizer, the state is in shards of its own."""
+    relay = getattr(engine, "relay", None)
+    for shard in engine.shards(writing=writing):
+        yield shard if relay is None else dataclasses.replace(shard, state=None)
+    yield from () if relay is None else relay.shards()
+
+
 def describe(engine: Saveable) -> dict[str, Any]:
     """An engine's entry in state.json. `collect` adds the optimizer's state to each tensor."""
     assert engine.optimizer is not None
@@ -54,10 +63,10 @@ def describe(engine: Saveable) -> dict[str, Any]:
 def collect(engine: Saveable, description: dict[str, Any]) -> Iterator[list[Piece]]:
     """This rank's pieces, a shard at a time. They are views of the live tensors."""
     tensors = description["tensors"]
-    for shard in engine.shards():
+    for shard in stored_shards(engine):
         if all(span.name in tensors for span in shard.spans):
             optimizer_state = encode(state.describe_state(shard), "the optimizer")
-            for span in shard.spans:
+            for span in shard.spans if shard.state is not None else ():
                 tensors[span.name]["optimizer_state"] = optimizer_state
             yield list(state.pieces_to_save(shard, *engine.replica))
     if engine.replica[0] == 0:  # copied, because the next forward pass may change a buffer
@@ -104,7 +113,7 @@ def check_fit(
 
 
 def restore(engine: Saveable, stored: StoredEngine) -> None:
-    for shard in engine.shards(writing=True):
+    for shard in stored_shards(engine, writing=True):
         if all(span.name in stored.tensors for span in shard.spans):
             state.load_shard(shard, stored)
     for name, buffer in state.buffers(engine.model).items():

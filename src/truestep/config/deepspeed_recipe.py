@@ -88,7 +88,7 @@ def _state_optimizer(stated: Stated, kind: str, params: dict[str, Any], origin: 
         stated.problems.append(f"{origin('optimizer.type')} is {kind}, which DeepSpeed has removed. Use AdamW.")
         return
     if optim == "muon":
-        stated.problems.append(f"{origin('optimizer.type')} is Muon, which is not exact on flat shards. Use AdamW.")
+        stated.problems.append(f"{origin('optimizer.type')} is DeepSpeed's own Muon. Drop it, and give --optim muon.")
         return
     if optim not in _OPTIMIZERS:
         stated.problems.append(f"{origin('optimizer.type')} cannot be {kind}: use one of {', '.join(_OPTIMIZERS)}.")

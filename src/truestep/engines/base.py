@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import functools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -19,8 +20,10 @@ from truestep.engines.lockstep import Lockstep
 from truestep.engines.losses import MEAN_WARNING, Losses, named_sums, share_of_mean
 from truestep.engines.optim import optimizer_setup
 from truestep.engines.optim.optimizer_setup import OptimizerSource
+from truestep.engines.optim.relay import Relay
 from truestep.engines.runtime import Runtime, Update
 from truestep.engines.state import Shard, buffers, whole_state
+from truestep.engines.window_loss import WindowLoss, WindowPasses, split_rows
 from truestep.errors import TrialError, UsageError
 
 
@@ -45,6 +48,7 @@ class Engine(abc.ABC):
     def __init__(self, name: str, model: nn.Module, optimizer: OptimizerSource | None, runtime: Runtime) -> None:
         self.name, self.model, self.runtime = name, model, runtime
         self.optimizer: Optimizer | None = None
+        self.relay: Relay | None = None
         self.scheduler: Any = None
         self.runner = Runner(model, runtime)
         self.cleanup = contextlib.ExitStack()  # undoes what others have done to the model for this engine
@@ -55,11 +59,15 @@ class Engine(abc.ABC):
         else:
             model.train()
             optimizer_setup.widen_trained_weights(name, model, runtime)
-            self.optimizer = optimizer_setup.checked_optimizer(name, model, optimizer, sharded=self.shards_optimizer)
+            self.optimizer = optimizer_setup.checked_optimizer(name, model, optimizer)
             self._kept_groups = optimizer_setup.keep_trained_only(name, model, self.optimizer)
+            self.relay = optimizer_setup.relay_for(self.optimizer, model, runtime) if self.shards_optimizer else None
+        self.stepped = self.relay or self.optimizer  # the one that holds the engine's own tensors
         self.trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._distribute()
         self.parameters = dict(model.named_parameters())
+        if self.relay:
+            self.relay.attach(self.shards())
         self.replica = (runtime.ranks.rank, runtime.ranks.size)
         self._has_seen_loss = False
         self._has_buffers = bool(buffers(model))
@@ -109,24 +117,31 @@ class Engine(abc.ABC):
         """`function(model)`, in the run's precision and with sharded parameters at hand. Every rank must call it."""
         return self._run(function)
 
-    def update(self, window: Window, loss: Callable[[nn.Module, Any], Losses]) -> Update:
-        """One optimizer step on the window's mean loss. `loss(model, batch)` gives a micro-batch's sum."""
+    def update(
+        self, window: Window, loss: Callable[[nn.Module, Any], Losses], window_loss: WindowLoss | None = None
+    ) -> Update:
+        """One optimizer step on the window's mean loss. `loss(model, batch)` gives a micro-batch's sum.
+
+        With `window_loss(model, rows)`, `loss` also gives tensors of rows, and that gets those of the whole window.
+        """
         if self.optimizer is None:
             raise TrialError(f"`update` was called on {self.name!r}, which is frozen. Give `wrap` an optimizer for it.")
         learning_rate = float(self.optimizer.param_groups[0]["lr"])
         scale = self.loss_scaler and self.loss_scaler.state()
         while True:
+            passes = window_loss and WindowPasses(window_loss, self.runtime.ranks)
             with self._others_frozen():
-                on_device = self._accumulate(window, loss)
+                on_device = self._accumulate(window, loss, passes)
             self.runtime.while_device_works()
             # Read before the optimizer starts, so that the host can go on to the next step while it runs.
             sums = {name: value.item() for name, value in on_device.items()}
+            whole = {name: value.item() for name, value in passes.terms.items()} if passes else {}
             self.runtime.before_weights_change()
             started = time.perf_counter()
             could_shrink = self.loss_scaler is not None and self.loss_scaler.can_shrink
             grad_norm = self._apply_gradients()
             seconds = time.perf_counter() - started
-            terms = self._means(sums, window)
+            terms = self._means(sums, window) | whole
             # When fp16 overflows depends on the layout, so the window is redone at a lower scale and not lost.
             if math.isfinite(grad_norm) or not could_shrink or not math.isfinite(sum(terms.values())):
                 break
@@ -151,13 +166,18 @@ class Engine(abc.ABC):
 
     # The step.
 
-    def _accumulate(self, window: Window, loss: Callable[[nn.Module, Any], Losses]) -> dict[str, Tensor]:
+    def _accumulate(
+        self, window: Window, loss: Callable[[nn.Module, Any], Losses], passes: WindowPasses | None
+    ) -> dict[str, Tensor]:
         runtime, ranks = self.runtime, self.runtime.ranks
         sums: dict[str, Tensor] = {}
+        if passes:
+            self._look_ahead(window, loss, passes)
         for index, micro_batch in enumerate(window.micro_batches):
 
-            def objective(model: nn.Module, micro_batch: Any = micro_batch) -> Tensor:
-                terms = named_sums(loss(model, micro_batch.batch))
+            def objective(model: nn.Module, micro_batch: Any = micro_batch, index: int = index) -> Tensor:
+                result = loss(model, micro_batch.batch)
+                terms, rows = split_rows(result) if passes else (named_sums(result), {})
                 if not self._has_seen_loss:
                     self._has_seen_loss = True
                     if any(map(internals.is_mean, terms.values())):
@@ -165,7 +185,9 @@ class Engine(abc.ABC):
                 # Engines average gradients over ranks, and the step needs their sum.
                 factor = ranks.size if micro_batch.examples else 0
                 total: Any = sum(term * (factor * share_of_mean(name, window.weights)) for name, term in terms.items())
-                if not total.requires_grad:
+                if passes:
+                    total = total + passes.objective(model, index, rows, is_filler=not micro_batch.examples)
+                if not (isinstance(total, Tensor) and total.requires_grad):
                     raise TrialError(f"`loss` does not depend on any trained parameter of {self.name!r}.")
                 if self.lockstep:
                     self.lockstep.check_gradients(total)
@@ -173,11 +195,24 @@ class Engine(abc.ABC):
                     sums.update({name: sums.get(name, 0) + term.detach() for name, term in terms.items()})
                 return total
 
-            seed_generators(runtime.seed, window.step, ranks.rank, len(runtime.updates), index, device=ranks.device)
+            self._seed(window, index)
             with contextlib.nullcontext() if micro_batch.examples else runtime.around_filler():
                 self._micro_step(objective, last=index == len(window.micro_batches) - 1)
             runtime.note_progress()
         return sums
+
+    def _look_ahead(self, window: Window, loss: Callable[[nn.Module, Any], Losses], passes: WindowPasses) -> None:
+        for index, micro_batch in list(enumerate(window.micro_batches))[1:]:
+            self._seed(window, index)
+            with torch.no_grad(), self.runtime.around_filler():
+                _, rows = split_rows(self._run(functools.partial(_call, loss, micro_batch.batch)))
+            if micro_batch.examples:
+                passes.note(index, rows)
+            self.runtime.note_progress()
+
+    def _seed(self, window: Window, index: int) -> None:
+        runtime, ranks = self.runtime, self.runtime.ranks
+        seed_generators(runtime.seed, window.step, ranks.rank, len(runtime.updates), index, device=ranks.device)
 
     def _means(self, sums: dict[str, float], window: Window) -> dict[str, float]:
         totals: dict[str, float] = {}
@@ -231,3 +266,7 @@ class Engine(abc.ABC):
     def adopt_scheduler(self, scheduler: Any) -> None:
         self.scheduler = scheduler
         optimizer_setup.drop_groups(scheduler, self._kept_groups)
+
+
+def _call(loss: Callable[[nn.Module, Any], Losses], batch: Any, model: nn.Module) -> Losses:
+    return loss(model, batch)

@@ -37,14 +37,14 @@ class FsdpEngine(TorchEngine):
         # fully_shard replaces the parameters, and the optimizer still holds the old ones.
         sharded = {id(unsharded[name]): parameter for name, parameter in self.model.named_parameters()}
         self.trained = [sharded[id(parameter)] for parameter in self.trained]
-        if self.optimizer is not None:
-            for group in self.optimizer.param_groups:
+        if self.stepped is not None:
+            for group in self.stepped.param_groups:
                 group["params"] = [sharded[id(parameter)] for parameter in group["params"]]
-                if group.get("fused") and not isinstance(self.optimizer, torch.optim.Adam):
+                if group.get("fused") and not isinstance(self.stepped, torch.optim.Adam):
                     group["fused"] = False  # of the fused kernels, only Adam's take DTensors
-            for old in list(self.optimizer.state):
-                state = self.optimizer.state.pop(old)
-                self.optimizer.state[sharded[id(old)]] = {
+            for old in list(self.stepped.state):
+                state = self.stepped.state.pop(old)
+                self.stepped.state[sharded[id(old)]] = {
                     key: distribute_tensor(value, mesh, sharded[id(old)].placements) if value.dim() else value  # type: ignore[attr-defined]
                     for key, value in state.items()
                 }
@@ -103,4 +103,4 @@ class FsdpEngine(TorchEngine):
         for name, parameter in self.parameters.items():
             rows_a_rank = math.ceil(parameter.shape[0] / ranks.size)
             span = Span(name, ranks.rank * rows_a_rank * parameter.shape[1:].numel(), 0, local(parameter).numel())
-            yield shard_of(parameter, [span], self.optimizer if id(parameter) in trained else None)
+            yield shard_of(parameter, [span], self.stepped if id(parameter) in trained else None)

@@ -21,18 +21,18 @@ class TorchEngine(Engine):
         self.model.to(ranks.device)
         self._adopt_optimizer()
         self._ddp = None
-        if ranks.size > 1 and self.optimizer is not None:
+        if ranks.size > 1 and self.stepped is not None:
             # Never used, or DDP would advise the user to switch off its search for unused parameters.
             self.runner.spare = nn.Parameter(self.trained[0].new_zeros(1))
             self._ddp = DistributedDataParallel(self.runner, find_unused_parameters=True, gradient_as_bucket_view=True)
             self._ddp.broadcast_buffers = False  # from here on once a step, by the engine
 
     def _adopt_optimizer(self) -> None:
-        if self.optimizer is None:
+        if self.stepped is None:
             return
         if self.runtime.dtype == torch.float16:
             self.loss_scaler = LossScaler()
-        for parameter, state in self.optimizer.state.items():  # Adagrad makes its state on construction
+        for parameter, state in self.stepped.state.items():  # Adagrad makes its state on construction
             state.update({key: value.to(parameter.device) for key, value in state.items() if key != "step"})
 
     def _micro_step(self, objective: Callable[[nn.Module], Tensor], *, last: bool) -> None:
@@ -43,16 +43,16 @@ class TorchEngine(Engine):
         (loss * self.loss_scaler.scale if self.loss_scaler else loss).backward()
 
     def _apply_gradients(self) -> float:
-        assert self.optimizer is not None
+        assert self.stepped is not None
         scale = self.loss_scaler.scale if self.loss_scaler else 1.0
         norm = clip_(self.trained, self.runtime.max_grad_norm, scale, self._total_over_shards)
         if math.isfinite(norm):
             self._is_half_stepped = True
-            self.optimizer.step()
+            self.stepped.step()
             self._is_half_stepped = False
         if self.loss_scaler:
             self.loss_scaler.record(overflowed=not math.isfinite(norm))
-        self.optimizer.zero_grad()
+        self.stepped.zero_grad()
         return norm
 
     def _total_over_shards(self, own: float) -> float:
@@ -65,4 +65,4 @@ class TorchEngine(Engine):
     def shards(self, *, writing: bool = False) -> Iterator[Shard]:
         trained = {id(parameter) for parameter in self.trained}
         for name, parameter in self.parameters.items():
-            yield whole(name, parameter, self.optimizer if id(parameter) in trained else None)
+            yield whole(name, parameter, self.stepped if id(parameter) in trained else None)

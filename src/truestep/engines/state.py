@@ -35,6 +35,7 @@ class Shard:
     state: dict[str, Any] | None = None  # None where nothing trains
     replicated: bool = False  # every rank holds the same, so each saves a slice of it
     step_device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    holds_weights: bool = True  # false for a whole parameter's state alone, whose `weights` only tell the shape
 
 
 @dataclass(frozen=True)
@@ -176,12 +177,12 @@ def _flat(tensor: Tensor) -> Tensor:
 
 
 def _pieces(shard: Shard, described: dict[str, dict[str, Any]], flatten: Any) -> Iterable[Piece]:
-    tensors = {WEIGHT: shard.weights}
+    tensors = {WEIGHT: shard.weights} if shard.holds_weights else {}
     tensors.update({kind: (shard.state or {})[kind] for kind, entry in described.items() if "value" not in entry})
     for kind, tensor in tensors.items():
         flat = flatten(tensor)
         if "shape" in described.get(kind, {}):
-            if not shard.replicated:
+            if shard.holds_weights and not shard.replicated:
                 raise CheckpointError(f"The optimizer's state {kind!r} cannot be sharded. Use --engine torch.")
             yield Piece(shard.spans[0].name, kind, 0, flat)
             continue

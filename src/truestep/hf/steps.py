@@ -83,7 +83,7 @@ class ScriptTrial(Trial):
 
 
 class ScriptSteps(PlannedSteps):
-    leaves_results = False
+    leaves_results = announces_batch = False
 
     def __init__(self, trainer: Any, trial: ScriptTrial, context: Context, ignore_keys: Any) -> None:
         on_gpu = context.device.type == "cuda"

@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import load_file
 from torch import Tensor
 
-from truestep.checkpoint.engine_state import LOCAL_OPTIONS, is_adapter
+from truestep.checkpoint.engine_state import LOCAL_OPTIONS, is_adapter, stored_shards
 from truestep.engines import state
 from truestep.engines.base import Engine
 from truestep.engines.optim.optimizer_setup import drop_groups
@@ -44,7 +44,7 @@ class TransformersCheckpoint:
         has_optimizer = groups is not None and all((self.path / f"{n}.pt").exists() for n in ("optimizer", "scheduler"))
         if groups is not None and has_optimizer:
             self._take_optimizer(engine, groups)
-        for shard in engine.shards(writing=True):
+        for shard in stored_shards(engine, writing=True):
             if all(span.name in self._weights for span in shard.spans):
                 state.load_shard(shard, self)
         for name, buffer in state.buffers(engine.model).items():

@@ -4,7 +4,7 @@ import contextvars
 from collections.abc import Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.data import default_collate
 
 from truestep.data.batching.window import Window
@@ -45,6 +45,13 @@ class Trial:
         """The loss summed over a micro-batch, or a mapping of names to such sums."""
         raise TrialError(f"{type(self).__name__} has no `loss`. Write it, and return the sum over the batch.")
 
+    def window_loss(self, model: nn.Module, rows: Mapping[str, Tensor]) -> Losses:
+        """A loss of the whole step, such as one with in-batch negatives. It is added as it is, so take its mean.
+
+        `rows` has each tensor with a dimension that `loss` returned, joined over all micro-batches and ranks.
+        """
+        raise TrialError(f"{type(self).__name__} has no `window_loss`.")
+
     def train_step(self, window: Window) -> Mapping[str, float] | None:
         """One step. Override it to update several engines. What it returns is logged with the step."""
         if len(engines := TRAINED_ENGINES.get()) != 1:
@@ -52,7 +59,8 @@ class Trial:
                 f"The default `train_step` trains one model, but {len(engines)} were wrapped with an optimizer. "
                 "Call `context.wrap(model, optimizer)` once, or override `train_step` to update each engine."
             )
-        engines[0].update(window, self.loss)
+        is_written = getattr(self.window_loss, "__func__", None) is not Trial.window_loss
+        engines[0].update(window, self.loss, self.window_loss if is_written else None)
         return None
 
     def evaluate(self, model: nn.Module, batch: Any) -> Mapping[str, Any]:

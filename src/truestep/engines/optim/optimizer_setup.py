@@ -8,7 +8,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from truestep.engines.optim.elementwise import is_elementwise
+from truestep.engines.optim.elementwise import is_elementwise, is_parameterwise
+from truestep.engines.optim.relay import Relay
 from truestep.engines.runtime import Runtime
 from truestep.errors import TrialError, UsageError
 
@@ -27,23 +28,33 @@ def widen_trained_weights(name: str, model: nn.Module, runtime: Runtime) -> None
         model.float()
 
 
-def checked_optimizer(name: str, model: nn.Module, source: OptimizerSource, *, sharded: bool) -> Optimizer:
+def checked_optimizer(name: str, model: nn.Module, source: OptimizerSource) -> Optimizer:
     optimizer = source if isinstance(source, Optimizer) else source(model)
     if not isinstance(optimizer, Optimizer):
         raise TrialError(f"`wrap`'s optimizer factory returned {type(optimizer).__name__}, not a torch optimizer.")
     if isinstance(optimizer, torch.optim.LBFGS):
         raise UsageError("LBFGS evaluates the loss many times in a step, which truestep does not do.")
-    if sharded and not is_elementwise(optimizer):
-        raise UsageError(
-            f"{type(optimizer).__name__} reads whole parameters, so on shards it would take another step. "
-            "Use --engine torch, or --zero_stage 0 in fp32."
-        )
     if _held_by(optimizer) - set(map(id, model.parameters())):
         raise TrialError(
             f"`wrap` got an optimizer with parameters that are not in the model {name!r}. "
             "Put all that it trains in one nn.Module, and wrap that."
         )
     return optimizer
+
+
+def relay_for(optimizer: Optimizer, model: nn.Module, runtime: Runtime) -> Relay | None:
+    """On an engine that shards the optimizer: None if it can step the shards themselves."""
+    if is_elementwise(optimizer):
+        return None
+    name, layout = type(optimizer).__name__, runtime.layout
+    if not is_parameterwise(optimizer):
+        raise UsageError(
+            f"{name}'s update of one parameter depends on the others, so on shards it would take another step. "
+            "Use --engine torch, or --zero_stage 0 in fp32."
+        )
+    if "nvme" in (layout.offload_optimizer_device, layout.offload_param_device):
+        raise UsageError(f"{name} reads whole parameters, whose state cannot be on NVMe. Offload to the cpu instead.")
+    return Relay(optimizer, model, runtime.ranks)
 
 
 def keep_trained_only(name: str, model: nn.Module, optimizer: Optimizer) -> list[bool]:

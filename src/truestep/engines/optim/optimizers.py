@@ -8,6 +8,7 @@ from torch import nn, optim
 
 from truestep.config.fields import suggestion
 from truestep.config.recipe import Recipe
+from truestep.engines.optim.muon import MuonWithAdamW, split_for_muon
 from truestep.engines.optim.update_rules import Adafactor, Lamb, Lion, UncorrectedAdam
 from truestep.errors import UsageError
 
@@ -20,6 +21,7 @@ _CLASSES: dict[str, Any] = {
     "lion": Lion,
     "adafactor": Adafactor,
     "lamb": Lamb,
+    "muon": MuonWithAdamW,
 }
 _UNDECAYED_NAME = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)")  # as in Hugging Face Trainer
 _NORM_CLASS = re.compile(r"Norm(\dd)?(Gated)?$")
@@ -31,6 +33,8 @@ def build_optimizer(model: nn.Module, recipe: Recipe) -> optim.Optimizer:
     optimizer_class = _CLASSES[recipe.optim]
     if optimizer_class in (optim.AdamW, optim.Adam) and not extra.pop("bias_correction", True):
         optimizer_class = UncorrectedAdam
+    if optimizer_class is MuonWithAdamW:
+        groups = split_for_muon(model, groups)
     accepted = inspect.signature(optimizer_class).parameters
     arguments: dict[str, Any] = {"lr": recipe.learning_rate, "weight_decay": recipe.weight_decay}
     if "betas" in accepted:

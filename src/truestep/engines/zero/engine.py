@@ -43,7 +43,7 @@ class ZeroEngine(Engine):
         config = deepspeed_config(runtime.layout, max_grad_norm=runtime.max_grad_norm, hidden_size=self._width())
         if runtime.ranks.device.type == "cpu":
             _drop_cuda_options(config["zero_optimization"], runtime.notify)
-        self.deepspeed, *_ = deepspeed.initialize(model=self.runner, optimizer=self.optimizer, config=config)
+        self.deepspeed, *_ = deepspeed.initialize(model=self.runner, optimizer=self.stepped, config=config)
         self.parameters = dict(self.model.named_parameters())
         if runtime.compiler.backend:
             runtime.compiler.until_closed(internals.traceable())

@@ -30,7 +30,7 @@ def evaluate(trial: Trial, engine: Engine, parts: Mapping[str, Windows], *, one_
             loss_now, weight_now = tally.own_loss()
             losses[f"{name}_loss"] = sum(ranks.allgather(loss_now - loss)) / (weight_now - weight or math.inf)
     means, rows = tally.merge(ranks.allgather(tally.own()))
-    if "loss" not in means and type(trial).evaluate is Trial.evaluate:
+    if means and "loss" not in means and type(trial).evaluate is Trial.evaluate:
         means["loss"] = sum(means.values())
     figures = means | {name: float(value) for name, value in trial.metrics(rows | means).items()} | losses
     return {f"eval_{name}": value for name, value in figures.items()} | {"eval_samples": tally.examples}

@@ -47,6 +47,8 @@ def _(trial: Trial, context: Context) -> StepSource:
 
 
 class PlannedSteps(StepSource):
+    announces_batch = True  # where it follows from the layout
+
     def __init__(self, trial: Trial, state: LoopState, *, pads: bool = True, loads_ahead: bool = False) -> None:
         """`pads`: a micro-batch costs its longest example in every row. `loads_ahead`: no step changes the data."""
         self._trial, self._state, self._runtime = trial, state, state.runtime
@@ -73,6 +75,10 @@ class PlannedSteps(StepSource):
         self.global_batch_size = state.recipe.global_batch_size or kept or derived
         if state.recipe.global_batch_size is None and self.global_batch_size != derived:
             state.notice(f"Keeping the run's global batch of {kept}, though this layout alone would give {derived}.")
+        elif state.recipe.global_batch_size is None and not stored and self.announces_batch:
+            state.notice(
+                f"The global batch of {derived} grows with the ranks. To pin it: --global_batch_size {derived}."
+            )
         if layout.micro_batch_tokens and not hasattr(data, "lengths"):
             raise UsageError("micro_batch_tokens needs each example's tokens. Give the dataset a `lengths` sequence.")
         if self._trial.per_rank_streams and self.global_batch_size < state.ranks.size:
