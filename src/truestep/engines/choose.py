@@ -30,7 +30,7 @@ def fit_to_device(layout: Layout, device: torch.device, notify: Callable[[str], 
 
 
 def prepare_for_others() -> None:
-    """For a script whose own calls may start DeepSpeed first, which on a CPU's ranks would build an unused operation."""
+    """For a script that may start DeepSpeed itself, which on a CPU's ranks would build an unused operation."""
     if "WORLD_SIZE" in os.environ and not torch.cuda.is_available():
         from truestep.engines.zero.startup import prepare_deepspeed
 
