@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import transformers
-from jobs import DATA, JOBS
+from jobs import JOBS
 
 STEPS = 100_000  # never reached; a long run, so that `--compile auto` tries
 
@@ -47,10 +47,7 @@ def truestep(job, options, folder, turns):
     from truestep.loop.trainer import Trainer
     from truestep.tasks.job import build_trial, open_job_context
 
-    if job.classifier:
-        data = [DATA / "mrpc/train.tsv", "--text_columns", "#1 String", "#2 String", "--label_column", "Quality"]
-        data += ["--max_seq_length", 128]
-    else:
+    if not (data := job.data.flags):
         data = [folder / f"rows-{os.getpid()}.jsonl"]
         rows = job.rows(transformers.AutoTokenizer.from_pretrained(job.model))
         data[0].write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -65,9 +62,9 @@ def truestep(job, options, folder, turns):
 
 
 def load(job):
-    auto = transformers.AutoModelForSequenceClassification if job.classifier else transformers.AutoModelForCausalLM
+    auto, head = getattr(transformers, job.data.auto_class), {"num_labels": job.data.labels} if job.data.labels else {}
     transformers.set_seed(42)
-    model = auto.from_pretrained(job.model, dtype=torch.float32).train()
+    model = auto.from_pretrained(job.model, dtype=torch.float32, **head).train()
     model.config.use_cache = False  # also what lets transformers keep flattened examples apart
     return model
 
@@ -75,7 +72,7 @@ def load(job):
 def batches(job, options):
     tokenizer = transformers.AutoTokenizer.from_pretrained(job.model)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    padding = transformers.DataCollatorWithPadding if job.classifier else transformers.DataCollatorForSeq2Seq
+    padding = getattr(transformers, job.data.collator)
     return job.rows(tokenizer), transformers.DataCollatorWithFlattening() if "flat" in options else padding(tokenizer)
 
 

@@ -3,31 +3,38 @@
 import csv
 import json
 import os
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 DATA = Path(os.environ.get("TRUESTEP_SHARED", "../shared")) / "data"
 MINILM, SMOL = "sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M"
+T5, PREFIX = "google-t5/t5-small", "summarize: "
+KINDS = ("corporation", "creative-work", "group", "location", "person", "product")
+TAGS = ["O", *(f"{place}-{kind}" for kind in KINDS for place in "BI")]
+
+
+@dataclass(frozen=True)
+class Data:
+    rows: Callable  # the peers', from a tokenizer
+    auto_class: str
+    collator: str
+    flags: tuple = ()  # truestep's, from the training file on. Without them it gets the peers' rows
+    labels: int | None = None
 
 
 @dataclass(frozen=True)
 class Job:
     model: str
     batch: int
-    classifier: bool
+    data: Data
     steps_a_turn: int
     zero3_ranks: int = 0
 
     def rows(self, tokenizer):
-        return mrpc("train.tsv", tokenizer) if self.classifier else gsm8k(tokenizer)
-
-
-JOBS = {
-    "smol": Job(SMOL, 8, False, 1),
-    "minilm": Job(MINILM, 16, True, 5),
-    "bert": Job("bert-base-cased", 16, True, 1),
-    "zero3": Job(SMOL, 8, False, 1, zero3_ranks=2),
-}
+        return self.data.rows(tokenizer)
 
 
 def mrpc(name, tokenizer):
@@ -46,3 +53,59 @@ def gsm8k(tokenizer):
         answer.append(tokenizer.eos_token_id)
         rows.append({"input_ids": question + answer, "labels": [-100] * len(question) + answer})
     return rows
+
+
+def wnut17(name, tokenizer):
+    rows = []
+    for sentence in re.split(r"\n\s*\n", (DATA / "wnut17" / name).read_text(encoding="utf-8").strip()):
+        words, tags = zip(*(line.split("\t") for line in sentence.split("\n")), strict=True)
+        encoded = tokenizer(list(words), is_split_into_words=True)
+        owners = encoded.word_ids()
+        pieces = zip([None, *owners], owners, strict=False)
+        labels = [-100 if word in (None, before) else TAGS.index(tags[word]) for before, word in pieces]
+        rows.append({"input_ids": encoded["input_ids"], "labels": labels})
+    return rows
+
+
+def papers(name):
+    with (DATA / "scitldr" / name).open(encoding="utf-8") as file:
+        return list(map(json.loads, file))
+
+
+def scitldr(name, tokenizer):
+    return [
+        {"input_ids": tokenizer(PREFIX + " ".join(row["source"]), truncation=True, max_length=512)["input_ids"]}
+        | {"labels": tokenizer(text_target=row["target"][0])["input_ids"]}
+        for row in papers(name)
+    ]
+
+
+GSM8K = Data(gsm8k, "AutoModelForCausalLM", "DataCollatorForSeq2Seq")
+MRPC = Data(
+    partial(mrpc, "train.tsv"),
+    "AutoModelForSequenceClassification",
+    "DataCollatorWithPadding",
+    (DATA / "mrpc/train.tsv", "--text_columns", "#1 String", "#2 String", "--label_column", "Quality",
+     "--max_seq_length", 128),
+)  # fmt: skip
+WNUT17 = Data(
+    partial(wnut17, "train.conll"),
+    "AutoModelForTokenClassification",
+    "DataCollatorForTokenClassification",
+    (DATA / "wnut17/train.conll",),
+    len(TAGS),
+)
+SCITLDR = Data(
+    partial(scitldr, "train.jsonl"),
+    "AutoModelForSeq2SeqLM",
+    "DataCollatorForSeq2Seq",
+    (DATA / "scitldr/train.jsonl", "--source_prefix", PREFIX),
+)
+JOBS = {
+    "smol": Job(SMOL, 8, GSM8K, 1),
+    "minilm": Job(MINILM, 16, MRPC, 5),
+    "bert": Job("bert-base-cased", 16, MRPC, 1),
+    "zero3": Job(SMOL, 8, GSM8K, 1, zero3_ranks=2),
+    "tagging": Job(MINILM, 32, WNUT17, 4),
+    "t5": Job(T5, 8, SCITLDR, 1),
+}
