@@ -23,7 +23,7 @@ from truestep.config.recipe import Recipe
 from truestep.config.units import Batch, Epoch, ShareOfRun, TrainUnit
 from truestep.errors import UsageError
 
-FileFormat = Literal["csv", "tsv", "json", "jsonl", "parquet", "xlsx", "text"]
+FileFormat = Literal["csv", "tsv", "json", "jsonl", "parquet", "xlsx", "text", "conll"]
 Strategy = Literal["no", "steps", "epoch"]
 
 
@@ -88,6 +88,7 @@ class Reading(ReaderSettings):
 
     named_columns: tuple[str, ...] = ()
     is_table: bool | None = None  # or plain text
+    has_word_lines: bool | None = False  # as CoNLL does. None leaves it to the file
 
     @classmethod
     def of(cls, flags: ReaderSettings, named: Iterable[str | None] = (), is_table: bool | None = None) -> Self:
