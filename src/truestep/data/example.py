@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 IGNORED = -100
+GROUP = "group"  # in `extras`: one number that the examples from one text share, so that they are held out together
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ import contextlib
 import fcntl
 import json
 import os
-from array import array
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,7 +18,7 @@ from truestep.errors import TruestepError, UsageError
 class Result(NamedTuple):
     row: int
     line: str
-    value: float = 0.0  # what metrics need of it
+    value: Any = 0.0  # what metrics need of it: a number, or a few in a list
 
 
 def journal_of(output: Path) -> Path:
@@ -36,7 +35,7 @@ class Output:
     def __init__(self, path: Path, header: str, identity: dict[str, Any]) -> None:
         """`identity` is all that decides the rows."""
         self.path = path
-        self.values = array("d")  # of the rows written
+        self.values: list[Any] = []  # of the rows written
         self.waiting: dict[int, Result] = {}  # for an earlier row
         refuse_existing(path)
         with contextlib.ExitStack() as files:

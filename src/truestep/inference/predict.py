@@ -1,5 +1,6 @@
 """`truestep predict`, as one rank runs it."""
 
+import dataclasses
 import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -7,12 +8,13 @@ from pathlib import Path
 from typing import Any, TextIO
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from truestep.config.job import Reading
 from truestep.data.example import Example
 from truestep.data.readers.files import open_table
 from truestep.data.readers.table import Row, empty, listing
-from truestep.data.text.encode import Encoder
 from truestep.engines.hardware import to_device
 from truestep.errors import UsageError
 from truestep.inference.job import open_job
@@ -40,12 +42,10 @@ def predict(
         if getattr(config.get_text_config(), "pad_token_id", None) is None:  # a decoder finds a row's end by it
             config.get_text_config().pad_token_id = tokenizer.pad_token_id or tokenizer.eos_token_id
         named = [*settings.text_columns, settings.label_column]
-        table = open_table(files.input_file, Reading.of(files, named, bool(settings.label_column) or None))
-        predictor, tally, unseen = (
-            predictor_for(config)(config, table, settings, notify),
-            table.new_tally(),
-            table.new_tally(),
-        )
+        kind, reading = predictor_for(config), Reading.of(files, named, bool(settings.label_column) or None)
+        reading = dataclasses.replace(reading, has_word_lines=None if kind.reads_word_lines else False)
+        table = open_table(files.input_file, reading)
+        predictor, tally, unseen = kind(config, table, settings, notify), table.new_tally(), table.new_tally()
         if settings.top_k and "scores" not in predictor.columns:
             raise UsageError(f"--top_k keeps the highest of a row's scores, and {job.source.name} gives none. Drop it.")
         if not (
@@ -55,26 +55,36 @@ def predict(
         for notice in [*table.notices, f"{table.name}: predicting from {listing(predictor.schema.inputs)}."]:
             notify(notice)
         max_length = resolve_max_length(settings.max_seq_length, config, tokenizer)
-        encoder = Encoder(tokenizer, max_length, config.get_text_config().vocab_size, tally)
+        encoder = kind.encoder_class(tokenizer, max_length, config.get_text_config().vocab_size, tally)
         renderer = Renderer(Path(files.output_file), table.columns, predictor.columns, notify)
         model, device = job.load_model(), job.ranks.device
 
         def work(own: Iterator[tuple[int, Row]]) -> Iterator[list[Result]]:
             while window := list(itertools.islice(own, _WINDOW_ROWS)):
-                examples = list(predictor.examples((predictor.record(row, tally) for _, row in window), encoder))
-                tokens_a_row = sum(len(example.input_ids) for example in examples) / len(examples)
+                records = [predictor.record(row, tally) for _, row in window]
+                by_row = list(predictor.examples_by_row(records, encoder))
+                examples, owners = list(itertools.chain(*by_row)), [n for n, own in enumerate(by_row) for _ in own]
+                firsts = [0, *itertools.accumulate(map(len, by_row))]
+                tokens_a_row = sum(len(example.input_ids) for example in examples) / len(window)
+                outputs: dict[int, Tensor] = {}  # of the examples whose rows are unfinished
                 for batch in _batches(examples, _BATCH_TOKENS[device.type], settings.batch_size, path.shape.packed):
-                    started, tokens = time.perf_counter(), sum(len(examples[index].input_ids) for index in batch)
-                    logits = path.logits(to_device(path.collate([examples[index] for index in batch]), device)).cpu()
-                    if broken := [index for index, row in zip(batch, logits, strict=True) if not row.isfinite().all()]:
+                    started, chosen = time.perf_counter(), [examples[index] for index in batch]
+                    logits = path.logits(to_device(path.collate(chosen), device)).cpu()
+                    outputs.update(zip(batch, logits.split(list(map(predictor.logit_rows, chosen))), strict=True))
+                    if broken := [index for index in batch if not outputs[index].isfinite().all()]:
                         remedy = "Its training may have diverged, or --dtype may be too narrow."
-                        raise window[min(broken)][1].error(f"the model's outputs are not finite. {remedy}")
+                        raise records[owners[min(broken)]].row.error(f"the model's outputs are not finite. {remedy}")
+                    tokens = sum(len(example.input_ids) for example in chosen)
                     left = (rows - job.written) * tokens_a_row / (tokens * job.shares)
                     job.time_step(time.perf_counter() - started, tokens, left)
                     job.tokens += tokens
+                    parts = {owners[index]: range(*firsts[owners[index] : owners[index] + 2]) for index in batch}
+                    done = [row for row, own in parts.items() if all(index in outputs for index in own)]
+                    joined = [torch.cat([outputs.pop(index) for index in parts[row]]) for row in done]
+                    results = predictor.read_rows([records[row] for row in done], joined) if done else ()
                     yield [
-                        Result(window[index][0], renderer.line(window[index][1].values, cells), value)
-                        for index, (cells, value) in zip(batch, predictor.read(logits), strict=True)
+                        Result(window[row][0], renderer.line(window[row][1].values, cells), value)
+                        for row, (cells, value) in zip(done, results, strict=True)
                     ]
 
         with model.compiled_blocks():
@@ -88,7 +98,7 @@ def predict(
         for notes in job.ranks.allgather(tally.notes())[: job.shares]:
             for note in notes:
                 notify(f"{table.name}: {note}")
-        metrics = predictor.metrics(np.asarray(values)) if values else {}
+        metrics = predictor.metrics(np.fromiter(values, kind.value_type)) if values else {}
         return {"output_file": files.output_file, "metrics": metrics} | job.summary(rows)
 
 

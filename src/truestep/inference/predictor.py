@@ -1,11 +1,11 @@
 """What a task gives `truestep predict`."""
 
-import abc
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from truestep.data.columns import Schema, choose_label_column, choose_text_columns, token_schema
@@ -18,11 +18,14 @@ from truestep.models.kinds import ModelKind
 from truestep.models.paths import ForwardPath
 
 
-class Predictor(abc.ABC):
+class Predictor:
     """By default a row is a text, a pair of texts, or token ids."""
 
     model_kind: ClassVar[ModelKind]
     path_class: ClassVar[type[ForwardPath]]
+    encoder_class: ClassVar[type[Encoder]] = Encoder
+    reads_word_lines: ClassVar[bool] = False  # CoNLL's
+    value_type: ClassVar[type] = float  # of what a row gives `metrics`; `object` for a list
     columns: list[str]  # that it adds to each row
 
     @classmethod
@@ -42,9 +45,21 @@ class Predictor(abc.ABC):
     def examples(self, records: Iterable[Record], encoder: Encoder) -> Iterator[Example]:
         return (encoder.tokens if self.schema.kind == "tokens" else encoder.texts)(records)
 
-    @abc.abstractmethod
-    def read(self, logits: Tensor) -> Iterator[tuple[list[Any], float]]:
+    def read(self, logits: Tensor) -> Iterator[tuple[list[Any], Any]]:
         """For each example of a batch, the cells of `columns`, and a number for `metrics`."""
+        raise NotImplementedError
+
+    # Where a row is several examples, or an example has several rows of logits, these three replace the two above.
+
+    def examples_by_row(self, records: Iterable[Record], encoder: Encoder) -> Iterator[list[Example]]:
+        return ([example] for example in self.examples(records, encoder))
+
+    def logit_rows(self, example: Example) -> int:
+        return 1
+
+    def read_rows(self, records: Sequence[Record], logits: list[Tensor]) -> Iterator[tuple[list[Any], Any]]:
+        """Each record's logits are those of its examples in turn."""
+        return self.read(torch.cat(logits))
 
     def metrics(self, values: np.ndarray) -> dict[str, float]:
         """From every row's number, in order."""

@@ -2,12 +2,13 @@
 
 import abc
 import enum
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 from truestep.config.job import DataSettings, TaskSettings
 from truestep.data.columns import Schema
-from truestep.data.example import Example
+from truestep.data.example import IGNORED, Example
 from truestep.data.readers.table import Table, Tally
 from truestep.data.text.encode import Encoder
 from truestep.data.text.records import Record
@@ -23,6 +24,7 @@ class Certainty(enum.IntEnum):
     FAIR = 2
     LIKELY = 3
     SURE = 4
+    CERTAIN = 5  # from a shape of cells, or a kind of model, that no other task takes
 
 
 class Match(NamedTuple):
@@ -35,6 +37,8 @@ class Task(abc.ABC):
     needs: ClassVar[str]  # the flags that settle its columns, for a table that is no task's
     settings_class: ClassVar[type[TaskSettings]] = TaskSettings
     reads_plain_text: ClassVar[bool] = False
+    reads_word_lines: ClassVar[bool] = False  # CoNLL's
+    encoder_class: ClassVar[type[Encoder]] = Encoder  # what `examples` gets
     surveys_together: ClassVar[bool] = False  # its facts come from all training files
     # As "module:Class", since they import torch.
     trial: ClassVar[str]  # a ModelTrial
@@ -42,6 +46,7 @@ class Task(abc.ABC):
 
     def __init__(self, data: DataSettings, flags: Mapping[str, Any]) -> None:
         self.data, self.is_named = data, flags.get("task") == self.name
+        self.config: Any = None  # the model's, once one is named
         own = vars(self.settings_class())
         self.settings: Any = self.settings_class(**{name: value for name, value in flags.items() if name in own})
 
@@ -86,6 +91,14 @@ class Task(abc.ABC):
     def column_flags(self, schema: Schema) -> dict[str, Any]:
         """The flags that would name these columns, for --dry_run."""
         return {"text_columns": list(schema.inputs)}
+
+    def shown_text(self, example: Example, facts: Mapping[str, Any], tokenizer: Any) -> list[tuple[str, bool]]:
+        """For `truestep data`: each stretch of the text, and whether it is learned."""
+        ids = example.input_ids.tolist()
+        # Nothing predicts the first token, so it is never learned.
+        learned = [False] * len(ids) if example.labels is None else [False, *(example.labels[1:] != IGNORED).tolist()]
+        runs = itertools.groupby(zip(ids, learned, strict=True), key=lambda pair: pair[1])
+        return [(tokenizer.decode([token for token, _ in run]), labelled) for labelled, run in runs]
 
     def shown_target(self, example: Example, facts: Mapping[str, Any]) -> Any:
         """For `truestep data`."""

@@ -68,6 +68,8 @@ class SplitTokenizer:
     def __post_init__(self) -> None:
         options = {name: value for name, value in vars(self.candidates.data).items() if name not in _NOT_IN_KEY}
         options |= {name: value for name, value in self.candidates.flags.items() if value is not None}
+        for task in self.candidates.tasks:
+            task.config = self.config
         # The model gets rows for any tokens that only its tokenizer has.
         self._vocab_size = max(getattr(self.config.get_text_config(), "vocab_size", None) or 0, len(self.tokenizer))
         code = [Path(__file__).parent, *(Path(inspect.getfile(type(task))).parent for task in self.candidates.tasks)]
@@ -112,7 +114,7 @@ class SplitTokenizer:
         facts = like.report["facts"] if like else None
         scan = Scan(table, schema, limit, training, facts, self.config, self.progress, scans)
         survey, tally = task.survey(scan), table.new_tally()
-        encoder = Encoder(self.tokenizer, self.max_length, self._vocab_size, tally)
+        encoder = task.encoder_class(self.tokenizer, self.max_length, self._vocab_size, tally)
         former = write_store(folder, itertools.islice(task.examples(scan, survey, encoder), limit), task.weight)
         store = TokenStore(folder)
         if not store.total_weight:

@@ -9,7 +9,6 @@ import numpy as np
 import xxhash
 
 from truestep.data.columns import UnclearTask
-from truestep.data.example import IGNORED, Example
 from truestep.data.readers.sources import find_sources
 from truestep.data.readers.table import Table, about, excerpt
 from truestep.tasks.prepare import SplitBuilder, also_in, overlap_note
@@ -66,7 +65,9 @@ def summarize_tokens(builder: SplitBuilder, seed: int) -> Summary:
         own = {"also_in_training": also_in(split, train)} if held is None else {"held_out": held} if held else {}
         outlines.append(_tokens(split) | own)
     shown = first.store[int((first.store.weights > 0).argmax())]
-    example = {"segments": _segments(shown, builder.tokenizer), "label": data.task.shown_target(shown, data.facts)}
+    stretches = data.task.shown_text(shown, data.facts, builder.tokenizer)
+    segments = [{"text": text, "labelled": labelled} for text, labelled in stretches]
+    example = {"segments": segments, "label": data.task.shown_target(shown, data.facts)}
     summary = {"task": data.task.name, "regression": False, **outlines[0], "max_seq_length": builder.max_length}
     summary |= {"example": example, "notices": data.notices}
     tests = len(outlines) - len(builder.candidates.data.test_file or ())
@@ -96,13 +97,3 @@ def _tokens(split: Split) -> Summary:
         "labelled_tokens": None if split.store[0].labels is None else split.store.total_weight,
         "fingerprint": split.store.fingerprint,
     }
-
-
-def _segments(example: Example, tokenizer: Any) -> list[Summary]:
-    ids = example.input_ids.tolist()
-    # Nothing predicts the first token, so it is never learned.
-    learned = [False] * len(ids) if example.labels is None else [False, *(example.labels[1:] != IGNORED).tolist()]
-    return [
-        {"text": tokenizer.decode([token for token, _ in run]), "labelled": labelled}
-        for labelled, run in itertools.groupby(zip(ids, learned, strict=True), key=lambda pair: pair[1])
-    ]

@@ -36,9 +36,10 @@ def read_parquet(path: str) -> Table:
 
     with open_bytes(path) as content, _reading(path, "Parquet file"):
         schema = parquet.ParquetFile(content).schema_arrow
-        # The datasets library keeps a ClassLabel's names here.
+        # The datasets library keeps a ClassLabel's names here, also those of a list's items.
         features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
-    classes = {name: kind["names"] for name, kind in features.items() if isinstance(kind, dict) and "names" in kind}
+    kinds = {name: kind[0] if isinstance(kind, list) else kind.get("feature", kind) for name, kind in features.items()}
+    classes = {name: kind["names"] for name, kind in kinds.items() if "names" in kind}
     return Table(path, "parquet", schema.names, read, class_names=classes)
 
 

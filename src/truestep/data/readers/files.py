@@ -10,6 +10,7 @@ from pathlib import Path
 
 from truestep.config.job import Reading
 from truestep.data.readers.binary import read_parquet, read_workbook
+from truestep.data.readers.conll import has_word_lines, read_conll
 from truestep.data.readers.decoding import COMPRESSED_SUFFIXES, TextFile, open_bytes, open_text
 from truestep.data.readers.delimited import read_delimited
 from truestep.data.readers.json_rows import read_json
@@ -22,6 +23,7 @@ FORMATS = {
     **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
     **dict.fromkeys((".xlsx", ".xlsm"), "xlsx"),
+    **dict.fromkeys((".conll", ".conllu", ".iob", ".iob2", ".bio"), "conll"),
     ".csv": "csv",
     ".json": "json",
 }
@@ -33,7 +35,7 @@ _UNREADABLE = {
 }
 # The settings that only some formats can honour.
 _APPLIES_TO = {
-    "encoding": ("csv", "tsv", "json", "jsonl", "text"),
+    "encoding": ("csv", "tsv", "json", "jsonl", "text", "conll"),
     "delimiter": ("csv", "tsv"),
     "quoting": ("csv", "tsv"),
     "quotechar": ("csv", "tsv"),
@@ -92,6 +94,8 @@ def _open_file(path: str, settings: Reading) -> Table:
     if not magic:
         raise empty(path)
     named = settings.file_format or named_format(path)
+    if named == "conll" and settings.has_word_lines is False:
+        named = settings.file_format
     for start, what in _UNREADABLE.items():
         if magic.startswith(start):
             raise UsageError(f"{path} is {what}.")
@@ -106,6 +110,8 @@ def _open_file(path: str, settings: Reading) -> Table:
         form = settings.file_format or _text_format(file.head(), named, settings)
         if form == "text":
             table = _read_plain(file)
+        elif form == "conll":
+            table = read_conll(file)
         else:
             table = read_json(file, form) if form in ("json", "jsonl") else read_delimited(file, form, settings)
         if named in (None, "text") and form != "text":
@@ -123,6 +129,9 @@ def _text_format(head: str, named: str | None, settings: Reading) -> str:
     lines = [line for line in re.split(r"[\r\n]+", head) if line.strip()][:100]
     if lines and (_is_json_object(lines[0]) or re.match(r'\s*\[\s*\{\s*"', head)):
         return "json"
+    may_be_conll = named != "csv" and settings.has_word_lines is not False
+    if named == "conll" or (may_be_conll and has_word_lines(head, expected=bool(settings.has_word_lines))):
+        return "conll"
     if named in ("csv", "tsv"):
         return named
     if settings.delimiter or settings.quotechar or settings.is_table:

@@ -22,6 +22,13 @@ REJECTED = (
     *("rejected", "dispreferred", "rejected_response", "response_rejected", "non_preferred_output", "response_k"),
     *("rejected_messages", "rejected_answer", "rejected_output", "rejected_completion"),
 )
+WORDS = ("tokens", "words", "form", "token", "word")
+TAGS = ("ner_tags", "ner_tag", "ner", "tags", "tag", "labels", "label", "upos", "pos_tags", "pos")
+SOURCE_PAIRS = (
+    *(("source", "target"), ("src", "tgt"), ("src", "trg"), ("inputs", "targets"), ("input", "target")),
+    *(("source_text", "target_text"), ("input_text", "target_text"), ("article", "highlights")),
+    *(("article", "abstract"), *((text, "summary") for text in ("document", "article", "dialogue", "text"))),
+)
 MEDIA = ("image", "images", "image_path", "audio", "audios", "audio_path", "video", "videos", "video_path")
 METADATA = ("id", "idx", "index", "url", "source", "meta", "metadata", "timestamp", "date", "title")
 

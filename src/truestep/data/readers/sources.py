@@ -90,7 +90,8 @@ def _load_splits(settings: DataSettings) -> tuple[str, dict[str, Any]]:
 
 def _split_source(dataset_name: str, split: str, dataset: Any) -> Source:
     name = f"{dataset_name} ({split})"
-    classes = {column: list(kind.names) for column, kind in dataset.features.items() if hasattr(kind, "names")}
+    kinds = {column: getattr(kind, "feature", kind) for column, kind in dataset.features.items()}  # a list's items
+    classes = {column: list(kind.names) for column, kind in kinds.items() if hasattr(kind, "names")}
 
     def read(tally: Tally) -> Iterator[Row]:
         for number, values in enumerate(dataset.with_format(None), 1):

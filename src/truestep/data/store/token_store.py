@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from truestep.data.example import Example
+from truestep.data.example import GROUP, Example
 
 # A run's identity holds a hash over all of these, in this order. So a new field goes into `Example.extras`.
 _TYPES = {
@@ -148,8 +148,9 @@ class TokenStore:
         )
 
     def digests(self, seed: int = 0) -> np.ndarray:
-        """Of each example's tokens."""
-        ids, ends = self._arrays["input_ids"], self._arrays["ends"].tolist()
+        """Of each example's group, or else of its tokens."""
+        names = (f"extra-{GROUP}", f"ends-{GROUP}") if f"ends-{GROUP}" in self._arrays else ("input_ids", "ends")
+        ids, ends = self._arrays[names[0]], self._arrays[names[1]].tolist()
         spans = map(slice, [0, *ends], ends)
         return np.fromiter((xxhash.xxh3_64_intdigest(ids[span].data, seed) for span in spans), np.uint64, len(self))
 

@@ -1,0 +1,32 @@
+"""The forward paths of a model that gives a row of logits for each word."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from truestep.data.example import IGNORED, Example
+from truestep.models.batches import lay_out
+from truestep.models.paths import ForwardPath
+from truestep.models.pooled import PooledPath
+
+
+class WordPath(PooledPath):
+    """Its shortcut is `early`: after the last block's attention, only the words' first pieces go on."""
+
+    def collate(self, examples: Sequence[Example]) -> dict[str, Any]:
+        labels = lay_out([example.labels for example in examples], IGNORED, self.shape).flatten()
+        first = (labels != IGNORED).nonzero().flatten()
+        return ForwardPath.collate(self, examples) | {"first": first, "targets": labels[first]}
+
+    def logits(self, batch: dict[str, Any]) -> Tensor:
+        """[words, tags]"""
+        logits = super().logits(batch).flatten(0, 1)
+        return logits if self.shortcut == "early" else logits.index_select(0, batch["first"])
+
+    def example_for_check(self, ids: np.ndarray) -> Example:
+        return Example(ids, np.where(np.arange(len(ids)) % 3, 0, IGNORED))
+
+    def shortcuts(self, probe: Any) -> tuple[list[str], str]:
+        return ["early", "own"] if self._attention_output() else ["own"], "own"

@@ -1,0 +1,93 @@
+"""Which columns hold words and tags, and their cells, checked."""
+
+import ast
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from truestep.data import columns
+from truestep.data.readers import names
+from truestep.data.readers.conll import are_spans
+from truestep.data.readers.table import Row, Table, excerpt, plural
+from truestep.data.text.records import read_texts
+from truestep.errors import UsageError
+
+_WORD_COLUMNS = (*names.WORDS, *names.TEXTS)
+
+
+def as_list(value: Any) -> list[Any] | None:
+    """In a CSV cell, a list is text: JSON, or Python's as pandas writes it."""
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        with contextlib.suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
+            value = ast.literal_eval(value.strip())
+    return value if isinstance(value, list) else None
+
+
+def _lists(table: Table, column: str) -> list[list[Any]]:
+    """The first rows' cells, if they are lists."""
+    found = list(map(as_list, columns.sample(table, column)))
+    return [own for own in found if own] if found and found[0] is not None else []
+
+
+def word_column(table: Table, stated: Sequence[str]) -> str | None:
+    """The stated one, or one whose cells are lists of words."""
+    if len(stated) > 1:
+        raise UsageError("Tags are for one of --text_columns, not a pair. Give one, or another --task.")
+    if stated:
+        return columns.find_column(table, stated[0], "text_columns")
+    for column in columns.all_named(table, _WORD_COLUMNS) + table.columns * (table.format == "conll"):
+        words = [word for own in _lists(table, column) for word in own]
+        are_numbers = table.format == "conll" and len(table.columns) > 2 and all(map(str.isdecimal, words))
+        if words and all(isinstance(word, str) for word in words) and not are_numbers:
+            return column
+    return None
+
+
+def tag_column(table: Table, stated: str | None, words: str) -> str | None:
+    """The stated one, one with a usual name, or the last of a CoNLL file's that marks entities."""
+    if stated is not None:
+        return columns.find_column(table, stated, "label_column")
+    if named := [column for column in columns.all_named(table, names.TAGS) if column != words]:
+        return named[0]
+    others = table.columns[table.columns.index(words) + 1 :] if table.format == "conll" else []
+    spans = [column for column in others if are_spans({tag for own in _lists(table, column) for tag in own})]
+    return next(reversed(spans or others), None)
+
+
+def pair_up(table: Table, words: str, tags: str) -> bool:
+    """Whether most of the first rows have a list of tags that is as long as their list of words."""
+    lengths = zip(*(map(len, _lists(table, column)) for column in (words, tags)), strict=False)
+    same = [own == other for own, other in lengths]
+    return 2 * sum(same) > len(same)
+
+
+def _items(row: Row, column: str) -> list[str]:
+    value = row.values.get(column)
+    if (items := as_list(value)) is None:
+        items = read_texts(row, (column,))[0].split()
+    if not all(isinstance(item, str | int | float) and item == item for item in items):
+        raise row.error(f"{excerpt(column)} holds {excerpt(value)}. Give a list of texts or numbers, with no null.")
+    texts = list(map(str, items))
+    read_texts(dataclasses.replace(row, values={column: "".join(texts)}), (column,))  # for a broken character
+    return texts
+
+
+def read_words(row: Row, column: str) -> tuple[str, ...]:
+    """A list, or a text with spaces between its words."""
+    return tuple(_items(row, column))
+
+
+def read_tags(row: Row, column: str, words: int, declared: Sequence[str] | None) -> list[str]:
+    """`declared` are the names that the file has for its numbers."""
+    tags = [tag.strip() for tag in _items(row, column)]
+    if len(tags) != words or not all(tags):
+        raise row.error(
+            f"{excerpt(column)} has {plural(sum(map(bool, tags)), 'tag')} for {plural(words, 'word')}. "
+            "Give one for each word."
+        )
+    if not declared:
+        return tags
+    if unknown := [tag for tag in tags if not (tag.isdecimal() and int(tag) < len(declared))]:
+        raise row.error(f"the tag {unknown[0]} is none of the file's {len(declared)} classes. Correct it.")
+    return [declared[int(tag)] for tag in tags]

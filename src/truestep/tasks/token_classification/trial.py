@@ -1,0 +1,118 @@
+"""A tagger's training."""
+
+import collections
+import itertools
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from truestep.data.example import GROUP, IGNORED, Example
+from truestep.loop.context import Context
+from truestep.models.kinds import TAGGER
+from truestep.tasks.token_classification.path import WordPath
+from truestep.tasks.token_classification.tags import TagSet
+from truestep.tasks.token_classification.windows import FIRST_WORD
+from truestep.tasks.trial import ModelTrial, own_logits
+
+_MISTAKES = 50
+
+
+class TaggedWindow(NamedTuple):
+    sentence: int
+    first_word: int
+    true: list[int]
+    predicted: list[int]
+
+
+class TaggingTrial(ModelTrial):
+    model_kind, path_class = TAGGER, WordPath
+    smooths_labels = has_details = True
+
+    def __init__(self, context: Context, *arguments: Any) -> None:
+        super().__init__(context, *arguments)
+        self._notice = context.notice
+
+    def describe_model(self, config: Any) -> None:
+        self.tags = TagSet(self.data.facts["names"])
+        if self.data.eval or self.data.test:
+            self.tags.require_library("The entities' F1")
+        config.id2label = dict(enumerate(self.tags.names))
+        config.label2id = {name: index for index, name in config.id2label.items()}
+
+    def identity(self) -> Mapping[str, Any]:
+        return {**super().identity(), "labels": self.tags.names}
+
+    def loss(self, model: nn.Module, batch: Any) -> Tensor:
+        return self._summed_loss(self.path.logits(batch), batch["targets"])
+
+    def own_loss(self, model: Any, example: Example) -> Tensor:
+        logits = own_logits(model, example)
+        labels = logits.new_tensor(example.labels).long()
+        return nn.functional.cross_entropy(logits, labels, reduction="sum", label_smoothing=self.smoothing)
+
+    def collate(self, examples: list[Any]) -> Any:
+        places = [(*_place(example), self.weight(example)) for example in examples]
+        return super().collate(examples) | {"places": places}
+
+    def evaluate(self, model: nn.Module, batch: Any) -> Mapping[str, Any]:
+        logits, targets, counts = self.path.logits(batch), batch["targets"], [place[2] for place in batch["places"]]
+        sides = zip(batch["places"], targets.cpu().split(counts), logits.argmax(-1).cpu().split(counts), strict=True)
+        windows = [TaggedWindow(own[0], own[1], true.tolist(), predicted.tolist()) for own, true, predicted in sides]
+        return {"loss": self._summed_loss(logits, targets), "windows": windows}
+
+    def metrics(self, results: Mapping[str, Any]) -> Mapping[str, float]:
+        self.last_results, self._last_examples = results, self.eval_data()
+        self._notice(self.tags.note)
+        return self.tags.scores(*_sentences(results["windows"]))
+
+    def metric_names(self) -> list[str]:
+        return [*self.loss_names(), *self.tags.scores([[0, 1]], [[0, 1]])]
+
+    def details(self) -> dict[str, Any]:
+        report = self.tags.by_class(*_sentences(windows := sorted(self.last_results["windows"])))
+        classes = [
+            {"name": name, "f1": float(own["f1-score"]), "support": int(own["support"])}
+            | {figure: float(own[figure]) for figure in ("precision", "recall")}
+            for name, own in report.items()
+            if isinstance(own, dict) and not name.endswith(" avg")
+        ]
+        by_errors = sorted(windows, key=lambda own: -sum(a != b for a, b in zip(own.true, own.predicted, strict=True)))
+        wrong = {own[:2]: own for own in by_errors if own.true != own.predicted}
+        worst = dict(itertools.islice(wrong.items(), _MISTAKES))
+        found = {place: example for example in self._last_examples if (place := _place(example)) in worst}
+        mistakes = [self._mistake(found[place], window) for place, window in worst.items()]
+        return {"note": self.tags.note, "classes": classes, "mistakes": mistakes}
+
+    def _mistake(self, example: Example, window: TaggedWindow) -> dict[str, str]:
+        """With the entities that only the labels have, and those that only the predictions have."""
+        frame, ids = set(self.tokenizer.all_special_ids) - {self.tokenizer.unk_token_id}, example.input_ids.tolist()
+        bounds = [*(example.labels != IGNORED).nonzero()[0], len(ids)]
+
+        def text(start: int, stop: int) -> str:
+            return self.tokenizer.decode([token for token in ids[bounds[start] : bounds[stop]] if token not in frame])
+
+        def only(own: list[int], other: list[int]) -> str:
+            shared = set(self.tags.entities(other))
+            entities = (entity for entity in self.tags.entities(own) if entity not in shared)
+            return "; ".join(f"{text(start, stop).strip()} ({kind})" for kind, start, stop in entities)
+
+        true, predicted = window.true, window.predicted
+        return {"text": text(0, len(true)), "label": only(true, predicted), "prediction": only(predicted, true)}
+
+    def _summed_loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        return nn.functional.cross_entropy(logits, targets, reduction="sum", label_smoothing=self.smoothing)
+
+
+def _place(example: Example) -> tuple[int, int]:
+    return int(example.extras[GROUP][0]), int(example.extras[FIRST_WORD][0])
+
+
+def _sentences(windows: Iterable[TaggedWindow]) -> tuple[list[list[int]], list[list[int]]]:
+    """The true and the predicted tags, joined again, as an entity may lie in two windows, and these on two ranks."""
+    true, predicted = (collections.defaultdict[tuple[int, int], list[int]](list) for _ in range(2))
+    for _, copies in itertools.groupby(sorted(windows), key=lambda window: window[:2]):
+        for copy, window in enumerate(copies):  # of a sentence that the data repeats
+            true[window.sentence, copy] += window.true
+            predicted[window.sentence, copy] += window.predicted
+    return list(true.values()), list(predicted.values())
