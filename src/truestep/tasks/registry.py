@@ -18,6 +18,7 @@ TASKS = [
     "truestep.tasks.classification:Classification",
     "truestep.tasks.causal_lm:CausalLm",
     "truestep.tasks.sft:Sft",
+    "truestep.tasks.token_classification:TokenClassification",
 ]
 
 
@@ -64,7 +65,9 @@ class Candidates:
             is_table = True
         elif len(self.tasks) == 1 and not self.data.text_columns:
             is_table = False
-        return Reading.of(self.data, [*self.data.text_columns, *named], is_table)
+        reading = Reading.of(self.data, [*self.data.text_columns, *named], is_table)
+        wanted = {task.reads_word_lines for task in self.tasks}
+        return dataclasses.replace(reading, has_word_lines=wanted.pop() if len(wanted) == 1 else None)
 
     def choose(self, table: Table) -> tuple[Task, Schema]:
         try:
