@@ -30,11 +30,15 @@ def _(like: Tensor, rate: float) -> Tensor:
     return like.new_empty(like.shape, dtype=torch.uint8)
 
 
+def cpu_dropout(input: Tensor, rate: float) -> Tensor:
+    return input * (_dropout_mask(input.detach(), rate).to(input.dtype) * (1 / (1 - rate)))
+
+
 class CpuDropout(nn.Dropout):
     def forward(self, input: Tensor) -> Tensor:
         if not self.training or not 0 < self.p < 1:
             return super().forward(input)
-        return input * (_dropout_mask(input.detach(), self.p).to(input.dtype) * (1 / (1 - self.p)))
+        return cpu_dropout(input, self.p)
 
 
 def use_cpu_dropout(model: nn.Module) -> None:
