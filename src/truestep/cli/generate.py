@@ -1,4 +1,4 @@
-"""`truestep generate`: a language model's completions, of one prompt or of a file's rows."""
+"""`truestep generate`: a language model's or an encoder-decoder's completions, of one prompt or of a file's rows."""
 
 from typing import Any
 

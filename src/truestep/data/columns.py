@@ -1,5 +1,7 @@
 """Finds the columns that hold texts, labels, prompts and token ids, by flags or by their usual names."""
 
+import ast
+import contextlib
 import dataclasses
 import difflib
 import itertools
@@ -71,6 +73,14 @@ def content_columns(table: Table) -> list[str]:
 def sample(table: Table, column: str) -> list[Any]:
     values = (row.values.get(column) for row in itertools.islice(table, 100))
     return [value for value in values if value not in (None, "")]
+
+
+def as_list(value: Any) -> list[Any] | None:
+    """In a CSV cell, a list is text: JSON, or Python's as pandas writes it."""
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        with contextlib.suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
+            value = ast.literal_eval(value.strip())
+    return value if isinstance(value, list) else None
 
 
 def holds_lists(table: Table, column: str) -> bool:

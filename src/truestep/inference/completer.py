@@ -25,6 +25,7 @@ class Completer:
         capacity: int,
         rows: int = 1,
         batch_size: int = 1,
+        beams: int | None = None,
     ) -> None:
         self._job, self._generator, self._text, self._rows, self._capacity = job, generator, text, rows, capacity
         self._slots, self._max_new_tokens = min(batch_size, rows), settings.max_new_tokens
@@ -36,6 +37,7 @@ class Completer:
             repetition_penalty=stored.repetition_penalty or 1.0,
             min_new_tokens=stored.min_new_tokens or 0,
             seed=settings.seed,
+            beams=beams or (stored.num_beams or 1 if text.source and not settings.temperature else 1),
             watch=(lambda request, _: self.completion(request)[1]) if text.stop_texts else None,
         )
         self._uses_slots = generator.prepare(capacity, job.compiler)

@@ -8,24 +8,33 @@ from truestep.config.job import Reading
 from truestep.data.columns import Schema
 from truestep.data.readers.files import open_table
 from truestep.data.readers.table import Row, Tally, empty
+from truestep.errors import UsageError
 from truestep.inference.completer import Completer
 from truestep.inference.job import InferenceJob, open_job
 from truestep.inference.output import Result
 from truestep.inference.rendering import Renderer
 from truestep.inference.settings import EngineSettings, FileSettings, GenerateSettings
-from truestep.inference.text import TextFormat, prompt_schema, row_named
-from truestep.models.kinds import LANGUAGE_MODEL
+from truestep.inference.text import TextFormat, row_named
+from truestep.models.kinds import ENCODER_DECODER, LANGUAGE_MODEL, ModelKind
 
 
 def generate(
     engine: EngineSettings, files: FileSettings, settings: GenerateSettings, stdout: TextIO | None, stderr: TextIO
 ) -> dict[str, Any]:
-    with open_job(engine, lambda _: LANGUAGE_MODEL, stderr) as job:
+    with open_job(engine, _kind_for, stderr) as job:
+        if not job.source.config.is_encoder_decoder and (settings.num_beams or 1) > 1:
+            raise UsageError(f"--num_beams is for an encoder-decoder, and {job.source.name} is none. Drop it.")
+        if job.source.config.is_encoder_decoder and (settings.chat or settings.system is not None):
+            raise UsageError(f"--chat and --system are not for an encoder-decoder, as {job.source.name} is. Drop them.")
         options: dict[str, Any] = {"chat": settings.chat, "system": settings.system, "stop": settings.stop}
         text = TextFormat(job.source.tokenizer(), job.source.config, settings.max_new_tokens, **options)
         if settings.prompt is None:
             return _complete_file(job, text, files, settings)
         return _complete_prompt(job, text, settings, stdout if job.ranks.is_chief else None)
+
+
+def _kind_for(config: Any) -> ModelKind:
+    return ENCODER_DECODER if config.is_encoder_decoder else LANGUAGE_MODEL
 
 
 def _complete_file(
@@ -34,7 +43,7 @@ def _complete_file(
     assert files.input_file is not None and files.output_file is not None
     reading = Reading.of(files, [settings.prompt_column], bool(settings.prompt_column) or None)
     table = open_table(files.input_file, reading)
-    schema, tally, rows, capacity = prompt_schema(table, settings.prompt_column), table.new_tally(), 0, 0
+    schema, tally, rows, capacity = text.schema(table, settings.prompt_column), table.new_tally(), 0, 0
     for rows, row in enumerate(table, 1):
         request = text.request(rows, row, schema, tally)
         capacity = max(capacity, request.length + request.limit)
@@ -45,7 +54,7 @@ def _complete_file(
     renderer = Renderer(Path(files.output_file), table.columns, ["completion"], job.display.notice)
 
     with job.load_model().decoding() as generator:
-        completer = Completer(job, generator, text, settings, capacity, rows, settings.batch_size)
+        completer = Completer(job, generator, text, settings, capacity, rows, settings.batch_size, settings.num_beams)
 
         def work(own: Iterator[tuple[int, Row]]) -> Iterator[list[Result]]:
             for finished in completer.steps(text.request(number, row, schema, tally) for number, row in own):
@@ -55,8 +64,9 @@ def _complete_file(
                 ]
 
         choices = vars(settings) | {"batch_size": None}
-        if settings.system is None:  # as in the first release's journals
-            del choices["system"]
+        for name in ("system", "num_beams"):
+            if choices[name] is None:  # as in the first release's journals
+                del choices[name]
         job.write_rows(files, table, rows, renderer.header, choices, work)
     return {"output_file": files.output_file} | job.summary(rows)
 
@@ -72,7 +82,7 @@ def _complete_prompt(
         job.display.notice(f"A prompt {note}.")
 
     with job.load_model().decoding() as generator:
-        completer = Completer(job, generator, text, settings, request.length + request.limit)
+        completer = Completer(job, generator, text, settings, request.length + request.limit, beams=settings.num_beams)
         with job.timed():
             completer.stream(request, stdout)
     return {"completion": completer.completion(request)[0]} | job.summary(1)

@@ -90,6 +90,14 @@ class GenerateSettings(SamplingSettings):
     prompt_column: str | None = setting(None, "The column of prompts or conversations. Default: by its name.")
     chat: bool = setting(False, "Send each prompt as a user's turn, through the chat template. --system does too.")
     batch_size: Count = setting(8, "Rows that a process completes side by side.")
+    num_beams: Count | None = setting(None, "An encoder-decoder's beams. Default: the model's own, unless sampling.")
+
+    def _check(self) -> None:
+        super()._check()
+        if self.temperature and (self.num_beams or 1) > 1:
+            raise UsageError(
+                "--num_beams searches for the likeliest text, and --temperature samples. Drop one of them."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)

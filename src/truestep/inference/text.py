@@ -6,18 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from truestep.data.columns import Schema, choose_prompt, choose_text_columns
+from truestep.data.columns import Schema, all_named, choose_prompt, choose_text_columns, named
 from truestep.data.example import IGNORED
-from truestep.data.readers.table import Row, Table, Tally, listing
+from truestep.data.readers import names
+from truestep.data.readers.table import Row, Table, Tally, fold, listing
 from truestep.data.store.mixture import Examples
-from truestep.data.text.encode import check_vocabulary
+from truestep.data.text.encode import check_vocabulary, encode_texts
+from truestep.data.text.long_texts import clip_texts
 from truestep.data.text.messages import Conversation
 from truestep.data.text.prompts import PromptFormat
 from truestep.data.text.records import read_prompt
+from truestep.data.text.source_format import SourceFormat
 from truestep.data.text.template import TemplateRefusal
 from truestep.errors import UsageError
 from truestep.inference.decoding.sampling import Request, token_set
-from truestep.models.loading import position_limit, vocabulary_size
+from truestep.models.loading import position_limit, resolve_max_length, vocabulary_size
 
 # In the tokenizer's config, so that it goes wherever the model does.
 _SEPARATOR = "truestep_prompt_separator"
@@ -77,8 +80,26 @@ class TextFormat:
         self._special = {token.content: id for id, token in tokenizer.added_tokens_decoder.items() if token.special}
         self._ends = {self._special[text] for text in stop if text in self._special}
         self.stop_texts = [text for text in stop if text not in self._special]
+        self.source = SourceFormat.of(tokenizer) if config.is_encoder_decoder else None
+        if self.source:
+            self._continues, self._longest = (
+                False,
+                self.source.max_length or resolve_max_length(None, config, tokenizer),
+            )
+
+    def schema(self, table: Table, column: str | None = None) -> Schema:
+        """An encoder-decoder reads the columns that it was trained on, if the table has them."""
+        if self.source is None or column is not None:
+            return prompt_schema(table, column)
+        trained, usual = tuple(all_named(table, map(fold, self.source.columns))), choose_prompt(table, converses=False)
+        if trained and len(trained) == len(self.source.columns):
+            return usual if usual and usual.inputs == trained else Schema("completions", trained)
+        source = named(table, (source for source, _ in names.SOURCE_PAIRS))
+        return usual or (Schema("completions", (source,)) if source else prompt_schema(table))
 
     def request(self, index: int, row: Row, schema: Schema, tally: Tally) -> Request:
+        if self.source:
+            return self._source_request(index, row, self.source.read(row, schema, tally), self.source.prefix, tally)
         prompt = read_prompt(row, schema)
         if isinstance(prompt, Conversation) and prompt.messages[-1]["role"] == "assistant":
             tally.add("whose last turn is the assistant's, which is written anew", row)
@@ -97,6 +118,16 @@ class TextFormat:
                 prompt = Conversation(messages, prompt.tools, tuple(turn + 1 for turn in prompt.taught))
         ids = self.encode(prompt, row, tally)
         return Request(index, ids, self.limit(ids, row, tally), row)
+
+    def _source_request(self, index: int, row: Row, text: str, prefix: str, tally: Tally) -> Request:
+        if not text.strip():
+            raise row.error("the prompt is empty. Fill it in, or remove it.")
+        clipped = clip_texts(self._tokenizer, (prefix + text,), self._longest)
+        ((ids, _, length),) = encode_texts(self._tokenizer, [clipped], self._longest)
+        if length > len(ids):
+            tally.add(f"truncated to {len(ids):,} tokens", row)
+        check_vocabulary(row, max(ids), self._vocab_size)
+        return Request(index, ids, self.limit(ids[:1], row, tally), row)  # the decoder starts from one token
 
     def encode(self, prompt: str | Conversation, row: Row, tally: Tally) -> list[int]:
         try:

@@ -77,6 +77,12 @@ def observed_calls() -> Iterator[list[list[str]]]:
         _calls = None
 
 
+def note_call(found: list[str]) -> None:
+    """For another attention function to report as `packed_attention` does."""
+    if _calls is not None:
+        _calls.append(found)
+
+
 def objections(mask: Tensor | None, others: dict[str, Any]) -> list[str]:
     found = ["it builds an attention mask of its own"] if mask is not None else []
     extra = [name for name, value in others.items() if isinstance(value, Tensor) and name not in _UNDERSTOOD]

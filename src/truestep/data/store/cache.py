@@ -51,7 +51,10 @@ def tokenizer_digest(tokenizer: Any) -> str:
         rules = tokenizer.get_vocab()
     names = ("chat_template", "special_tokens_map", "truncation_side", "model_input_names", "split_special_tokens")
     behaviour = tokenizer("A test:  déjà vu,\n1234 中文.")["input_ids"]
-    return digest([type(tokenizer).__name__, rules, behaviour, [getattr(tokenizer, name, None) for name in names]])
+    remembered = {name: value for name, value in tokenizer.init_kwargs.items() if name.startswith("truestep_")}
+    return digest(
+        [type(tokenizer).__name__, rules, behaviour, remembered, [getattr(tokenizer, name, None) for name in names]]
+    )
 
 
 def cached(key: str, build: Callable[[Path], dict[str, Any]]) -> tuple[TokenStore, dict[str, Any]]:

@@ -51,7 +51,7 @@ def rehearse(decoder: SlotDecoder, reach: int = 0) -> list[tuple[Request, Tensor
 @torch.no_grad()
 def objection(decoder: SlotDecoder, dtype: torch.dtype, reach: int) -> str | None:
     model = decoder.model
-    if model.config.is_encoder_decoder or not can_replace_attention(model):
+    if not can_replace_attention(model):
         return "its attention cannot be replaced"
     try:
         rehearsed = rehearse(decoder, reach)

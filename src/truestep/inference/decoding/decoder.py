@@ -1,6 +1,7 @@
 """Continuous batching: a finished row leaves at once, and a waiting row takes its slot in the next step."""
 
 import contextlib
+import dataclasses
 import inspect
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -12,6 +13,7 @@ from torch import Tensor
 from truestep.inference.decoding.cache import CACHED, SlotCache, Step, Unsupported, has_static_shapes
 from truestep.inference.decoding.graphs import DecodeGraphs
 from truestep.inference.decoding.sampling import Request, Sampler
+from truestep.inference.decoding.sources import padded_sources, search
 from truestep.models.internals import attention_of, set_attention
 from truestep.models.probe import RunModel
 
@@ -92,18 +94,50 @@ def _admit(waiting: Iterator[Request], free: int) -> list[Request]:
 
 
 def padded_steps(
-    generate: Callable[..., Any], device: torch.device, requests: Iterable[Request], sampler: Sampler, slots: int
+    generate: Callable[..., Any],
+    device: torch.device,
+    requests: Iterable[Request],
+    sampler: Sampler,
+    slots: int,
+    *,
+    encodes: bool = False,
 ) -> Iterator[DecodeStep]:
-    """The same rows through transformers' `generate`, a padded batch at a time."""
+    """The same rows through transformers' `generate`, a padded batch at a time. `encodes` is for an encoder-decoder."""
     waiting = iter(requests)
     while batch := list(itertools.islice(waiting, slots)):
         # Rows near the model's last position go alone: a finished row's positions go on counting in a batch.
         for part in [batch] if len({request.limit for request in batch}) == 1 else [[request] for request in batch]:
-            _complete(generate, device, part, sampler)
+            if sampler.beams > 1:
+                _search(generate, device, part, sampler)
+            elif encodes:  # whose penalty is for what the decoder has written
+                inputs = padded_sources([request.prompt for request in part], device)
+                inputs |= {"repetition_penalty": sampler.repetition_penalty}
+                _complete(generate, inputs, part, dataclasses.replace(sampler, repetition_penalty=1.0))
+            else:
+                _complete(generate, _padded_prompts(part, device) | {"repetition_penalty": 1.0}, part, sampler)
         yield DecodeStep(batch, only_decoded=False)
 
 
-def _complete(generate: Callable[..., Any], device: torch.device, batch: list[Request], sampler: Sampler) -> None:
+def _search(generate: Callable[..., Any], device: torch.device, batch: list[Request], sampler: Sampler) -> None:
+    options = {"max_new_tokens": batch[0].limit, "num_beams": sampler.beams, "eos_token_id": sorted(sampler.end_tokens)}
+    found = search(generate, device, [request.prompt for request in batch], sampler.end_tokens, **options)
+    for request, tokens in zip(batch, found, strict=True):
+        request.tokens, request.finished = tokens, True
+        if sampler.watch:
+            sampler.watch(request, torch.empty(0))
+
+
+def _padded_prompts(batch: list[Request], device: torch.device) -> dict[str, Any]:
+    width = max(request.length for request in batch)
+    # A row is padded with its own first token, which the sampler's repetition penalty has seen anyway.
+    ids = [request.prompt[:1] * (width - request.length) + request.prompt for request in batch]
+    mask = [[0] * (width - request.length) + [1] * request.length for request in batch]
+    return {"input_ids": torch.tensor(ids, device=device), "attention_mask": torch.tensor(mask, device=device)}
+
+
+def _complete(generate: Callable[..., Any], inputs: dict[str, Any], batch: list[Request], sampler: Sampler) -> None:
+    device = inputs["input_ids"].device
+
     def choose(_: Tensor, scores: Tensor) -> Tensor:
         if live := [row for row, request in enumerate(batch) if not request.finished]:
             sampler.advance([batch[row] for row in live], scores[live].float())
@@ -113,18 +147,12 @@ def _complete(generate: Callable[..., Any], device: torch.device, batch: list[Re
     def finished(*_: Any, **__: Any) -> Tensor:
         return torch.tensor([request.finished for request in batch], device=device)
 
-    width = max(request.length for request in batch)
-    # A row is padded with its own first token, which a repetition penalty has seen anyway.
-    ids = [request.prompt[:1] * (width - request.length) + request.prompt for request in batch]
-    mask = [[0] * (width - request.length) + [1] * request.length for request in batch]
     generate(
-        input_ids=torch.tensor(ids, device=device),
-        attention_mask=torch.tensor(mask, device=device),
+        **inputs,
         max_new_tokens=batch[0].limit,
         do_sample=False,
         num_beams=1,
         num_return_sequences=1,
-        repetition_penalty=1.0,  # the sampler's
         pad_token_id=0,
         logits_processor=[choose],
         stopping_criteria=[finished],

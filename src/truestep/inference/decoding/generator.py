@@ -27,6 +27,7 @@ class Generator:
         """Whether rows of up to `capacity` tokens can use the slot cache. If so, its graphs are compiled now."""
         config = self._model.config
         objection = call.objection if call else settings_objection(self._model.generation_config.to_diff_dict())
+        objection = "it is an encoder-decoder" if config.is_encoder_decoder else objection
         if not objection and check.rescales_positions(config, capacity):
             objection = "it rescales its positions at this length"
         if not objection:
@@ -44,10 +45,11 @@ class Generator:
     def padded_steps(
         self, requests: Iterable[Request], sampler: Sampler, slots: int, compiler: Compiler, *, sharded: bool = False
     ) -> Iterator[DecodeStep]:
-        def generate(**options: Any) -> None:
+        def generate(**options: Any) -> Any:
             # transformers' cache names its layer, so each block would need a graph of its own.
             with compiler.paused(), torch.no_grad():
-                self.decoder.run(lambda: self._model.generate(**options, synced_gpus=sharded))
+                return self.decoder.run(lambda: self._model.generate(**options, synced_gpus=sharded))
 
         alone = rescaling_length(self._model.config) is not None  # or a row would get the longest one's positions
-        return padded_steps(generate, self.decoder.device, requests, sampler, 1 if alone else slots)
+        encodes = self._model.config.is_encoder_decoder
+        return padded_steps(generate, self.decoder.device, requests, sampler, 1 if alone else slots, encodes=encodes)

@@ -59,6 +59,7 @@ class Sampler:
     repetition_penalty: float = 1.0
     min_new_tokens: int = 0
     seed: int = 0
+    beams: int = 1  # an encoder-decoder's. With more, transformers chooses the tokens
     # Sees a row after each token, with that token's logits, and ends the row by returning true.
     watch: Callable[[Request, Tensor], bool | None] | None = None
 

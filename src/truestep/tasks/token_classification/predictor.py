@@ -8,7 +8,7 @@ import numpy as np
 from tokenizers import Regex, pre_tokenizers
 from torch import Tensor
 
-from truestep.data.columns import Schema, choose_text_columns
+from truestep.data.columns import Schema, as_list, choose_text_columns
 from truestep.data.example import IGNORED, Example
 from truestep.data.readers.table import Row, Table, Tally, excerpt
 from truestep.data.text.records import Record, read_input
@@ -36,7 +36,7 @@ class TagPredictor(Predictor):
         self._tags.require_library("Finding entities")
         column = rows.word_column(table, settings.text_columns) or choose_text_columns(table, ())[0]
         first = next(iter(table), None)
-        has_words = settings.label_column or (first and rows.as_list(first.values.get(column)) is not None)
+        has_words = settings.label_column or (first and as_list(first.values.get(column)) is not None)
         self.schema = Schema("words" if has_words else "texts", (column,))
         self.columns = ["prediction", "entities"] if has_words else ["entities"]
         self._true: list[list[int]] = []

@@ -1,12 +1,11 @@
 """Which columns hold words and tags, and their cells, checked."""
 
-import ast
-import contextlib
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 from truestep.data import columns
+from truestep.data.columns import as_list
 from truestep.data.readers import names
 from truestep.data.readers.conll import are_spans
 from truestep.data.readers.table import Row, Table, excerpt, plural
@@ -14,14 +13,6 @@ from truestep.data.text.records import read_texts
 from truestep.errors import UsageError
 
 _WORD_COLUMNS = (*names.WORDS, *names.TEXTS)
-
-
-def as_list(value: Any) -> list[Any] | None:
-    """In a CSV cell, a list is text: JSON, or Python's as pandas writes it."""
-    if isinstance(value, str) and value.lstrip().startswith("["):
-        with contextlib.suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
-            value = ast.literal_eval(value.strip())
-    return value if isinstance(value, list) else None
 
 
 def _lists(table: Table, column: str) -> list[list[Any]]:

@@ -1,0 +1,47 @@
+"""What an encoder-decoder reads of a row: one definition for training and for generation."""
+
+import dataclasses
+from typing import Any, Self
+
+from truestep.data.columns import Schema, as_list
+from truestep.data.readers.table import Row, Tally, excerpt, listing
+from truestep.data.text.records import read_prompt, read_texts
+
+_KEY = "truestep_source"  # in the tokenizer's config, so that it goes wherever the model does
+
+
+def read_text_list(row: Row, column: str, language: str | None, *, parses: bool) -> list[str]:
+    """A cell's texts: one, a list's, or one language's of a translation. With `parses`, a text may spell a list."""
+    value = row.values.get(column)
+    if isinstance(value, dict) and language is not None:
+        if language not in value:
+            raise row.error(f"{excerpt(column)} has no language {language!r}, only {listing(value)}. Name one of them.")
+        value = value[language]
+    items = as_list(value) if parses or not isinstance(value, str) else None
+    if items is None or (isinstance(value, str) and not all(isinstance(item, str) for item in items)):
+        items = [value]
+    cells = [{column: item} for item in items] if column in row.values else [row.values]
+    return [read_texts(dataclasses.replace(row, values=cell), (column,))[0] for cell in cells]
+
+
+@dataclasses.dataclass(frozen=True)
+class SourceFormat:
+    prefix: str = ""
+    language: str | None = None
+    max_length: int | None = None
+    columns: tuple[str, ...] = ()  # in training
+
+    @classmethod
+    def of(cls, tokenizer: Any) -> Self:
+        return cls(**tokenizer.init_kwargs.get(_KEY, {}))
+
+    def remember(self, tokenizer: Any) -> None:
+        tokenizer.init_kwargs[_KEY] = dataclasses.asdict(self)
+
+    def read(self, row: Row, schema: Schema, tally: Tally) -> str:
+        """Without the prefix."""
+        parts = [read_text_list(row, column, self.language, parses=True) for column in schema.inputs]
+        if any(len(sentences) > 1 for sentences in parts):
+            tally.add("with a list of sentences, which are joined by spaces", row)
+        text = "\n\n".join(map(" ".join, parts))
+        return str(read_prompt(dataclasses.replace(row, values=row.values | {schema.inputs[0]: text}), schema))

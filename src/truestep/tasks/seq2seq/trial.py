@@ -1,0 +1,91 @@
+"""An encoder-decoder's training, and its generation at an evaluation."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from truestep.data.example import Example
+from truestep.data.text.source_format import SourceFormat
+from truestep.errors import UsageError
+from truestep.inference.decoding.sampling import token_set
+from truestep.inference.decoding.sources import search
+from truestep.loop.context import Context, state_of
+from truestep.models.kinds import ENCODER_DECODER
+from truestep.models.loading import position_limit
+from truestep.tasks.causal_lm.trial import LanguageModelTrial
+from truestep.tasks.extras import require_extra
+from truestep.tasks.seq2seq import scores
+from truestep.tasks.seq2seq.examples import references, split
+from truestep.tasks.seq2seq.path import EncoderDecoderPath
+from truestep.tasks.seq2seq.scores import Generated
+
+_DEFAULT_LENGTH = 128
+_MISTAKES = 50
+
+
+class Seq2SeqTrial(LanguageModelTrial):
+    model_kind, path_class = ENCODER_DECODER, EncoderDecoderPath
+
+    def __init__(self, context: Context, *arguments: Any) -> None:
+        super().__init__(context, *arguments)
+        self._notice, self._compiler, self._device = context.notice, state_of(context).compiler, context.device
+
+    @property
+    def has_details(self) -> bool:  # type: ignore[override]
+        return self.data.task.settings.predict_with_generate
+
+    def describe_model(self, config: Any) -> None:
+        if self.has_details:
+            if not (self.data.eval or self.data.test):
+                raise UsageError("--predict_with_generate needs evaluation data. Give --validation_file, or drop it.")
+            require_extra("seq2seq", ["rouge_score", "sacrebleu"], "--predict_with_generate")
+        SourceFormat(**self.data.facts["source"]).remember(self.tokenizer)
+
+    def own_loss(self, model: Any, example: Example) -> Tensor:
+        source, target = (torch.tensor(ids, device=model.device)[None] for ids in split(example))
+        logits = model(input_ids=source, labels=target).logits[0].float()
+        return nn.functional.cross_entropy(logits, target[0], reduction="sum", label_smoothing=self.smoothing)
+
+    def collate(self, examples: list[Any]) -> Any:
+        return super().collate(examples) | {"examples": examples}
+
+    def evaluate(self, model: nn.Module, batch: Any) -> Mapping[str, Any]:
+        return {
+            "loss": self.loss(model, batch),
+            **({"rows": self._generate(batch["examples"])} if self.has_details else {}),
+        }
+
+    def _generate(self, examples: list[Example]) -> list[Generated]:
+        own, model, sources = self.data.task.settings, self.path.model, [split(each)[0].tolist() for each in examples]
+        usual = min(_DEFAULT_LENGTH, position_limit(model.config) or _DEFAULT_LENGTH)
+        length = own.generation_max_length or own.max_target_length or usual  # with the start token, as in Trainer
+        options = {"max_new_tokens": max(length - 1, 1), "synced_gpus": bool(self.engine.lockstep)}
+        options["num_beams"] = own.generation_num_beams or model.generation_config.num_beams or 1
+        ends = token_set(model.generation_config.eos_token_id)
+        with self._compiler.paused(), self.path.plain():
+            outputs = search(model.generate, self._device, sources, ends, **options)
+        texts = (self.tokenizer.batch_decode(side, skip_special_tokens=True) for side in (sources, outputs))
+        rows = map(Generated, *texts, map(references, examples), map(len, outputs))
+        return [row for row in rows if row.references]
+
+    def metrics(self, results: Mapping[str, Any]) -> Mapping[str, float]:
+        self.last_results = results
+        if not self.has_details:
+            return super().metrics(results)
+        self._notice(scores.NOTE)
+        return {**super().metrics(results), **scores.text_scores(results.get("rows", ()))}
+
+    def metric_names(self) -> list[str]:
+        return [*self.loss_names(), "perplexity", *(scores.NAMES if self.has_details else ())]
+
+    def details(self) -> dict[str, Any]:
+        rows = sorted(self.last_results.get("rows", ()))
+        ranked = sorted(zip(rows, scores.rouge_by_row(rows), strict=True), key=lambda pair: pair[1]["rougeL"])
+        mistakes = [
+            {"text": row.source, "label": row.references[0], "prediction": row.text, "rougeL": round(own["rougeL"], 2)}
+            for row, own in ranked[:_MISTAKES]
+            if row.text not in row.references
+        ]
+        return {"note": scores.NOTE, "mistakes": mistakes}
