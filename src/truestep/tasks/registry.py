@@ -19,6 +19,7 @@ TASKS = [
     "truestep.tasks.causal_lm:CausalLm",
     "truestep.tasks.sft:Sft",
     "truestep.tasks.token_classification:TokenClassification",
+    "truestep.tasks.seq2seq:Seq2Seq",
 ]
 
 

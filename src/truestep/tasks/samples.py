@@ -9,7 +9,7 @@ from truestep.data.readers.table import empty, excerpt
 from truestep.errors import UsageError
 from truestep.inference.decoding.generator import Generator
 from truestep.inference.decoding.sampling import Request, Sampler
-from truestep.inference.text import TextFormat, prompt_schema
+from truestep.inference.text import TextFormat
 from truestep.loop.callbacks import Callback
 from truestep.loop.context import Context, state_of
 from truestep.loop.record.own_files import SAMPLES
@@ -37,7 +37,7 @@ class Samples(Callback):
         self._trial, self._runtime = trial, state_of(context).runtime
         model, table = trial.path.model, open_table(path)
         self._text = TextFormat(trial.tokenizer, model.config, _NEW_TOKENS)
-        schema, tally = prompt_schema(table), table.new_tally()
+        schema, tally = self._text.schema(table), table.new_tally()
         self._prompts = [self._text.request(index, row, schema, tally) for index, row in enumerate(table)]
         if not self._prompts:
             raise empty(path)
