@@ -15,7 +15,7 @@ from truestep.data.store.cache import file_digest
 from truestep.errors import UsageError
 from truestep.models import loading
 from truestep.models.adapters import BASE_CONFIG, BASE_FINGERPRINT, adapter_in
-from truestep.models.kinds import BY_PEFT_TYPE, ModelKind, kind_of
+from truestep.models.kinds import BY_PEFT_TYPE, TAGGER, ModelKind, kind_of
 from truestep.models.origin import weights_fingerprint
 
 MERGE_FIRST = "Or merge the adapter with `truestep export --merge`, and start from that."
@@ -77,6 +77,8 @@ def _targets(model: Any, settings: ModelSettings, stated: bool, notify: Callable
     excluded += [name for name, module in linear.items() if "Router" in type(module).__name__]  # these return tuples
     if stated:
         return {"target_modules": list(settings.lora_target_modules), "exclude_modules": excluded or None}
+    if type(model).__name__.endswith(TAGGER.suffix):  # peft would adapt its head, and then refuse to train it whole
+        excluded += [name for name in linear if _in_head(f"{name}.")]
     if model.config.model_type in _MAMBA_TYPES:
         notify("The Mamba layers' out_proj gets no adapter, as their fused kernel would pass it by.")
         excluded += [name for name in linear if name.endswith(".out_proj")]
