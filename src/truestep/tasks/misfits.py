@@ -57,7 +57,7 @@ def misfit_of_language_model(scan: Scan) -> Misfit | None:
         return None
     return Misfit(
         f"the model ({scan.config.model_type}) is an encoder-decoder, and a language model's task drops its encoder",
-        "Choose a decoder-only model",
+        "Give it rows of a source and a target, or choose a decoder-only model",
     )
 
 
@@ -136,8 +136,8 @@ def _tagged_words(lines: list[tuple[int, str, str]]) -> Misfit | None:
     if len(tags) < 2 or not (has_spans or ends):
         return None
     return Misfit(
-        f"each line is one word with its tag ({listing(sorted(tags), 3)}), as in CoNLL, and no task tags words",
-        "Give data with a whole text in each row",
+        f"each line is one word with its tag ({listing(sorted(tags), 3)}), as in CoNLL",
+        "To tag words, put tabs between the cells and a blank line after each sentence",
     )
 
 
