@@ -34,10 +34,7 @@ MISFITS = {
     "chosen.jsonl": ([ALPACA | {"chosen": "yes", "rejected": "no"}], "sft", "preferences"),
     "rejected.jsonl": ([{"messages": CHAT, "rejected_response": "no way"}], "sft", "preferences"),
     "kto.jsonl": ([ALPACA | {"kto_tag": False}], "sft", "preferences"),
-    "tabs.conll": (conll("{}\t{}\n"), "classification", "CoNLL"),
-    "parts_of_speech.tsv": ("word\tlabel\n" + conll("{}\t{}\n", ("NOUN", "VERB", "PUNCT")), "classification", "CoNLL"),
-    "spaces.txt": (conll("{} NN I-NP {}\n"), "causal-lm", "CoNLL"),
-    "tree.conllu": ("# id = 1\n" + conll("1\t{}\t_\t{}" + "\t_" * 6 + "\n", "NVP"), "causal-lm", "CoNLL"),
+    "commas.csv": ("word,label\n" + conll("{},{}\n"), "classification", "CoNLL"),
     "token_tags.jsonl": ([{"input_ids": [7, 8, 9], "labels": [-100, 0, 1]}] * 10, "sft", "are not the tokens"),
     "fasttext.txt": ("__label__a the cat\n__label__b a dog ran\n", "causal-lm", "--delimiter ' '"),
     "ids.jsonl": (labelled(*IDS, "4,27"), "classification", "'4,27' lists several classes"),
@@ -51,6 +48,21 @@ MISFITS = {
     "vision_chat.jsonl": ([{"messages": CHAT, "images": ["1.jpg"]}], "sft", "'images' holds images"),
     "listing.txt": ("a/1.jpg 0\na/2.jpg 1\n", "causal-lm", "the lines name images"),
 }
+
+TAGGED = {
+    "tabs.conll": (conll("{}\t{}\n"), "classification"),
+    "parts_of_speech.tsv": ("word\tlabel\n" + conll("{}\t{}\n", ("NOUN", "VERB", "PUNCT")), "classification"),
+    "spaces.txt": (conll("{} NN I-NP {}\n"), "causal-lm"),
+    "tree.conllu": ("# id = 1\n" + conll("1\t{}\t_\t{}" + "\t_" * 6 + "\n", "NVP"), "causal-lm"),
+}
+
+
+@pytest.mark.parametrize("name", TAGGED)
+def test_tagged_words_are_read_for_another_task_only_if_it_is_named(prepared, gpt, write, name):
+    path, task = write(name, TAGGED[name][0]), TAGGED[name][1]
+    assert prepared(gpt, path).task == "token-classification"
+    named = prepared(gpt, path, task=task)
+    assert named.task == task and any("all the same, as --task says" in notice for notice in named.notices)
 
 
 @pytest.mark.parametrize("name", MISFITS)
@@ -106,7 +118,7 @@ def test_decimal_commas_stay_numbers(prepared, bert, write, top, step, whole_sha
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "task"), [("a.txt", "the cat sat\n", "causal-lm"), ("a.jsonl", [ALPACA], "sft")]
+    ("name", "content", "task"), [("a.txt", "the cat sat\n", "causal-lm"), ("a.jsonl", [{"messages": CHAT}], "sft")]
 )
 def test_an_encoder_decoder_keeps_its_encoder(gpt, write, name, content, task):
     def prepare(path, config, **flags):
@@ -141,7 +153,7 @@ def test_a_label_that_stands_for_none_is_kept_with_a_warning(prepared, bert, wri
     [
         ("preference/alpaca_with_preference.json", None, "preferences"),
         ("preference/sharegpt_dpo_en_demo.json", None, "preferences"),
-        ("wnut17/dev.conll", None, "CoNLL"),
+        ("wnut17/dev.conll", "token-classification", "from '0' to '1'"),
         ("goemotions/dev.tsv --text_columns 0 --label_column 1", None, "'4,27' lists several classes"),
         ("stsb/dev.csv --text_columns 0 1 --label_column 2", "classification", "regression"),
     ],

@@ -99,6 +99,8 @@ class Candidates:
         surest = [task for task, match in matches.items() if match.certainty == best]
         if best and len(surest) == 1:
             return surest[0]
+        if not best and len(self.tasks) < len(self._all):  # flags that several tasks share mean the first of them
+            return self.tasks[0]
         remedy = f"Give {'; or '.join(task.needs for task in self.tasks)}."
         if not best:
             raise UnclearTask(f"{table.name}: the columns {listing(table.columns)} do not settle the task. {remedy}")

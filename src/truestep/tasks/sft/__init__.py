@@ -36,8 +36,6 @@ class Sft(Task):
     weight = CausalLm.weight
 
     def match(self, table: Table) -> Match:
-        if self.stated_flags():
-            return Match(Certainty.SURE, "answers")
         if texts := self.data.text_columns:
             return Match(Certainty.SURE, "conversations") if columns.holds_conversations(table, texts[0]) else Match()
         if tokens := columns.token_schema(table, texts, per_token=True):
