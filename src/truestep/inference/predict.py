@@ -98,7 +98,7 @@ def predict(
         for notes in job.ranks.allgather(tally.notes())[: job.shares]:
             for note in notes:
                 notify(f"{table.name}: {note}")
-        metrics = predictor.metrics(np.fromiter(values, kind.value_type)) if values else {}
+        metrics = predictor.metrics(np.array(values, kind.value_type)) if values else {}
         return {"output_file": files.output_file, "metrics": metrics} | job.summary(rows)
 
 

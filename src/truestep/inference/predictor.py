@@ -25,7 +25,7 @@ class Predictor:
     path_class: ClassVar[type[ForwardPath]]
     encoder_class: ClassVar[type[Encoder]] = Encoder
     reads_word_lines: ClassVar[bool] = False  # CoNLL's
-    value_type: ClassVar[type] = float  # of what a row gives `metrics`; `object` for a list
+    value_type: ClassVar[type] = float  # of what a row gives `metrics`; `object` for lists of any length
     columns: list[str]  # that it adds to each row
 
     @classmethod

@@ -75,6 +75,13 @@ def is_multimodal(config: Any) -> bool:
     return config.get_text_config() is not config and not config.is_encoder_decoder
 
 
+def unties_on_loading(config: Any) -> bool:
+    """From T5 1.1 on, the config says that the head is tied, and only comparing the loaded weights unties it."""
+    return (
+        config.is_encoder_decoder and "t5" in config.model_type and not getattr(config, "scale_decoder_outputs", False)
+    )
+
+
 def position_limit(config: Any) -> int | None:
     config = config.get_text_config()
     positions = getattr(config, "max_position_embeddings", None)

@@ -48,7 +48,7 @@ class Task(abc.ABC):
         self.data, self.is_named = data, flags.get("task") == self.name
         self.config: Any = None  # the model's, once one is named
         own = vars(self.settings_class())
-        self.settings: Any = self.settings_class(**{name: value for name, value in flags.items() if name in own})
+        self.settings: Any = self.settings_class.from_flags({name: flags[name] for name in flags if name in own})
 
     def stated_flags(self) -> list[str]:
         """Those of its own that were given. They rule out the tasks that lack them."""

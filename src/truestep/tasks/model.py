@@ -42,6 +42,9 @@ def load_for(
     if sharding and ((adapter and adapter.copies_weights) or settings.use_dora):
         notify("Loading the model whole before sharding it, as its adapter starts from the model's weights.")
         sharding = None
+    elif sharding and loading.unties_on_loading(config):
+        notify("Loading the model whole before sharding it, as transformers would else tie its head to its embeddings.")
+        sharding = None
     model, new = loading.load_model(
         start.name,
         config,

@@ -14,6 +14,7 @@ SPAN_TAG = re.compile(r"[Oo]|[BIESLUMbieslum][-_]\S+|[BI]")
 _CONLLU = ["id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"]
 _NUMBER = re.compile(r"\d+([-.]\d+)?")  # CoNLL-U's 1-2 spells two words as one, and its 8.1 is an unspoken word
 _HEADER_NAMES = {*names.WORDS, *names.TAGS, *names.LABELS, *_CONLLU, "chunk"}
+_TITLE_LINES = 4
 _FULL_STOPS = (".", "!", "?", "。")
 _DOCUMENT = "-DOCSTART-"
 
@@ -28,13 +29,18 @@ def _cells(line: str) -> list[str]:
     return [cell.strip(" ") for cell in line.split("\t")] if "\t" in line else re.findall("[^ ]+", line)
 
 
+def _is_header(cells: list[str]) -> bool:
+    known = _HEADER_NAMES.intersection(map(fold, cells))
+    return len(known) > 1 and 2 * len(known) > len(cells)
+
+
 @dataclass(frozen=True)
 class _WordLines:
     """What the start of a file shows."""
 
     width: int
     is_numbered: bool
-    start: int  # the line of the first word, or of the header
+    start: int  # the header's line, or 0
     header: list[str]
     lines: list[list[str]]  # the words' cells
     is_regular: bool
@@ -47,8 +53,9 @@ class _WordLines:
         filled = {n: _cells(line) for n, line in numbered if line.strip() and not line.startswith(("#", _DOCUMENT))}
         width = max(widths := Counter(map(len, filled.values())), key=lambda each: (widths[each], each), default=0)
         usual = {n: cells for n, cells in filled.items() if len(cells) == width}
-        start, top = next(iter(usual.items()), (0, []))
-        header = usual.pop(start) if sum(fold(cell) in _HEADER_NAMES for cell in top) > 1 else []
+        top = itertools.islice(usual.items(), _TITLE_LINES)
+        start, header = next(((n, own) for n, own in top if _is_header(own)), (0, []))
+        usual = {n: cells for n, cells in usual.items() if n > start}
         is_numbered = width > 2 and all(_NUMBER.fullmatch(cells[0]) for cells in usual.values())
         blank = {n for n, line in numbered[:-1] if not line.strip()}
         return cls(
@@ -100,7 +107,7 @@ def read_conll(file: TextFile) -> Table:
                 sentence = []
             elif line.startswith("#") and is_comment(line, cells, bool(sentence)):
                 tally.add("skipped as a comment", here)
-            elif shape.header and (number <= shape.start or cells == shape.header):
+            elif number <= shape.start or cells == shape.header:
                 if number != shape.start:
                     tally.add("skipped as a title, or for repeating the header", here)
             elif len(cells) != shape.width:

@@ -53,25 +53,21 @@ class Seq2Seq(Task):
     trial = "truestep.tasks.seq2seq.trial:Seq2SeqTrial"
 
     def match(self, table: Table) -> Match:
-        named, own = pairs.named_pair(table), self.settings
-        is_stated = own.prompt_column or own.completion_column
-        if not getattr(self.config, "is_encoder_decoder", False):
-            is_own = (
-                named and not is_stated and not self.data.text_columns and not columns.named(table, names.SURE_LABELS)
+        is_stated, pair = self.settings.prompt_column or self.settings.completion_column, pairs.sure_pair(table)
+        if not getattr(self.config, "is_encoder_decoder", False):  # then only if nothing speaks for another task
+            is_others = (
+                is_stated or self.data.text_columns or columns.named(table, (*names.COMPLETIONS, *names.CONVERSATIONS))
             )
-            fits = named and is_own and (named.target is None or pairs.holds_free_text(table, named.target))
-            return Match(Certainty.SURE, "sources and targets") if fits else Match()
-        if table.documents or (schema := self._find(table)) is None:
+            return Match(Certainty.SURE, "sources and targets") if pair and not is_others else Match()
+        schema = None if table.documents else self._find(table)
+        if schema is None or any(columns.holds_conversations(table, column) for column in schema.columns):
             return Match()
-        if any(columns.holds_conversations(table, column) for column in schema.columns):
-            return Match()
-        is_answer = is_stated or schema.target in (None, *columns.all_named(table, names.COMPLETIONS))
-        if is_answer or (named == schema and pairs.holds_free_text(table, str(schema.target))):
-            return Match(Certainty.CERTAIN, "sources and targets")
-        has_texts = (
-            pairs.holds_free_text(table, str(schema.target)) and len(columns.sample(table, schema.inputs[0])) > 20
-        )
-        return Match(Certainty.CERTAIN, "texts as labels") if has_texts else Match()
+        target = str(schema.target)
+        is_answer = is_stated or schema == pair or target in columns.all_named(table, names.COMPLETIONS)
+        # Under any other name, such as `label`, it takes many long texts to tell them from classes.
+        has_texts = len(columns.sample(table, target)) > 20 and pairs.holds_free_text(table, target, words=4)
+        is_target = is_answer or (has_texts and not pairs.has_other_labels(table, target))
+        return Match(Certainty.CERTAIN, "sources and targets") if is_target else Match()
 
     def _find(self, table: Table) -> Schema | None:
         own = self.settings

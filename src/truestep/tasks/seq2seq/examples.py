@@ -20,8 +20,8 @@ _REFERENCES = "references"  # in `extras`: the row's targets as JSON. Only its f
 
 def split(example: Example) -> tuple[np.ndarray, np.ndarray]:
     """The source and the target."""
-    source, target = np.split(example.input_ids, [np.count_nonzero(example.labels == IGNORED)])
-    return source, target
+    assert example.labels is not None
+    return example.input_ids[example.labels == IGNORED], example.labels[example.labels != IGNORED]
 
 
 def references(example: Example) -> list[str]:

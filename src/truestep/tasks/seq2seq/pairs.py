@@ -1,5 +1,7 @@
 """Which columns hold a source and its target."""
 
+import unicodedata
+
 from truestep.data import columns
 from truestep.data.columns import Schema
 from truestep.data.readers import names
@@ -12,12 +14,16 @@ def holds_languages(table: Table, column: str) -> bool:
     return any(isinstance(value, dict) for value in columns.sample(table, column)[:1])
 
 
-def holds_free_text(table: Table, column: str) -> bool:
-    """Not classes: the cells are phrases, and differ from row to row."""
-    cells = [columns.as_list(value) or [value] for value in columns.sample(table, column)]
+def holds_free_text(table: Table, column: str, words: int = 2) -> bool:
+    """Not classes: the cells have so many words, or a script without spaces, and differ from row to row."""
+    cells = [columns.as_list(value) or [value] for value in columns.sample(table, column) if value != []]
     texts = [cell[0] for cell in cells if isinstance(cell[0], str)]
-    phrases = {text for text in texts if len(text.split()) > 1 or (len(text) > 8 and not text.isascii())}
-    return len(phrases) > 0.6 * len(cells)
+    phrases = {text for text in texts if len(text.split()) >= words or (len(text) > 4 * words and _lacks_spaces(text))}
+    return len(phrases) > 0.8 * len(cells)
+
+
+def _lacks_spaces(text: str) -> bool:
+    return any(unicodedata.east_asian_width(character) == "W" for character in text)
 
 
 def named_pair(table: Table) -> Schema | None:
@@ -26,6 +32,18 @@ def named_pair(table: Table) -> Schema | None:
         return Schema("sources", (column,))
     pairs = (found for pair in names.SOURCE_PAIRS if len(found := columns.all_named(table, pair)) == 2)
     return next((Schema("sources", (source,), target) for source, target in pairs), None)
+
+
+def has_other_labels(table: Table, target: str | None) -> bool:
+    return any(column != target for column in columns.all_named(table, names.LABELS))
+
+
+def sure_pair(table: Table) -> Schema | None:
+    """A named pair, unless a classifier could learn from the table."""
+    if (pair := named_pair(table)) is None or has_other_labels(table, pair.target):
+        return None
+    may_be_classes = pair.target in columns.all_named(table, names.LABELS) and len(columns.content_columns(table)) > 1
+    return None if may_be_classes and not holds_free_text(table, str(pair.target)) else pair
 
 
 def find_pair(table: Table, sources: tuple[str, ...], target: str | None) -> Schema | None:

@@ -30,7 +30,7 @@ def word_column(table: Table, stated: Sequence[str]) -> str | None:
     for column in columns.all_named(table, _WORD_COLUMNS) + table.columns * (table.format == "conll"):
         words = [word for own in _lists(table, column) for word in own]
         are_numbers = table.format == "conll" and len(table.columns) > 2 and all(map(str.isdecimal, words))
-        if words and all(isinstance(word, str) for word in words) and not are_numbers:
+        if words and any(isinstance(word, str) for word in words) and not are_numbers:
             return column
     return None
 
