@@ -137,7 +137,7 @@ def _tagged_words(lines: list[tuple[int, str, str]]) -> Misfit | None:
         return None
     return Misfit(
         f"each line is one word with its tag ({listing(sorted(tags), 3)}), as in CoNLL",
-        "To tag words, put tabs between the cells and a blank line after each sentence",
+        "To tag words, save them with tabs, no quotes and a blank line after each sentence",
     )
 
 
