@@ -37,6 +37,7 @@ def read(path, **flags):
 FILES = {
     "tabs.conll": conll(),
     "blank_with_white_space.tsv": conll(after="\t\n \n"),
+    "tag_first.txt": conll("{2}\t{1}\n"),
     "no_last_line.txt": conll().rstrip(),
     "windows.txt": "\ufeff" + conll("{1} {2} \r\n", after="\r\n"),
     "eng.train": "-DOCSTART- -X- -X- O\n\n" + conll("{1} NN B-NP {2}\n"),
@@ -92,6 +93,11 @@ def test_tags_come_from_the_training_data(prepared, bert, write):
     assert data.facts["names"] == NAMES and data.eval[0].labels.max() == NAMES.index("B-PER")
     with pytest.raises(UsageError, match=r"c\.conll, line 3: the tag 'B-ORG' is not among those learned"):
         prepared(bert, path, validation_file=write("c.conll", "a\tO\n\nb\tB-ORG\n"))
+
+
+def test_a_title_that_looks_like_a_word_gets_a_warning(prepared, bert, write):
+    notices = prepared(bert, write("a.conll", "Annual report\n\n" + conll())).notices
+    assert any("Warning" in notice and "'report', first at" in notice and "line 1" in notice for notice in notices)
 
 
 @pytest.mark.parametrize("style", ["bert", "llama", "gpt"])

@@ -62,10 +62,10 @@ def _words(draw, sizes):
     return [draw.choice(STEMS[:60]) + "abc"[: draw.choice([0, 0, 1, 3])] for _ in range(draw.choice(sizes))]
 
 
-def sentences(count, seed=0):
+def sentences(count, seed=0, tags=TAGS):
     draw = random.Random(seed)
     rows = [_words(draw, [1, 3, 8, 20]) for _ in range(count)]
-    return [{"tokens": words, "ner_tags": draw.choices(TAGS, k=len(words))} for words in rows]
+    return [{"tokens": words, "ner_tags": draw.choices(tags, k=len(words))} for words in rows]
 
 
 def pairs(count, seed=0):
@@ -85,7 +85,7 @@ def mean_loss(model, tokenizer, rows):
     total, weight = 0, 0
     for row in rows:
         if "tokens" in row:
-            labels = torch.tensor(list(map(TAGS.index, row["ner_tags"])))
+            labels = torch.tensor(list(map(list(model.config.id2label.values()).index, row["ner_tags"])))
             loss = cross_entropy(word_logits(model, tokenizer, row["tokens"]), labels)
         else:
             source, labels = (torch.tensor(tokenizer(row[name])["input_ids"]) for name in ("source", "target"))
@@ -113,9 +113,8 @@ def assert_exact(tmp_path, folder, make, ranks=1, packed=True, resumed_on=None, 
     rows, eval_rows, run, model = make(15), make(11, seed=1), tmp_path / "run", load(folder)
     if flags.get("lora_r"):  # from adapters that are not zero, so that all have a gradient
         kind = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "TOKEN_CLS"
-        config = peft.LoraConfig(
-            task_type=kind, r=flags["lora_r"], target_modules="all-linear", exclude_modules=["classifier"]
-        )
+        head = None if model.config.is_encoder_decoder else ["classifier"]
+        config = peft.LoraConfig(task_type=kind, r=flags["lora_r"], target_modules="all-linear", exclude_modules=head)
         model = peft.get_peft_model(model, config)
         for name, parameter in model.named_parameters():
             if "lora_B" in name:
@@ -129,7 +128,7 @@ def assert_exact(tmp_path, folder, make, ranks=1, packed=True, resumed_on=None, 
     with mock.patch.object(reference, "mean_loss", mean_loss):
         expected = reference.train_reference(folder, rows, eval_rows, batch=7, steps=4, optimizer="sgd", model=model)
     steps, results, compiled = read_steps(run), read_json(run / "eval_results.json"), read_json(run / "compile.json")
-    assert [line["loss"] for line in steps] == pytest.approx(expected.losses, rel=1e-5), (steps, expected.losses)
+    assert [line["loss"] for line in steps] == pytest.approx(expected.losses, rel=1e-5)
     assert [line["grad_norm"] for line in steps] == pytest.approx(expected.norms, rel=1e-5)
     assert (results["eval_loss"], results["eval_samples"]) == (pytest.approx(expected.eval_loss, rel=1e-5), 11)
     saved = peft.PeftModel.from_pretrained(load(folder), run) if flags.get("lora_r") else load(run)

@@ -14,9 +14,12 @@ from tests.support.words import ZERO3, job, load, pairs, save_model
 rouge_scorer, sacrebleu = pytest.importorskip("rouge_score.rouge_scorer"), pytest.importorskip("sacrebleu")
 
 PREFIX, LONGEST = "w1 w2 ", 20
-# A few targets, so that a few steps teach their words and their end.
+# A few targets, so that a few steps teach their words and their end. The source's start tells which.
 TARGETS = ["w3 w4 w5 w6", "w3 w4 w7 w8 w9 w5"]
-ROWS = [{"body": row["source"].split(), "gist": TARGETS[: 1 + n % 2][::-1]} for n, row in enumerate(pairs(9))]
+ROWS = [
+    {"body": [f"w{10 + n % 2}"] * 6 + row["source"].split(), "gist": TARGETS[: 1 + n % 2][::-1]}
+    for n, row in enumerate(pairs(9))
+]
 
 
 @pytest.fixture(scope="module", params=["t5", "bart"])
@@ -28,7 +31,7 @@ def run(request, tmp_path_factory):
         "predict_with_generate": True,
         "generation_max_length": 9,
     }
-    flags |= {"optim": "adamw", "learning_rate": 0.01, "max_steps": 6, "per_device_eval_batch_size": 2}
+    flags |= {"optim": "adamw", "learning_rate": 0.01, "max_steps": 8, "per_device_eval_batch_size": 2}
     flags |= ZERO3 | {"generation_num_beams": 2} if is_t5 else {"engine": "fsdp"}
     flags["sample_prompts"] = write_rows(folder / "prompts.jsonl", ROWS[:3])
     train(2, **job(folder, save_model(folder / "model", request.param, dropout=0.1), ROWS, ROWS, **flags))
@@ -52,7 +55,7 @@ def test_the_scores_are_the_libraries_of_transformers_texts(run):
     streams = [[row["gist"][end] for row in ROWS] for end in (0, -1)]
     assert 0 < results["eval_bleu"] == pytest.approx(sacrebleu.corpus_bleu(texts, streams).score)
     assert {row["prediction"] for row in read_json(run / "eval_details.json")["mistakes"]} <= set(texts)
-    assert try_command("report", **{"output_file": [run.parent / "report.html", run]})[0] == 0
+    assert try_command("report", output_file=[run.parent / "report.html", run])[0] == 0
     assert "sacreBLEU" in (run.parent / "report.html").read_text() and "eval_rougeL" in (run / "README.md").read_text()
 
 
@@ -76,7 +79,7 @@ def test_an_adapter_generates_with_the_models_own_settings(tmp_path):
         folder, repetition_penalty=1.5, forced_bos_token_id=2
     ).save_pretrained(folder)
     train(**job(tmp_path, folder, ROWS, ROWS, lora_r=2, source_prefix=PREFIX, max_seq_length=LONGEST))
-    run_command("export", **{"output_dir": [tmp_path / "merged", tmp_path / "run"], "merge": True})
+    run_command("export", output_dir=[tmp_path / "merged", tmp_path / "run"], merge=True)
     code, output = try_command(
         "generate", model_name_or_path=tmp_path / "run", prompt=" ".join(ROWS[0]["body"]), max_new_tokens=8
     )

@@ -66,7 +66,7 @@ def test_windows_are_joined_again(run, tmp_path):
 def test_plain_text_gets_the_pipelines_entities(run, tmp_path, lora_r):
     if lora_r:
         train(**job(tmp_path, save_model(tmp_path / "model", "bert", id2label={0: "a"}), sentences(15), ROWS, lora_r=2))
-        run_command("export", **{"output_dir": [tmp_path / "merged", tmp_path / "run"], "merge": True})
+        run_command("export", output_dir=[tmp_path / "merged", tmp_path / "run"], merge=True)
     trained, exported = (tmp_path / "run", tmp_path / "merged") if lora_r else (run, run)
     files = {"input_file": write_rows(tmp_path / "in.jsonl", [{"text": text} for text in TEXTS])}
     run_command("predict", model_name_or_path=trained, compile="off", output_file=tmp_path / "out.jsonl", **files)
@@ -82,7 +82,7 @@ def test_the_report_and_the_card_show_the_entities(run):
     details = read_json(run / "eval_details.json")
     true = [entity[0] for row in ROWS for entity in metrics.sequence_labeling.get_entities(row["ner_tags"])]
     assert {each["name"]: each["support"] for each in details["classes"]} == {kind: true.count(kind) for kind in true}
-    assert try_command("report", **{"output_file": [run.parent / "report.html", run]})[0] == 0
+    assert try_command("report", output_file=[run.parent / "report.html", run])[0] == 0
     assert details["mistakes"][0]["label"] in (run.parent / "report.html").read_text()
     assert "`B-LOC`" in (run / "README.md").read_text()
 

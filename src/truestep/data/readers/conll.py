@@ -74,7 +74,8 @@ def has_word_lines(head: str, *, expected: bool) -> bool:
     shape = _WordLines.of(head)
     if shape.width < 2 or not shape.is_regular or not shape.lines:
         return False
-    words, *others = list(zip(*shape.lines, strict=True))[shape.is_numbered :]
+    columns = list(zip(*shape.lines, strict=True))[shape.is_numbered :]
+    words, *others = sorted(columns, key=lambda cells: are_spans(set(cells)))  # some files have the tag first
     if sum(" " in word for word in words) > len(words) / 10:
         return False
     has_tags = any(1 < len(set(cells)) <= len(cells) / 2 for cells in others)

@@ -83,7 +83,7 @@ def supply_bias(module: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, di
         return args, kwargs
     width = kwargs["target_fold" if module.is_causal else "source_fold"].owners.shape[1]
     bias = module.compute_bias(width, width) if module.has_relative_attention_bias else args[0].new_zeros(1, 1, 1, 1)
-    return args, kwargs | {"position_bias": bias}
+    return args, kwargs | {"position_bias": bias.contiguous()}
 
 
 transformers.AttentionInterface.register(FOLDED, folded_attention)

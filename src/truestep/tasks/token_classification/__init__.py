@@ -14,6 +14,7 @@ from truestep.data import columns
 from truestep.data.columns import Schema, UnclearTask
 from truestep.data.example import IGNORED, Example
 from truestep.data.readers import names
+from truestep.data.readers.conll import SPAN_TAG, are_spans
 from truestep.data.readers.table import Row, Table, Tally, excerpt, listing
 from truestep.data.text.records import Record
 from truestep.errors import UsageError
@@ -99,6 +100,12 @@ class TokenClassification(Task):
             )
         if respelt := [tag for tag in places if tag not in tags.names]:
             survey.notes.append(f"read in another letter case: {listing(respelt, 5)}.")
+        odd = [tag for tag in places if not SPAN_TAG.fullmatch(tag)]
+        if odd and are_spans(places.keys() - set(odd)):
+            survey.notes.append(
+                f"Warning: the tag {excerpt(odd[0])}, first at {places[odd[0]].where}, is learned, but is not of the "
+                "others' form, such as B-PER. If it is a title's or a header's, remove that line."
+            )
         if all(map(str.isdecimal, tags.names)) and not scan.training_facts:
             survey.notes.append(
                 "Warning: the tags are numbers, which mark no entities. For their F1, use names: B-PER."
@@ -135,7 +142,7 @@ class TokenClassification(Task):
 
     def shown_text(self, example: Example, facts: Mapping[str, Any], tokenizer: Any) -> list[tuple[str, bool]]:
         """Each piece, with the tag that it carries."""
-        shown, labels = [], example.labels.tolist()  # type: ignore[union-attr]
+        shown, labels = list[tuple[str, bool]](), example.labels.tolist()  # type: ignore[union-attr]
         for piece, label in zip(tokenizer.convert_ids_to_tokens(example.input_ids.tolist()), labels, strict=True):
             shown += [(f" {piece}" if shown else piece, False)]
             shown += [] if label == IGNORED else [(facts["names"][label], True)]

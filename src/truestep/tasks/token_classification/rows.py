@@ -29,8 +29,10 @@ def word_column(table: Table, stated: Sequence[str]) -> str | None:
         return columns.find_column(table, stated[0], "text_columns")
     for column in columns.all_named(table, _WORD_COLUMNS) + table.columns * (table.format == "conll"):
         words = [word for own in _lists(table, column) for word in own]
-        are_numbers = table.format == "conll" and len(table.columns) > 2 and all(map(str.isdecimal, words))
-        if words and any(isinstance(word, str) for word in words) and not are_numbers:
+        if not any(isinstance(word, str) and word for word in words):
+            continue
+        is_other = table.format == "conll" and (are_spans(set(words)) or all(map(str.isdecimal, words)))
+        if not is_other or len(table.columns) == 1:
             return column
     return None
 
@@ -41,7 +43,7 @@ def tag_column(table: Table, stated: str | None, words: str) -> str | None:
         return columns.find_column(table, stated, "label_column")
     if named := [column for column in columns.all_named(table, names.TAGS) if column != words]:
         return named[0]
-    others = table.columns[table.columns.index(words) + 1 :] if table.format == "conll" else []
+    others = [column for column in table.columns if column != words and table.format == "conll"]
     spans = [column for column in others if are_spans({tag for own in _lists(table, column) for tag in own})]
     return next(reversed(spans or others), None)
 

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor, nn
 
 from truestep.data.example import GROUP, IGNORED, Example
@@ -87,7 +88,7 @@ class TaggingTrial(ModelTrial):
     def _mistake(self, example: Example, window: TaggedWindow) -> dict[str, str]:
         """With the entities that only the labels have, and those that only the predictions have."""
         frame, ids = set(self.tokenizer.all_special_ids) - {self.tokenizer.unk_token_id}, example.input_ids.tolist()
-        bounds = [*(example.labels != IGNORED).nonzero()[0], len(ids)]
+        bounds = [*np.flatnonzero(example.labels != IGNORED), len(ids)]
 
         def text(start: int, stop: int) -> str:
             return self.tokenizer.decode([token for token in ids[bounds[start] : bounds[stop]] if token not in frame])
