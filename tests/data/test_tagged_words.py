@@ -68,6 +68,10 @@ def test_lists_in_a_csv_and_class_names_in_parquet(tmp_path):
     assert read(tmp_path / "a.csv") == read(tmp_path / "a.parquet") == ("token-classification", WORDS, TAGS)
 
 
+def test_chunks_are_not_taken_for_entities_where_a_file_has_none(write):
+    assert read(write("a.txt", "the DT B-NP O\n. . O O\n"))[2] == [["O", "O"]]
+
+
 def test_columns_are_chosen_by_position(write):
     path = write("a.txt", conll("x {2} {1} B-NP\n"))
     assert read(path, text_columns=["2"], label_column="1") == ("token-classification", WORDS, TAGS)

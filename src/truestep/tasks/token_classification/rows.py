@@ -1,13 +1,14 @@
 """Which columns hold words and tags, and their cells, checked."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 from truestep.data import columns
 from truestep.data.columns import as_list
 from truestep.data.readers import names
-from truestep.data.readers.conll import are_spans
+from truestep.data.readers.conll import SPAN_TAG, are_spans
 from truestep.data.readers.table import Row, Table, excerpt, plural
 from truestep.data.text.records import read_texts
 from truestep.errors import UsageError
@@ -44,7 +45,7 @@ def tag_column(table: Table, stated: str | None, words: str) -> str | None:
     if named := [column for column in columns.all_named(table, names.TAGS) if column != words]:
         return named[0]
     others = [column for column in table.columns if column != words and table.format == "conll"]
-    spans = [column for column in others if are_spans({tag for own in _lists(table, column) for tag in own})]
+    spans = [column for column in others if all(map(SPAN_TAG.fullmatch, itertools.chain(*_lists(table, column))))]
     return next(reversed(spans or others), None)
 
 
