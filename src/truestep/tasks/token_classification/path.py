@@ -29,4 +29,4 @@ class WordPath(PooledPath):
         return Example(ids, np.where(np.arange(len(ids)) % 3, 0, IGNORED))
 
     def shortcuts(self, probe: Any) -> tuple[list[str], str]:
-        return ["early", "own"] if self._attention_output() else ["own"], "own"
+        return ["early", "own"] if self.attention_output() else ["own"], "own"
