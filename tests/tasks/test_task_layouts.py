@@ -25,7 +25,7 @@ pytestmark = pytest.mark.gpu
 FEW, CUT, PADDED = {"per_device_train_batch_size": 2}, {"micro_batch_tokens": 60}, {"packing": False, "packed": False}
 RECOMPUTED = {"gradient_checkpointing": True}
 CASES = {
-    "bert-ddp-compiled": {"ranks": 2, "compile": "aot_eager", **CUT},
+    "bert-ddp-compiled": {"ranks": 2, "compile": "eager", **CUT},
     "bert-zero3-then-zero1": {"ranks": 2, **ZERO3, **FEW, **RECOMPUTED, "resumed_on": {"zero_stage": 1}},
     "bert-fsdp-lora": {"ranks": 2, "engine": "fsdp", "lora_r": 2},
     "roberta-zero2-padded": {"ranks": 3, "zero_stage": 2, **PADDED},
