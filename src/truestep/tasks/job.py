@@ -21,7 +21,6 @@ from truestep.loop.trainer import Trainer
 from truestep.models import loading
 from truestep.models.origin import commit_of
 from truestep.models.starting_point import StartingPoint, starting_point
-from truestep.tasks.misfits import AnotherJob
 from truestep.tasks.prepare import PreparedData, SplitBuilder
 from truestep.tasks.publishing.publisher import Publisher
 from truestep.tasks.registry import Candidates
@@ -83,13 +82,9 @@ def build_trial(job: Job, context: Context) -> ModelTrial:
     with state.display.waiting(f"loading the tokenizer of {name}"):
         start = starting_point(job.model)
     day = (resumed or {}).get(DAY) or context.distributed.broadcast(datetime.date.today().isoformat())
-    try:
-        data = _prepare(job, context, start, day)
-    except AnotherJob:
-        if not resumed:
-            raise
-        named = dataclasses.replace(job, task_flags=job.task_flags | {"task": resumed.get("task")})
-        data = _prepare(named, context, start, day)  # it began before such data was refused
+    data = _prepare_as(job, context, start, day, (resumed or {}).get("task"))
+    for notice in data.notices:
+        context.notice(notice)
     if data.chat_template:
         start.tokenizer.chat_template = data.chat_template
     state.description |= {"task": data.task.name, "command": job.command, "base_model": start.name}
@@ -159,6 +154,18 @@ def _is_models_folder(job: Job) -> bool:
     return Path(job.run.output_dir).resolve() == Path(job.model.model_name_or_path).resolve()
 
 
+def _prepare_as(job: Job, context: Context, start: StartingPoint, day: str, task: str | None) -> PreparedData:
+    """A run that resumes keeps its `task`, where its data is now refused, or would be taken for another's."""
+    if task and job.task_flags.get("task") is None:
+        for flags in (job.task_flags, job.task_flags | {"task": task}):
+            with contextlib.suppress(UsageError):
+                if (
+                    data := _prepare(dataclasses.replace(job, task_flags=flags), context, start, day)
+                ).task.name == task:
+                    return data
+    return _prepare(job, context, start, day)
+
+
 def _prepare(job: Job, context: Context, start: StartingPoint, day: str) -> PreparedData:
     run, candidates, config, tokenizer = job.run, Candidates(job.data, job.task_flags), start.config, start.tokenizer
     max_length = loading.resolve_max_length(job.data.max_seq_length, config, tokenizer)
@@ -166,8 +173,6 @@ def _prepare(job: Job, context: Context, start: StartingPoint, day: str) -> Prep
         data = SplitBuilder(candidates, tokenizer, config, max_length, progress, day).prepare(
             run.do_train, job.recipe.seed
         )
-    for notice in data.notices:
-        context.notice(notice)
     evaluates_in_training = run.asks_for_evaluations
     if data.eval is None and (run.do_eval or evaluates_in_training):
         raise UsageError(
