@@ -87,6 +87,17 @@ def test_the_report_and_the_card_show_the_entities(run):
     assert "`B-LOC`" in (run / "README.md").read_text()
 
 
+def test_a_run_that_read_tagged_words_as_plain_text_resumes(tmp_path, tiny_model):
+    (tmp_path / "a.txt").write_text("w1 B-PER\nw2 O\n\n" * 4)
+    flags = {
+        "model_name_or_path": tiny_model("llama"),
+        "train_file": tmp_path / "a.txt",
+        "output_dir": tmp_path / "run",
+    }
+    train(**flags, task="causal-lm", max_steps=1)
+    assert "Resuming" in train(**flags, max_steps=2) and read_json(tmp_path / "run/run.json")["task"] == "causal-lm"
+
+
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(UsageError, match=r"pip install '\.\[tagging\]'"):
