@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import transformers
-from jobs import JOBS
+from jobs import JOBS, MNIST
 
 STEPS = 100_000  # never reached; a long run, so that `--compile auto` tries
 
@@ -64,19 +64,29 @@ def truestep(job, options, folder, turns):
 def load(job):
     auto, head = getattr(transformers, job.data.auto_class), {"num_labels": job.data.labels} if job.data.labels else {}
     transformers.set_seed(42)
-    model = auto.from_pretrained(job.model, dtype=torch.float32, **head).train()
+    model = auto.from_pretrained(job.model, dtype=torch.float32, ignore_mismatched_sizes=True, **head).train()
     model.config.use_cache = False  # also what lets transformers keep flattened examples apart
     return model
 
 
 def batches(job, options):
+    if job.data is MNIST:
+        return job.rows(None), transformers.default_data_collator
     tokenizer = transformers.AutoTokenizer.from_pretrained(job.model)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     padding = getattr(transformers, job.data.collator)
     return job.rows(tokenizer), transformers.DataCollatorWithFlattening() if "flat" in options else padding(tokenizer)
 
 
-def trainer(job, options, folder, turns):
+def hf(job, options, folder, turns):
+    from truestep.hf import Trainer
+
+    trainer(job, options, folder, turns, Trainer)
+
+
+def trainer(job, options, folder, turns, library=None):
+    """With truestep's Trainer as the `library`, the script is the same."""
+
     class Stepped(transformers.Trainer):
         def training_step(self, *args, **kwargs):
             self.last_loss = super().training_step(*args, **kwargs)
@@ -92,7 +102,11 @@ def trainer(job, options, folder, turns):
 
     class AfterStep(transformers.TrainerCallback):
         def on_step_end(self, *args, **kwargs):
-            turns(built.last_loss)
+            if not library:
+                turns(built.last_loss)
+
+        def on_log(self, *args, logs, **kwargs):
+            turns(logs["loss"])
 
     zero3 = {
         "zero_optimization": {"stage": 3, "reduce_bucket_size": 2**24, "stage3_prefetch_bucket_size": 2**24},
@@ -110,12 +124,13 @@ def trainer(job, options, folder, turns):
         deepspeed=zero3 if job.zero3_ranks else None,
         ddp_backend="gloo" if job.zero3_ranks else None,
         save_strategy="no",
+        logging_steps=1 if library else STEPS,
         report_to="none",
         disable_tqdm=True,
         dataloader_pin_memory=False,
     )
     rows, collate = batches(job, options)
-    built = Stepped(load(job), arguments, collate, rows, callbacks=[AfterStep()])
+    built = (library or Stepped)(load(job), arguments, collate, rows, callbacks=[AfterStep()])
     built.train()
 
 
@@ -173,5 +188,5 @@ def deepspeed(job, options, folder, turns):
 
 if __name__ == "__main__":
     name, *chosen = sys.argv[2].split(":")
-    run = {"truestep": truestep, "trainer": trainer, "lightning": lightning, "deepspeed": deepspeed}[name]
+    run = {"truestep": truestep, "hf": hf, "trainer": trainer, "lightning": lightning, "deepspeed": deepspeed}[name]
     run(JOBS[sys.argv[1]], chosen, Path(sys.argv[3]), Turns(Path(sys.argv[3])))

@@ -1,6 +1,7 @@
 """The benchmarks' jobs. Every contender gets the same rows in the file's order, so the same batches."""
 
 import csv
+import gzip
 import json
 import os
 import re
@@ -8,6 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+
+import torch
 
 DATA = Path(os.environ.get("TRUESTEP_SHARED", "../shared")) / "data"
 MINILM, SMOL = "sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M"
@@ -80,6 +83,25 @@ def scitldr(name, tokenizer):
     ]
 
 
+class Digits:
+    """MNIST's, enlarged to a ViT's input."""
+
+    def __init__(self, _):
+        images, self.labels = (
+            gzip.decompress((DATA / f"mnist/t10k-{name}-ubyte.gz").read_bytes())
+            for name in ("images-idx3", "labels-idx1")
+        )
+        self.images = torch.frombuffer(bytearray(images[16:]), dtype=torch.uint8).view(-1, 1, 28, 28)
+
+    def __len__(self):
+        return len(self.images)
+
+    def __getitem__(self, row):
+        pixels = (self.images[row] / 127.5 - 1).repeat_interleave(8, 1).repeat_interleave(8, 2).expand(3, -1, -1)
+        return {"pixel_values": pixels, "label": self.labels[8 + row]}
+
+
+MNIST = Data(Digits, "AutoModelForImageClassification", "default_data_collator", labels=10)
 GSM8K = Data(gsm8k, "AutoModelForCausalLM", "DataCollatorForSeq2Seq")
 MRPC = Data(
     partial(mrpc, "train.tsv"),
@@ -107,5 +129,6 @@ JOBS = {
     "bert": Job("bert-base-cased", 16, MRPC, 1),
     "zero3": Job(SMOL, 8, GSM8K, 1, zero3_ranks=2),
     "tagging": Job(MINILM, 32, WNUT17, 4),
+    "vit": Job("google/vit-base-patch16-224", 4, MNIST, 1),
     "t5": Job(T5, 8, SCITLDR, 1),
 }

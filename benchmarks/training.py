@@ -1,7 +1,8 @@
 """Training speed and memory on the CPU, in fp32: truestep against its peers, taking turns on the same batches.
 
-A contender is truestep:off|inductor|auto[:FLAG=VALUE...], trainer[:flat][:compile], lightning[:flat] or
-deepspeed[:flat]. Ratios are to the first one named. All are in memory at once: for zero3, two take about 18 GB.
+A contender is truestep:off|inductor|auto[:FLAG=VALUE...], trainer[:flat][:compile], hf (the same script with
+truestep.hf's Trainer), lightning[:flat] or deepspeed[:flat]. Ratios are to the first one named.
+All are in memory at once: for zero3, two take about 18 GB.
 """
 
 import argparse
@@ -17,7 +18,7 @@ import time
 from pathlib import Path
 
 import transformers
-from jobs import JOBS
+from jobs import JOBS, MNIST
 
 
 class Contender:
@@ -35,7 +36,9 @@ class Contender:
         with (folder / "log").open("w") as log:
             environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
             self.process = subprocess.Popen(command, stdout=log, stderr=subprocess.STDOUT, env=environment)
-        self.wait()  # for its first step
+        started = time.perf_counter()
+        self.wait()
+        self.start_up = time.perf_counter() - started  # to the end of its first step
 
     def wait(self):
         while not select.select([self.done], [], [], 1)[0]:
@@ -64,7 +67,10 @@ def main():
     parser.add_argument("--warm_up", type=int, default=4, help="Untimed steps. truestep:auto compiles in its fourth.")
     options = parser.parse_args()
     job = JOBS[options.job]
-    lengths = [len(row["input_ids"]) for row in job.rows(transformers.AutoTokenizer.from_pretrained(job.model))]
+    if job.data is MNIST:
+        lengths = [197] * 10_000  # an image's patches, and its class token
+    else:
+        lengths = [len(row["input_ids"]) for row in job.rows(transformers.AutoTokenizer.from_pretrained(job.model))]
     size = job.batch * job.steps_a_turn
     tokens = [sum(lengths[options.warm_up * job.batch + turn * size :][:size]) for turn in range(options.turns)]
     with tempfile.TemporaryDirectory() as root:
@@ -91,10 +97,11 @@ def main():
     trainers = [each for each in contenders if each.name.startswith("trainer")]
     fastest = min(trainers, key=lambda each: sum(each.seconds), default=None)
     for each in contenders:
-        if fastest and each.name.startswith("truestep"):
+        if fastest and each.name.startswith(("truestep", "hf")):
             print(f"{each.name} against {fastest.name}, the fastest Trainer: {ratio(each, fastest)}")
         if each.name.startswith("truestep:auto"):
             print(f"{each.name}: {''.join(each.verdicts) or 'still choosing'}")
+    print("Seconds to the end of the first step:", {each.name: round(each.start_up, 1) for each in contenders})
     print("Seconds:", json.dumps({each.name: [round(turn, 2) for turn in each.seconds] for each in contenders}))
 
 

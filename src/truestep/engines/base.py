@@ -20,7 +20,7 @@ from truestep.engines.lockstep import Lockstep
 from truestep.engines.losses import MEAN_WARNING, Losses, named_sums, share_of_mean
 from truestep.engines.optim import optimizer_setup
 from truestep.engines.optim.optimizer_setup import OptimizerSource
-from truestep.engines.optim.relay import Relay
+from truestep.engines.optim.relay import OptimizerRelay
 from truestep.engines.runtime import Runtime, Update
 from truestep.engines.state import Shard, buffers, whole_state
 from truestep.engines.window_loss import WindowLoss, WindowPasses, split_rows
@@ -48,7 +48,7 @@ class Engine(abc.ABC):
     def __init__(self, name: str, model: nn.Module, optimizer: OptimizerSource | None, runtime: Runtime) -> None:
         self.name, self.model, self.runtime = name, model, runtime
         self.optimizer: Optimizer | None = None
-        self.relay: Relay | None = None
+        self.relay: OptimizerRelay | None = None
         self.scheduler: Any = None
         self.runner = Runner(model, runtime)
         self.cleanup = contextlib.ExitStack()  # undoes what others have done to the model for this engine

@@ -16,7 +16,7 @@ from truestep.data.batching.seeds import seed_generators
 from truestep.data.example import IGNORED
 from truestep.hf.collation import Collator
 from truestep.hf.loss import check_loss, collator_of, sampled
-from truestep.hf.loss_check import Findings
+from truestep.hf.loss_check import LossFacts
 from truestep.hf.shares import CollatedShares, Rows, Weighted
 from truestep.loop import signals
 from truestep.loop.steps.shares import is_stream
@@ -126,7 +126,7 @@ def _results(trainer: Any, loader: Any, loss_only: bool, ignore_keys: Any) -> It
             yield from ((each, windows.epoch > 0 and each is results[-1]) for each in results)
 
 
-def _findings(trainer: Any, collate: Collator, sample: list[Any]) -> Findings | None:
+def _findings(trainer: Any, collate: Collator, sample: list[Any]) -> LossFacts | None:
     """Training's, where its batches have the same entries."""
     inputs, names, known = collate(sample[:1], "check", 0), trainer.label_names, trainer.session.findings
     if not (all(inputs.get(name) is not None for name in names) if names else trainer.can_return_loss):

@@ -21,7 +21,7 @@ from truestep.engines.base import Engine
 from truestep.errors import UsageError
 from truestep.hf import internals
 from truestep.hf.collation import Collator
-from truestep.hf.loss_check import Findings, LossCheck
+from truestep.hf.loss_check import LossCheck, LossFacts
 from truestep.loop.steps.shares import digest_of, is_stream
 from truestep.models.padded.head import forward_replaced
 
@@ -84,7 +84,7 @@ def is_own_loss(trainer: Any) -> bool:
     return not is_inherited or bool(trainer.compute_loss_func) or not type(model).__module__.startswith("transformers.")
 
 
-def check_loss(trainer: Any, engine: Engine, collate: Collator, sample: list[Any], *, trains: bool) -> Findings:
+def check_loss(trainer: Any, engine: Engine, collate: Collator, sample: list[Any], *, trains: bool) -> LossFacts:
     def loss(model: nn.Module, inputs: Any, scale: int) -> Tensor:
         return loss_of_whole_step(trainer, model, inputs, scale)
 

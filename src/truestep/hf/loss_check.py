@@ -28,7 +28,7 @@ _SHARP = {False: 2e-5, True: 1e-2}  # by whether the loss may be computed in 16 
 
 
 @dataclass(frozen=True)
-class Findings:
+class LossFacts:
     filler: Collated  # one whose loss is finite
     padded: Collated  # one with padding, if the examples allow
     weighting: Weighting | None  # None where nothing explains the loss
@@ -68,7 +68,7 @@ class LossCheck:
         self._head: nn.Module | None = None
         self._classes = 0
 
-    def run(self, sample: list[Any], stages: Sequence[Callable[[], object]]) -> Findings:
+    def run(self, sample: list[Any], stages: Sequence[Callable[[], object]]) -> LossFacts:
         """Each of `stages` makes the run seem to be at some step, as a loss may have a term that comes or goes."""
         examples, model, found = self._choose(sample), self._engine.model, []
         together = self._collate_with_labels(examples)
@@ -83,13 +83,13 @@ class LossCheck:
                 except Exception as error:  # such as on a batch of one. If it always does, the first step will say so
                     if is_out_of_memory(error):
                         raise
-                    return Findings(together, together, None, failure=f"{type(error).__name__}: {error}")
+                    return LossFacts(together, together, None, failure=f"{type(error).__name__}: {error}")
         doubts = [each for each in found if each.weighting is None]
         if not doubts and len({str(each.weighting) for each in found}) > 1:
-            return Findings(together, together, None)
+            return LossFacts(together, together, None)
         return (doubts or found)[0]
 
-    def _try(self, examples: list[Any], together: Collated) -> Findings:
+    def _try(self, examples: list[Any], together: Collated) -> LossFacts:
         has_rows = batches.has_rows(together.inputs, len(examples))
         parts = alone = [Collated(self._collate([example], "check", 0), 1) for example in examples]
         padded = together
@@ -104,7 +104,7 @@ class LossCheck:
         balances = getattr(getattr(self._engine.model, "config", None), "output_router_logits", False)
         if balances or (found := self._best_weighting(together, whole, parts, apart, calls.seen)) is None:
             counts = not math.isclose(self._measure(together, scale=2), real, rel_tol=0.01)
-            return Findings(filler, padded, None, counts_items=counts)
+            return LossFacts(filler, padded, None, counts_items=counts)
 
         def keeps_loss(batch: Collated) -> bool:
             """As the first row, which is the shortest."""
@@ -116,7 +116,7 @@ class LossCheck:
         is_apart = not has_rows or (not self._collate.is_random and keeps_loss(alone[0]))
         trimmed = Collated(self._collate.trimmed(parts[0].inputs), 1)
         trims = _shapes(trimmed.inputs) != _shapes(parts[0].inputs) and keeps_loss(trimmed)
-        return Findings(filler, padded, found, is_apart, trims)
+        return LossFacts(filler, padded, found, is_apart, trims)
 
     def _choose(self, sample: list[Any]) -> list[Any]:
         """Short ones that have labels, and differ in their length and labels as far as the sample allows."""

@@ -20,7 +20,7 @@ from truestep.engines.state import whole_state
 from truestep.errors import TrialError, UsageError
 from truestep.hf import arguments, internals
 from truestep.hf.folder import TrainerFolder
-from truestep.hf.loss_check import Findings
+from truestep.hf.loss_check import LossFacts
 from truestep.launch.environment import read_placement
 from truestep.launch.failures import reporting_failures
 from truestep.loop.context import Context, state_of
@@ -46,7 +46,7 @@ class Session:
         self._gpus = 1 if self._size > 1 else self._gpus
         self.context: Context | None = None
         self.parameter_groups: list[list[str]] = []  # the optimizer's, by name, as it was made
-        self.findings: dict[frozenset[str], Findings] = {}  # of the loss, by the entries of its batches
+        self.findings: dict[frozenset[str], LossFacts] = {}  # of the loss, by the entries of its batches
         self.calls = itertools.count()  # of `evaluate` and `predict`, outside training
         self.may_cut_short = False  # the evaluation in progress is the loop's own
         self._is_open = False

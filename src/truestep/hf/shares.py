@@ -12,7 +12,7 @@ import torch
 from truestep.data.batching.window import UNNAMED, MicroBatch
 from truestep.hf import batches
 from truestep.hf.collation import Collator
-from truestep.hf.loss_check import Findings
+from truestep.hf.loss_check import LossFacts
 from truestep.hf.weighting import Collated
 from truestep.loop.steps.shares import Share, ShareLoader
 
@@ -47,7 +47,7 @@ class Rows:
 @dataclass(frozen=True)
 class CollatedShares(ShareLoader):
     collate: Collator
-    findings: Findings | None  # None where there is no loss
+    findings: LossFacts | None  # None where there is no loss
     main_input: str
     trains: bool
     as_asked: bool  # transformers' own micro-batches

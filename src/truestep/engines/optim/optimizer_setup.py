@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from truestep.engines.optim.elementwise import is_elementwise, is_parameterwise
-from truestep.engines.optim.relay import Relay
+from truestep.engines.optim.relay import OptimizerRelay
 from truestep.engines.runtime import Runtime
 from truestep.errors import TrialError, UsageError
 
@@ -42,7 +42,7 @@ def checked_optimizer(name: str, model: nn.Module, source: OptimizerSource) -> O
     return optimizer
 
 
-def relay_for(optimizer: Optimizer, model: nn.Module, runtime: Runtime) -> Relay | None:
+def relay_for(optimizer: Optimizer, model: nn.Module, runtime: Runtime) -> OptimizerRelay | None:
     """On an engine that shards the optimizer: None if it can step the shards themselves."""
     if is_elementwise(optimizer):
         return None
@@ -54,7 +54,7 @@ def relay_for(optimizer: Optimizer, model: nn.Module, runtime: Runtime) -> Relay
         )
     if "nvme" in (layout.offload_optimizer_device, layout.offload_param_device):
         raise UsageError(f"{name} reads whole parameters, whose state cannot be on NVMe. Offload to the cpu instead.")
-    return Relay(optimizer, model, runtime.ranks)
+    return OptimizerRelay(optimizer, model, runtime.ranks)
 
 
 def keep_trained_only(name: str, model: nn.Module, optimizer: Optimizer) -> list[bool]:

@@ -19,7 +19,7 @@ from truestep.engines.state import Shard, Span, full_shape, local, shard_of
 _ROUND_ELEMENTS = 2**26  # that a rank takes in at a time, or one parameter
 
 
-class Relay(Optimizer):
+class OptimizerRelay(Optimizer):
     """What the engine is given in the optimizer's place. It has the same groups, and no state."""
 
     def __init__(self, optimizer: Optimizer, model: nn.Module, ranks: Ranks) -> None:

@@ -61,7 +61,7 @@ def packed_loss(engine: Engine, loss: Loss, batch: Any) -> PackedLoss:
     if len(models) != 1 or models[0].main_input_name != "input_ids" or models[0].config.is_encoder_decoder:
         notify("Not packing: that needs one transformers model that reads tokens, and is no encoder-decoder.")
         return PackedLoss(loss)
-    check = _LossCheck(engine, loss, to_device(batch, engine.runtime.ranks.device))
+    check = _PackingCheck(engine, loss, to_device(batch, engine.runtime.ranks.device))
     with evaluating([engine.model]), contextlib.ExitStack() as undo:
         try:
             fast = check.fastest(models[0], undo)
@@ -91,7 +91,7 @@ def _transformers_in(module: nn.Module) -> list[Any]:
     return list(dict.fromkeys(found for child in module.children() for found in _transformers_in(child)))
 
 
-class _LossCheck:
+class _PackingCheck:
     """Every verdict is the chief's, so that the ranks go the same way."""
 
     def __init__(self, engine: Engine, loss: Loss, batch: Any) -> None:
