@@ -47,6 +47,7 @@ class Task(abc.ABC):
     def __init__(self, data: DataSettings, flags: Mapping[str, Any]) -> None:
         self.data, self.is_named = data, flags.get("task") == self.name
         self.config: Any = None  # the model's, once one is named
+        self._resumes = flags.get("resumes", False)  # no flag of the user's
         own = vars(self.settings_class())
         self.settings: Any = self.settings_class.from_flags({name: flags[name] for name in flags if name in own})
 
@@ -57,9 +58,11 @@ class Task(abc.ABC):
         ]
 
     def refuse_unless_named(self, table: Table, misfit: Misfit | None) -> list[str]:
-        """--task always goes on, with this note: a stored run names its task, and must resume."""
+        """A stored run names its task, and must resume: so that always goes on, with this note."""
         if misfit is None:
             return []
+        if misfit.is_final and not self._resumes:
+            raise AnotherJob(f"{table.name}: {misfit.cause}. {misfit.remedy}.")
         if self.is_named:
             return [f"{misfit.cause}. It is read for {self.name} all the same, as --task says."]
         raise AnotherJob(f"{table.name}: {misfit.cause}. {misfit.remedy}. To go on anyway, give --task {self.name}.")
@@ -87,6 +90,10 @@ class Task(abc.ABC):
     def weight(self, example: Example) -> int:
         """What it adds to the loss's denominator."""
         return 1
+
+    def flags_to_resume(self, identity: Mapping[str, Any], facts: Mapping[str, Any]) -> dict[str, Any]:
+        """Where a stored run read its data otherwise than `facts` say: the flags that read it so again."""
+        return {}
 
     def column_flags(self, schema: Schema) -> dict[str, Any]:
         """The flags that would name these columns, for --dry_run."""

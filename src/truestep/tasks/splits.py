@@ -81,6 +81,7 @@ class SplitTokenizer:
             self._vocab_size,
             self.config.architectures,
             self.config.id2label,
+            getattr(self.config, "problem_type", None),
         ]
         self._key = [cache.code_digest(code), model, options, self.max_length]
 
