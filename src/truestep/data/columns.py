@@ -72,7 +72,7 @@ def content_columns(table: Table) -> list[str]:
 
 def sample(table: Table, column: str) -> list[Any]:
     values = (row.values.get(column) for row in itertools.islice(table, 100))
-    return [value for value in values if value not in (None, "")]
+    return [value for value in values if not (value is None or (isinstance(value, str) and not value))]
 
 
 def as_list(value: Any) -> list[Any] | None:

@@ -74,12 +74,12 @@ def load_for(
         model = lora.add_adapters(model, settings, new, new_tokens, state.recipe.seed, kind, notify)
     if state.ranks.device.type == "cpu":
         use_cpu_dropout(model)
-    identity = {"model_name_or_path's content": weights_fingerprint(start.name, start.revision)}
+    identity: dict[str, Any] = {"model_name_or_path's content": weights_fingerprint(start.name, start.revision)}
     flags = [] if adapter else [*_FIRST_LORA_FLAGS, *lora.stated_lora_flags(settings)]
     identity |= {flag: getattr(settings, flag) for flag in flags}
-    return model, identity | ({"the adapter's content": adapter.fingerprint} if adapter else {}) | (
-        {_TEXT_PART: True} if text_part else {}
-    )
+    identity |= {"the adapter's content": adapter.fingerprint} if adapter else {}
+    identity |= {_TEXT_PART: True} if text_part else {}
+    return model, start.loaded.restore(model, identity) if start.loaded else identity
 
 
 def _check_adapters(job: Job, start: StartingPoint, kind: ModelKind, new_tokens: range) -> bool:
@@ -94,7 +94,8 @@ def _check_adapters(job: Job, start: StartingPoint, kind: ModelKind, new_tokens:
             f"{adapter.folder} is a {adapter.kind.noun}, and this data needs a {kind.noun}. "
             f"Use other data. {lora.MERGE_FIRST}"
         )
-    if new_tokens or start.config.id2label != adapter.labels:
+    unnamed = {index: f"LABEL_{index}" for index in start.config.id2label}  # as transformers makes a new head
+    if new_tokens or adapter.labels not in (start.config.id2label, unnamed):
         what = "tokens" if new_tokens else "labels"
         raise UsageError(
             f"The data has {what} that the adapter in {adapter.folder} lacks. Remove them. {lora.MERGE_FIRST}"

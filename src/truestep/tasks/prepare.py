@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -61,9 +61,11 @@ class PreparedData:
 
 
 class SplitBuilder(SplitTokenizer):
-    def prepare(self, need_train: bool = True, seed: int = 42) -> PreparedData:
+    def prepare(
+        self, need_train: bool = True, seed: int = 42, in_memory: Mapping[str, Source] | None = None
+    ) -> PreparedData:
         settings = self.candidates.data
-        sources, splits = find_sources(settings, self.candidates.reading, need_train), list[Split]()
+        sources, splits = find_sources(settings, self.candidates.reading, need_train, in_memory), list[Split]()
 
         def build_all(own: Sequence[Source], limit: int | None, training: bool = False) -> list[Split]:
             for source in own:

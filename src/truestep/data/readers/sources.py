@@ -1,7 +1,8 @@
 """Where the training and evaluation rows come from: files, or a data set of the datasets library."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -33,14 +34,16 @@ class Sources(NamedTuple):
     test: list[Source]
 
 
-def find_sources(settings: DataSettings, reading: Reading, need_train: bool) -> Sources:
-    """Files take the place of a GLUE task's own."""
+def find_sources(
+    settings: DataSettings, reading: Reading, need_train: bool, in_memory: Mapping[str, Source] | None = None
+) -> Sources:
+    """Files take the place of a GLUE task's own. A name that `in_memory` has is no file's."""
     if settings.train_file and settings.dataset_name:
         raise UsageError("--train_file and --dataset_name both name the training data. Give one of them.")
     holds_out = settings.validation_split_percentage and not settings.validation_file
     need_train = need_train or bool(holds_out)
     train, evaluation, test = (
-        [_file_source(name, reading) for name in names or ()]
+        [(in_memory or {}).get(name) or _file_source(name, reading) for name in names or ()]
         for names in (settings.train_file if need_train else (), settings.validation_file, settings.test_file)
     )
     from_hub = (settings.dataset_name or settings.task_name) and not settings.train_file
@@ -88,13 +91,25 @@ def _load_splits(settings: DataSettings) -> tuple[str, dict[str, Any]]:
     return f"{name}/{config}" if config else name, dict(loaded) if isinstance(loaded, dict) else {"train": loaded}
 
 
-def _split_source(dataset_name: str, split: str, dataset: Any) -> Source:
-    name = f"{dataset_name} ({split})"
+def class_names_of(dataset: Any) -> dict[str, list[str]]:
     kinds = {column: getattr(kind, "feature", kind) for column, kind in dataset.features.items()}  # a list's items
-    classes = {column: list(kind.names) for column, kind in kinds.items() if hasattr(kind, "names")}
+    return {column: list(kind.names) for column, kind in kinds.items() if hasattr(kind, "names")}
+
+
+def undecoded(dataset: Any) -> Any:
+    """Its rows as plain values. No task reads an image or a sound, and decoding one is slow and needs a library."""
+    dataset = dataset.with_format(None)
+    for column, kind in dataset.features.items():
+        if getattr(kind, "decode", False) and hasattr(kind, "embed_storage"):
+            dataset = dataset.cast_column(column, dataclasses.replace(kind, decode=False))
+    return dataset
+
+
+def _split_source(dataset_name: str, split: str, dataset: Any) -> Source:
+    name, classes = f"{dataset_name} ({split})", class_names_of(dataset)
 
     def read(tally: Tally) -> Iterator[Row]:
-        for number, values in enumerate(dataset.with_format(None), 1):
+        for number, values in enumerate(undecoded(dataset), 1):
             yield Row(values, name, number, "row")
 
     def table() -> Table:
