@@ -28,6 +28,7 @@ FORMATS = {
     ".json": "json",
 }
 _NOT_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_infos?\.json|dataset_dict\.json|~\$.*", re.IGNORECASE)
+_MEDIA = re.compile(r".*\.(jpe?g|png|gif|bmp|webp|tiff?|wav|mp3|flac|ogg|opus|m4a|mp4|avi|mov)", re.IGNORECASE)
 _UNREADABLE = {
     b"\xd0\xcf\x11\xe0": "an old or password-protected Excel file. Save it as xlsx or CSV",
     b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it, or use gzip",
@@ -62,6 +63,7 @@ def find_files(name: str) -> tuple[list[str], list[str]]:
     """The data files that a name stands for, in order, and the other files that it covers."""
     path = Path(name).expanduser()
     if path.is_file():
+        _refuse_media(name, [name])
         return [name if path == Path(name) else str(path)], []
     if name and path.is_dir():
         found = [file for file in path.rglob("*") if not any(p.startswith(".") for p in file.relative_to(path).parts)]
@@ -74,9 +76,18 @@ def find_files(name: str) -> tuple[list[str], list[str]]:
     if path.is_dir():
         known = [file for file in data if named_format(file)]
         data = [file for file in known if named_format(file) != "text"] or known
+    _refuse_media(name, data or files)
     if not data:
         raise UsageError(f"{name} holds no data file ({', '.join(FORMATS)}). Name the files, or a glob for them.")
     return data, sorted(set(files) - set(data))
+
+
+def _refuse_media(name: str, files: list[str]) -> None:
+    if 2 * len(media := list(filter(_MEDIA.fullmatch, files))) > len(files):
+        raise UsageError(
+            f"{name} is images, audio or video, such as {Path(media[0]).name}, and the tasks read only text. "
+            "To train on those, use `truestep.hf.Trainer`."
+        )
 
 
 def _natural_order(file: str) -> list[str | int]:

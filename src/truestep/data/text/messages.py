@@ -111,7 +111,10 @@ def _content(row: Row, number: int, content: Any, role: str) -> str:
         return text
     if role == "tool" or isinstance(content, int | float):
         return json.dumps(content, ensure_ascii=False, default=str)
-    raise row.error(f"turn {number} holds {excerpt(content)}. Only text can be trained on: remove the other parts.")
+    raise row.error(
+        f"turn {number} holds {excerpt(content)}. Only text can be trained on: remove the other parts. "
+        "For images or audio, use `truestep.hf.Trainer`."
+    )
 
 
 def _joined(parts: list[Any], keys: tuple[str, ...]) -> str | None:
