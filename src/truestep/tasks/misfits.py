@@ -7,11 +7,11 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
-from truestep.data.columns import Schema, UnclearTask, all_named, named
+from truestep.data.columns import Schema, UnclearTask, all_named
 from truestep.data.example import IGNORED
 from truestep.data.readers import names
 from truestep.data.readers.label_lines import MARK, is_marked
-from truestep.data.readers.table import Row, Table, excerpt, listing
+from truestep.data.readers.table import Row, Table, excerpt, fold, listing
 from truestep.errors import UsageError
 from truestep.tasks.survey import Scan
 
@@ -22,6 +22,8 @@ _MEDIA = re.compile(
     r"|mp4|avi|mov|mkv|webm)(\?\S*)?|data:(image|audio|video)/\S+",
     re.IGNORECASE,
 )
+_NAMES_FILE = re.compile(r"image|img|audio|video|wav|file|path", re.IGNORECASE)
+_SIGNALS = ("img", "pixels", "pixel_values", "input_values", "input_features", "speech", "waveform", "array")
 
 
 class AnotherJob(UnclearTask):
@@ -31,6 +33,7 @@ class AnotherJob(UnclearTask):
 class Misfit(NamedTuple):
     cause: str
     remedy: str
+    is_final: bool = False  # naming the task does not lift it
 
 
 def misfit_of_rows(table: Table, schema: Schema | None, asked: Collection[str]) -> Misfit | None:
@@ -47,7 +50,7 @@ def misfit_of_rows(table: Table, schema: Schema | None, asked: Collection[str]) 
     word, tag = (schema.inputs[0], schema.target) if schema else (table.columns[0], table.columns[-1])
     return (
         _preferences(table, rows, schema, asked)
-        or _media(table, rows, schema)
+        or _media(table, rows, schema, asked)
         or _tagged_words([(row.line, str(row.values.get(word)), str(row.values.get(tag or ""))) for row in rows])
     )
 
@@ -82,7 +85,11 @@ def _mostly(truths: Iterable[Any]) -> bool:
 
 
 def _values(rows: list[Row], column: str) -> list[Any]:
-    return [value for row in rows if (value := row.values.get(column)) not in (None, "", [])]
+    return [value for row in rows if not _is_empty(value := row.values.get(column))]
+
+
+def _is_empty(value: Any) -> bool:
+    return value is None or (isinstance(value, str | list) and not value)
 
 
 def _preferences(table: Table, rows: list[Row], schema: Schema | None, asked: Collection[str]) -> Misfit | None:
@@ -108,20 +115,40 @@ def _is_media(value: Any) -> bool:
     return type(value).__module__.startswith(("PIL.", "torchcodec.", "datasets."))  # and as it decodes one
 
 
+def _is_signal(value: Any, column: str) -> bool:
+    """Pixels or samples, as numbers. Only a name tells those from an embedding or from token ids."""
+    while isinstance(value, list) and value and isinstance(value[0], list):
+        value = value[0]
+    is_numbers = hasattr(value, "shape") or (isinstance(value, list) and isinstance(next(iter(value), ""), int | float))
+    is_image = getattr(value, "ndim", 0) > 1 and min(value.shape[-2:]) > 1
+    return is_image or (is_numbers and fold(column) in (*names.MEDIA, *_SIGNALS))
+
+
 def _files_as_text(subject: str, example: Any) -> Misfit:
     return Misfit(
         f"{subject} images, audio or video, such as {excerpt(example)}, and the tasks read only text",
-        "Give data whose inputs are texts",
+        "To train on those, use `truestep.hf.Trainer`, which runs a script written for transformers' Trainer",
     )
 
 
-def _media(table: Table, rows: list[Row], schema: Schema | None) -> Misfit | None:
-    columns = list(schema.inputs) if schema else table.columns
-    if schema and schema.kind in ("completions", "conversations") and (beside := named(table, names.MEDIA)):
-        columns.append(beside)  # what the prompts ask about
-    for column in columns:
-        if _mostly(map(_is_media, values := _values(rows, column))):
-            return _files_as_text(f"{excerpt(column)} holds", values[0])
+def _media(table: Table, rows: list[Row], schema: Schema | None, asked: Collection[str]) -> Misfit | None:
+    """Beside the inputs, they are what a text describes or asks about, unless the flags have chosen the text alone."""
+    used = schema.columns if schema else table.columns
+    is_chosen, is_labelled = schema and set(schema.inputs) <= set(asked), schema and schema.kind == "texts"
+    for column in table.columns:
+        values = _values(rows, column)
+        if column not in used:
+            has_prompts = schema and schema.kind not in ("texts", "documents")
+            if is_chosen and not (has_prompts and fold(column) in names.MEDIA):
+                continue
+            # A path is often only a row's origin, such as a product's photo beside its review.
+            if _mostly(isinstance(value, str) for value in values) and (is_labelled or not _NAMES_FILE.search(column)):
+                continue
+        if _mostly(_is_media(value) or _is_signal(value, column) for value in values):
+            is_final = not is_chosen or (column in used and not isinstance(values[0], str))
+            cause, remedy, _ = _files_as_text(f"{excerpt(column)} holds", values[0])
+            alone = ". For a text alone, give --task and name its columns" if is_final and column not in used else ""
+            return Misfit(cause, remedy + alone, is_final)
     return None
 
 
