@@ -1,9 +1,10 @@
-"""What the chief prints: a progress bar on a terminal, and plain lines elsewhere."""
+"""What the chief prints: a progress bar on a terminal or in a notebook, and plain lines elsewhere."""
 
 import contextlib
 import datetime
 import re
 import sys
+import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TextIO
 
@@ -20,9 +21,11 @@ from rich.progress import (
 
 from truestep.errors import for_the_caller
 from truestep.launch.capture_output import UnfailingStream
+from truestep.loop.record.notebook import Bar, NotebookBar, is_notebook
 
 _SMOOTHING = 0.1
 _WARNING = "Warning: "
+_SECONDS_BETWEEN_DRAWS = 0.2
 
 
 def visible(text: str) -> str:
@@ -32,13 +35,22 @@ def visible(text: str) -> str:
 
 class Display:
     def __init__(self, stream: TextIO | None) -> None:
-        """With no stream, nothing is printed."""
+        """With no stream, nothing is printed. One with a `draw_bar` shows bars itself, or none if that is None."""
         self.stream = stream
         self.notices: list[str] = []
         file: Any = stream and UnfailingStream(stream)
-        self._console = Console(file=file, quiet=stream is None, markup=False, highlight=False, emoji=False)
-        self._bar: Progress | None = None
+        in_cell = stream in (sys.stdout, sys.stderr) and is_notebook()
+        self._draw = NotebookBar() if in_cell else getattr(stream, "draw_bar", None)
+        # A kernel sets FORCE_COLOR, though a cell cannot move the cursor. And rich would make each line an output.
+        is_terminal = False if in_cell or hasattr(stream, "draw_bar") else None
+        options: dict[str, Any] = {"force_terminal": is_terminal, "force_jupyter": False, "quiet": stream is None}
+        self._console = Console(file=file, markup=False, highlight=False, emoji=False, **options)
+        self._update: Callable[[int, int | None, str], None] | None = None  # while there is a bar
         self._pace: dict[str, float] = {}
+
+    @property
+    def has_bar(self) -> bool:
+        return self._draw is not None or self._console.is_terminal
 
     def notice(self, message: str) -> None:
         if (message := for_the_caller(message)) not in self.notices:
@@ -56,38 +68,78 @@ class Display:
                 self.line(warning)
 
     def progress(self, label: str, done: int, total: int | None) -> contextlib.AbstractContextManager[None]:
-        return self._live([TextColumn(label), BarColumn(20), MofNCompleteColumn()], "", done, total)
+        return self._showing(Bar(label, done, total, "", stays=True))
 
     @contextlib.contextmanager
     def stages(self, label: str) -> Iterator[Callable[[str, int, int | None], None]]:
         """Yields what to tell a stage's name, and how much of its total is done."""
-        with self.progress(label, 0, None):
+        with self._showing(Bar(label, 0, None, "", stays=False)):
             yield lambda stage, done, total: self.advance(done, total, stage)
 
     def waiting(self, text: str) -> contextlib.AbstractContextManager[None]:
         """For work of unknown length, such as a download."""
-        return self._live([SpinnerColumn("line"), TimeElapsedColumn()], visible(text), 0, None)
+        return self._showing(Bar("", 0, None, visible(text), stays=False))
 
     @contextlib.contextmanager
-    def _live(self, columns: list[ProgressColumn], text: str, done: int, total: int | None) -> Iterator[None]:
-        if not self._console.is_terminal:
+    def mirroring(self) -> Iterator[Callable[[Any], None]]:
+        """Yields what to call with each value that another process's `draw_bar` was called with."""
+
+        def draw(values: Any) -> None:
+            if values is None:
+                stack.close()
+            elif self._update:
+                self._update(*values[1:4])
+            else:
+                stack.enter_context(self._showing(Bar(*values)))
+
+        with contextlib.ExitStack() as stack:
+            yield draw
+
+    @contextlib.contextmanager
+    def _showing(self, bar: Bar) -> Iterator[None]:
+        if not self.has_bar or (self._update and self._draw):  # there is one at a time
             yield
             return
+        with self._drawn(bar, self._draw) if self._draw else self._on_terminal(bar) as self._update:
+            try:
+                yield
+            finally:
+                self._update = None
+
+    @contextlib.contextmanager
+    def _drawn(self, bar: Bar, draw: Callable[[Bar | None], None]) -> Iterator[Callable[[int, int | None, str], None]]:
+        drawn_at = time.monotonic()
+
+        def update(done: int, total: int | None, text: str) -> None:
+            nonlocal bar, drawn_at
+            bar = Bar(bar.label, done, total, text, bar.stays)
+            if time.monotonic() - drawn_at > _SECONDS_BETWEEN_DRAWS:
+                draw(bar)
+                drawn_at = time.monotonic()
+
+        draw(bar)
+        try:
+            yield update
+        finally:
+            draw(bar)
+            draw(None)
+
+    @contextlib.contextmanager
+    def _on_terminal(self, bar: Bar) -> Iterator[Callable[[int, int | None, str], None]]:
+        columns: list[ProgressColumn] = [SpinnerColumn("line"), TimeElapsedColumn()]
+        if bar.label:
+            columns = [TextColumn(bar.label), BarColumn(20), MofNCompleteColumn()]
         # A script's own prints go above the bar. A command has sent the libraries' to a log, where they stay.
         shared = self.stream in (sys.stdout, sys.stderr)
         options: dict[str, Any] = {"redirect_stdout": shared, "redirect_stderr": shared, "refresh_per_second": 2}
         description = TextColumn("{task.description}", markup=False)
-        with Progress(*columns, description, console=self._console, transient=True, **options) as bar:
-            bar.add_task(text, total=total, completed=done)
-            self._bar = bar
-            try:
-                yield
-            finally:
-                self._bar = None
+        with Progress(*columns, description, console=self._console, transient=True, **options) as live:
+            task = live.add_task(bar.text, total=bar.total, completed=bar.done)
+            yield lambda done, total, text: live.update(task, completed=done, total=total, description=text)
 
     def advance(self, done: int, total: int | None, text: str = "") -> None:
-        if self._bar is not None:
-            self._bar.update(self._bar.task_ids[0], completed=done, total=total, description=visible(text))
+        if self._update:
+            self._update(done, total, visible(text))
 
     def step(self, metrics: Mapping[str, Any], total: int | None) -> None:
         now = {name: metrics.get(name, 0) for name in ("seconds", "tokens", "examples")}
@@ -99,7 +151,7 @@ class Display:
         self.advance(metrics["step"], total, self._summary(metrics, total))
 
     def report(self, metrics: Mapping[str, Any], total: int | None) -> None:
-        if self._bar is None or total is None or metrics["step"] % max(total // 10, 1) < metrics["steps"]:
+        if self._update is None or total is None or metrics["step"] % max(total // 10, 1) < metrics["steps"]:
             self.line(f"step {metrics['step']}{f'/{total}' if total else ''}  {self._summary(metrics, total)}")
 
     def evaluation(self, step: int, metrics: Mapping[str, Any]) -> None:
