@@ -53,6 +53,20 @@ class Failure:
         kind = "lost_peer" if isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)) else "exception"
         return cls(rank, time.time(), 1, "".join(traceback.format_exception(error)).rstrip(), kind)
 
+    def __str__(self) -> str:
+        if self.kind == "interrupted":
+            return self.message
+        if self.kind == "usage":
+            return f"Error: {self.message}"
+        separator = "\n" if "\n" in self.message else " "
+        return f"Error on rank {self.rank}:{separator}{self.message}"
+
+    def as_error(self) -> TruestepError:
+        """For the process that started the ranks to raise."""
+        if self.kind == "interrupted":
+            return Interrupted(self.message, self.exit_code - 128)
+        return UsageError(self.message) if self.kind == "usage" else TruestepError(str(self))
+
 
 def first_cause(failures: Iterable[Failure]) -> Failure | None:
     """The earliest, but symptoms come last, and a rank that was killed first: its peers notice before the launcher."""

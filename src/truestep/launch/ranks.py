@@ -7,6 +7,7 @@ import signal
 import socket
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,7 +30,14 @@ _NO_MALLOC_CACHES = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
 _ABORTED = "Killed the ranks. Work since the last checkpoint is lost."
 
 
-def run_ranks(
+def run_ranks(command: Sequence[str], ranks_here: int, **options: Any) -> int:
+    """`supervise`, for a command: says why the job failed, and gives its exit code."""
+    if cause := supervise(command, ranks_here, **options):
+        _say(str(cause))
+    return cause.exit_code if cause else 0
+
+
+def supervise(
     command: Sequence[str],
     ranks_here: int,
     *,
@@ -39,16 +47,15 @@ def run_ranks(
     port: int = 0,
     log_dir: str | None = None,
     tee: str = "0",
-) -> int:
-    """Gives the job's exit code. `port` is for the ranks of a single host; 0 takes a free one."""
+) -> Failure | None:
+    """Gives the cause, if the job fails. `port` is for the ranks of a single host; 0 takes a free one."""
     put_scripts_on_path()
     # Python's own handler for Ctrl-C would wait for the rendezvous, which blocks in native code.
     with _handling(dict.fromkeys([signal.SIGINT] if cluster else [], signal.SIG_DFL)):
         import_torch_quietly()
         from truestep.launch.hosts import meet
 
-        logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
-        with meet(cluster) as hosts, tempfile.TemporaryDirectory(prefix="truestep-") as scratch:
+        with _quiet_agent(), meet(cluster) as hosts, tempfile.TemporaryDirectory(prefix="truestep-") as scratch:
             defaults = {"OMP_NUM_THREADS": str(threads_per_rank(ranks_here)), **hosts.network_variables()}
             if (variables or {}).get("CUDA_VISIBLE_DEVICES") == "" or not count_gpus():
                 defaults["GLIBC_TUNABLES"] = _NO_MALLOC_CACHES
@@ -80,7 +87,7 @@ class _Supervisor:
 
         return dict.fromkeys([*heeded_stop_signals(), signal.SIGQUIT], note)
 
-    def run(self) -> int:
+    def run(self) -> Failure | None:
         failed = requested = 0
         while True:
             cause = self._attempt(failed + requested)
@@ -90,7 +97,7 @@ class _Supervisor:
             if cause is None and received:
                 raise Interrupted(f"Stopped by {signal.Signals(received[0]).name}.", received[0])
             if cause is None:
-                return 0
+                return None
             if received or cause.kind == "interrupted" or cause.exit_code == UsageError.exit_code:
                 break
             if cause.kind == "restart" and requested < _MOST_REQUESTED_RESTARTS:
@@ -98,11 +105,10 @@ class _Supervisor:
                 _say(f"{cause.message}\nRestarting the ranks.")
             elif cause.kind != "restart" and failed < self.max_restarts:
                 failed += 1
-                _say(f"{_describe(cause)}\nRestarting the ranks ({failed} of {self.max_restarts}).")
+                _say(f"{cause}\nRestarting the ranks ({failed} of {self.max_restarts}).")
             else:
                 break
-        _say(_describe(cause))
-        return cause.exit_code
+        return cause
 
     def _attempt(self, number: int) -> Failure | None:
         from torch.distributed.elastic.agent.server.api import WorkerSpec
@@ -159,18 +165,19 @@ def _serve_store(is_local: bool, port: int) -> Any:
     )
 
 
-def _describe(cause: Failure) -> str:
-    if cause.kind == "interrupted":
-        return cause.message
-    if cause.kind == "usage":
-        return f"Error: {cause.message}"
-    separator = "\n" if "\n" in cause.message else " "
-    return f"Error on rank {cause.rank}:{separator}{cause.message}"
-
-
 def _say(message: str) -> None:
     with contextlib.suppress(OSError):  # the terminal is gone after a SIGHUP
         print(message, file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def _quiet_agent() -> Iterator[None]:
+    before = (logger := logging.getLogger("torch.distributed.elastic")).level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logger.setLevel(before)
 
 
 @contextlib.contextmanager
@@ -189,6 +196,7 @@ def _exported(variables: Mapping[str, str]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _handling(handlers: Mapping[signal.Signals, Any]) -> Iterator[None]:
+    handlers = handlers if threading.current_thread() is threading.main_thread() else {}  # no other may set them
     before = {number: signal.signal(number, handler) for number, handler in handlers.items()}
     try:
         yield
