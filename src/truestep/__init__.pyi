@@ -25,3 +25,4 @@ from .loop.reducers import MetricReducer as MetricReducer
 from .loop.trainer import Trainer as Trainer
 from .loop.trial import Trial as Trial
 from .models.padded.loss import packed_loss as packed_loss
+from .python.train import train as train

@@ -4,34 +4,49 @@ import contextlib
 import contextvars
 import re
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
-_ARGUMENTS: contextvars.ContextVar[Mapping[str, bool]] = contextvars.ContextVar("arguments")
+
+class Wording(NamedTuple):
+    """How messages, which are written for the command line, read for a caller in Python."""
+
+    arguments: Mapping[str, bool]  # the flags that are arguments there, and whether each is a switch
+    phrases: Mapping[str, str]  # what else is said otherwise
+
+
+_WORDING: contextvars.ContextVar[Wording] = contextvars.ContextVar("wording")
 _VALUES = r"true|false|\d+|auto|off|torch|fsdp|deepspeed|cpu|nvme|inductor|eager|bf16|fp16"
-# A command in backticks stays as it is.
-_FLAG = re.compile(rf"`[^`]*`|(?<!\S)--(\w+)(?: ({_VALUES})\b)?")
+_COMMAND = r"`[^`]*`|(?<=: )truestep \w+ .*"  # which stays as it is
+_FLAG = rf"(?<![^\s(])--(?P<name>\w+)(?: (?P<value>(?:{_VALUES})\b(?![.,/]\w)|'.'))?"
 
 
 @contextlib.contextmanager
-def naming_arguments(arguments: Mapping[str, bool]) -> Iterator[None]:
-    """Meanwhile, messages name these flags as Python's arguments. A name's value says whether it is a switch."""
-    token = _ARGUMENTS.set(arguments)
+def in_wording(wording: Wording) -> Iterator[None]:
+    token = _WORDING.set(wording)
     try:
         yield
     finally:
-        _ARGUMENTS.reset(token)
+        _WORDING.reset(token)
+
+
+def naming_arguments(arguments: Mapping[str, bool]) -> contextlib.AbstractContextManager[None]:
+    """Meanwhile, messages name these flags as Python's arguments. A name's value says whether it is a switch."""
+    return in_wording(Wording(arguments, {}))
 
 
 def for_the_caller(message: str) -> str:
-    arguments = _ARGUMENTS.get({})
+    arguments, phrases = _WORDING.get(Wording({}, {}))
 
-    def as_argument(match: re.Match[str]) -> str:
-        if (name := match[1]) not in arguments:
-            return match[0]
-        value = match[2] or ("true" if arguments[name] else "")
-        literal = value.capitalize() if value in ("true", "false") else value if value.isdecimal() else repr(value)
+    def reworded(match: re.Match[str]) -> str:
+        if (name := match["name"]) not in arguments:
+            return phrases.get(match[0], match[0])
+        value = match["value"] or ("true" if arguments[name] else "")
+        is_literal = value.isdecimal() or value.startswith("'")
+        literal = value.capitalize() if value in ("true", "false") else value if is_literal else repr(value)
         return f"{name}={literal}" if value else name
 
-    return _FLAG.sub(as_argument, message) if arguments else message
+    known = (rf"{re.escape(phrase)}(?![\w-])" for phrase in phrases if phrase in message)
+    return re.sub("|".join([_COMMAND, *known, _FLAG]), reworded, message) if arguments else message
 
 
 class TruestepError(Exception):

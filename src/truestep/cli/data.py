@@ -12,7 +12,6 @@ from truestep.config.job import DataSettings, HubSettings, TokenizerSettings
 from truestep.config.resolve import task_flags
 from truestep.errors import UsageError
 from truestep.loop.record.display import Display
-from truestep.tasks.prepare import SplitBuilder
 from truestep.tasks.registry import Candidates, settings_groups
 from truestep.tasks.summary import summarize_rows, summarize_tokens
 
@@ -58,13 +57,12 @@ def _summarize(candidates: Candidates, model: TokenizerSettings, seed: int, disp
         with display.stages("data") as progress:
             return summarize_rows(candidates, progress)
 
-    from truestep.models.loading import resolve_max_length
     from truestep.models.starting_point import starting_point
+    from truestep.tasks.job_data import split_builder
 
     start = starting_point(model)
-    max_length = resolve_max_length(candidates.data.max_seq_length, start.config, start.tokenizer)
     with display.stages("data") as progress:
-        return summarize_tokens(SplitBuilder(candidates, start.tokenizer, start.config, max_length, progress), seed)
+        return summarize_tokens(split_builder(candidates, start, progress), seed)
 
 
 def _printable(text: str) -> str:
@@ -94,6 +92,7 @@ def _split_lines(split: dict[str, Any]) -> Iterator[str]:
     facts = {"format": split["format"], "rows": f"{split['rows']:,}", "columns": ", ".join(split["columns"])}
     if "task" in split:
         facts["task"] = "regression" if split.get("regression") else split["task"] or "unclear"
+        facts["task"] += ", multi-label" * split.get("multi_label", False)
     if counts := split["label_counts"]:
         shown = [f"{name} ({count:,})" for name, count in list(counts.items())[:SHOWN_LABELS]]
         more = [f"and {len(counts) - SHOWN_LABELS:,} more"] if len(counts) > SHOWN_LABELS else []

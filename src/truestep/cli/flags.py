@@ -107,10 +107,7 @@ class FlagParser(argparse.ArgumentParser):
         given, options, repeats = self.parse_raw(argv)
         stated, flags = Stated(self.groups), Stated(self.groups)
         if path := getattr(options, "config", None):
-            keys = [(key.replace("-", "_"), value) for key, value in read_yaml(path).items()]
-            in_file, respelt = settle_repeats(keys, stated.homes, lambda name: f"{name} in {path}")
-            repeats += respelt
-            hugging_face.state_all(stated, in_file, lambda name: f"{name} in {path}")
+            repeats += state_file(stated, path)
         hugging_face.state_all(flags, given, lambda name: f"--{name}")
         stated.override(flags)
         if DataSettings in self.groups:  # a job shows and records its notices
@@ -154,6 +151,14 @@ class FlagParser(argparse.ArgumentParser):
             if word.startswith("--") and word[2:] in self._switches and following.lower() not in _BOOLEANS:
                 words[index] = f"{word}=true"
         return words
+
+
+def state_file(stated: Stated, path: str) -> list[str]:
+    """States what a YAML file of settings gives. Returns notices of repeated keys."""
+    keys = [(key.replace("-", "_"), value) for key, value in read_yaml(path).items()]
+    in_file, repeats = settle_repeats(keys, stated.homes, lambda name: f"{name} in {path}")
+    hugging_face.state_all(stated, in_file, lambda name: f"{name} in {path}")
+    return repeats
 
 
 def value_hint(group: type[Settings], name: str) -> str:

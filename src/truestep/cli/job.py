@@ -4,6 +4,7 @@ import dataclasses
 import glob
 import os
 import sys
+from collections.abc import Container
 from pathlib import Path
 
 from truestep.config.fields import Settings, setting
@@ -50,6 +51,18 @@ def resolve_for_tool(stated: Stated, *, needs_task: bool) -> Job:
     return job
 
 
+def require_output_dir(job: Job, stated: Stated) -> None:
+    if job.run.output_dir is None:
+        stated.problems.append("--output_dir is missing. Name a folder for the run.")
+    elif Path(job.run.output_dir).is_file():
+        stated.problems.append(f"--output_dir {job.run.output_dir} is a file. Name a folder.")
+
+
+def note_launchers_restarts(job: Job, stated: Stated) -> None:
+    if job.run.max_restarts > int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
+        stated.notices.append("--max_restarts is ignored: under a launcher, give it to the launcher.")
+
+
 def refuse_missing(job: Job, stated: Stated) -> None:
     """The mistakes that can be seen without starting a rank."""
     data = job.data
@@ -57,12 +70,12 @@ def refuse_missing(job: Job, stated: Stated) -> None:
         stated.problems.append("--model_name_or_path is missing. Give a Hugging Face model's name, or its folder.")
     if not (data.train_file or data.dataset_name or data.task_name) and job.run.do_train:
         stated.problems.append("There is no training data. Give --train_file, --dataset_name or --task_name.")
-    refuse_missing_files(stated)
+    refuse_missing_files(stated, job.sources)
 
 
-def refuse_missing_files(stated: Stated) -> None:
+def refuse_missing_files(stated: Stated, in_memory: Container[str] = ()) -> None:
     for name in ("train_file", "validation_file", "test_file", "sample_prompts"):
         for path in [stated[name]] if isinstance(stated[name], str) else stated[name] or ():
-            if not Path(path).exists() and not glob.glob(path, recursive=True):  # noqa: PTH207 (it may be absolute)
+            if not (path in in_memory or Path(path).exists() or glob.glob(path, recursive=True)):  # noqa: PTH207
                 stated.problems.append(f"{stated.origins[name]}: {path} does not exist. Check the path.")
     stated.raise_problems()

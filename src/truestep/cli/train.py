@@ -4,11 +4,17 @@ import dataclasses
 import os
 import re
 import sys
-from pathlib import Path
 from typing import Any
 
 from truestep.cli.flags import FlagParser
-from truestep.cli.job import job_flags, refuse_missing, refuse_missing_files, set_environment
+from truestep.cli.job import (
+    job_flags,
+    note_launchers_restarts,
+    refuse_missing,
+    refuse_missing_files,
+    require_output_dir,
+    set_environment,
+)
 from truestep.cli.output import labelled, print_json, stdout_reserved
 from truestep.config.fields import Settings, setting
 from truestep.config.job import Job
@@ -44,10 +50,7 @@ def run(argv: list[str]) -> int:
         if is_chief:
             _show(job, stated, options.json)
         return 0
-    if job.run.output_dir is None:
-        stated.problems.append("--output_dir is missing. Name a folder for the run.")
-    elif Path(job.run.output_dir).is_file():
-        stated.problems.append(f"--output_dir {job.run.output_dir} is a file. Name a folder.")
+    require_output_dir(job, stated)
     refuse_missing(job, stated)
     put_scripts_on_path()
 
@@ -56,8 +59,7 @@ def run(argv: list[str]) -> int:
         from truestep.launch.ranks import run_ranks
 
         return run_ranks(rank_command, job.layout.num_processes or 1, max_restarts=job.run.max_restarts)
-    if job.run.max_restarts > int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
-        stated.notices.append("--max_restarts is ignored: under a launcher, give it to the launcher.")
+    note_launchers_restarts(job, stated)
 
     environment = dict(os.environ)
     try:

@@ -1,5 +1,6 @@
 """What every group of settings shares: help beside the field, and validation on construction."""
 
+import contextlib
 import contextvars
 import dataclasses
 import difflib
@@ -141,7 +142,7 @@ class Settings:
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             object.__setattr__(self, field.name, coerce(type(self), field.name, getattr(self, field.name), field.name))
-        with naming_arguments({} if _from_flags.get() else dict.fromkeys(vars(self), False)):
+        with contextlib.nullcontext() if _from_flags.get() else naming_arguments(dict.fromkeys(vars(self), False)):
             self._check()
 
     def _check(self) -> None:

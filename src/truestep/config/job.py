@@ -217,6 +217,10 @@ class Job:
     task_flags: dict[str, Any] = field(default_factory=dict)  # --task, and every task's own
     command: tuple[str, ...] = ()  # its words, without secrets
     settings_files: tuple[str, ...] = ()  # that it was read from
+    # What a caller in Python gives as objects.
+    sources: dict[str, Any] = field(default_factory=dict)  # of rows, by the names that `data` has among its files
+    loaded: Any = None  # a LoadedModel
+    tokenizer: Any = None
 
     def as_dicts(self) -> dict[str, dict[str, Any]]:
         """For run.json and --dry_run, where a task's flags count among the data's."""

@@ -1,15 +1,51 @@
 """What a job starts from: a model or an adapter, with the tokenizer and the chat template that its flags ask for."""
 
+import copy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from truestep.config.files import read_text
 from truestep.config.job import TokenizerSettings
+from truestep.data.store.cache import digest
 from truestep.errors import UsageError
 from truestep.models import loading
 from truestep.models.adapters import adapter_in
 from truestep.models.lora import Adapter
+from truestep.models.origin import commit_of
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    """A model that was given as an object: where its weights can be read, and what those files do not tell."""
+
+    name: str  # the origin, or a copy
+    origin: str  # what a card and an adapter name as their base
+    commit: str | None  # of the origin
+    config: Any
+    generation_config: Any
+    adapter: Path | None
+    frozen: frozenset[str] | None  # of the parameters' names, unless the flags decide what is trained
+    fingerprint: str
+    notices: list[str]
+
+    def restore(self, model: Any, identity: dict[str, Any]) -> dict[str, Any]:
+        """Makes the model that was read from the files like the object. Returns its part of the run's identity."""
+        adapters = getattr(model, "peft_config", {})
+        base = model.get_base_model() if adapters else model
+        base.name_or_path, base.truestep_commit = self.origin if adapters else self.name, self.commit
+        for config in adapters.values():
+            config.base_model_name_or_path = self.origin
+        if self.generation_config is not None and base.can_generate():
+            base.generation_config = copy.deepcopy(self.generation_config)
+        own = {name: value for name, value in identity.items() if not name.endswith("content")}
+        own["the given model's content"] = self.fingerprint
+        if self.frozen is not None:
+            for name, parameter in base.named_parameters():  # the object may have been the body alone
+                is_frozen = not self.frozen.isdisjoint((name, name.removeprefix(f"{base.base_model_prefix}.")))
+                parameter.requires_grad_(not is_frozen and (parameter.requires_grad or bool(adapters)))
+            own["the frozen weights' content"] = digest(sorted(self.frozen))
+        return own
 
 
 @dataclass(frozen=True)
@@ -20,23 +56,42 @@ class StartingPoint:
     tokenizer: Any
     adapter: Adapter | None
     own_tokens: int  # before any were added for a chat template
+    loaded: LoadedModel | None = None
+
+    @property
+    def origin(self) -> tuple[str, str | None]:
+        """The base model's name and commit, for the run's record."""
+        if self.loaded:
+            return self.loaded.origin, self.loaded.commit
+        return self.name, commit_of(self.name, self.revision)
 
 
-def starting_point(settings: TokenizerSettings) -> StartingPoint:
+def starting_point(
+    settings: TokenizerSettings, loaded: LoadedModel | None = None, tokenizer: Any = None
+) -> StartingPoint:
+    """`loaded` and `tokenizer` take the place of what the settings name."""
     name, trust, revision = settings.model_name_or_path, settings.trust_remote_code, settings.model_revision
     assert name is not None
-    loading.check_revision(name, revision)
-    adapter = Adapter(Path(name), trust) if adapter_in(Path(name)) else None
-    config = adapter.config if adapter else loading.load_config(name, trust, revision)
-    if settings.tokenizer_name:
+    if loaded:
+        adapter, revision = Adapter(loaded.adapter, trust) if loaded.adapter else None, loaded.commit
+        config = adapter.config if adapter else copy.deepcopy(loaded.config)
+    else:
+        loading.check_revision(name, revision)
+        adapter = Adapter(Path(name), trust) if adapter_in(Path(name)) else None
+        config = adapter.config if adapter else loading.load_config(name, trust, revision)
+    if tokenizer is not None:
+        tokenizer = copy.deepcopy(tokenizer)  # a task may give it a padding token or a template
+    elif settings.tokenizer_name:
         tokenizer = loading.load_tokenizer(settings.tokenizer_name, trust, flag="--tokenizer_name")
     else:
-        tokenizer = adapter.tokenizer() if adapter else loading.load_tokenizer(name, trust, revision)
+        tokenizer = adapter.tokenizer() if adapter and not loaded else loading.load_tokenizer(name, trust, revision)
     own_tokens = len(tokenizer)
     if settings.chat_template:
         _take_template(tokenizer, settings.chat_template, trust)
+    if loaded:
+        name, revision = loaded.name, loaded.commit if loaded.name == loaded.origin else None
     name, revision = (adapter.base, adapter.revision) if adapter else (name, revision)
-    return StartingPoint(name, revision, config, tokenizer, adapter, own_tokens)
+    return StartingPoint(name, revision, config, tokenizer, adapter, own_tokens, loaded)
 
 
 def _take_template(tokenizer: Any, source: str, trust_remote_code: bool) -> None:

@@ -7,7 +7,6 @@ from typing import Any
 from truestep.config.job import Job
 from truestep.errors import UsageError
 from truestep.loop.record.display import Display
-from truestep.tasks.prepare import SplitBuilder
 from truestep.tasks.registry import Candidates
 
 
@@ -25,8 +24,8 @@ def derived_settings(job: Job, display: Display) -> tuple[dict[str, Any], list[s
     from truestep.loop.options import is_greater_better
     from truestep.loop.steps.planned import DEFAULT_MICRO_BATCH_TOKENS
     from truestep.loop.steps.shares import epoch_size
-    from truestep.models.loading import resolve_max_length
     from truestep.models.starting_point import starting_point
+    from truestep.tasks.job_data import split_builder
 
     try:
         start = starting_point(model)
@@ -34,12 +33,11 @@ def derived_settings(job: Job, display: Display) -> tuple[dict[str, Any], list[s
         if model.model_name_or_path.startswith(("/", ".")) or Path(model.model_name_or_path).exists():
             raise
         return values, [f"Warning: the data was not prepared. {error}"]  # the Hub may be out of reach only from here
-    length = resolve_max_length(data.max_seq_length, start.config, start.tokenizer)
     with display.stages("data") as progress:
-        builder = SplitBuilder(Candidates(data, job.task_flags), start.tokenizer, start.config, length, progress)
+        builder = split_builder(Candidates(data, job.task_flags), start, progress)
         prepared = builder.prepare(run.do_train, job.recipe.seed)
     first = prepared.splits[0]
-    values |= {"task": prepared.task.name, "max_seq_length": length, "do_eval": prepared.eval is not None}
+    values |= {"task": prepared.task.name, "max_seq_length": builder.max_length, "do_eval": prepared.eval is not None}
     values |= {"file_format": first.report["outline"]["format"], "tokenizer_name": model.model_name_or_path}
     values |= prepared.task.column_flags(first.schema)
     if job.layout.per_device_train_batch_size is None:

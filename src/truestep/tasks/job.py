@@ -18,12 +18,9 @@ from truestep.loop.context import Context, state_of
 from truestep.loop.record.own_files import EVAL_DETAILS, EVAL_RESULTS, TEST_DETAILS, TEST_RESULTS
 from truestep.loop.resume import stored_identity
 from truestep.loop.trainer import Trainer
-from truestep.models import loading
-from truestep.models.origin import commit_of
-from truestep.models.starting_point import StartingPoint, starting_point
-from truestep.tasks.prepare import PreparedData, SplitBuilder
+from truestep.models.starting_point import starting_point
+from truestep.tasks.job_data import prepare_data
 from truestep.tasks.publishing.publisher import Publisher
-from truestep.tasks.registry import Candidates
 from truestep.tasks.samples import Samples
 from truestep.tasks.scoring import keep_details, score_test
 from truestep.tasks.trial import DAY, ModelTrial
@@ -46,7 +43,7 @@ def open_job_context(
     )
 
 
-def run_job(job: Job, context: Context) -> dict[str, Any]:
+def run_job(job: Job, context: Context, callbacks: Sequence[Callback] = ()) -> dict[str, Any]:
     state, run = state_of(context), job.run
     state.folder.inputs += _inputs(job)
     if not run.do_train and "recipe" in state.folder.record and not _is_models_folder(job):
@@ -57,7 +54,8 @@ def run_job(job: Job, context: Context) -> dict[str, Any]:
     names += [TEST_RESULTS, *[TEST_DETAILS] * trial.has_details] if trial.data.test else []
     if run.do_train:
         state.folder.will_write += names
-        results = Trainer(trial, context, _callbacks(run, trial, context)).fit(**fit_options(run, trial))
+        callbacks = [*_callbacks(run, trial, context), *callbacks]
+        results = Trainer(trial, context, callbacks).fit(**fit_options(run, trial))
     else:
         _callbacks(run, trial, context)  # to refuse what needs training
         state.folder.check_room(names)
@@ -80,15 +78,16 @@ def build_trial(job: Job, context: Context) -> ModelTrial:
     resumed = stored_identity(state, job.run.resume_from_checkpoint) if job.run.do_train else None
     job = _at_the_runs_commit(job, state.folder.record) if resumed else job
     with state.display.waiting(f"loading the tokenizer of {name}"):
-        start = starting_point(job.model)
+        start = starting_point(job.model, job.loaded, job.tokenizer)
     day = (resumed or {}).get(DAY) or context.distributed.broadcast(datetime.date.today().isoformat())
-    data = _prepare_as(job, context, start, day, (resumed or {}).get("task"))
-    for notice in data.notices:
-        context.notice(notice)
+    data = prepare_data(job, start, day, resumed, state.display)
     if data.chat_template:
         start.tokenizer.chat_template = data.chat_template
-    state.description |= {"task": data.task.name, "command": job.command, "base_model": start.name}
-    state.description["model_commit"] = commit_of(start.name, start.revision)
+    state.description |= {
+        "task": data.task.name,
+        "command": job.command,
+    }
+    state.description["base_model"], state.description["model_commit"] = start.origin
     state.description |= {group: groups[group] for group in ("model", "data", "run")}
     with state.display.waiting(f"loading {name}"):
         trial = pkgutil.resolve_name(data.task.trial)(context, job, start, data, resumed)
@@ -135,7 +134,7 @@ def _at_the_runs_commit(job: Job, record: dict[str, Any]) -> Job:
 
 def _inputs(job: Job) -> list[Path]:
     model, named = job.model, filter(None, (*job.data.files, job.run.sample_prompts))
-    files = [file for name in named for file in find_files(name)[0]]
+    files = [file for name in named if name not in job.sources for file in find_files(name)[0]]
     others = filter(
         None,
         (
@@ -152,38 +151,6 @@ def _inputs(job: Job) -> list[Path]:
 def _is_models_folder(job: Job) -> bool:
     assert job.run.output_dir is not None and job.model.model_name_or_path is not None
     return Path(job.run.output_dir).resolve() == Path(job.model.model_name_or_path).resolve()
-
-
-def _prepare_as(job: Job, context: Context, start: StartingPoint, day: str, task: str | None) -> PreparedData:
-    """A run that resumes keeps its `task`, where its data is now refused, or would be taken for another's."""
-    if task and job.task_flags.get("task") is None:
-        for flags in (job.task_flags, job.task_flags | {"task": task}):
-            with contextlib.suppress(UsageError):
-                if (
-                    data := _prepare(dataclasses.replace(job, task_flags=flags), context, start, day)
-                ).task.name == task:
-                    return data
-    return _prepare(job, context, start, day)
-
-
-def _prepare(job: Job, context: Context, start: StartingPoint, day: str) -> PreparedData:
-    run, candidates, config, tokenizer = job.run, Candidates(job.data, job.task_flags), start.config, start.tokenizer
-    max_length = loading.resolve_max_length(job.data.max_seq_length, config, tokenizer)
-    with state_of(context).display.stages("data") as progress:
-        data = SplitBuilder(candidates, tokenizer, config, max_length, progress, day).prepare(
-            run.do_train, job.recipe.seed
-        )
-    evaluates_in_training = run.asks_for_evaluations
-    if data.eval is None and (run.do_eval or evaluates_in_training):
-        raise UsageError(
-            "Evaluation is asked for, but there is no evaluation data. "
-            "Give --validation_file or --validation_split_percentage."
-        )
-    return (
-        dataclasses.replace(data, eval=None)
-        if run.do_eval is False and run.do_train and not evaluates_in_training
-        else data
-    )
 
 
 def _headline(context: Context, trial: ModelTrial) -> str:
