@@ -19,6 +19,7 @@ RUNS = {
     "marked": ("--model_name_or_path llama --train_file corrected/marked.jsonl", "read this data otherwise"),
     "dated": ("--model_name_or_path corrected/dated-llama --train_file chat.jsonl", "template's date stays"),
     "pairs": ("--model_name_or_path llama --train_file corrected/pairs.jsonl", "all the same"),
+    "joined": ("--model_name_or_path bert --train_file corrected/joined.csv", "resumes as it began"),
     "vision": ("--model_name_or_path corrected/qwen --train_file corrected/tokens.jsonl", "Resuming from"),
 }
 
@@ -46,6 +47,12 @@ def test_the_run_resumes_with_a_notice_and_then_again(release, name):
     assert (first.value, second.value) == (0, 0), first.output + second.output
     assert RUNS[name][1] in first.output
     assert read_steps(run)[:2] == before and read_json(run / "run.json")["final_step"] == 4
+
+
+def test_cells_of_several_labels_stay_classes_only_in_the_run_that_began_so(release):
+    assert [try_ranks(1, train, release, "joined", 3, folder)[0].value for folder in (None, "new")] == [0, 0]
+    old, new = (read_json(release / folder / "run.json")["identity"] for folder in ("corrected/joined", "new"))
+    assert (old["labels"], new["labels"]) == (["bad", "bad|slow", "good", "slow"], ["bad", "good", "slow"])
 
 
 def test_changed_data_is_still_refused(release):

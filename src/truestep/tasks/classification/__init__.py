@@ -1,9 +1,11 @@
-"""Classification and regression, of one text or a pair."""
+"""Classification, with one label or several, and regression, of one text or a pair."""
 
 import dataclasses
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
+
+import numpy as np
 
 from truestep.config.fields import setting
 from truestep.config.job import TaskSettings
@@ -16,9 +18,21 @@ from truestep.data.text.encode import Encoder
 from truestep.data.text.records import Record, read_input
 from truestep.errors import UsageError
 from truestep.tasks.base import Certainty, Match, Task
-from truestep.tasks.classification.doubts import misfit_of_labels, placeholders
+from truestep.tasks.classification.doubts import misfit_of_joined_labels, misfit_of_texts, placeholders, sure_separator
 from truestep.tasks.classification.glue import glue_layout, glue_task
-from truestep.tasks.classification.labels import LabelCensus, Labels, known_labels, label_text
+from truestep.tasks.classification.label_sets import LabelColumns, is_list, label_columns, marked_columns
+from truestep.tasks.classification.labels import (
+    LABEL_SET,
+    MULTI_LABEL,
+    PROBLEM_TYPE,
+    LabelCensus,
+    Labels,
+    SeveralLabels,
+    are_placeholders,
+    known_labels,
+    label_text,
+)
+from truestep.tasks.classification.set_survey import survey_sets
 from truestep.tasks.survey import Scan, Survey, count_rows
 
 
@@ -28,6 +42,27 @@ class ClassificationSettings(TaskSettings):
 
     label_column: str | None = setting(None, "The label's column.")
     regression: bool | None = setting(None, "Are the labels numbers to predict? Default: where one is fractional.")
+    multi_label: bool | None = setting(None, "May a row have any number of labels? Default: where rows list several.")
+    label_separator: str | None = setting(None, "What stands between the labels in a cell. Default: detected.")
+    label_columns: tuple[str, ...] | None = setting(None, "A column of 0 and 1 for each label. Default: detected.")
+
+    def _check(self) -> None:
+        if self.label_separator == "":
+            raise UsageError("--label_separator cannot be empty. Give the text between two labels.")
+        if self.label_columns and (self.label_column or self.label_separator or len(self.label_columns) < 2):
+            raise UsageError("--label_columns takes two or more, and no --label_column or --label_separator with them.")
+        if self.asks_for_sets and (self.regression or self.multi_label is False):
+            flag = next(name for name in ("multi_label", "label_separator", "label_columns") if getattr(self, name))
+            other = "--regression true" if self.regression else "--multi_label false"
+            raise UsageError(f"--{flag} is for several classes in a row, and does not go with {other}. Drop one.")
+
+    @property
+    def asks_for_sets(self) -> bool:
+        return bool(self.multi_label or self.label_separator or self.label_columns)
+
+    @property
+    def allows_sets(self) -> bool:
+        return not self.regression and self.multi_label is not False
 
 
 class Classification(Task):
@@ -35,7 +70,7 @@ class Classification(Task):
     needs = "--text_columns and --label_column to classify"
     settings_class = ClassificationSettings
     surveys_together = True
-    trial = "truestep.tasks.classification.trial:ClassificationTrial"
+    trial = "truestep.tasks.classification.multi_label:trial_for"
     predictor = "truestep.tasks.classification.predictor:LabelPredictor"
 
     def stated_flags(self) -> list[str]:
@@ -52,19 +87,33 @@ class Classification(Task):
             return Match(Certainty.SURE, f"a column {excerpt(label)}")
         if len(texts) > 1 or columns.named(table, names.LABELS) or table.class_names:
             return Match(Certainty.LIKELY, "labels")
-        return Match(Certainty.GUESS, "a column of few values") if self._label_by_content(table) else Match()
+        if self._label_by_content(table):
+            return Match(Certainty.GUESS, "a column of few values")
+        return Match(Certainty.GUESS, "columns of 0 and 1") if self._label_columns(table, None, None) else Match()
 
     def schema(self, table: Table, like: Schema | None) -> Schema:
         follows = like if like and like.kind == "texts" else None
-        if follows and len(found := columns.all_named(table, map(fold, follows.columns))) == len(follows.columns):
-            return Schema("texts", tuple(found[:-1]), found[-1])
+        if follows and len(found := columns.all_named(table, map(fold, follows.inputs))) == len(follows.inputs):
+            if follows.target and (label := columns.named(table, [fold(follows.target)])):
+                return Schema("texts", tuple(found), label)
+            if not follows.target and (marked := self._label_columns(table, None, like)):
+                return LabelColumns.of(Schema("texts", tuple(found)), marked)
         texts, glue = self.data.text_columns, glue_layout(table, self.data.task_name)
         stated = self.settings.label_column
         label = glue[-1] if glue and stated is None else columns.choose_label_column(table, stated, texts)
+        if marked := self._label_columns(table, label, like):
+            rest = dataclasses.replace(table, columns=[column for column in table.columns if column not in marked])
+            tokens = columns.token_schema(table, texts)
+            return LabelColumns.of(
+                tokens or Schema("texts", columns.choose_text_columns(table if texts else rest, texts)), marked
+            )
         if label and (tokens := columns.token_schema(table, texts)):
             return dataclasses.replace(tokens, target=label)
         if (label := label or self._label_by_content(table, asked=like is not None)) is None:
-            raise UnclearTask(f"{table.name}: which of {listing(table.columns)} is the label? Give --label_column.")
+            raise UnclearTask(
+                f"{table.name}: which of {listing(table.columns)} is the label? "
+                "Give --label_column, or --label_columns for a column of 0 and 1 for each."
+            )
         inputs = tuple(glue[:-1]) if glue and not texts else columns.choose_text_columns(table, texts, label)
         if follows and len(inputs) != len(follows.inputs):
             raise UsageError(
@@ -73,15 +122,34 @@ class Classification(Task):
             )
         return Schema("texts", inputs, label)
 
+    def _label_columns(self, table: Table, label: str | None, like: Schema | None) -> list[str]:
+        """Those of 0 and 1, where each label has one. `label` is the column that would else be the label's."""
+        own = self.settings
+        if own.label_columns:
+            return [columns.find_column(table, name, "label_columns") for name in own.label_columns]
+        if like:
+            found = columns.all_named(table, map(fold, trained := label_columns(like)))
+            if found and len(found) < len(trained):
+                absent = [name for name in trained if not columns.named(table, [fold(name)])]
+                raise UsageError(f"{table.name} lacks the training data's label {excerpt(absent[0])}. Add that column.")
+            return found
+        if not own.allows_sets or own.label_column or own.label_separator or (label and not own.multi_label):
+            return []
+        found, overlap = marked_columns(table)
+        return found if len(found) > 1 and label in (None, *found) and (overlap or own.multi_label) else []
+
     def _label_by_content(self, table: Table, asked: bool = False) -> str | None:
         """Beside the text, the only other column: if this task was asked for, or its few short values repeat."""
         texts = [columns.find_column(table, name, "text_columns") for name in self.data.text_columns]
         others = [column for column in columns.content_columns(table) if column not in texts]
-        if texts and len(others) == 1 and (asked or self.is_named):
+        if texts and len(others) == 1 and (asked or self.is_named or self.settings.asks_for_sets):
             return others[0]
         if len(others) != (1 if texts else 2):
             return None
-        samples = {column: [fold(str(value)) for value in columns.sample(table, column)] for column in others}
+        # Of a list, it is the items that repeat.
+        cells = {column: columns.sample(table, column) for column in others}
+        items = {c: [i for cell in v for i in (cell if isinstance(cell, list) else [cell])] for c, v in cells.items()}
+        samples = {column: [fold(str(item)) for item in own] for column, own in items.items()}
         repeating = [c for c, v in samples.items() if v and len(set(v)) * 2 <= len(v) and max(map(len, v)) <= 60]
         return repeating[0] if len(repeating) == 1 else None
 
@@ -94,6 +162,15 @@ class Classification(Task):
                 yield Record(row, read_input(row, schema, tally), label)
 
     def survey(self, scan: Scan) -> Survey:
+        try:
+            if not self._has_sets(scan):
+                return self._survey_labels(scan)
+        except SeveralLabels:  # past the first rows
+            if scan.training_facts is not None or not self.settings.allows_sets:
+                raise
+        return survey_sets(self, scan, self.settings.label_separator)
+
+    def _survey_labels(self, scan: Scan) -> Survey:
         """The training data decides the labels, from all its rows whatever the limit."""
         census, used, last = LabelCensus(scan.table.name), Counter[str](), list[Record]()
 
@@ -108,6 +185,10 @@ class Classification(Task):
         for other in scan.others:
             for record in self.records(other.table, other.schema, other.table.new_tally()):
                 census.add(record.target, record.row)
+        if scan.training_facts is None and self.settings.allows_sets:
+            separator = sure_separator(census.counts)
+            if separator or self._suits_multi_label_model(scan, census):
+                return survey_sets(self, scan, separator)
         labels = Labels.of(scan.training_facts) if scan.training_facts else self._decide(scan, census)
         census.check(labels)
         counts: Counter[int | None] = Counter()
@@ -125,6 +206,20 @@ class Classification(Task):
             survey.notes.append(f"{last[0].row.unit} {last[0].row.line} looks like a total, but is read as an example.")
         return survey
 
+    def _has_sets(self, scan: Scan) -> bool:
+        """As far as that is known before all rows are read."""
+        if scan.training_facts is not None:
+            return MULTI_LABEL in scan.training_facts
+        if self.settings.asks_for_sets or scan.schema.target is None:
+            return True
+        return self.settings.allows_sets and any(map(is_list, columns.sample(scan.table, scan.schema.target)))
+
+    def _suits_multi_label_model(self, scan: Scan, census: LabelCensus) -> bool:
+        if getattr(scan.config, "problem_type", None) != PROBLEM_TYPE or not (known := known_labels(scan.config)):
+            return False
+        own = Labels(tuple(known))
+        return not scan.training or are_placeholders(known) or all(own.index(t) is not None for t in census.counts)
+
     def _decide(self, scan: Scan, census: LabelCensus) -> Labels:
         glue, regression = glue_task(self.data.task_name), self.settings.regression
         regression = True if glue and not glue.classes and regression is None else regression
@@ -134,7 +229,8 @@ class Classification(Task):
         # A flag, the data set or the model may already say what the labels are.
         is_settled = regression or declared or (known and (len(known) == 1 or labels.names == tuple(known)))
         if not is_settled:
-            census.notes += self.refuse_unless_named(scan.table, misfit_of_labels(census.counts))
+            joined = misfit_of_joined_labels(census.counts) if self.settings.multi_label is None else None
+            census.notes += self.refuse_unless_named(scan.table, joined or misfit_of_texts(census.counts))
         census.notes += [
             f"Warning: the label {excerpt(text)} often stands for none, but is learned in "
             f"{plural(census.counts[text], 'row')} (first on {census.place(text)}). To skip such rows, empty it."
@@ -150,15 +246,32 @@ class Classification(Task):
                 "Add the other classes' rows, or check --label_column."
             )
 
-        def numbered(record: Record) -> Record:
-            if (target := labels.target(record.target, survey.facts["decimal_comma"])) is None:  # the survey saw none
-                raise record.row.error("the file changed while it was read. Start again once it is complete.")
-            return Record(record.row, record.content, target)
+        has_sets = MULTI_LABEL in survey.facts
 
-        return (encoder.tokens if scan.schema.kind == "tokens" else encoder.texts)(map(numbered, survey.records()))
+        def numbered(record: Record) -> Record:
+            texts = record.target if has_sets else [record.target]
+            targets = [labels.target(text, survey.facts["decimal_comma"]) for text in texts]
+            if None in targets:  # the survey saw none
+                raise record.row.error("the file changed while it was read. Start again once it is complete.")
+            return Record(record.row, record.content, np.unique(np.array(targets, "<i4")) if has_sets else targets[0])
+
+        encode = encoder.tokens if scan.schema.kind == "tokens" else encoder.texts
+        examples = encode(map(numbered, survey.records()))
+        return map(_with_label_set, examples) if has_sets else examples
+
+    def flags_to_resume(self, identity: Mapping[str, Any], facts: Mapping[str, Any]) -> dict[str, Any]:
+        was_single = MULTI_LABEL in facts and MULTI_LABEL not in identity
+        return {"multi_label": False} if was_single and not self.settings.asks_for_sets else {}
 
     def column_flags(self, schema: Schema) -> dict[str, Any]:
-        return super().column_flags(schema) | {"label_column": schema.target}
+        own = {"label_column": schema.target, "label_columns": label_columns(schema) or None}
+        return super().column_flags(schema) | own
 
     def shown_target(self, example: Example, facts: Mapping[str, Any]) -> Any:
+        if MULTI_LABEL in facts:
+            return [facts["names"][index] for index in example.extras[LABEL_SET].tolist()]
         return facts["names"][example.target] if facts["names"] else example.target
+
+
+def _with_label_set(example: Any) -> Example:
+    return dataclasses.replace(example, target=None, extras={LABEL_SET: example.target})

@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 
 from truestep.data.example import Example
-from truestep.tasks.classification.scores import ClassCounts, which_average
+from truestep.tasks.classification.scores import LABEL_SET_NOTE, ClassCounts, which_average
 
 MISTAKES = 50
 _DIGITS = 4  # later ones differ between layouts, and must not decide the order
@@ -40,6 +40,32 @@ def class_details(rows: Rows, names: Sequence[str], examples: Iterable[Example],
     ]
     confusion = np.column_stack([cells, sizes]).tolist()
     return which_average(names) | {"classes": classes, "confusion": confusion, "mistakes": mistakes}
+
+
+def label_set_details(rows: Rows, names: Sequence[str], examples: Iterable[Example], tokenizer: Any) -> dict[str, Any]:
+    """There is no confusion, as no label is predicted in another's place."""
+    from sklearn.metrics import precision_recall_fscore_support
+
+    targets, predictions = rows["targets"], rows["predictions"]
+    scores = precision_recall_fscore_support(targets, predictions, zero_division=0)
+    classes = [
+        {"name": name, "f1": float(f1), "precision": float(precision), "recall": float(recall), "support": int(support)}
+        for name, precision, recall, f1, support in zip(names, *scores, strict=True)
+    ]
+    # Each set of labels gets a number, as a class has.
+    _, sets = np.unique(np.packbits(np.concatenate([targets, predictions]), axis=1), axis=0, return_inverse=True)
+    numbered = {**rows, "targets": sets[: len(targets)], "predictions": sets[len(targets) :]}
+    confidences = rows["confidences"].astype(float).round(_DIGITS)
+
+    def listed(marks: np.ndarray) -> str:
+        return ", ".join(names[index] for index in np.flatnonzero(marks).tolist()) or "(none)"
+
+    mistakes = [
+        {"text": _text(example, tokenizer), "labels": listed(targets[row]), "prediction": listed(predictions[row])}
+        | {"confidence": float(confidences[row]), "count": count}
+        for row, example, count in _worst(numbered, confidences, examples)
+    ]
+    return {"note": LABEL_SET_NOTE, "classes": classes, "mistakes": mistakes}
 
 
 def regression_details(rows: Rows, examples: Iterable[Example], tokenizer: Any) -> dict[str, Any]:

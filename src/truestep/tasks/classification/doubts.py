@@ -2,8 +2,10 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 
-from truestep.data.readers.table import excerpt, fold
+from truestep.data.readers.table import excerpt, fold, listing
+from truestep.tasks.classification.label_sets import SEPARATORS
 from truestep.tasks.classification.labels import parse_number
 from truestep.tasks.misfits import Misfit
 
@@ -21,12 +23,35 @@ def placeholders(counts: Counter[str]) -> list[str]:
     return found
 
 
-def misfit_of_labels(counts: Counter[str]) -> Misfit | None:
-    if joined := next(filter(None, (_several_labels(counts, separator) for separator in ",;| ")), None):
-        remedy = "Give each row one label"
-        if _is_number(joined):
-            remedy += ", or --regression true if the commas are decimal"
-        return Misfit(f"a label such as {excerpt(joined)} lists several classes, and no task learns several", remedy)
+def sure_separator(counts: Counter[str]) -> str | None:
+    """Of cells that list several labels, where they cannot be numbers either."""
+    for separator in SEPARATORS:
+        if _several_labels(counts, separator):
+            return None if all(map(_is_number, counts)) else separator
+    return None
+
+
+def misfit_of_joined_labels(counts: Counter[str]) -> Misfit | None:
+    for separator in f"{SEPARATORS} ":
+        if joined := _several_labels(counts, separator):
+            remedy = "If it does, give " + ("--label_separator ' '" if separator == " " else "--multi_label")
+            if _is_number(joined):
+                remedy += ". If the commas are decimal, give --regression true"
+            return Misfit(f"a label such as {excerpt(joined)} probably lists several classes", remedy)
+    return None
+
+
+def misfit_of_repeats(repeating: int, several: int, example: Sequence[str]) -> Misfit | None:
+    """Of the rows with `several` labels, so many have one twice."""
+    if 2 * repeating <= several:
+        return None
+    return Misfit(
+        f"a row's labels repeat ({listing(example, 6)}), so they are tags or numbers in an order, not a set",
+        "To learn only which of them occur, give --multi_label",
+    )
+
+
+def misfit_of_texts(counts: Counter[str]) -> Misfit | None:
     phrases = [text for text in counts if len(text.split()) > 3]
     if len(phrases) > max(20, 0.8 * counts.total()):
         return Misfit(
@@ -38,7 +63,8 @@ def misfit_of_labels(counts: Counter[str]) -> Misfit | None:
 
 def _several_labels(counts: Counter[str], separator: str) -> str | None:
     """A label that is made of other labels, if that is true of most labels with this separator."""
-    parts = {text: [fold(part.strip(" []{}()'\"")) for part in text.split(separator)] for text in counts}
+    cells = {text: text.rstrip(separator).split(separator) for text in counts}  # some end each label with it
+    parts = {text: [fold(part.strip(" []{}()'\"")) for part in own] for text, own in cells.items()}
     alone = {own[0] for own in parts.values() if len(own) == 1}
     joined = {text: own for text, own in parts.items() if len(own) > 1}
     numbers = {text: own for text, own in joined.items() if _is_number(text)}

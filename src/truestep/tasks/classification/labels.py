@@ -14,6 +14,9 @@ from truestep.errors import UsageError
 from truestep.models.kinds import CLASSIFIER
 
 MAX_CLASSES = 100_000
+MULTI_LABEL = "multi_label"  # among the data's facts, and in a run's identity
+LABEL_SET = "labels"  # among an example's extras: the indices of its labels
+PROBLEM_TYPE = "multi_label_classification"  # in transformers' config
 _PLAIN = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _WITH_POINT = re.compile(r"[-+]?\d{1,3}([, ']\d{3})+(\.\d+)?")
 _WITH_COMMA = re.compile(r"[-+]?(\d+|\d{1,3}([. ']\d{3})+)(,\d+)?(e[-+]?\d+)?", re.IGNORECASE)
@@ -28,16 +31,25 @@ def parse_number(text: str, decimal_comma: bool = False) -> float | None:
     return float(plain) if plain is not None and math.isfinite(float(plain)) else None
 
 
+class SeveralLabels(UsageError):
+    """A row has them where one is expected."""
+
+
 def label_text(row: Row, column: str, class_names: Sequence[str] | None = None) -> str | None:
     """A row's label, spelt alike whatever type the file gave it. None if it has none."""
     value = row.values.get(column)
     if isinstance(value, list | dict | bytes):
-        raise row.error(
-            f"the label {excerpt(value)} is not a single value. Give each row one label, or another --label_column."
+        raise (SeveralLabels if isinstance(value, list) else UsageError)(
+            f"{row.where}: the label {excerpt(value)} is not a single value. "
+            "Give each row one label, or another --label_column."
         )
     if value is None or value != value:  # NaN is how pandas writes a missing number
         return None
-    if class_names is not None and isinstance(value, int):
+    return spelt(value, row, class_names)
+
+
+def spelt(value: Any, row: Row | None = None, class_names: Sequence[str] | None = None) -> str | None:
+    if row is not None and class_names is not None and isinstance(value, int):
         if value >= len(class_names):
             raise row.error(f"the label {value} is not one of the {len(class_names)} classes. Correct it.")
         return class_names[value] if value >= 0 else None  # -1 marks a hidden label
@@ -74,6 +86,11 @@ class Labels:
 def known_labels(config: Any) -> list[str] | None:
     """A fine-tuned classifier's labels, in its order."""
     return [label for _, label in sorted(config.id2label.items())] if CLASSIFIER.describes(config) else None
+
+
+def are_placeholders(names: Sequence[str]) -> bool:
+    """transformers' names for labels that nobody has named."""
+    return list(names) == [f"LABEL_{index}" for index in range(len(names))]
 
 
 class LabelCensus:

@@ -8,6 +8,10 @@ import numpy as np
 from truestep.data.readers.table import excerpt
 
 _POSITIVE = 1  # of two classes
+LABEL_SET_NOTE = (
+    "A label is predicted where its probability is above 0.5. f1_macro is the mean over all labels, "
+    "and accuracy the share of rows whose labels are all right."
+)
 
 
 class ClassCounts:
@@ -52,6 +56,20 @@ def which_average(names: Sequence[str]) -> dict[str, str]:
         return {"average": "binary", "positive_class": names[_POSITIVE], "note": note}
     note = "f1, precision and recall are macro averages: each class that is a label or a prediction counts the same."
     return {"average": "macro", "note": note}
+
+
+def label_set_scores(targets: np.ndarray, predictions: np.ndarray) -> dict[str, float]:
+    """Both are [examples, labels], of booleans."""
+    from sklearn.metrics import accuracy_score, f1_score, precision_recall_fscore_support
+
+    precision, recall, f1, _ = precision_recall_fscore_support(targets, predictions, average="micro", zero_division=0)
+    return {
+        "f1_micro": float(f1),
+        "f1_macro": float(f1_score(targets, predictions, average="macro", zero_division=0)),
+        "precision_micro": float(precision),
+        "recall_micro": float(recall),
+        "accuracy": float(accuracy_score(targets, predictions)),
+    }
 
 
 def regression_scores(targets: np.ndarray, predictions: np.ndarray) -> dict[str, float]:

@@ -71,17 +71,23 @@ class ClassificationTrial(ModelTrial):
     def metrics(self, results: Mapping[str, Any]) -> Mapping[str, float]:
         self.last_results, self._last_examples = results, self.eval_data()
         if self.names:
-            self._notice(which_average(self.names)["note"])  # a notice shows once: above the first scores
+            self._notice(self._note())  # a notice shows once: above the first scores
         return self._scores(results["targets"].numpy(), results["predictions"].numpy())
 
     def metric_names(self) -> list[str]:
         return [*self.loss_names(), *self._scores(np.arange(2), np.arange(2))]
 
     def details(self) -> dict[str, Any]:
-        rows = {name: values.numpy() for name, values in self.last_results.items() if name != "loss"}
+        rows = self._last_rows()
         if self.names:
             return class_details(rows, self.names, self._last_examples, self.tokenizer)
         return regression_details(rows, self._last_examples, self.tokenizer)
+
+    def _last_rows(self) -> dict[str, np.ndarray]:
+        return {name: values.numpy() for name, values in self.last_results.items() if name != "loss"}
+
+    def _note(self) -> str:
+        return which_average(self.data.facts["names"])["note"]
 
     def _scores(self, targets: np.ndarray, predictions: np.ndarray) -> dict[str, float]:
         if self.names:

@@ -65,7 +65,7 @@ class ShownDetails:
         mistaken = sorted((cell for cell in cells if cell[0] != cell[1]), key=lambda cell: -cell[2])
         self.total, self.wrong = (sum(cell[2] for cell in each) for each in (cells, mistaken))
         self.pairs = [(classes[true], classes[predicted], count) for true, predicted, count in mistaken[:_PAIRS]]
-        has_matrix = mistaken or 0 < len(classes) <= WHOLE_MATRIX
+        has_matrix = mistaken or (cells and len(classes) <= WHOLE_MATRIX)
         self.matrix = ConfusionMatrix([each["name"] for each in classes], cells, mistaken) if has_matrix else None
         self.mistakes = content.get("mistakes", [])
         self.columns = [name for row in self.mistakes[:1] for name in row if name not in ("text", "count")]
