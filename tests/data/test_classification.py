@@ -53,7 +53,7 @@ def test_the_regression_flag_overrides_the_guess(prepared, bert, write):
         ([0.5, 1.5, "n/a"], "line 3: the label 'n/a' is not a finite number"),
         (["1,234", "2,500"], "line 1: the comma in 1,234 may mark decimals or thousands"),
         (["1.5", "2,5"], "line 2: 2,5 has a decimal comma, but 1.5"),
-        ([["a", "b"]], "line 1: the label .* is not a single value"),
+        ([{"a": "b"}], "line 1: the label .* is not a single value"),
         (["a", "a"], "every row has the label 'a'"),
         ([None, ""], "'label' is empty in every row"),
     ],

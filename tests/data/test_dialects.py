@@ -100,8 +100,12 @@ def test_fasttexts_marks_never_become_text(prepared, bert, write):
     path = write("a.txt", "__label__a one two\nthree four __label__b\nno label\n__label__a __label__b five six\n")
     rows = [("a", "one two"), ("b", "three four "), ("", "no label"), (["a", "b"], "five six")]
     assert [tuple(row.values()) for row in values(path, delimiter=" ")] == rows
-    with pytest.raises(UsageError, match=r"line 4: the label \['a', 'b'\] is not a single value"):
-        prepared(bert, path, delimiter=" ")
+    assert [each.extras["labels"].tolist() for each in prepared(bert, path, delimiter=" ").train] == [
+        [0],
+        [1],
+        [],
+        [0, 1],
+    ]
 
 
 def test_a_table_between_spaces_stays_a_table(write):

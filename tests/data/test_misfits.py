@@ -37,15 +37,16 @@ MISFITS = {
     "commas.csv": ("word,label\n" + conll("{},{}\n"), "classification", "CoNLL"),
     "token_tags.jsonl": ([{"input_ids": [7, 8, 9], "labels": [-100, 0, 1]}] * 10, "sft", "are not the tokens"),
     "fasttext.txt": ("__label__a the cat\n__label__b a dog ran\n", "causal-lm", "--delimiter ' '"),
-    "ids.jsonl": (labelled(*IDS, "4,27"), "classification", "'4,27' lists several classes"),
+    "ids.jsonl": (labelled(*IDS, "4,27"), "classification", "'4,27' probably lists several classes"),
     "unsorted_ids.jsonl": (labelled(*IDS, "27,4", "3,12"), "classification", "lists several classes"),
-    "names.jsonl": (labelled("joy", "fear", "joy|fear"), "classification", "lists several classes"),
-    "lists.jsonl": (labelled("['joy']", "['fear']", "['joy', 'fear']"), "classification", "lists several classes"),
-    "one_hot.jsonl": (labelled("[0, 1, 1]", "[1, 0, 0]"), "classification", "lists several classes"),
+    "spaces.jsonl": (labelled(*"abc", "a b", "b c", "a c"), "classification", "give --label_separator ' '"),
+    "ordered.jsonl": (labelled(["a", "a", "b"], ["b", "b"]), "classification", "labels repeat"),
+    "sentences.jsonl": (
+        labelled(*([f"a short summary, number {n}"] for n in range(30))),
+        "classification",
+        "are texts",
+    ),
     "summaries.jsonl": (labelled(*(f"a short summary, number {n}" for n in range(30))), "classification", "are texts"),
-    "images.jsonl": (inputs("my cats/cat 1.JPG", "https://x.test/2.png?w=3"), "classification", "holds images"),
-    "sounds.jsonl": ([{"prompt": "clips/1.wav", "completion": "yes"}], "sft", "holds images, audio"),
-    "vision_chat.jsonl": ([{"messages": CHAT, "images": ["1.jpg"]}], "sft", "'images' holds images"),
     "listing.txt": ("a/1.jpg 0\na/2.jpg 1\n", "causal-lm", "the lines name images"),
 }
 
@@ -82,6 +83,8 @@ def test_a_misfit_is_refused_shown_and_lifted_by_the_task(prepared, gpt, write, 
     ("row", "cause"),
     [
         ({"prompt": "why?", "chosen": "yes", "rejected": "no"}, "preferences"),
+        ({"input_values": [0.1, 0.2], "label": 1}, "'input_values' holds images.*truestep.hf"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}, CHAT[1]]}, "truestep.hf"),
         ({"path": "1.mp3", "sentence": "the cat", "age": 3}, "'path' holds images, audio"),
     ],
 )
@@ -95,6 +98,8 @@ def test_the_cause_is_named_where_no_task_fits(prepared, gpt, write, row, cause)
     [
         ([{"prompt": "why?", "chosen": "yes", "rejected": "no"}], {"completion_column": "chosen"}),
         ([row | {"rejected": False, "image": "1.jpg"} for row in inputs("a loan", "a card")], {}),
+        ([row | {"x": {"bytes": ""}} for row in inputs("a loan", "a card")], {"text_columns": "text"}),
+        ([row | {"embedding": [0.5, 0.1]} for row in inputs("a loan", "a card")], {}),
         (inputs("I cannot open the file cat.jpg", "why is it named photo.png"), {}),
         (labelled("O", "A", "B", "AB"), {}),
         ([{"text": "Ann", "label": "f"}, {"text": "Bob", "label": "m"}], {}),
@@ -105,6 +110,33 @@ def test_the_cause_is_named_where_no_task_fits(prepared, gpt, write, row, cause)
 def test_ordinary_data_is_not_refused(prepared, gpt, write, rows, flags):
     data = prepared(gpt, write("a.jsonl", rows), **flags)
     assert len(data.train) == len(rows) and not any("all the same" in notice for notice in data.notices)
+
+
+@pytest.mark.parametrize(
+    ("rows", "task", "text"),
+    [
+        (inputs("my cats/cat 1.JPG", "https://x.test/2.png?w=3"), "classification", {"text_columns": "text"}),
+        ([{"prompt": "clips/1.wav", "completion": "yes"}], "sft", {"prompt_column": "prompt"}),
+        ([{"messages": CHAT, "images": ["1.jpg"]}], "sft", {"text_columns": "messages"}),
+        ([{"file_name": "1.png", "text": "a cat"}], "causal-lm", {"text_columns": "text"}),
+        ([row | {"x": {"bytes": ""}} for row in inputs(*"ab")], "classification", {"text_columns": "text"}),
+        ([row | {"pixel_values": [[0.5]]} for row in inputs(*"ab")], "classification", {"text_columns": "text"}),
+    ],
+)
+def test_images_and_sounds_need_the_task_and_the_texts_columns_or_a_resume(prepared, gpt, write, rows, task, text):
+    path = write("a.jsonl", rows)
+    for flags in ({}, {"task": task}):
+        with pytest.raises(UsageError, match=r"holds images, audio .* `truestep\.hf\.Trainer`"):
+            prepared(gpt, path, **flags)
+    chosen, resumed = prepared(gpt, path, task=task, **text), prepared(gpt, path, task=task, resumes=True)
+    assert chosen.train.fingerprint == resumed.train.fingerprint
+
+
+@pytest.mark.parametrize("name", ["images", "images/cat/1.JPG", "images/*/*"])
+def test_files_of_images_are_refused(write, tmp_path, name):
+    write("images/cat/1.JPG", b"\xff\xd8\xff")
+    with pytest.raises(UsageError, match=r"truestep\.hf"):
+        run([str(tmp_path / name)])
 
 
 @pytest.mark.parametrize(("top", "step"), [(5, 0.5), (5, 0.25), (10, 0.1), (100, 0.1), (100, 0.01)])
@@ -154,7 +186,7 @@ def test_a_label_that_stands_for_none_is_kept_with_a_warning(prepared, bert, wri
         ("preference/alpaca_with_preference.json", None, "preferences"),
         ("preference/sharegpt_dpo_en_demo.json", None, "preferences"),
         ("wnut17/dev.conll", "token-classification", "from '0' to '1'"),
-        ("goemotions/dev.tsv --text_columns 0 --label_column 1", None, "'4,27' lists several classes"),
+        ("goemotions/dev.tsv --text_columns 0 --label_column 1", "classification", "multi-label"),
         ("stsb/dev.csv --text_columns 0 1 --label_column 2", "classification", "regression"),
     ],
 )
