@@ -61,6 +61,7 @@ QUICK = {
     **dict.fromkeys(["test_gpu_check", "test_manual", "launch/test_existing", "launch/test_hosts"], 0),
     **dict.fromkeys(["checkpoint/test_rank_faults", "models/test_short", "examples/"], 0),
     **dict.fromkeys(["tasks/test_lora", "hf/test_same", "hf/test_launchers", "hf/test_resume"], 0),
+    **dict.fromkeys(["python/test_notebook", "python/test_script", "tasks/test_multi_label"], 0),
 }
 
 
