@@ -46,7 +46,7 @@ def _is_a(data: Any, library: str, name: str) -> bool:
 
 
 def _source(name: str, data: Any, classes: Sequence[str] | None) -> Source:
-    rows = _Rows(name, _indexable(name, data))
+    rows = _GivenRows(name, _indexable(name, data))
     if not len(rows.data):
         raise UsageError(f"{name} is empty: it has no rows.")
     declared = class_names_of(data) if _is_a(data, "datasets", "Dataset") else {}
@@ -91,7 +91,7 @@ def _is_index(value: Any, classes: int) -> bool:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Rows:
+class _GivenRows:
     name: str
     data: Any
 
@@ -128,7 +128,7 @@ class _Rows:
 
 @dataclasses.dataclass(frozen=True)
 class _Opener:
-    rows: _Rows
+    rows: _GivenRows
     columns: list[str]
     classes: dict[str, list[str]]
 
