@@ -87,7 +87,7 @@ def test_a_data_set_names_its_classes(prepared, bert, tmp_path):
     assert (data.label_names, sets_of(data.train)) == (tuple("zyxw"), SETS)
 
 
-@pytest.mark.parametrize("spelling", [("0", "1"), ("FALSE", "TRUE"), ("0.0", "1.0"), ("", "1"), ("No", "yes")])
+@pytest.mark.parametrize("spelling", [("0", "1"), ("FALSE", "TRUE"), ("0.0", "1.000E+00"), ("", "1"), ("No", "yes")])
 @pytest.mark.parametrize("flags", [{}, {"label_columns": ["z", "y", "x"]}], ids=["inferred", "named"])
 def test_columns_keep_their_order_and_are_found_by_name(prepared, bert, write, spelling, flags):
     cells = [[spelling[mark] for mark in marks(own)] for own in SETS]
@@ -127,6 +127,7 @@ def test_all_training_files_give_labels_and_a_model_keeps_its_order(prepared, be
         (rows(["a", "b"]), {"multi_label": False}, "not a single value"),
         (rows("a"), {"multi_label": True, "regression": True}, "does not go with --regression"),
         (rows("a"), {"label_separator": ""}, "cannot be empty"),
+        ([{"text": "a", "x": 1, "y": 1, "z": z} for z in [*"010101", "n/a"]], {}, "line 7: 'z' is 'n/a'"),
         ([{"text": "a", "x": 1, "y": -1}], {"label_columns": ["x", "y"]}, "line 1: 'y' is -1"),
     ],
 )

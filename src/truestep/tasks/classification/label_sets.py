@@ -4,6 +4,7 @@ import ast
 import contextlib
 import itertools
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -11,7 +12,7 @@ from typing import Any, Self
 from truestep.data.columns import Schema, content_columns
 from truestep.data.readers.table import SAMPLE_ROWS, Row, Table, Tally, excerpt, fold, listing
 from truestep.errors import UsageError
-from truestep.tasks.classification.labels import spelt
+from truestep.tasks.classification.labels import parse_number, spelt
 
 SEPARATORS = "|;,"  # the first that occurs is taken, since a label may well hold a later one
 _MARKS = dict.fromkeys(("1", "true", "yes"), True) | dict.fromkeys(("0", "false", "no"), False)
@@ -43,14 +44,18 @@ def label_columns(schema: Schema) -> list[str]:
 
 
 def marked_columns(table: Table) -> tuple[list[str], bool]:
-    """The columns whose first rows hold only 0 and 1, and whether one of those rows has several 1s."""
-    found, rows = content_columns(table), []
+    """The columns whose first rows hold 0 and 1, and whether one of those rows has several 1s.
+
+    A few other cells do not rule a column out, so that they are reported, and no label is lost to a slip.
+    """
+    found, rows, odd = content_columns(table), [], Counter[str]()
     with contextlib.suppress(UsageError):  # a bad row is the survey's to report, if it is among those in use
         for row in itertools.islice(table, SAMPLE_ROWS):
             rows.append(marks := {column: _mark(row.values.get(column)) for column in found})
-            if len(found := [column for column in found if marks[column] in ("", *_MARKS)]) < 2:
+            odd.update(column for column, mark in marks.items() if mark and mark not in _MARKS)
+            if len(found := [column for column in found if odd[column] <= 5 + len(rows) / 5]) < 2:
                 return [], False
-    found = [column for column in found if any(marks[column] for marks in rows)]
+    found = [column for column in found if sum(marks[column] in _MARKS for marks in rows) > 4 * odd[column]]
     return found, any(sum(_MARKS.get(marks[column], 0) for column in found) > 1 for marks in rows)
 
 
@@ -59,7 +64,8 @@ def _is_missing(value: Any) -> bool:
 
 
 def _mark(value: Any) -> str:
-    return "" if _is_missing(value) else fold(spelt(value) or "")
+    text = "" if _is_missing(value) else fold(spelt(value) or "")
+    return text if text in _MARKS or (number := parse_number(text)) not in (0, 1) else f"{number:.0f}"  # 1.000
 
 
 def is_list(value: Any) -> bool:
