@@ -74,8 +74,10 @@ def checked(model: Any, *, has_tokenizer: bool) -> Any:
 def implied_flags(model: Any) -> dict[str, Any]:
     base = _base_of(model)
     flags = {"model_name_or_path": base.name_or_path or type(base).__name__}
+    renamed = "is_activation_checkpointing"  # in later versions of transformers, which warn of the old name
+    recomputes = renamed if hasattr(base, renamed) else "is_gradient_checkpointing"
     switches = {
-        "gradient_checkpointing": base.is_gradient_checkpointing,
+        "gradient_checkpointing": getattr(base, recomputes),
         "trust_remote_code": type(base).__module__.startswith("transformers_modules"),  # which is running already
     }
     return flags | {name: True for name, is_on in switches.items() if is_on}
