@@ -33,6 +33,9 @@ class Recipe(Settings):
     adam_epsilon: Positive = setting(1e-8, "Adam's epsilon.")
     max_grad_norm: NonNegative = setting(1.0, "Clip the global gradient norm to this. 0 is off.")
     label_smoothing_factor: Fraction = setting(0.0, "Spread so much of each target over all classes or tokens.")
+    router_aux_loss_coef: NonNegative | None = setting(
+        None, "The weight of a mixture of experts' balancing loss. Default: the model's, if its config asks for it."
+    )
     lr_scheduler_type: Schedule = setting("linear", "The learning-rate schedule: transformers', or DeepSpeed's.")
     lr_scheduler_kwargs: dict[str, Any] | None = setting(None, "More arguments for the schedule, as JSON.")
     warmup_steps: Natural = setting(0, "Optimizer steps of warm-up.")

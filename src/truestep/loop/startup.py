@@ -43,6 +43,8 @@ def plan_run(state: LoopState, source: StepSource, options: FitOptions) -> float
         raise UsageError(
             "The recipe sets label_smoothing_factor, but a trial has its own loss. Smooth the labels there."
         )
+    if state.recipe.router_aux_loss_coef and "router_aux_loss_coef" not in state.recipe_fields_used:
+        raise UsageError("--router_aux_loss_coef is for a language model's tasks. In a trial, write a `window_loss`.")
     return epochs
 
 

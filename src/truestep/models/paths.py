@@ -38,6 +38,7 @@ class ForwardPath(abc.ABC):
         self._takes_token_types = "token_type_ids" in accepted
         self._rope = RopeByExample(self.model, max_length)
         self._hooks: list[Any] = self._rope.install()
+        self.router_logits: Any = None
 
     @abc.abstractmethod
     def logits(self, batch: dict[str, Any]) -> Tensor:
@@ -99,9 +100,18 @@ class ForwardPath(abc.ABC):
 
     def _forward(self, batch: dict[str, Any]) -> Tensor:
         self._rope.lengths = batch["lengths"]
-        return self.model(**batch["inputs"], **self._options).logits
+        return self._noted(self.model(**batch["inputs"], **self._options)).logits
 
     def _body(self, batch: dict[str, Any]) -> Tensor:
         """[rows x tokens, width]"""
         self._rope.lengths = batch["lengths"]
-        return self.model.base_model(**batch["inputs"], **self._options)[0].flatten(0, 1)
+        return self._noted(self.model.base_model(**batch["inputs"], **self._options))[0].flatten(0, 1)
+
+    def keep_router_logits(self) -> None:
+        """From now on, each forward pass leaves them in `router_logits`."""
+        self._options["output_router_logits"] = True
+
+    def _noted(self, output: Any) -> Any:
+        if "output_router_logits" in self._options:
+            self.router_logits = getattr(output, "router_logits", None)
+        return output

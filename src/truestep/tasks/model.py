@@ -62,8 +62,6 @@ def load_for(
     if new and not adapter and resumed is None:
         shown = ", ".join(new[:4]) + (f" and {len(new) - 4} more" if len(new) > 4 else "")
         notify(f"New weights, which {start.name} does not hold: {shown}.")
-    if getattr(config, "output_router_logits", False):
-        notify("Warning: the experts' balancing loss is left out, since it depends on the micro-batch.")
     if adapter:
         notify(
             f"{adapter.folder} is an adapter on {start.name}"

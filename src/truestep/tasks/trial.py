@@ -34,6 +34,7 @@ class ModelTrial(Trial, abc.ABC):
     model_kind: ClassVar[ModelKind]
     path_class: ClassVar[type[ForwardPath]]
     smooths_labels: ClassVar[bool] = False  # by `smoothing`
+    balances_experts: ClassVar[bool] = False
     has_details: ClassVar[bool] = False
 
     def __init__(
@@ -55,6 +56,8 @@ class ModelTrial(Trial, abc.ABC):
         if self.engine.lockstep and not skips_layers:
             self.engine.lockstep.trust_modules()
         self._choose_path(state)
+        if getattr(config.get_text_config(), "output_router_logits", False) and not self.balances_experts:
+            context.notice("Warning: the experts' balancing loss is left out. Only a language model's tasks have it.")
 
     def describe_model(self, config: Any) -> None:
         """Before the model loads: sets its config and tokenizer up for the data. Both are saved with it."""
@@ -133,8 +136,12 @@ class ModelSteps(PlannedSteps):
 step_source.register(ModelTrial, ModelSteps)
 
 
-def own_logits(model: Any, example: Example) -> Tensor:
+def own_output(model: Any, example: Example, **options: Any) -> Any:
     """One example through the model's own forward."""
     inputs = {"input_ids": example.input_ids, "token_type_ids": example.token_type_ids}
     given = {name: torch.tensor(ids, device=model.device)[None] for name, ids in inputs.items() if ids is not None}
-    return model(**given).logits[0].float()
+    return model(**given, **options)
+
+
+def own_logits(model: Any, example: Example) -> Tensor:
+    return own_output(model, example).logits[0].float()

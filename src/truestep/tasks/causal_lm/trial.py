@@ -5,30 +5,78 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
+from truestep.data.batching.window import UNNAMED
 from truestep.data.example import Example
+from truestep.engines.losses import Losses
+from truestep.errors import UsageError
+from truestep.loop.context import Context, state_of
+from truestep.loop.steps.evaluation import evaluating
 from truestep.models.kinds import LANGUAGE_MODEL
 from truestep.models.next_token import NextTokenPath
-from truestep.tasks.trial import ModelTrial, own_logits
+from truestep.models.probe import tolerance
+from truestep.models.routers import balancing_loss, routing_counts
+from truestep.tasks.trial import ModelTrial, own_output
 
 
 class LanguageModelTrial(ModelTrial):
     model_kind, path_class = LANGUAGE_MODEL, NextTokenPath
-    smooths_labels = True
+    smooths_labels = balances_experts = True
     path: NextTokenPath
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, context: Context, *arguments: Any) -> None:
+        super().__init__(context, *arguments)
         self.path.rule = dataclasses.replace(self.path.rule, smoothing=self.smoothing)
+        config, stated = self.path.model.config.get_text_config(), context.recipe.router_aux_loss_coef
+        asked = getattr(config, "router_aux_loss_coef", 0) if getattr(config, "output_router_logits", False) else 0
+        self._balance, self._chosen = asked if stated is None else stated, getattr(config, "num_experts_per_tok", 0)
+        state_of(context).recipe_fields_used.add("router_aux_loss_coef")
+        if self._balance and not self._has_usual_routers(context):
+            lack = f"{type(self.path.model).__name__} has no routers with transformers' usual balancing loss"
+            if stated:
+                raise UsageError(f"{lack}. Drop --router_aux_loss_coef.")
+            context.notice(f"Warning: {lack}, so the one that its config asks for is left out.")
+            self._balance = 0
+        if self._balance:
+            self.path.keep_router_logits()
+            self.window_loss = self._router_loss  # type: ignore[method-assign]
 
-    def loss(self, model: nn.Module, batch: Any) -> Tensor:
-        return self.path.loss(batch)
+    def loss(self, model: nn.Module, batch: Any) -> Losses:
+        total = self.path.loss(batch)
+        if not self._balance:
+            return total
+        logits, self.path.router_logits = self.path.router_logits, None
+        return self._with_routing(model, total, logits, batch["inputs"].get("attention_mask"))
 
-    def own_loss(self, model: Any, example: Example) -> Tensor:
-        logits = own_logits(model, example)[:-1]
-        labels = logits.new_tensor(example.labels[1:]).long()  # type: ignore[index]
-        return nn.functional.cross_entropy(logits, labels, reduction="sum", label_smoothing=self.smoothing)
+    def own_loss(self, model: Any, example: Example) -> Any:
+        output = own_output(model, example, **{"output_router_logits": True} if self._balance else {})
+        labels = torch.tensor(example.labels[1:], device=model.device).long()  # type: ignore[index]
+        logits = output.logits[0, :-1].float()
+        total = nn.functional.cross_entropy(logits, labels, reduction="sum", label_smoothing=self.smoothing)
+        return self._with_routing(model, total, getattr(output, "router_logits", None), None)
 
     def metrics(self, results: Mapping[str, Any]) -> Mapping[str, float]:
         return {"perplexity": math.exp(min(results["loss"], 700))}
+
+    def _router_loss(self, model: nn.Module, rows: Mapping[str, Tensor]) -> Losses:
+        return {"router": self._balance * balancing_loss(rows["routing"], self._chosen)}
+
+    def _with_routing(self, model: nn.Module, total: Tensor, router_logits: Any, mask: Tensor | None) -> Losses:
+        """Evaluation's loss is the tokens' alone."""
+        if not (self._balance and model.training):
+            return total
+        return {UNNAMED: total, "routing": routing_counts(router_logits, mask, self._chosen)}
+
+    def _has_usual_routers(self, context: Context) -> bool:
+        """Whether the formula gives the model's own figure."""
+        example, model = Example(np.arange(1, 12)), self.path.model
+        with evaluating([self.engine.model]), state_of(context).compiler.paused(), self.path.plain():
+            output = self._chosen and self.engine.run(lambda _: own_output(model, example, output_router_logits=True))
+        if not getattr(output, "router_logits", None) or getattr(output, "aux_loss", None) is None:
+            return False
+        ours = balancing_loss(routing_counts(output.router_logits, None, self._chosen), self._chosen)
+        limit = tolerance(output.router_logits[0].dtype, context.device)
+        return context.distributed.broadcast(math.isclose(ours, output.aux_loss, rel_tol=limit))
