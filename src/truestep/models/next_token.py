@@ -44,6 +44,13 @@ class NextTokenPath(ForwardPath):
         hidden = self._body(batch).index_select(0, batch["labelled"])
         return self.model.get_output_embeddings()(hidden, batch["targets"], self.rule)
 
+    def log_probabilities(self, batch: dict[str, Any]) -> Tensor:
+        """[labelled tokens]"""
+        if self.shortcut == "own":
+            return -nn.functional.cross_entropy(self.logits(batch), batch["targets"], reduction="none")
+        hidden = self._body(batch).index_select(0, batch["labelled"])
+        return self.model.get_output_embeddings()(hidden, batch["targets"], self.rule, by_token=True)
+
     def example_for_check(self, ids: np.ndarray) -> Example:
         return Example(ids, np.where(np.arange(len(ids)) >= len(ids) - LABELLED_TOKENS, ids, IGNORED))
 
