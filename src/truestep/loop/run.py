@@ -65,6 +65,7 @@ class Run:
         self._evaluation_change = stored and resume.evaluation_change(stored, state, self._judged_by)
         if stored:
             resume.check_same_run(stored, state, source)
+        source.prepare(stored)
         return stored
 
     def _choose_checkpoint(self, asked: Path | None) -> Checkpoint | None:

@@ -70,6 +70,11 @@ def cached(key: str, build: Callable[[Path], dict[str, Any]]) -> tuple[TokenStor
     return store, report
 
 
+def lookup(key: str) -> tuple[TokenStore, dict[str, Any]] | None:
+    """For an entry that several ranks have to build together."""
+    return _load(cache_root() / "data" / key)
+
+
 def _build(folder: Path, build: Callable[[Path], dict[str, Any]]) -> tuple[TokenStore, dict[str, Any]]:
     partial = folder.with_suffix(".partial")
     try:

@@ -30,6 +30,9 @@ class StepSource(abc.ABC):
         """After `start`: the options, with any that the trial states in its own way."""
         return options
 
+    def prepare(self, stored: Checkpoint | None) -> None:  # noqa: B027
+        """Once the run's length is settled, and before any weight is loaded or trained."""
+
     @property
     @abc.abstractmethod
     def engines(self) -> Mapping[str, Saveable]:
