@@ -10,6 +10,7 @@ from truestep.config.job import DataSettings, TaskSettings
 from truestep.data.columns import Schema
 from truestep.data.example import IGNORED, Example
 from truestep.data.readers.table import Table, Tally
+from truestep.data.store.token_store import TokenStore
 from truestep.data.text.encode import Encoder
 from truestep.data.text.records import Record
 from truestep.tasks.misfits import AnotherJob, Misfit
@@ -98,6 +99,10 @@ class Task(abc.ABC):
     def column_flags(self, schema: Schema) -> dict[str, Any]:
         """The flags that would name these columns, for --dry_run."""
         return {"text_columns": list(schema.inputs)}
+
+    def labelled_tokens(self, store: TokenStore) -> int | None:
+        """For `truestep data`."""
+        return None if store[0].labels is None else store.total_weight
 
     def shown_text(self, example: Example, facts: Mapping[str, Any], tokenizer: Any) -> list[tuple[str, bool]]:
         """For `truestep data`: each stretch of the text, and whether it is learned."""

@@ -11,6 +11,7 @@ import xxhash
 from truestep.data.columns import UnclearTask
 from truestep.data.readers.sources import find_sources
 from truestep.data.readers.table import Table, about, excerpt
+from truestep.tasks.base import Task
 from truestep.tasks.prepare import SplitBuilder, also_in, overlap_note
 from truestep.tasks.registry import Candidates, checked_schema
 from truestep.tasks.splits import Split
@@ -63,7 +64,7 @@ def summarize_tokens(builder: SplitBuilder, seed: int) -> Summary:
     first, train = data.splits[0], data.splits[: len(data.held_out)]
     for split, held in itertools.zip_longest(data.splits, data.held_out):
         own = {"also_in_training": also_in(split, train)} if held is None else {"held_out": held} if held else {}
-        outlines.append(_tokens(split) | own)
+        outlines.append(_tokens(split, data.task) | own)
     shown = first.store[int((first.store.weights > 0).argmax())]
     stretches = data.task.shown_text(shown, data.facts, builder.tokenizer)
     segments = [{"text": text, "labelled": labelled} for text, labelled in stretches]
@@ -88,12 +89,12 @@ def _short(value: Any) -> Any:
     return value if isinstance(value, int | float | str) and len(str(value)) <= 2000 else excerpt(value, 2000)
 
 
-def _tokens(split: Split) -> Summary:
+def _tokens(split: Split, task: Task) -> Summary:
     return {
         "name": split.name,
         **split.report["outline"],
         "examples": len(split.store),
         "tokens": split.store.total_tokens,
-        "labelled_tokens": None if split.store[0].labels is None else split.store.total_weight,
+        "labelled_tokens": task.labelled_tokens(split.store),
         "fingerprint": split.store.fingerprint,
     }
