@@ -48,8 +48,7 @@ class ModelTrial(Trial, abc.ABC):
         self.last_results: Mapping[str, Any] = {}  # what `metrics` was given, for a trial with details to keep
         self.describe_model(config)
         model, self._identity = load_for(job, start, self.model_kind, data, state, resumed)
-        longest = max(int(examples.lengths.max()) for examples in data.in_use)
-        self.path = self.path_class(model, longest)
+        self.path = self.path_class(model, self.longest_sequence())
         factories = (context.recipe_optimizer, context.recipe_scheduler) if job.run.do_train else ()
         self.engine = context.wrap(model, *factories, tokenizer=self.tokenizer)
         skips_layers = any(getattr(config, f"{part}layerdrop", 0) for part in ("", "encoder_", "decoder_"))
@@ -61,6 +60,10 @@ class ModelTrial(Trial, abc.ABC):
 
     def describe_model(self, config: Any) -> None:
         """Before the model loads: sets its config and tokenizer up for the data. Both are saved with it."""
+
+    def longest_sequence(self) -> int:
+        """That the model is given."""
+        return max(int(examples.lengths.max()) for examples in self.data.in_use)
 
     @abc.abstractmethod
     def own_loss(self, model: Any, example: Example) -> Tensor:
@@ -134,6 +137,14 @@ class ModelSteps(PlannedSteps):
 
 
 step_source.register(ModelTrial, ModelSteps)
+
+
+def set_padding(config: Any, tokenizer: Any) -> None:
+    """A decoder with a pooled head finds a row's end by the padding token."""
+    if tokenizer.pad_token is None and tokenizer.eos_token is not None:
+        tokenizer.pad_token = tokenizer.eos_token
+    if getattr(config.get_text_config(), "pad_token_id", None) is None:
+        config.get_text_config().pad_token_id = tokenizer.pad_token_id
 
 
 def own_output(model: Any, example: Example, **options: Any) -> Any:

@@ -60,11 +60,26 @@ class Encoder:
         self._truncated = f"truncated to {max_length} tokens"
         special = sorted(token for token in tokenizer.all_special_tokens if token)
         self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
+        self._last_counted: dict[str, Row] = {}
         self.full_lengths: Counter[int] = Counter()
         self._to_learn = self._cut_off = 0  # tokens
         self.has_conversations = self._adapts_template = False
         self._end_tokens: dict[str, None] = {}  # a set in order
         self.corrections: list[str] | None = []  # since the first release, or None if that refused a row
+
+    @property
+    def tokenizer(self) -> Any:
+        return self._tokenizer
+
+    @property
+    def max_length(self) -> int:
+        return self._max_length
+
+    def count(self, what: str, row: Row) -> None:
+        """Once for a row, however many records it gives."""
+        if self._last_counted.get(what) is not row:
+            self._tally.add(what, row)
+        self._last_counted[what] = row
 
     @property
     def truncated(self) -> int:
@@ -116,7 +131,7 @@ class Encoder:
             elif isinstance(content, Completion):
                 content = (content.prompt, content.answer)
             if any(map(self._special.search, content)):
-                self._tally.add("with text that spells a special token, and is read as that token", record.row)
+                self.count("with text that spells a special token, and is read as that token", record.row)
             batch.append(record)
             size += sum(map(len, content))
             if len(batch) == BATCH_ROWS or size >= BATCH_CHARACTERS:
@@ -136,9 +151,9 @@ class Encoder:
             self._cut_off += unread + (
                 length - self._max_length if labelled is None else int(labelled[self._max_length :].sum())
             )
-            self._tally.add(self._truncated, record.row)
+            self.count(self._truncated, record.row)
         if share < 1:
-            self._tally.add(_ESTIMATED, record.row)
+            self.count(_ESTIMATED, record.row)
 
     def _kept(self, ids: Any, labels: Any) -> Example:
         return Example(np.asarray(ids[: self._max_length]), np.asarray(labels[: self._max_length]))
@@ -146,7 +161,7 @@ class Encoder:
     def _language_example(self, record: Record, ids: Any, labels: Any, share: float = 1) -> Example:
         self._measure(record, len(ids), share, np.asarray(labels) != IGNORED)
         if (np.asarray(labels[1 : self._max_length]) == IGNORED).all():
-            self._tally.add(NO_LABELLED_TOKEN, record.row)
+            self.count(NO_LABELLED_TOKEN, record.row)
         return self._kept(ids, labels)
 
     def texts(self, records: Iterable[Record]) -> Iterator[Example]:
@@ -195,7 +210,7 @@ class Encoder:
         else:
             self._end_tokens[end_token(self._tokenizer)] = None
         for remark in lesson.remarks:
-            self._tally.add(remark, record.row)
+            self.count(remark, record.row)
         if lesson.former is None:
             self.corrections = None
         return lesson
@@ -219,7 +234,7 @@ class Encoder:
             for record, first, ids, rest in zip(batch, firsts, tokenize(self._tokenizer, firsts), pieces, strict=True):
                 for number, block in enumerate(self._blocks(itertools.chain([ids], self._after(first, rest)), start)):
                     if number == 1:
-                        self._tally.add(f"split into blocks of {self._max_length} tokens", record.row)
+                        self.count(f"split into blocks of {self._max_length} tokens", record.row)
                     yield block
 
     def plain_text(self, chunks: Iterable[str]) -> Iterator[Example]:

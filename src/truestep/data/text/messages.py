@@ -53,6 +53,11 @@ def read_conversation(
     return conversation if conversation == former else dataclasses.replace(conversation, former=former)
 
 
+def role_of(turn: Any) -> str | None:
+    """In any spelling. None for what is no turn."""
+    return _ROLES.get(str(turn.get("role") or turn.get("from")).strip().lower()) if isinstance(turn, dict) else None
+
+
 def stated_weights(message: Message) -> list[Any]:
     """Under other names than "weight"."""
     words = {"false": 0, "no": 0, "0": 0, "0.0": 0, "true": 1, "yes": 1, "1": 1, "1.0": 1}

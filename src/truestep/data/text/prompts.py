@@ -12,6 +12,12 @@ from truestep.data.text.records import Completion
 from truestep.data.text.tokens import Segment, end_token, start_ids, tokenize_segments
 
 
+def separator_of(prompt: str, answers: Sequence[str]) -> str:
+    """What comes between a prompt and each of its answers."""
+    is_parted = not prompt or prompt[-1].isspace() or (answers and all(answer[:1].isspace() for answer in answers))
+    return "" if is_parted else "\n"
+
+
 class PromptFormat:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
@@ -37,8 +43,7 @@ class PromptFormat:
         if isinstance(content, Conversation):
             return self.chat.lesson(content, with_former)
         prompt, answer, end = content.prompt, content.answer, end_token(self._tokenizer)
-        if prompt and not prompt[-1].isspace() and not answer[:1].isspace():
-            prompt += "\n"
+        prompt += separator_of(prompt, [answer]) if content.separator is None else content.separator
         segments = [Segment(prompt, False), Segment(answer.removesuffix(end) + end, True)]
         return Lesson(segments, former=segments)
 

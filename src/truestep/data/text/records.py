@@ -19,6 +19,7 @@ EMPTY_TEXT = "kept with an empty text"
 class Completion:
     prompt: str
     answer: str
+    separator: str | None = None  # by default a newline, if neither side has white space there
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,7 +85,7 @@ def _optional(row: Row, schema: Schema, role: str) -> Any:
     return None if value in ("", []) or (isinstance(value, float) and value != value) else value
 
 
-def _parsed(row: Row, column: str, value: Any) -> Any:
+def read_json_cell(row: Row, column: str, value: Any) -> Any:
     """Lists and objects arrive as JSON text in a CSV cell."""
     try:
         return parse_json(value) if isinstance(value, str) else value
@@ -94,7 +95,7 @@ def _parsed(row: Row, column: str, value: Any) -> Any:
 
 def _conversation(row: Row, schema: Schema, turns: Any, taught_from: int = 0) -> Conversation:
     system = None if _optional(row, schema, "system") is None else _text(row, schema.extras["system"])
-    tools = _parsed(row, "tools", _optional(row, schema, "tools"))
+    tools = read_json_cell(row, "tools", _optional(row, schema, "tools"))
     conversation = read_conversation(row, turns, system, tools, taught_from)
     _check_text(row, json.dumps([conversation.messages, conversation.tools], ensure_ascii=False, default=str))
     return conversation
@@ -104,7 +105,7 @@ def read_prompt(row: Row, schema: Schema) -> str | Conversation:
     """What a language model is given, under a schema from `choose_prompt`."""
     column = schema.inputs[0]
     if schema.kind == "conversations" or isinstance(row.values.get(column), list):
-        return _conversation(row, schema, _parsed(row, column, _value(row, column)))
+        return _conversation(row, schema, read_json_cell(row, column, _value(row, column)))
     system, context = (
         [schema.extras[role]] if _optional(row, schema, role) is not None else [] for role in ("system", "context")
     )
@@ -128,7 +129,7 @@ def read_exchange(row: Row, schema: Schema, tally: Tally) -> Completion | Conver
 
 
 def _integers(row: Row, column: str, length: int | None = None) -> np.ndarray:
-    values = _parsed(row, column, _value(row, column))
+    values = read_json_cell(row, column, _value(row, column))
     if not isinstance(values, list) or not values or not all(type(v) is int and abs(v) < 2**31 for v in values):
         raise row.error(f"{excerpt(column)} holds {excerpt(values)}. It must be a list of one or more integers.")
     if length not in (None, len(values)):

@@ -33,6 +33,11 @@ def start_ids(tokenizer: Any) -> list[int]:
     return next((whole[:n] for n in range(len(whole)) if bare and whole[n : n + len(bare)] == bare), [])
 
 
+def closes_texts(tokenizer: Any) -> bool:
+    """Whether it puts a token of its own after a text, as an encoder's does."""
+    return tokenizer("a")["input_ids"][-1:] != tokenize(tokenizer, ["a"])[0][-1:]
+
+
 def continuations(tokenizer: Any, pairs: Sequence[tuple[str, str]]) -> list[list[int]]:
     """For each (what came before, text), the text's tokens.
 

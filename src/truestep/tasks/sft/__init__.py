@@ -17,6 +17,7 @@ from truestep.errors import UsageError
 from truestep.tasks.base import Certainty, Match, Task
 from truestep.tasks.causal_lm import CausalLm
 from truestep.tasks.misfits import misfit_of_language_model
+from truestep.tasks.pairs.rows import holds_pairs
 from truestep.tasks.survey import Scan, Survey
 
 
@@ -36,6 +37,11 @@ class Sft(Task):
     weight = CausalLm.weight
 
     def match(self, table: Table) -> Match:
+        found = self._answers_in(table)
+        # Beside a rejected answer, they are a part of a preference.
+        return Match(Certainty.FAIR, found.evidence) if found.certainty and holds_pairs(table) else found
+
+    def _answers_in(self, table: Table) -> Match:
         if texts := self.data.text_columns:
             return Match(Certainty.SURE, "conversations") if columns.holds_conversations(table, texts[0]) else Match()
         if tokens := columns.token_schema(table, texts, per_token=True):

@@ -5,9 +5,12 @@ from typing import Any
 from truestep.inference.text import remember_separator
 from truestep.loop.context import Context
 from truestep.tasks.causal_lm.trial import LanguageModelTrial
+from truestep.tasks.trial import ModelTrial
 
 
-class SftTrial(LanguageModelTrial):
+class AnsweringTrial(ModelTrial):
+    """For any task that teaches a language model to answer."""
+
     def __init__(self, context: Context, *arguments: Any) -> None:
         super().__init__(context, *arguments)
         if self.data.train is not None:
@@ -25,3 +28,7 @@ class SftTrial(LanguageModelTrial):
     def describe_model(self, config: Any) -> None:
         if self.data.train is not None:
             remember_separator(self.tokenizer, self.data.train)
+
+
+class SftTrial(AnsweringTrial, LanguageModelTrial):
+    pass

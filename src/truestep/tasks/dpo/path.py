@@ -1,0 +1,24 @@
+"""A language model's log-probability of each whole answer."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from truestep.data.example import Example
+from truestep.models.next_token import NextTokenPath
+from truestep.tasks.pairs.sequences import answer_length, sequences_of
+
+
+class AnswerPath(NextTokenPath):
+    def collate(self, examples: Sequence[Example]) -> dict[str, Any]:
+        sequences = [sequence for example in examples for sequence in sequences_of(example)]
+        lengths = torch.tensor(list(map(answer_length, sequences)))
+        answers = {"answer_lengths": lengths.view(len(examples), -1), "answer_of": torch.repeat_interleave(lengths)}
+        return super().collate(sequences) | answers
+
+    def answers(self, batch: dict[str, Any]) -> Tensor:
+        """[pairs, 2], in fp64: a loss takes small differences of these long sums."""
+        by_token, lengths = self.log_probabilities(batch).double(), batch["answer_lengths"]
+        return by_token.new_zeros(lengths.numel()).index_add(0, batch["answer_of"], by_token).view_as(lengths)

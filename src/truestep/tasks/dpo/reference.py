@@ -1,0 +1,128 @@
+"""The reference's log-probabilities. It is the model before its first step, so they are computed then, and kept."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+
+from truestep.checkpoint import codec
+from truestep.data.batching.order import Order
+from truestep.data.batching.plan import plan
+from truestep.data.example import Example
+from truestep.data.readers.table import plural
+from truestep.data.store import cache
+from truestep.data.store.mixture import Mixture
+from truestep.data.store.token_store import write_store
+from truestep.errors import Interrupted, UsageError
+from truestep.loop import signals
+from truestep.loop.state import LoopState
+from truestep.loop.steps.shares import ShareLoader, epoch_size
+
+Table = dict[str, np.ndarray]  # "digests" of pairs, sorted, and their "values" as [pairs, 2]
+
+
+class Reference:
+    def __init__(self, state: LoopState, score: Callable[[list[Example]], Tensor], key: Callable[[], Any]) -> None:
+        """`score` runs the model on every rank. `key` gives all that decides its results, but the pairs."""
+        self._state, self._score, self._key = state, score, key
+        self.table: Table = {"digests": np.empty(0, np.int64), "values": np.empty((0, 2))}
+
+    def of(self, pairs: Sequence[Example]) -> Tensor:
+        """[pairs, 2]"""
+        return torch.from_numpy(self._values(np.array(list(map(_digest, pairs)))))
+
+    def add(self, table: Table) -> None:
+        """A value that is known stays, so that a run keeps one reference to the last bit."""
+        digests, first = np.unique(np.concatenate([self.table["digests"], table["digests"]]), return_index=True)
+        self.table = {"digests": digests, "values": np.concatenate([self.table["values"], table["values"]])[first]}
+
+    def cover(self, loader: ShareLoader, steps: int | None, use: str) -> None:
+        """Gets the pairs of the loader's first `steps` windows, or of one epoch, while the model is untrained."""
+        folder, windows = self._state.folder, list(_first_windows(loader, steps))
+        digests = [np.array([_digest(loader.data[row]) for row in rows]) for rows in windows]
+        wanted = np.unique(np.concatenate(digests))
+        if self._has(wanted).all():
+            return
+        key = folder.on_chief(lambda: cache.digest([self._key(), xxhash.xxh3_128_hexdigest(wanted.data)]))
+        if cached := folder.on_chief(lambda: _read(key)):
+            self.add(cached)
+            return
+        missing = [(rows, own) for rows, own in zip(windows, digests, strict=True) if not self._has(own).all()]
+        pairs = plural(sum(len(rows) for rows, _ in missing), f"{use} pair")
+        self._state.notice(f"Computing the reference's log-probabilities of {pairs}.")
+        values = []
+        with self._state.display.progress("reference", 0, len(missing)):
+            for rows, _ in missing:
+                values.append(self._compute(loader, [loader.data[row] for row in rows]))
+                self._state.display.advance(len(values), len(missing))
+        self.add({"digests": np.concatenate([own for _, own in missing]), "values": np.concatenate(values)})
+        folder.on_chief(lambda: self._write(key, {"digests": wanted, "values": self._values(wanted)}))
+
+    def _compute(self, loader: ShareLoader, window: list[Example]) -> np.ndarray:
+        """In the micro-batches that the step will have, so that its rounding is the same, even in 16 bits."""
+        ranks, values = self._state.ranks, np.zeros((len(window), 2))
+        if number := int(ranks.max([signals.received()])[0]):
+            raise Interrupted("A signal stopped the reference's pass. Run the same command to go on.", number)
+        lengths = [len(pair.input_ids) for pair in window]
+        for part in map(sorted, plan(lengths, ranks.size, loader.limits, lockstep=loader.lockstep)[ranks.rank]):
+            found = self._score([window[place] for place in part or [0]])  # a rank without a pair keeps in step
+            values[part] = found[: len(part)].cpu().numpy()
+        return np.reshape(ranks.sum(values.flatten().tolist()), values.shape)
+
+    def _places(self, digests: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self.table["digests"], digests).clip(max=len(self.table["digests"]) - 1)
+
+    def _has(self, digests: np.ndarray) -> np.ndarray:
+        known = self.table["digests"]
+        return known[self._places(digests)] == digests if len(known) else np.zeros(len(digests), bool)
+
+    def _values(self, digests: np.ndarray) -> np.ndarray:
+        assert self._has(digests).all(), "the reference has to cover a pair before the model is trained"
+        return self.table["values"][self._places(digests)]
+
+    def _write(self, key: str, table: Table) -> None:
+        def build(folder: Path) -> dict[str, Any]:
+            write_store(folder, [], lambda _: 0)  # an entry like any other for `truestep cache`, without tokens
+            return codec.encode(table, "the reference")
+
+        if np.isfinite(table["values"]).all():
+            with contextlib.suppress(UsageError):  # a read-only cache. The checkpoints keep them all the same
+                cache.cached(key, build)
+
+
+def files_digest(folder: str) -> list[str]:
+    """Of every byte of a model or an adapter: a sample could miss what tells two fine-tunes apart."""
+    patterns = ("*.safetensors", "*.bin", "*config.json", "*.py", "*/adapter_*")
+    return [cache.file_digest(str(path)) for pattern in patterns for path in sorted(Path(folder).glob(pattern))]
+
+
+def _read(key: str) -> Table | None:
+    entry = cache.lookup(key)
+    return codec.decode(entry[1]) if entry else None
+
+
+def _digest(pair: Example) -> int:
+    content = np.concatenate([pair.extras["ends"], pair.input_ids, pair.labels], dtype="<i8")  # type: ignore[list-item]
+    return xxhash.xxh3_64_intdigest(content.data) - 2**63
+
+
+def _first_windows(loader: ShareLoader, steps: int | None) -> Iterator[list[int]]:
+    """The rows of each window that has some for the first time."""
+    data, order = loader.data, Order(epoch_size(loader.data), loader.batch_size, loader.seed, loader.shuffle)
+    steps, seen = steps or order.steps_per_epoch, np.zeros(len(data), bool)
+    for epoch in range(math.ceil(steps / order.steps_per_epoch)):
+        mixed = data.epoch_rows(epoch, loader.seed, loader.shuffle) if isinstance(data, Mixture) else None
+        for step in range(epoch * order.steps_per_epoch, min((epoch + 1) * order.steps_per_epoch, steps)):
+            places = order.window(step + 1)[1]
+            rows = places if mixed is None else mixed[places].tolist()
+            if not seen[rows].all():
+                seen[rows] = True
+                yield rows
+        if seen.all():
+            return

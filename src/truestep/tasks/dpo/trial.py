@@ -1,0 +1,130 @@
+"""DPO's training, and the steps that see to its reference first."""
+
+import contextlib
+import copy
+import functools
+from importlib import metadata
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from truestep.checkpoint.codec import decode
+from truestep.checkpoint.reader import Checkpoint
+from truestep.config.job import Job
+from truestep.data.example import Example
+from truestep.engines.hardware import to_device
+from truestep.loop.context import Context, state_of
+from truestep.loop.steps.evaluation import evaluating
+from truestep.loop.steps.planned import step_source
+from truestep.models.kinds import LANGUAGE_MODEL
+from truestep.models.origin import commit_of
+from truestep.models.starting_point import StartingPoint
+from truestep.tasks.dpo.losses import PairLoss
+from truestep.tasks.dpo.path import AnswerPath
+from truestep.tasks.dpo.reference import Reference, files_digest
+from truestep.tasks.pairs.sequences import answer_length, sequences_of
+from truestep.tasks.pairs.trial import PairTrial, evened
+from truestep.tasks.sft.trial import AnsweringTrial
+from truestep.tasks.trial import ModelSteps, own_logits
+from truestep.version import VERSION
+
+
+class DpoTrial(PairTrial, AnsweringTrial):
+    model_kind, path_class = LANGUAGE_MODEL, AnswerPath
+    figure_names = ("reward_accuracy", "reward_margin", "chosen_reward", "rejected_reward")
+    path: AnswerPath
+
+    def __init__(self, context: Context, job: Job, start: StartingPoint, *arguments: Any) -> None:
+        super().__init__(context, job, start, *arguments)
+        self._start, self._state, settings = start, state_of(context), self.data.task.settings.resolved()
+        self._state.description["data"] |= settings
+        self._identity |= settings
+        self.pair_loss = PairLoss(**settings)
+        self.reference = Reference(self._state, self._score, self._key) if self.pair_loss.needs_reference else None
+        self._adapter_is_off = bool(start.adapter) and not job.run.do_train
+        if self.reference and start.adapter:
+            which = "its base model" if self._adapter_is_off else "the model with the adapter as it is now"
+            context.notice(f"The reference for {start.adapter.folder} is {which}.")
+        elif self.reference and not job.run.do_train:
+            context.notice(
+                "Warning: the model is its own reference here, so every reward is 0. To score a run's model against "
+                "the one that it began with, add --test_file to that run's command."
+            )
+
+    def collate(self, examples: list[Any]) -> Any:
+        return super().collate(examples) | {"reference": self.reference and self.reference.of(examples)}
+
+    def compare(self, batch: Any) -> tuple[Tensor, Tensor]:
+        reference = evened(batch["reference"], batch) if self.reference else None
+        return self.pair_loss(evened(self.path.answers(batch), batch), reference, batch["answer_lengths"])
+
+    def own_loss(self, model: Any, example: Example) -> Tensor:
+        reference = _own_answers(self._untrained, example) if self.reference else None
+        own = _own_answers(model, example)
+        lengths = own.new_tensor([list(map(answer_length, sequences_of(example)))])
+        return self.pair_loss(own, reference, lengths)[0].sum().float()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"reference": self.reference.table} if self.reference else {}
+
+    @functools.cached_property
+    def _untrained(self) -> nn.Module:
+        """For `verify`, which asks for a loss before its first step, and must not trust the kept values."""
+        return copy.deepcopy(self.engine.model).requires_grad_(False)
+
+    def _score(self, pairs: list[Example]) -> Tensor:
+        model: Any = self.engine.model
+        batch = to_device(self.path.collate(pairs), self._state.ranks.device)
+        adapter = model.disable_adapter() if self._adapter_is_off else contextlib.nullcontext()
+        with self._state.compiler.paused(), evaluating([model]), adapter:  # one pass seldom repays a graph of its own
+            return self.engine.run(lambda _: self.path.answers(batch))
+
+    def _key(self) -> Any:
+        start, state = self._start, self._state
+        weights = commit_of(start.name, start.revision) or files_digest(start.name)
+        given = start.loaded and [start.loaded.fingerprint, start.config.to_json_string()]
+        adapter = start.adapter and not self._adapter_is_off and files_digest(str(start.adapter.folder))
+        # New tokens get rows, and weights that the files lack are drawn from the seed.
+        changes = [start.own_tokens, len(start.tokenizer), state.recipe.seed, hasattr(self.engine.model, "peft_config")]
+        layout = [state.ranks.device.type, state.layout.engine, state.layout.mixed_precision, state.layout.tf32]
+        versions = [VERSION, *map(metadata.version, ("torch", "transformers", "peft"))]
+        return [weights, given, adapter, changes, layout, versions]
+
+
+class DpoSteps(ModelSteps):
+    _trial: DpoTrial
+
+    def prepare(self, stored: Checkpoint | None) -> None:
+        """Also on a resume, this is the last time that the model has its original weights."""
+        if (reference := self._trial.reference) is None:
+            return
+        if stored:
+            reference.add(decode(stored.state["source"])["trial"]["reference"])
+        assert self._windows is not None
+        self._cover(self._eval_data, "evaluation")
+        reference.cover(self._windows.loader, self._state.total_steps, "training")
+        self._cover(self._trial.data.test, "test")
+
+    def evaluate(self, *, one_batch: bool) -> dict[str, Any] | None:
+        if self._trial.data.train is None:
+            self._cover(self._eval_data, "evaluation")
+        return super().evaluate(one_batch=one_batch)
+
+    def _cover(self, data: Any, use: str) -> None:
+        if self._trial.reference and data is not None:
+            self._trial.reference.cover(self._evaluation_loader(data, one_batch=False), None, use)
+
+
+step_source.register(DpoTrial, DpoSteps)
+
+
+def _own_answers(model: Any, pair: Example) -> Tensor:
+    """[1, 2]"""
+
+    def answer(sequence: Example) -> Tensor:
+        logits = own_logits(model, sequence)[:-1]
+        labels = logits.new_tensor(sequence.labels[1:]).long()  # type: ignore[index]
+        return -nn.functional.cross_entropy(logits, labels, reduction="none").double().sum()
+
+    return torch.stack(list(map(answer, sequences_of(pair))))[None]

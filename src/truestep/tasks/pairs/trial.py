@@ -1,0 +1,68 @@
+"""Training on pairs: each answer gets a reward, and the loss is a mean over pairs."""
+
+import abc
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from truestep.config.job import Job
+from truestep.data.batching.window import Window
+from truestep.loop.context import Context
+from truestep.models.loading import resolve_max_length
+from truestep.models.starting_point import StartingPoint
+from truestep.tasks.pairs.sequences import is_tie
+from truestep.tasks.trial import ModelTrial
+
+
+class PairTrial(ModelTrial):
+    # For the share of pairs that are ranked right, their mean margin, and the chosen and rejected answers' rewards.
+    figure_names: ClassVar[tuple[str, str, str, str]]
+
+    def __init__(self, context: Context, job: Job, start: StartingPoint, *arguments: Any) -> None:
+        self._max_length = resolve_max_length(job.data.max_seq_length, start.config, start.tokenizer)
+        super().__init__(context, job, start, *arguments)
+        self._step_figures: dict[int, Tensor] = {}  # by the id of a micro-batch's batch
+        # Dropout would be noise between two answers, and between a model and its reference.
+        for name, module in self.engine.model.named_modules():
+            module.training = bool(job.model.lora_dropout and job.run.do_train) and ".lora_dropout" in name
+
+    @abc.abstractmethod
+    def compare(self, batch: Any) -> tuple[Tensor, Tensor]:
+        """Each pair's loss, and its rewards as [pairs, 2]."""
+
+    def longest_sequence(self) -> int:
+        return min(super().longest_sequence(), self._max_length)
+
+    def collate(self, examples: list[Any]) -> Any:
+        return super().collate(examples) | {"ties": torch.tensor(list(map(is_tie, examples)))}
+
+    def loss(self, model: nn.Module, batch: Any) -> Tensor:
+        loss, self._step_figures[id(batch)] = self._sums(batch)
+        return loss
+
+    def train_step(self, window: Window) -> Mapping[str, float]:
+        self._step_figures.clear()
+        self.engine.update(window, self.loss)
+        own = [self._step_figures.get(id(each.batch)) for each in window.micro_batches if each.examples]
+        sums = sum((figures.cpu() for figures in own if figures is not None), torch.zeros(4, dtype=torch.float64))
+        totals = self.engine.runtime.ranks.sum(sums.tolist())
+        return {name: total / window.examples for name, total in zip(self.figure_names, totals, strict=True)}
+
+    def evaluate(self, model: nn.Module, batch: Any) -> Mapping[str, Any]:
+        loss, figures = self._sums(batch)
+        return {"loss": loss, **dict(zip(self.figure_names, figures, strict=True))}
+
+    def metric_names(self) -> list[str]:
+        return [*self.loss_names(), *self.figure_names]
+
+    def _sums(self, batch: Any) -> tuple[Tensor, Tensor]:
+        losses, rewards = self.compare(batch)
+        chosen, rejected = rewards.detach().double().unbind(1)
+        return losses.sum().float(), torch.stack([chosen > rejected, chosen - rejected, chosen, rejected]).sum(1)
+
+
+def evened(values: Tensor, batch: Any) -> Tensor:
+    """[pairs, 2], with one value for the same answer twice. Adam would make whole steps of their rounding."""
+    return torch.where(batch["ties"][:, None], values[:, :1], values)

@@ -1,0 +1,52 @@
+"""A reward model: one number for a prompt with its answer, which is higher for the chosen one."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from truestep.data.example import Example
+from truestep.data.readers.table import Table
+from truestep.data.text.encode import Encoder
+from truestep.data.text.messages import Conversation
+from truestep.data.text.records import Completion, Record
+from truestep.data.text.tokens import closes_texts
+from truestep.tasks.base import Match
+from truestep.tasks.pairs import PairTask
+from truestep.tasks.pairs.sequences import pair_examples
+from truestep.tasks.survey import Scan, Survey
+
+LABELS = {0: "reward"}  # by which a saved model is known
+
+
+class Reward(PairTask):
+    name = "reward"
+    needs = "--task reward to score answers"
+    trial = "truestep.tasks.reward.trial:RewardTrial"
+    predictor = "truestep.tasks.reward.predictor:RewardPredictor"
+
+    def match(self, table: Table) -> Match:
+        return Match()  # its rows are DPO's
+
+    def examples(self, scan: Scan, survey: Survey, encoder: Encoder) -> Iterator[Example]:
+        pairs = pair_examples(survey.records(), functools.partial(scored_sequences, encoder), encoder)
+        return (dataclasses.replace(pair, labels=None) for pair in pairs)
+
+    def shown_target(self, example: Example, facts: Mapping[str, Any]) -> Any:
+        return "the chosen one scores higher"
+
+
+def scored_sequences(encoder: Encoder, records: Iterable[Record]) -> Iterator[Example]:
+    """A decoder reads an exchange as in SFT. An encoder reads the prompt and the answer as a pair of texts."""
+    if encoder.tokenizer.chat_template or not closes_texts(encoder.tokenizer):
+        return encoder.exchanges(records)
+    return encoder.texts(Record(record.row, _as_texts(record.content)) for record in records)
+
+
+def _as_texts(exchange: Completion | Conversation) -> tuple[str, str]:
+    if isinstance(exchange, Completion):
+        return exchange.prompt, exchange.answer
+    *prompt, answer = (
+        " ".join(filter(None, [turn["content"], *map(str, turn.get("tool_calls", ()))])) for turn in exchange.messages
+    )
+    return "\n\n".join(prompt), answer

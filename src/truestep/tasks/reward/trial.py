@@ -1,0 +1,43 @@
+"""A reward model's training, on the Bradley-Terry loss."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from truestep.data.example import Example
+from truestep.models.kinds import CLASSIFIER
+from truestep.models.pooled import PooledPath
+from truestep.tasks.pairs.sequences import sequences_of
+from truestep.tasks.pairs.trial import PairTrial, evened
+from truestep.tasks.reward import LABELS
+from truestep.tasks.trial import own_logits, set_padding
+
+
+class RewardPath(PooledPath):
+    def collate(self, examples: Sequence[Example]) -> dict[str, Any]:
+        sequences = [sequence for example in examples for sequence in sequences_of(example)]
+        return super().collate(sequences) | {"examples": len(examples)}
+
+    def logits(self, batch: dict[str, Any]) -> Tensor:
+        """[examples, their sequences]"""
+        return super().logits(batch).view(batch["examples"], -1)
+
+
+class RewardTrial(PairTrial):
+    model_kind, path_class = CLASSIFIER, RewardPath
+    figure_names = ("accuracy", "margin", "chosen_reward", "rejected_reward")
+
+    def describe_model(self, config: Any) -> None:
+        config.id2label, config.label2id = dict(LABELS), {name: index for index, name in LABELS.items()}
+        config.problem_type = "regression"  # or transformers' pipeline would apply a sigmoid
+        set_padding(config, self.tokenizer)
+
+    def compare(self, batch: Any) -> tuple[Tensor, Tensor]:
+        rewards = evened(self.path.logits(batch), batch)
+        return -logsigmoid(rewards[:, 0] - rewards[:, 1]), rewards
+
+    def own_loss(self, model: Any, example: Example) -> Tensor:
+        chosen, rejected = (own_logits(model, sequence)[0] for sequence in sequences_of(example))
+        return -logsigmoid(chosen - rejected)
