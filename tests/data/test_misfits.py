@@ -31,8 +31,6 @@ def conll(line, tags=("B-PER", "O", "O")):
 
 
 MISFITS = {
-    "chosen.jsonl": ([ALPACA | {"chosen": "yes", "rejected": "no"}], "sft", "preferences"),
-    "rejected.jsonl": ([{"messages": CHAT, "rejected_response": "no way"}], "sft", "preferences"),
     "kto.jsonl": ([ALPACA | {"kto_tag": False}], "sft", "preferences"),
     "commas.csv": ("word,label\n" + conll("{},{}\n"), "classification", "CoNLL"),
     "token_tags.jsonl": ([{"input_ids": [7, 8, 9], "labels": [-100, 0, 1]}] * 10, "sft", "are not the tokens"),
@@ -80,9 +78,17 @@ def test_a_misfit_is_refused_shown_and_lifted_by_the_task(prepared, gpt, write, 
 
 
 @pytest.mark.parametrize(
+    "row", [ALPACA | {"chosen": "yes", "rejected": "no"}, {"messages": CHAT, "rejected_response": "no way"}]
+)
+def test_preferences_are_sft_only_where_it_is_named(prepared, gpt, write, row):
+    assert prepared(gpt, path := write("a.jsonl", [row])).task == "dpo"
+    assert any("all the same, as --task says" in notice for notice in prepared(gpt, path, task="sft").notices)
+
+
+@pytest.mark.parametrize(
     ("row", "cause"),
     [
-        ({"prompt": "why?", "chosen": "yes", "rejected": "no"}, "preferences"),
+        ({"prompt": "why?", "reply": "yes", "kto_tag": True, "by": "a"}, "preferences"),
         ({"input_values": [0.1, 0.2], "label": 1}, "'input_values' holds images.*truestep.hf"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}, CHAT[1]]}, "truestep.hf"),
         ({"path": "1.mp3", "sentence": "the cat", "age": 3}, "'path' holds images, audio"),
@@ -183,8 +189,8 @@ def test_a_label_that_stands_for_none_is_kept_with_a_warning(prepared, bert, wri
 @pytest.mark.parametrize(
     ("arguments", "task", "said"),
     [
-        ("preference/alpaca_with_preference.json", None, "preferences"),
-        ("preference/sharegpt_dpo_en_demo.json", None, "preferences"),
+        ("preference/alpaca_with_preference.json", "dpo", "6 rows whose two answers are the same"),
+        ("preference/sharegpt_dpo_en_demo.json", "dpo", "from 'conversations', 'chosen', 'rejected'"),
         ("wnut17/dev.conll", "token-classification", "from '0' to '1'"),
         ("goemotions/dev.tsv --text_columns 0 --label_column 1", "classification", "multi-label"),
         ("stsb/dev.csv --text_columns 0 1 --label_column 2", "classification", "regression"),

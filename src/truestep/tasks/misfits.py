@@ -97,10 +97,10 @@ def _preferences(table: Table, rows: list[Row], schema: Schema | None, asked: Co
     # Alone, such a column may be a yes or no beside an ordinary text.
     has_answers = any(" " in str(value) for column in rejected for value in _values(rows, column))
     found = [*chosen, *rejected] if rejected and (chosen or has_answers) else all_named(table, ["kto_tag"])
-    if not found or {*found, schema and schema.target}.intersection(asked):
+    if not found or (schema and schema.kind == "pairs") or {*found, schema and schema.target}.intersection(asked):
         return None
     return Misfit(
-        f"the rows are preferences ({listing(found)}), and no task learns from those",
+        f"the rows are preferences ({listing(found)}), and only --task dpo or reward learns from those, in pairs",
         "To learn the better answers alone, give --prompt_column and --completion_column",
     )
 

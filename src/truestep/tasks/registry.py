@@ -20,6 +20,8 @@ TASKS = [
     "truestep.tasks.sft:Sft",
     "truestep.tasks.token_classification:TokenClassification",
     "truestep.tasks.seq2seq:Seq2Seq",
+    "truestep.tasks.dpo:Dpo",
+    "truestep.tasks.reward:Reward",
 ]
 
 

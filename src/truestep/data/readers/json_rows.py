@@ -95,6 +95,7 @@ def _add_columns(row: Row, columns: list[str], spelling: dict[str, str]) -> None
 def _holds_columns(value: Any) -> bool:
     """Whether a file is like {"text": ["a", "b"], "label": [0, 1]}, or the same with row numbers as keys."""
     columns = [item for key, item in value.items() if fold(key) in names.KNOWN] if isinstance(value, dict) else []
+    columns = [item for item in columns if not (isinstance(item, dict) and {"role", "from"} & item.keys())]  # a turn
     cells = [list(item.values()) if isinstance(item, dict) else item for item in columns]
     return all(isinstance(c, list) for c in cells) and any(isinstance(cell, str) for c in cells for cell in c[:1])
 
