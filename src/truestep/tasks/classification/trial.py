@@ -13,7 +13,7 @@ from truestep.models.kinds import CLASSIFIER
 from truestep.models.pooled import PooledPath
 from truestep.tasks.classification.details import class_details, digest, regression_details
 from truestep.tasks.classification.scores import classification_scores, regression_scores, which_average
-from truestep.tasks.trial import ModelTrial, own_logits
+from truestep.tasks.trial import ModelTrial, own_logits, set_padding
 
 
 class ClassificationTrial(ModelTrial):
@@ -37,10 +37,7 @@ class ClassificationTrial(ModelTrial):
         config.id2label = dict(enumerate(self.names or ["LABEL_0"]))
         config.label2id = {name: index for index, name in config.id2label.items()}
         config.problem_type = "single_label_classification" if self.names else "regression"
-        if self.tokenizer.pad_token is None and self.tokenizer.eos_token is not None:  # a decoder pools by it
-            self.tokenizer.pad_token = self.tokenizer.eos_token
-        if getattr(config.get_text_config(), "pad_token_id", None) is None:
-            config.get_text_config().pad_token_id = self.tokenizer.pad_token_id
+        set_padding(config, self.tokenizer)
 
     def identity(self) -> Mapping[str, Any]:
         return {**super().identity(), "labels": self.names}

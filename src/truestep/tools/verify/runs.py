@@ -159,7 +159,7 @@ def _switch_dropout_off(model: torch.nn.Module) -> bool:
         for owner in (module, getattr(module, "config", module)):
             for name, value in getattr(owner, "__dict__", {}).items():
                 if ("drop" in name and isinstance(value, float)) or (name == "p" and isinstance(owner, Dropout)):
-                    was_on |= value > 0
+                    was_on |= value > 0 and module.training
                     setattr(owner, name, 0.0)
     return was_on
 
