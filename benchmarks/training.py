@@ -22,17 +22,17 @@ from jobs import JOBS, MNIST
 
 
 class Contender:
-    def __init__(self, job_name, name, folder):
+    def __init__(self, job_name, name, folder, script="contenders.py"):
         self.name, self.folder, self.seconds = name, folder, []
         folder.mkdir()
         for pipe in ("go", "done"):
             os.mkfifo(folder / pipe)
         # Open at both ends, so that a contender that has died blocks nothing.
         self.go, self.done = (os.open(folder / pipe, os.O_RDWR) for pipe in ("go", "done"))
-        ranks = JOBS[job_name].zero3_ranks
+        ranks = job_name in JOBS and JOBS[job_name].zero3_ranks
         launcher = ["-m", "truestep", "launch", "--num_processes", str(ranks)] if ranks else []
         launcher += ["--use_deepspeed"] if ranks and name.startswith("trainer") else []
-        command = [sys.executable, *launcher, Path(__file__).with_name("contenders.py"), job_name, name, folder]
+        command = [sys.executable, *launcher, Path(__file__).with_name(script), job_name, name, folder]
         with (folder / "log").open("w") as log:
             environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
             self.process = subprocess.Popen(command, stdout=log, stderr=subprocess.STDOUT, env=environment)
