@@ -1,0 +1,71 @@
+"""DPO's speed and memory on the CPU, in fp32: truestep against TRL's DPOTrainer, taking turns on the same batches.
+
+A contender is truestep:off|inductor[:FLAG=VALUE...], or trl with any of :precompute (no second model), :compile,
+:checkpointing and :micro=N (pairs in a micro-batch). Every pair is new, as in a run of one epoch: where the reference
+is computed before the first step, each turn is charged its share of that time. Ratios are to the first one named.
+"""
+
+import argparse
+import json
+import statistics
+import tempfile
+from pathlib import Path
+
+from preference_jobs import BATCHES, read_rows
+from training import Contender, ratio
+
+USUAL = ["trl", "trl:precompute", "truestep:off"]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("job", choices=BATCHES)
+    parser.add_argument("contenders", nargs="*", default=USUAL)
+    parser.add_argument("--batch", type=int, help=f"Pairs in a step. Default: {BATCHES}.")
+    parser.add_argument("--max_length", type=int, default=512)
+    parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--warm_up", type=int, default=1, help="Untimed steps. Give 2 where a contender compiles.")
+    options = parser.parse_args()
+    batch, contenders = options.batch or BATCHES[options.job], []
+    with tempfile.TemporaryDirectory() as root:
+        rows = read_rows(options.job, options.max_length)[: batch * (options.warm_up + options.turns)]
+        Path(root, "rows.json").write_text(json.dumps(rows))
+        Path(root, "job.json").write_text(json.dumps({"batch": batch, "max_length": options.max_length}))
+        try:
+            for index, name in enumerate(options.contenders):
+                contenders.append(Contender(options.job, name, Path(root, str(index)), "preference_contenders.py"))
+                if options.warm_up > 1:
+                    contenders[-1].take(options.warm_up - 1)
+            for turn in range(options.turns):
+                for contender in contenders[:: -1 if turn % 2 else 1]:
+                    contender.seconds.append(contender.take(1))
+            for contender in contenders:
+                contender.take(0)
+                contender.found = json.loads((contender.folder / "found.json").read_text())
+        finally:
+            for contender in contenders:
+                contender.process.kill()
+    for each in contenders:
+        tokens, reference = each.found["tokens"], each.found["reference_seconds"]
+        each.tokens = tokens[options.warm_up :]
+        each.seconds = [own + reference * n / sum(tokens) for own, n in zip(each.seconds, each.tokens, strict=True)]
+    show(options.job, contenders)
+
+
+def show(job, contenders):
+    print(f"| {job} | Tokens/s | Ratio (range) | Peak GB | Last loss |\n|---|---|---|---|---|")
+    for each in contenders:
+        speed = statistics.median(n / seconds for n, seconds in zip(each.tokens, each.seconds, strict=True))
+        peak, loss = each.report["peak_bytes"] / 1e9, each.report["loss"]
+        print(f"| {each.name} | {speed:.0f} | {ratio(each, contenders[0])} | {peak:.2f} | {loss:.4f} |")
+    peers = [each for each in contenders if each.name.startswith("trl")]
+    fastest = min(peers, key=lambda each: sum(each.seconds), default=None)
+    for each in contenders:
+        if fastest and each not in peers:
+            speed, memory = ratio(each, fastest), each.report["peak_bytes"] / fastest.report["peak_bytes"]
+            print(f"{each.name} against {fastest.name}, TRL's fastest: {speed}, in {memory:.0%} of its memory")
+    print("Seconds:", json.dumps({each.name: [round(turn, 2) for turn in each.seconds] for each in contenders}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,101 @@
+"""One trainer for preference.py, which takes its steps when that says so: preference_contenders.py JOB NAME FOLDER."""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+import torch
+import transformers
+from contenders import STEPS, Turns
+from preference_jobs import MODELS, TRL_OPTIONS, for_trl
+
+RATE = 5e-6
+
+
+def timed(function, found):
+    def run(*args, **kwargs):
+        started = time.perf_counter()
+        result = function(*args, **kwargs)
+        found["reference_seconds"] += time.perf_counter() - started
+        return result
+
+    return run
+
+
+def truestep(model, job, options, folder, found, after_step):
+    from truestep.cli.train import build_parser
+    from truestep.config.cache import cache_dir
+    from truestep.config.resolve import resolve_job
+    from truestep.loop.trainer import Trainer
+    from truestep.tasks.dpo.trial import DpoSteps
+    from truestep.tasks.job import build_trial, open_job_context
+
+    # A cache without the reference's log-probabilities, and with any compiled code.
+    (compiled := cache_dir("compile")).mkdir(parents=True, exist_ok=True)
+    (folder / "compile").symlink_to(compiled)
+    os.environ["TRUESTEP_CACHE"] = str(folder)
+    DpoSteps.prepare = timed(DpoSteps.prepare, found)
+    flags = ["--model_name_or_path", model, "--train_file", folder.parent / "rows.json", "--output_dir", folder / "run"]
+    flags += ["--global_batch_size", job["batch"], "--max_seq_length", job["max_length"], "--learning_rate", RATE]
+    flags += ["--shuffle", "false", "--max_steps", STEPS, "--mixed_precision", "no", "--use_cpu"]
+    flags += ["--compile", options[0], *(f"--{option}" for option in options[1:])]
+    resolved = resolve_job(build_parser().parse(list(map(str, flags)))[0], None)
+    with open_job_context(resolved, stream=sys.stdout) as context:
+        for metrics in Trainer(build_trial(resolved, context), context).steps():
+            after_step(metrics["loss"], metrics["tokens"])
+
+
+def trl(model, job, options, folder, found, after_step):
+    from trl import DPOConfig, DPOTrainer
+
+    step = {"loss": 0.0, "tokens": 0}
+
+    class Stepped(DPOTrainer):
+        _precompute_ref_logps = timed(DPOTrainer._precompute_ref_logps, found)
+
+        def training_step(self, model, inputs, *args):
+            loss = super().training_step(model, inputs, *args)
+            step.update(loss=step["loss"] + loss.item(), tokens=step["tokens"] + int(inputs["attention_mask"].sum()))
+            return loss
+
+    class AfterStep(transformers.TrainerCallback):
+        def on_step_end(self, *args, **kwargs):
+            after_step(**step)
+            step.update(loss=0.0, tokens=0)
+
+    micro = next(
+        (int(option.removeprefix("micro=")) for option in options if option.startswith("micro=")), job["batch"]
+    )
+    arguments = DPOConfig(
+        str(folder / "run"),
+        model_init_kwargs={"dtype": torch.float32},
+        per_device_train_batch_size=micro,
+        gradient_accumulation_steps=job["batch"] // micro,
+        max_length=job["max_length"],
+        learning_rate=RATE,
+        max_steps=STEPS,
+        precompute_ref_log_probs="precompute" in options,
+        torch_compile="compile" in options,
+        **TRL_OPTIONS | {"gradient_checkpointing": "checkpointing" in options},
+    )
+    rows = for_trl(json.loads((folder.parent / "rows.json").read_text()))
+    Stepped(model, args=arguments, train_dataset=rows, callbacks=[AfterStep()]).train()
+
+
+def main():
+    (name, *options), folder = sys.argv[2].split(":"), Path(sys.argv[3])
+    turns, found = Turns(folder), {"reference_seconds": 0.0, "tokens": []}
+
+    def after_step(loss, tokens):
+        found["tokens"].append(tokens)
+        (folder / "found.json").write_text(json.dumps(found))
+        turns(loss)
+
+    job = json.loads((folder.parent / "job.json").read_text())
+    {"truestep": truestep, "trl": trl}[name](MODELS[sys.argv[1]], job, options, folder, found, after_step)
+
+
+if __name__ == "__main__":
+    main()
