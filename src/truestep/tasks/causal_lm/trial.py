@@ -73,6 +73,7 @@ class LanguageModelTrial(ModelTrial):
     def _has_usual_routers(self, context: Context) -> bool:
         """Whether the formula gives the model's own figure."""
         example, model = Example(np.arange(1, 12)), self.path.model
+        output: Any
         with evaluating([self.engine.model]), state_of(context).compiler.paused(), self.path.plain():
             output = self._chosen and self.engine.run(lambda _: own_output(model, example, output_router_logits=True))
         if not getattr(output, "router_logits", None) or getattr(output, "aux_loss", None) is None:
