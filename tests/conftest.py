@@ -60,7 +60,18 @@ QUICK = {
     **dict.fromkeys(["config/test_schedules", "config/test_deepspeed", "models/test_fast"], 1000),
     **dict.fromkeys(["test_gpu_check", "test_manual", "launch/test_existing", "launch/test_hosts"], 0),
     **dict.fromkeys(["checkpoint/test_rank_faults", "models/test_short", "examples/"], 0),
-    **dict.fromkeys(["tasks/test_lora", "hf/test_same", "hf/test_launchers", "hf/test_resume"], 0),
+    **dict.fromkeys(
+        [
+            "tasks/test_lora",
+            "hf/test_same",
+            "hf/test_launchers",
+            "hf/test_resume",
+            "tasks/test_embedding",
+            "tasks/test_routers",
+            "engines/test_whole",
+        ],
+        0,
+    ),
     **dict.fromkeys(["python/test_notebook", "python/test_script", "tasks/test_multi_label"], 0),
 }
 

@@ -54,7 +54,7 @@ def predict(
             raise empty(table.name)
         for notice in [*table.notices, f"{table.name}: predicting from {listing(predictor.schema.inputs)}."]:
             notify(notice)
-        max_length = resolve_max_length(settings.max_seq_length, config, tokenizer)
+        max_length = resolve_max_length(settings.max_seq_length or predictor.max_seq_length, config, tokenizer)
         encoder = kind.encoder_class(tokenizer, max_length, config.get_text_config().vocab_size, tally)
         renderer = Renderer(Path(files.output_file), table.columns, predictor.columns, notify)
         model, device = job.load_model(), job.ranks.device

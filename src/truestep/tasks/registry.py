@@ -22,6 +22,7 @@ TASKS = [
     "truestep.tasks.seq2seq:Seq2Seq",
     "truestep.tasks.dpo:Dpo",
     "truestep.tasks.reward:Reward",
+    "truestep.tasks.embedding:Embedding",
 ]
 
 

@@ -33,5 +33,5 @@ MEDIA = ("image", "images", "image_path", "audio", "audios", "audio_path", "vide
 METADATA = ("id", "idx", "index", "url", "source", "meta", "metadata", "timestamp", "date", "title")
 
 KNOWN = frozenset(
-    (*TEXTS, *LABELS, *PROMPTS, *COMPLETIONS, *CONTEXTS, *CONVERSATIONS, "chosen", "id", "idx", "input_ids")
+    (*TEXTS, *LABELS, *PROMPTS, *COMPLETIONS, *CONTEXTS, *CONVERSATIONS, "chosen", "anchor", "id", "idx", "input_ids")
 ) | frozenset(name for pair in TEXT_PAIRS for name in pair)

@@ -32,7 +32,8 @@ def evaluate(trial: Trial, engine: Engine, parts: Mapping[str, Windows], *, one_
     means, rows = tally.merge(ranks.allgather(tally.own()))
     if means and "loss" not in means and type(trial).evaluate is Trial.evaluate:
         means["loss"] = sum(means.values())
-    figures = means | {name: float(value) for name, value in trial.metrics(rows | means).items()} | losses
+    figures = means | {name: float(value) for name, value in trial.metrics(rows | means).items()}
+    figures |= losses if "loss" in means else {}
     return {f"eval_{name}": value for name, value in figures.items()} | {"eval_samples": tally.examples}
 
 

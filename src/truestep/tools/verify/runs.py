@@ -5,7 +5,7 @@ import dataclasses
 import importlib
 import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -96,8 +96,11 @@ def _reference_task(plan: Plan, trial: Any, context: Context) -> dict[str, Any]:
 
     @torch.no_grad()
     def mean_loss(model: Any) -> float:
-        total = sum(trial.own_loss(model.eval(), example) for example in examples)
-        return float(total) / max(sum(map(trial.weight, examples)), 1)
+        results = [trial.own_loss(model.eval(), example) for example in examples]
+        if isinstance(results[0], Mapping):  # rows, for a loss of all examples at once
+            rows = {name: torch.cat([own[name] for own in results]) for name in results[0]}
+            return float(trial.window_loss(model, rows))
+        return float(sum(results)) / max(sum(map(trial.weight, examples)), 1)
 
     return {"eval_loss": mean_loss(trial.engine.model), "reloaded_loss": mean_loss(reloaded.to(context.device))}
 

@@ -1,0 +1,103 @@
+"""An embedding model's training, in which every row of the step is compared with every other."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor, nn
+
+from truestep.config.job import Job
+from truestep.data.example import Example
+from truestep.errors import UsageError
+from truestep.loop.context import Context, state_of
+from truestep.models.loading import resolve_max_length
+from truestep.models.starting_point import StartingPoint
+from truestep.tasks.embedding.losses import Rows, loss_of, scores_of
+from truestep.tasks.embedding.pooling import HEADLESS, Pooling, VectorPath
+from truestep.tasks.pairs.sequences import sequences_of
+from truestep.tasks.prepare import PreparedData
+from truestep.tasks.trial import ModelTrial, own_output
+
+
+class EmbeddingTrial(ModelTrial):
+    model_kind, path_class = HEADLESS, VectorPath
+
+    def __init__(self, context: Context, job: Job, start: StartingPoint, data: PreparedData, *others: Any) -> None:
+        length = self._max_length = resolve_max_length(job.data.max_seq_length, start.config, start.tokenizer)
+        self._pooling = dataclasses.replace(
+            Pooling.of(start.config, start.revision) or Pooling(), max_seq_length=length
+        )
+        self._scale = data.task.settings.similarity_scale
+        if any(len({example.target is None for example in examples}) > 1 for examples in data.in_use):
+            raise UsageError("Some of the files have scores and some do not, so their rows cannot be compared.")
+        super().__init__(context, job, start, data, *others)
+        assets, width = state_of(context).write_assets, self.path.model.config.get_text_config().hidden_size
+        if write_model := assets.get(self.engine.name):
+
+            def write(folder: Path) -> None:
+                write_model(folder)
+                self._pooling.write(folder, width)
+
+            assets[self.engine.name] = write
+
+    def describe_model(self, config: Any) -> None:
+        self._pooling.note_in(config)
+        self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
+
+    def longest_sequence(self) -> int:
+        return min(super().longest_sequence(), self._max_length)
+
+    def identity(self) -> Mapping[str, Any]:
+        return {**super().identity(), "similarity_scale": self._scale}
+
+    def collate(self, examples: list[Any]) -> Any:
+        return super().collate(examples) | _roles(examples)
+
+    def loss(self, model: nn.Module, batch: Any) -> Rows:
+        return _rows(self.path.logits(batch), batch)
+
+    def window_loss(self, model: nn.Module, rows: Rows) -> Tensor:
+        return loss_of(rows, self._scale)
+
+    def own_loss(self, model: Any, example: Example) -> Any:
+        vectors = []
+        for text in sequences_of(example):
+            hidden = own_output(model, text)[0][0].float()
+            places = torch.arange(len(hidden), device=hidden.device)
+            vectors.append(self._pooling.vectors(hidden, places[-1:] + 1, places))
+        return _rows(torch.cat(vectors), {name: each.to(model.device) for name, each in _roles([example]).items()})
+
+    def evaluate(self, model: nn.Module, batch: Any) -> Mapping[str, Any]:
+        keys = {f"{role}_keys": batch["keys"][batch[f"{role}s"]] for role in ("positive", "negative")}
+        return {**self.loss(model, batch), **keys}
+
+    def metrics(self, results: Mapping[str, Any]) -> Mapping[str, float]:
+        """With all of the evaluation's rows as one batch."""
+        return {"loss": loss_of(results, self._scale).item()} | scores_of(results)
+
+    def metric_names(self) -> list[str]:
+        assert self.data.eval is not None
+        is_scored = self.data.eval[0].target is not None
+        return ["loss", *(("spearman", "pearson") if is_scored else ("recall_at_1", "recall_at_10", "mrr"))]
+
+
+def _roles(examples: Sequence[Example]) -> dict[str, Tensor]:
+    """Which of the examples' texts, in turn, are which."""
+    texts = [sequences_of(example) for example in examples]
+    places = np.concatenate([np.arange(len(own)) for own in texts])
+    roles = {"anchors": places == 0, "positives": places == 1, "negatives": places > 1}
+    found = {name: torch.from_numpy(np.flatnonzero(is_own)) for name, is_own in roles.items()}
+    keys = [xxhash.xxh3_64_intdigest(text.input_ids.tobytes()) >> 1 for own in texts for text in own]
+    scores = (
+        {} if examples[0].target is None else {"scores": torch.tensor([float(each.target or 0) for each in examples])}
+    )
+    return found | scores | {"keys": torch.tensor(keys)}
+
+
+def _rows(vectors: Tensor, roles: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    rows = {name: vectors.index_select(0, roles[name]) for name in ("anchors", "positives", "negatives")}
+    return rows | ({"scores": roles["scores"]} if "scores" in roles else {})
