@@ -175,6 +175,7 @@ def test_each_spelling_of_the_rows_trains_alike(tmp_path, tiny_model):
         ([{"a": "w1 w2", "b": "w3 w4", "c": "w5 w6"}], "are the texts? Give --text_columns"),
     ],
 )
-def test_bad_rows_are_refused(tmp_path, capsys, rows, message):
-    assert main(["data", str(write_rows(tmp_path / "rows.jsonl", rows)), "--task", "embedding"]) == 2
-    assert message in capsys.readouterr().err
+def test_bad_rows_are_refused(tmp_path, tiny_model, rows, message):
+    files = {"train_file": write_rows(tmp_path / "rows.jsonl", rows), "output_dir": tmp_path / "run"}
+    code, output = try_train(**files, model_name_or_path=tiny_model("bert", head=False), task="embedding")
+    assert code == 2 and message in output

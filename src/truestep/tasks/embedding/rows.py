@@ -32,7 +32,7 @@ def choose_columns(table: Table, stated: Sequence[str], score: str | None) -> Sc
         texts = [anchor, positive, *(column for column in table.columns if _NEGATIVE.fullmatch(fold(column)))]
     else:
         known = (found for pair in names.TEXT_PAIRS if len(found := columns.all_named(table, pair)) == 2)
-        texts = next(known, None) or [column for column in content if holds_texts(table, column)]
+        texts = next(known, []) or [column for column in content if holds_texts(table, column)]
         if len(texts) > 2 and table.columns[0] != "0":  # only without a header does the order say which is which
             texts = []
     if len(texts) < 2:
