@@ -312,3 +312,41 @@ def overriding_all(folder):
 
 def test_an_allowed_override_is_called(tmp_path):
     assert run_ranks(1, overriding_all, tmp_path) == [set()]
+
+
+def like_a_language_modelling_script(folder, layout):
+    def make(folder):
+        script = causal(folder)
+        script.more["preprocess_logits_for_metrics"] = lambda logits, labels: logits.argmax(-1)
+        script.more["compute_metrics"] = lambda found: {"rows": len(found.predictions)}
+        return script
+
+    options = {"optim": "adamw_torch", "learning_rate": 0.01, "warmup_steps": 1, "save_strategy": "epoch"}
+    trainer, _ = build("truestep", make, folder, folder / "out", per_device_train_batch_size=4, **options, **layout)
+    trainer.train()
+    trainer.save_model()
+    return [line for line in trainer.state.log_history if "eval_loss" in line]
+
+
+AUTO_CONFIG = scripts.ZERO_3 | {
+    "bf16": {"enabled": "auto"},
+    "optimizer": {"type": "AdamW", "params": dict.fromkeys(["lr", "betas", "eps", "weight_decay"], "auto")},
+    "scheduler": {"type": "WarmupLR", "params": dict.fromkeys(["warmup_max_lr", "warmup_num_steps"], "auto")},
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "layout",
+    [{"deepspeed": AUTO_CONFIG, "bf16": True}, {"fsdp": True, "bf16": True, "torch_compile_backend": "aot_eager"}],
+    ids=["zero3", "fsdp"],
+)
+def test_a_script_trains_in_bf16_on_shards(tmp_path, layout):
+    run_ranks(1, scripts.make_models, tmp_path)
+    evaluations = run_ranks(2, like_a_language_modelling_script, tmp_path, layout)[0]
+    assert [line["eval_rows"] for line in evaluations] == [scripts.EVALUATED] * 2
+    saved, rows = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out"), scripts.completions()
+    expected = saved(**scripts.padding("ForSeq2Seq")(rows[scripts.EXAMPLES :])).loss.item()
+    assert evaluations[-1]["eval_loss"] == pytest.approx(expected, rel=0.02)
+    assert evaluations[-1]["eval_loss"] != evaluations[0]["eval_loss"]
+    assert json.loads((tmp_path / "out/compile.json").read_text())["used"] == ("torch_compile_backend" in layout)

@@ -1,7 +1,7 @@
 """Moves one engine's state out to a checkpoint, and in from one that any layout wrote."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any, Protocol
 
 import torch
@@ -10,7 +10,7 @@ from torch import nn
 from truestep.checkpoint.codec import decode, encode
 from truestep.checkpoint.reader import StoredEngine
 from truestep.engines import state
-from truestep.engines.state import WEIGHT, Piece, Shard
+from truestep.engines.state import WEIGHT, Piece, Shard, Stored
 from truestep.errors import UsageError
 
 # These choose a kernel for the hardware, and are no part of what is learned.
@@ -112,13 +112,18 @@ def check_fit(
         )
 
 
-def restore(engine: Saveable, stored: StoredEngine) -> None:
+def load_tensors(engine: Saveable, stored: Stored, names: Container[str]) -> None:
+    """The weights, optimizer state and buffers that are among the stored `names`."""
     for shard in stored_shards(engine, writing=True):
-        if all(span.name in stored.tensors for span in shard.spans):
+        if all(span.name in names for span in shard.spans):
             state.load_shard(shard, stored)
     for name, buffer in state.buffers(engine.model).items():
-        if name in stored.tensors:
+        if name in names:
             state.load_shard(state.whole(name, buffer), stored)
+
+
+def restore(engine: Saveable, stored: StoredEngine) -> None:
+    load_tensors(engine, stored, stored.tensors)
     assert engine.optimizer is not None
     groups = engine.optimizer.param_groups
     for group, options in zip(groups, decode(stored.entry["groups"]), strict=True):

@@ -99,14 +99,14 @@ class ScriptSteps(PlannedSteps):
     def start(self, stored: Checkpoint | None) -> None:
         super().start(stored)
         data, size, drops = self.trial.data, self.global_batch_size, self._trainer.args.dataloader_drop_last
-        if has_length(data):
-            self.steps_per_epoch = len(data) // size if drops else math.ceil(len(data) / size)
-        if self.steps_per_epoch == 0:
-            raise UsageError(f"dataloader_drop_last leaves none of the {len(data)} examples, as a step has {size}.")
         if drops and isinstance(data, Rows):
             data.multiple = size
         elif drops:
             self._state.notice("dataloader_drop_last is ignored for a stream: its last step may have fewer examples.")
+        if has_length(counted := data if isinstance(data, Rows) else self._trainer.train_dataset):
+            self.steps_per_epoch = math.ceil(len(counted) / size)
+        if self.steps_per_epoch == 0:
+            raise UsageError(f"dataloader_drop_last leaves no example, as a step has {size}. Drop it.")
 
     def go_to(self, epoch: int, position: int = 0) -> None:
         self.close()

@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import load_file
 from torch import Tensor
 
-from truestep.checkpoint.engine_state import LOCAL_OPTIONS, is_adapter, stored_shards
+from truestep.checkpoint.engine_state import LOCAL_OPTIONS, is_adapter, load_tensors
 from truestep.engines import state
 from truestep.engines.base import Engine
 from truestep.engines.optim.optimizer_setup import drop_groups
@@ -18,7 +18,7 @@ from truestep.engines.state import WEIGHT, Piece, Shard
 from truestep.errors import UsageError
 from truestep.hf import internals
 from truestep.hf.steps import TRAINER_STATE
-from truestep.models.adapters import _saved_names
+from truestep.models.adapters import names_in_files
 
 _SHARDED = ("global_step*", "pytorch_model_fsdp*", "optimizer_0", "optimizer.bin")
 
@@ -44,12 +44,7 @@ class TransformersCheckpoint:
         has_optimizer = groups is not None and all((self.path / f"{n}.pt").exists() for n in ("optimizer", "scheduler"))
         if groups is not None and has_optimizer:
             self._take_optimizer(engine, groups)
-        for shard in stored_shards(engine, writing=True):
-            if all(span.name in self._weights for span in shard.spans):
-                state.load_shard(shard, self)
-        for name, buffer in state.buffers(engine.model).items():
-            if name in self._weights:
-                state.load_shard(state.whole(name, buffer), self)
+        load_tensors(engine, self, self._weights)
         self._weights, self._moments = {}, {}
         lost = ["the random generators' states, so dropout and a collator draw anew"]
         lost += ["fp16's loss scale"] * (self.path / "scaler.pt").exists()
@@ -92,7 +87,7 @@ class TransformersCheckpoint:
         model: Any = engine.model
         found = self._files("adapter_model" if is_adapter(model) else "model")
         if is_adapter(model):
-            names = _saved_names(model, model.active_adapter, model.state_dict(keep_vars=True), False)
+            names = names_in_files(model, model.active_adapter, model.state_dict(keep_vars=True), False)
             found = {names[key]: tensor for key, tensor in found.items() if key in names}
         found |= {name: found[alias] for alias, name in state.aliases(model).items() if alias in found}
         needed = {name: each for name, each in engine.parameters.items() if each.requires_grad or not is_adapter(model)}

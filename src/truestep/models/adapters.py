@@ -38,7 +38,7 @@ def assets_writer(model: Any) -> Callable[[Path], None]:
     base, live = model.get_base_model(), model.state_dict(keep_vars=True)
     origin, revision = getattr(base, "name_or_path", ""), revision_of(base)
     is_resized = bool(origin) and stored_vocabulary(origin, revision) not in (None, vocabulary_size(base.config))
-    names = {adapter: _saved_names(model, adapter, live, is_resized) for adapter in model.peft_config}
+    names = {adapter: names_in_files(model, adapter, live, is_resized) for adapter in model.peft_config}
     frozen = {own: live[own] for theirs in names.values() for own in theirs.values() if not live[own].requires_grad}
     with gathered(frozen.values()):
         frozen = {own: tensor.detach().to("cpu", copy=True).contiguous() for own, tensor in frozen.items()}
@@ -83,7 +83,7 @@ def _place(folder: Path, adapter: str) -> Path:
     return folder if adapter == "default" else folder / adapter
 
 
-def _saved_names(model: Any, adapter: str, live: Tensors, is_resized: bool) -> dict[str, str]:
+def names_in_files(model: Any, adapter: str, live: Tensors, is_resized: bool) -> dict[str, str]:
     """peft is given a number in place of each tensor, and so tells which it saves under which name."""
     import peft
 
