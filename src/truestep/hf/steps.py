@@ -25,7 +25,7 @@ from truestep.loop.context import Context, state_of
 from truestep.loop.steps.planned import PlannedSteps
 from truestep.loop.steps.shares import ShareLoader, is_stream
 from truestep.loop.trial import Trial
-from truestep.models.padded.loss import PackedLoss, packed_loss
+from truestep.models.padded.loss import PackedLoss, fastest_loss
 
 TRAINER_STATE = "trainer_state.json"
 
@@ -46,7 +46,7 @@ class ScriptTrial(Trial):
         if self.findings.weighting and batches.tokens_by_row(self.findings.padded.inputs):
             with rehearsal(trainer) as go_to:
                 go_to(0.5)
-                self.whole_loss = packed_loss(self._engine, self.whole_loss.loss, self.findings.padded.inputs)
+                self.whole_loss = fastest_loss(self._engine, self.whole_loss.loss, self.findings.padded.inputs)
         if args.device.type == "cpu":
             use_cpu_dropout(trainer.model)
             self._engine.cleanup.callback(_restore_dropout, trainer.model)

@@ -1,4 +1,4 @@
-"""`truestep.packed_loss`: the start-up check of a loss that we did not write, and the fastest way that passes it."""
+"""The start-up check of a loss that we did not write, and the fastest way that passes it."""
 
 import contextlib
 import functools
@@ -52,11 +52,7 @@ class PackedLoss:
         return forward_replaced(model, forward) if body.cuts_early else contextlib.nullcontext()
 
 
-def packed_loss(engine: Engine, loss: Loss, batch: Any) -> PackedLoss:
-    """`loss(model, batch)` with packing and the fused head, as far as they give the same on this padded `batch`.
-
-    Every rank must call this, with the same batch. It should have two or more rows of different lengths.
-    """
+def fastest_loss(engine: Engine, loss: Loss, batch: Any) -> PackedLoss:
     notify, models = engine.runtime.notify, _transformers_in(engine.model)
     if len(models) != 1 or models[0].main_input_name != "input_ids" or models[0].config.is_encoder_decoder:
         notify("Not packing: that needs one transformers model that reads tokens, and is no encoder-decoder.")
