@@ -1,32 +1,18 @@
 """`truestep.train`: `truestep train` as a function."""
 
-import contextlib
-import dataclasses
 import os
-import shutil
 import signal
 import sys
-import tempfile
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
-import torch
-
-from truestep.cli.job import note_launchers_restarts
-from truestep.config.job import HubSettings, Job
-from truestep.engines.agreement import on_chief
-from truestep.engines.ranks import join_ranks
-from truestep.errors import Interrupted, UsageError, Wording, in_wording
-from truestep.launch.environment import Placement, put_scripts_on_path, read_placement
+from truestep.errors import Interrupted, UsageError
+from truestep.launch.environment import read_placement
 from truestep.launch.failures import reporting_failures
 from truestep.loop.callbacks import Callback
-from truestep.loop.record.folder import read_record
-from truestep.python import loaded
-from truestep.python.arguments import Call, resolve_call, wording
-from truestep.python.internals import borrowing_process
-from truestep.python.result import TrainResult, result_of
-from truestep.tasks.job import open_job_context, run_job
+
+if TYPE_CHECKING:
+    from truestep.python.result import TrainResult
 
 
 def train(
@@ -39,21 +25,23 @@ def train(
     callbacks: Sequence[Callback] = (),
     config: str | os.PathLike[str] | None = None,
     **flags: Any,
-) -> TrainResult:
+) -> "TrainResult":
     """Fine-tunes a Hugging Face model. The same call again resumes, and an interrupt saves.
 
     `model` is a name, a folder, or a loaded transformers or PEFT model, which is left as it is.
     Data is a list of dicts, a DataFrame, a `datasets.Dataset` or a file's path. `eval_data` may be a dict of those.
     Every flag of `truestep train` is an argument, such as `output_dir`, `learning_rate` and `num_processes`.
     """
+    from truestep.python.running import run_call  # which imports transformers
+
     named = {"model": model, "tokenizer": tokenizer, "config": config}
     named |= {"train_data": train_data, "eval_data": eval_data, "test_data": test_data}
     arguments = {name: value for name, value in (named | flags).items() if value is not None}
     if placement := read_placement():
         with reporting_failures():
-            return _train(arguments, callbacks, placement)
+            return run_call(arguments, callbacks, placement)
     try:
-        return _train(arguments, callbacks, None)
+        return run_call(arguments, callbacks, None)
     except Interrupted as stop:  # as Python stops, so that a loop of calls which catches Exception ends too
         if stop.exit_code == 128 + signal.SIGINT:
             raise KeyboardInterrupt(str(stop)) from None
@@ -61,76 +49,3 @@ def train(
         raise SystemExit(stop.exit_code) from None
     except UsageError as error:  # whose message says it all, where a notebook would show pages of frames
         raise error.with_traceback(None) from None
-
-
-def _train(arguments: dict[str, Any], callbacks: Sequence[Callback], placement: Placement | None) -> TrainResult:
-    with in_wording(words := wording(arguments)):
-        call = resolve_call(arguments, placement.world_size if placement else None)
-        callbacks = _checked(callbacks, call.job)
-        with (
-            borrowing_process(call.stated.build(HubSettings), is_rank=bool(placement)),
-            _with_model_written(call, is_rank=bool(placement)) as (job, phrases),
-            in_wording(words := Wording(words.arguments, {**words.phrases, **phrases})),
-        ):
-            return result_of(job, _run(job, call, callbacks, words, is_rank=bool(placement)), call.model)
-
-
-def _run(job: Job, call: Call, callbacks: Sequence[Callback], words: Wording, *, is_rank: bool) -> dict[str, Any]:
-    layout, hides_gpus = job.layout, call.stated["use_cpu"] and torch.cuda.is_available()
-    # DeepSpeed and FSDP keep state for the life of a process, so they too get one of their own.
-    if not is_rank and (layout.num_processes != 1 or layout.engine != "torch" or job.run.max_restarts or hides_gpus):
-        from truestep.python.ranks import run_on_ranks
-
-        variables = {"CUDA_VISIBLE_DEVICES": ""} if hides_gpus else {}
-        return run_on_ranks(job, call.stated.notices, callbacks, words, variables)
-    if hides_gpus:
-        raise UsageError("--use_cpu comes too late under a launcher. Use `truestep launch --cpu`.")
-    note_launchers_restarts(job, call.stated)
-    put_scripts_on_path()
-    with open_job_context(job, call.stated.notices, sys.stdout) as context:
-        return run_job(job, context, callbacks)
-
-
-def _checked(callbacks: Any, job: Job) -> list[Callback]:
-    callbacks = list(callbacks or ()) if isinstance(callbacks, Sequence | None) else [callbacks]
-    for each in callbacks:
-        if not isinstance(each, Callback):
-            remedy = "For transformers' callbacks, use `truestep.hf.Trainer`." * hasattr(each, "on_step_end")
-            raise UsageError(f"callbacks has {each!r}. Give instances of truestep.Callback. {remedy}".strip())
-    if callbacks and not job.run.do_train:
-        raise UsageError("callbacks are called in training, and there is none with --do_train false. Drop them.")
-    return callbacks
-
-
-@contextlib.contextmanager
-def _with_model_written(call: Call, *, is_rank: bool) -> Iterator[tuple[Job, dict[str, str]]]:
-    """Yields the job, and what messages call the files. Under a launcher, all ranks start from the chief's model."""
-    if call.model is None:
-        yield call.job, {}
-        return
-    job, run = call.job, Path(str(call.job.run.output_dir)).absolute()
-    with contextlib.ExitStack() as stack:
-
-        def write() -> tuple[Any, str]:
-            if is_rank:  # the run's folder is the one that all hosts see
-                run.mkdir(parents=True, exist_ok=True)
-            folder = tempfile.TemporaryDirectory(prefix=".truestep-model-", dir=run if is_rank else None)
-            scratch, before = stack.enter_context(folder), set(run.glob("base-model-*"))
-            stack.callback(_remove_unused_bases, run, before)
-            return loaded.write_out(call.model, job, Path(scratch)), scratch
-
-        if is_rank:
-            with join_ranks(job.layout.ddp_timeout) as ranks:
-                written, scratch = ranks.broadcast(on_chief(ranks, write))  # type: ignore[misc]
-        else:
-            written, scratch = write()
-        call.stated.notices += written.notices
-        phrases = {f"{scratch}/{part}": "the given model" for part in ("model", "adapter")}
-        yield dataclasses.replace(job, loaded=written), phrases
-
-
-def _remove_unused_bases(run: Path, before: set[Path]) -> None:
-    """That of a call which was refused."""
-    for folder in set(run.glob("base-model-*")) - before:
-        if read_record(run).get("base_model") != str(folder):
-            shutil.rmtree(folder)
