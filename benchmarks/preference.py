@@ -14,7 +14,7 @@ from pathlib import Path
 from preference_jobs import BATCHES, read_rows
 from training import Contender, ratio
 
-USUAL = ["trl", "trl:precompute", "truestep:off"]
+USUAL = ["trl:micro=2", "trl:precompute:micro=2:checkpointing", "truestep:off"]
 
 
 def main():
