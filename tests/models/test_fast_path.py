@@ -13,15 +13,15 @@ from truestep.compile.compiler import Compiler
 from truestep.data.example import Example
 from truestep.errors import UsageError
 from truestep.kernels import lm_head
-from truestep.kernels.dropout import CpuDropout
+from truestep.models.dropout import ExampleDropout
 from truestep.models.kinds import LANGUAGE_MODEL
 from truestep.models.loading import load_config, load_model
 from truestep.models.next_token import NextTokenPath
 from truestep.models.probe import choose_path, tolerance
 
 
-def test_cpu_dropout_keeps_the_mean_and_follows_torchs_seed():
-    dropout, ones = CpuDropout(0.1), torch.ones(200_000)
+def test_dropout_of_unknown_rows_keeps_the_mean_and_follows_torchs_seed():
+    dropout, ones = ExampleDropout(0.1), torch.ones(200_000)
     torch.manual_seed(0)
     first, second = dropout(ones), dropout(ones)
     torch.manual_seed(0)

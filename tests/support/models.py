@@ -15,6 +15,7 @@ ENCODER = LAYERS | {"intermediate_size": 37}
 ARCHITECTURES = {
     "llama": DECODER | {"tie_word_embeddings": True},
     "qwen2": DECODER,
+    "starcoder2": DECODER,
     "mistral": DECODER | {"sliding_window": 24},
     "gemma2": DECODER | {"sliding_window": 24, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
     "gemma3_text": DECODER | {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]},

@@ -57,8 +57,8 @@ def test_each_layout_takes_the_references_steps(tmp_path, case):
     assert_exact(tmp_path, *model_and_rows(tmp_path, case.partition("-")[0]), **CASES[case])
 
 
-@pytest.mark.parametrize("architecture", ["bert", "t5"])
-def test_verify_agrees(tmp_path, architecture):
+@pytest.mark.parametrize("architecture", ["bert", "t5", "bart"])
+def test_verify_agrees_with_dropout(tmp_path, capsys, architecture):
     folder, make = model_and_rows(tmp_path, architecture, dropout=0.1)
     settings = job(tmp_path, folder, make(15), make(5, seed=1), max_steps=2, compile="off", mixed_precision="no")
     resolved = resolve_job(build_parser().parse(flags(**settings))[0], None)
@@ -66,6 +66,7 @@ def test_verify_agrees(tmp_path, architecture):
         make_plan(resolved, None, tmp_path), lambda n, *rest: run_ranks(n, worker.call, *rest)[0], print
     )
     assert cause is None and all(row.agrees for row in rows)
+    assert ("switched off" in capsys.readouterr().out) == ON_CUDA
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 5e-2)])

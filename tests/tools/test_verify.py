@@ -12,7 +12,7 @@ import transformers
 from tests.support import toy
 from tests.support.jobs import flags
 from tests.support.models import save_model_with_code, text_rows, token_rows, write_rows
-from tests.support.ranks import run_ranks
+from tests.support.ranks import ON_CUDA, run_ranks
 from truestep.cli.verify import build_parser
 from truestep.config.resolve import resolve_job
 from truestep.errors import UsageError
@@ -174,5 +174,5 @@ def test_the_command_prints_its_verdict(tmp_path, tiny_model):
     result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
     assert result.returncode == 0, result.stdout + result.stderr
     assert [check["agrees"] for check in json.loads(result.stdout)["checks"]] == [True] * 7
-    assert "Dropout is switched off" in result.stderr
+    assert ("Dropout is switched off" in result.stderr) == ON_CUDA  # whose attention has masks of its own
     assert [path.name for path in tmp_path.iterdir()] == ["rows.jsonl"]

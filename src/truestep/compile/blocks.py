@@ -1,5 +1,6 @@
 """Finds a model's repeated blocks: the unit of compiling, of activation checkpointing and of sharding."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -36,6 +37,7 @@ class BlockForward:
         # Unbound, so that all blocks of a class share one graph, and a deep copy runs its own weights.
         self.function: Callable[..., Any] = getattr(block.forward, "__func__", _call_own_forward)
         self.stays_eager = False
+        self.while_recomputing: Any = contextlib.nullcontext()  # what the forward pass had around it
         self.own_forward = vars(block).get("forward")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -47,7 +49,8 @@ class BlockForward:
             return self.compiler.call(self.function, owner, *args, **kwargs)
 
         if self.recompute and torch.is_grad_enabled():
-            return checkpoint(forward, *args, use_reentrant=False)
+            contexts = contextlib.nullcontext(), self.while_recomputing
+            return checkpoint(forward, *args, use_reentrant=False, context_fn=lambda: contexts)
         return forward(*args)
 
     def install(self) -> None:

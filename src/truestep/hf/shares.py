@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,20 +10,24 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from truestep.data.batching.seeds import seed_of
 from truestep.data.batching.window import UNNAMED, MicroBatch
 from truestep.hf import batches
 from truestep.hf.collation import Collator
 from truestep.hf.loss_check import LossFacts
 from truestep.hf.weighting import Collated
 from truestep.loop.steps.shares import Share, ShareLoader
+from truestep.models.padded.body import RowSeeds
 
 INPUTS = "inputs"  # among a window's weights: the size of the model's main input, for transformers' counters
 _MOST_BALANCED_RANKS = 8  # to balance tokens each rank reads the whole window, which then costs more than it saves
+_Parts = tuple[list[Collated], list[list[int]], list[list[int]]]  # with their examples' lengths and positions
 
 
 class Weighted(NamedTuple):
     inputs: Any
     weight: float
+    seeds: RowSeeds | None = None
 
 
 class Rows:
@@ -58,21 +63,23 @@ class CollatedShares(ShareLoader):
     def share(self, lengths: list[int], load: Callable[[int], Any], place: tuple[int, int], *, alone: bool) -> Share:
         found, count, load = self.findings, len(lengths), functools.cache(load)
         sizes: list[list[int]] = []
+        positions: list[list[int]] = []
         if self.as_asked or found is None:
             parts = self._as_asked(count, load, place)
         elif found.collates_apart:
-            parts, sizes = self._collated_apart(count, load, place)
+            parts, sizes, positions = self._collated_apart(count, load, place)
         else:
-            parts, sizes = self._collated_whole(count, load, place)
+            parts, sizes, positions = self._collated_whole(count, load, place)
         if self.trains and found and found.trims:
             parts = [Collated(self.collate.trimmed(inputs), examples) for inputs, examples in parts]
         share = Share(largest=self.largest(sizes), spare=[None if self.trains else load(0)])
         totals: collections.Counter[str] = collections.Counter()
-        for part in parts:
+        for part, own in itertools.zip_longest(parts, positions):
             weight, tokens = self._weight(part), sum(batches.tokens_by_row(part.inputs) or ())
             # A mean over nothing is NaN, and so would its gradient be.
             inputs = found.filler.inputs if self.trains and found and not weight else part.inputs
-            share.micro_batches.append(MicroBatch(Weighted(inputs, weight), part.examples))
+            seeds = RowSeeds(seed_of(self.seed, *place), own) if own else None
+            share.micro_batches.append(MicroBatch(Weighted(inputs, weight, seeds), part.examples))
             share.tokens += tokens
             main = part.inputs.get(self.main_input)
             totals.update({UNNAMED: weight, INPUTS: tokens or (main.numel() if torch.is_tensor(main) else 0)})
@@ -94,24 +101,20 @@ class CollatedShares(ShareLoader):
         first = (place[1] - isinstance(self.data, Rows)) * self.batch_size  # a stream's windows count from 0
         return [Collated(self.collate(list(map(load, run)), "evaluate", first + run.start), len(run)) for run in runs]
 
-    def _collated_apart(
-        self, count: int, load: Callable[[int], Any], place: tuple[int, int]
-    ) -> tuple[list[Collated], list[list[int]]]:
+    def _collated_apart(self, count: int, load: Callable[[int], Any], place: tuple[int, int]) -> _Parts:
         has_tokens = self.findings and batches.tokens_by_row(self.findings.filler.inputs)
         is_balanced = bool(has_tokens) and self.ranks <= _MOST_BALANCED_RANKS
-        examples = [
-            load(position) for position in (range(count) if is_balanced else range(self.rank, count, self.ranks))
-        ]
+        read = range(count) if is_balanced else range(self.rank, count, self.ranks)
+        examples = list(map(load, read))
         lengths = [batches.length_of(example) or 1 for example in examples]
         parts = self.assign(lengths, alone=not is_balanced) if examples else []
         collated = [
             Collated(self.collate([examples[row] for row in part], "train", *place), len(part)) for part in parts
         ]
-        return collated, [[lengths[row] for row in part] for part in parts]
+        positions = [[read[row] for row in part] for part in parts]
+        return collated, [[lengths[row] for row in part] for part in parts], positions
 
-    def _collated_whole(
-        self, count: int, load: Callable[[int], Any], place: tuple[int, int]
-    ) -> tuple[list[Collated], list[list[int]]]:
+    def _collated_whole(self, count: int, load: Callable[[int], Any], place: tuple[int, int]) -> _Parts:
         """Every rank makes the same draws and the same padding, and takes its rows."""
         whole = self.collate([load(position) for position in range(count)], "train", *place)
         lengths = batches.tokens_by_row(whole) or [1] * count
@@ -119,4 +122,4 @@ class CollatedShares(ShareLoader):
             lengths = [max(lengths)] * count
         parts = self.assign(lengths, alone=False)
         collated = [Collated(batches.take_rows(whole, part), len(part)) for part in parts]
-        return collated, [[lengths[row] for row in part] for part in parts]
+        return collated, [[lengths[row] for row in part] for part in parts], parts

@@ -20,11 +20,11 @@ from truestep.hf import batches, internals
 from truestep.hf.evaluation import CutShort
 from truestep.hf.loss import check_loss, collator_of, compute_loss, is_own_loss, loss_of_whole_step, rehearsal, sampled
 from truestep.hf.shares import INPUTS, CollatedShares, Rows, Weighted
-from truestep.kernels.dropout import CpuDropout, use_cpu_dropout
 from truestep.loop.context import Context, state_of
 from truestep.loop.steps.planned import PlannedSteps
 from truestep.loop.steps.shares import ShareLoader, is_stream
 from truestep.loop.trial import Trial
+from truestep.models.dropout import use_example_dropout, use_torch_dropout
 from truestep.models.padded.loss import PackedLoss, fastest_loss
 
 TRAINER_STATE = "trainer_state.json"
@@ -47,9 +47,10 @@ class ScriptTrial(Trial):
             with rehearsal(trainer) as go_to:
                 go_to(0.5)
                 self.whole_loss = fastest_loss(self._engine, self.whole_loss.loss, self.findings.padded.inputs)
-        if args.device.type == "cpu":
-            use_cpu_dropout(trainer.model)
-            self._engine.cleanup.callback(_restore_dropout, trainer.model)
+        if args.device.type == "cpu" or self.whole_loss.packs:  # on a CPU it is the faster one in any case
+            use_example_dropout(trainer.model)
+            self._engine.cleanup.callback(use_torch_dropout, trainer.model)
+        self.whole_loss.check_masks(self._engine)
         self.inputs_seen = 0
 
     def train_data(self) -> Any:
@@ -61,7 +62,7 @@ class ScriptTrial(Trial):
 
     def loss(self, model: nn.Module, batch: Weighted) -> Tensor:
         if self.findings.weighting:
-            return cast(Tensor, self.whole_loss(model, batch.inputs)) * batch.weight
+            return cast(Tensor, self.whole_loss(model, batch.inputs, batch.seeds)) * batch.weight
         return compute_loss(self._trainer, model, batch.inputs, self._items)
 
     def train_step(self, window: Window) -> None:
@@ -179,9 +180,3 @@ class _OptimizerEvents:
 
 def tell(trainer: Any, event: str) -> None:
     trainer.control = getattr(trainer.callback_handler, event)(trainer.args, trainer.state, trainer.control)
-
-
-def _restore_dropout(model: nn.Module) -> None:
-    for module in model.modules():
-        if type(module) is CpuDropout:
-            module.__class__ = nn.Dropout  # type: ignore[assignment]

@@ -9,12 +9,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from truestep.kernels import internals, short_attention
-from truestep.kernels.dropout import draw_seed, keep_mask
+from truestep.kernels.dropout import ATTENTION, attention_keys, take_keys, threshold
 
 
 @dataclass(frozen=True)
@@ -31,9 +30,9 @@ class _CpuRules:
             self.native and not self.softcap and self.dropout < 1 and short_attention.suits(query, key, value, bounds)
         )
 
-    def run_short(self, direction: str, bounds: Tensor, seed: Tensor, **tensors: Tensor) -> None:
+    def run_short(self, direction: str, bounds: Tensor, keys: Tensor, seed: Tensor, **tensors: Tensor) -> None:
         rules = {"scale": self.scale, "causal": self.causal, "window": self.window, "dropout": self.dropout}
-        short_attention.run(direction, tensors, bounds, seed=int(seed), **rules)
+        short_attention.run(direction, tensors, bounds, keys, int(seed), **rules)
 
     def is_fused(self, query: Tensor, value: Tensor) -> bool:
         return not self.softcap and not self.dropout and query.shape[-1] == value.shape[-1]
@@ -57,8 +56,10 @@ class _CpuRules:
             scores += bias
         return scores.softmax(-1), slope
 
-    def keep(self, bits: np.random.BitGenerator, like: Tensor) -> Tensor:
-        mask = keep_mask(bits, tuple(like.shape), self.dropout).view(torch.uint8)
+    def keep(self, keys: Tensor, seed: Tensor, like: Tensor) -> Tensor:
+        """Dropout's factors for one example, from its tokens' keys as [1, length, 1]."""
+        channels = attention_keys(int(seed), like.shape[0], like.shape[1], like.device).T.contiguous()[:, None]
+        mask = (keys * channels >= threshold(self.dropout)).view(torch.uint8)
         return mask.to(like.dtype).mul_(1 / (1 - self.dropout))
 
 
@@ -85,14 +86,14 @@ def _for_each_query_head(tensor: Tensor, heads: int) -> Tensor:
 def _forward(
     query: Tensor, key: Tensor, value: Tensor, bounds: Tensor,
     scale: float, causal: bool, window: int, softcap: float, dropout: float, native: bool,
-) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    """The output, each row's log-sum-exp where the fused kernel ran, and the dropout masks' seed."""
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    """The output, each row's log-sum-exp where the fused kernel ran, and the dropout masks' keys and seed."""
     rules = _CpuRules(scale, causal, window, softcap, dropout, native)
-    output, log_sums, seed = _empty_results(query, key, value)
-    seed.fill_(draw_seed() if dropout else 0)
+    output, log_sums, keys, seed = _empty_results(query, key, value)
+    keys[:], seed[:] = take_keys(ATTENTION, len(query), query.device) if dropout else (0, 0)
     if rules.is_short(query, key, value, bounds):
-        rules.run_short("forward", bounds, seed, query=query, key=key, value=value, output=output)
-        return output, log_sums.zero_(), seed
+        rules.run_short("forward", bounds, keys, seed, query=query, key=key, value=value, output=output)
+        return output, log_sums.zero_(), keys, seed
     with torch.autocast(query.device.type, enabled=False):
         if rules.is_fused(query, value):
             for q, k, v, out, sums in _runs(bounds, query, key, value, output, log_sums):
@@ -102,28 +103,32 @@ def _forward(
                 )
                 out.copy_(results[0])
                 sums.copy_(results[1])
-            return output, log_sums, seed
-        bits = np.random.SFC64(int(seed))
+            return output, log_sums, keys, seed
         key, value = (_for_each_query_head(tensor, query.shape[1]) for tensor in (key, value))
-        for q, k, v, out in _segments(bounds, query, key, value, output):
+        for q, k, v, out, own_keys in _segments(bounds, query, key, value, output, keys[:, None, None]):
             weights, _ = rules.probabilities(q, k)
             if dropout:
-                weights *= rules.keep(bits, weights)
+                weights *= rules.keep(own_keys, seed, weights)
             out.copy_(torch.bmm(weights.to(v.dtype), v))
-    return output, log_sums.zero_(), seed
+    return output, log_sums.zero_(), keys, seed
 
 
 @_forward.register_fake
-def _empty_results(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _empty_results(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     output = query.new_empty((*query.shape[:2], value.shape[-1]))
     log_sums = query.new_empty(query.shape[:2], dtype=torch.promote_types(query.dtype, torch.float32))
-    return output, log_sums, query.new_empty((1,), dtype=torch.int64)
+    return (
+        output,
+        log_sums,
+        query.new_empty(query.shape[:1], dtype=torch.int32),
+        query.new_empty((1,), dtype=torch.int64),
+    )
 
 
 @torch.library.custom_op("truestep::segment_attention_backward", mutates_args=())
 def _backward(
     gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, bounds: Tensor,
-    output: Tensor, log_sums: Tensor, seed: Tensor,
+    output: Tensor, log_sums: Tensor, keys: Tensor, seed: Tensor,
     scale: float, causal: bool, window: int, softcap: float, dropout: float, native: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """Recomputes the attention weights, so that nothing of size length x length is kept."""
@@ -131,7 +136,7 @@ def _backward(
     if rules.is_short(query, key, value, bounds):
         results = d_query, d_key, d_value = empty_gradients(gradient, query, query, query)
         tensors = {"d_output": gradient, "d_query": d_query, "d_key": d_key, "d_value": d_value}
-        rules.run_short("backward", bounds, seed, query=query, key=key, value=value, **tensors)
+        rules.run_short("backward", bounds, keys, seed, query=query, key=key, value=value, **tensors)
         return _summed_over_sharers(results, key.shape[1])
     if rules.is_fused(query, value):
         results = empty_gradients(gradient, query, key, value)
@@ -143,14 +148,16 @@ def _backward(
             for target, source in zip((dq, dk, dv), own, strict=True):
                 target.copy_(source[0])
         return results
-    bits, shared_heads = np.random.SFC64(int(seed)), key.shape[1]
+    shared_heads = key.shape[1]
     key, value = (_for_each_query_head(tensor, query.shape[1]) for tensor in (key, value))
     results = empty_gradients(gradient, query, key, value)
-    for g, q, k, v, dq, dk, dv in _segments(bounds, gradient, query, key, value, *results):
+    for g, q, k, v, own_keys, dq, dk, dv in _segments(
+        bounds, gradient, query, key, value, keys[:, None, None], *results
+    ):
         weights, slope = rules.probabilities(q, k)
         kept, d_weights = weights, torch.bmm(g, v.transpose(1, 2)).float()
         if dropout:
-            keep = rules.keep(bits, weights)
+            keep = rules.keep(own_keys, seed, weights)
             kept = weights * keep
             d_weights *= keep
         dv.copy_(torch.bmm(kept.to(g.dtype).transpose(1, 2), g))

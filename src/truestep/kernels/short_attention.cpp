@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <cstring>
 #include <vector>
 
 typedef float Floats __attribute__((vector_size(32), aligned(4), may_alias));
@@ -19,7 +20,8 @@ struct Heads {  // [tokens, heads, width], with the width contiguous
 struct Pack {
     Heads query, key, value, output, d_output, d_query, d_key, d_value;  // d_key and d_value: for each query head
     const int32_t* bounds;
-    int64_t examples, heads, heads_a_key, width, causal, window, seed, threads;
+    const uint32_t *token_keys, *channel_keys;  // as in dropout.py: [tokens], and [places, heads]
+    int64_t examples, heads, heads_a_key, width, causal, window, threshold, threads;
     float scale, dropout;
 };
 
@@ -76,19 +78,12 @@ static inline Floats exponential(Floats x) {
     return vanishes ? Floats{} : series * (Floats)((n + 127) << 23);
 }
 
-template <typename T>
-static inline T scrambled(T x) {  // MurmurHash3's last step
-    x = (x ^ (x >> 16)) * 0x85EBCA6Bu;
-    x = (x ^ (x >> 13)) * 0xC2B2AE35u;
-    return x ^ (x >> 16);
-}
-
 class Task {
     const Pack& pack;
     const int64_t start, length, head, width;
     const Matrix key, value, weights, d_weights, turned;
-    uint32_t draws;                           // a counter. Both passes draw in the same order, and so alike
     int64_t first, queries, first_key, keys;  // of the block in hand
+    Bits query_keys[2] = {};
 
     Matrix of(const Heads& tensor, int64_t own_head) const {
         return {tensor.data + start * tensor.token_stride + own_head * tensor.head_stride, tensor.token_stride};
@@ -109,6 +104,7 @@ class Task {
         first = first_query, queries = std::min<int64_t>(BLOCK, length - first);
         first_key = std::max<int64_t>(0, first - back), keys = std::min(length, first + queries + ahead) - first_key;
         products(key, block_of(pack.query), pack.scale, weights);
+        std::memcpy(query_keys, pack.token_keys + start + first, queries * sizeof(uint32_t));
         for (int v = 0; v < 2; v++) {
             // A lane past the example's end stands in for its last query, so that it sees some key.
             Ints place = LANE + (int32_t)(first + v * LANES);
@@ -127,8 +123,8 @@ class Task {
 
     // Dropout's factors for a key's lanes.
     Floats kept(int64_t j, int v) const {
-        const Bits random = scrambled((Bits)LANE + (uint32_t)(draws + j * BLOCK + v * LANES));
-        return (Ints)(random >> 8) < (int32_t)(pack.dropout * (1 << 24)) ? Floats{} : Floats{} + 1 / (1 - pack.dropout);
+        const Bits random = query_keys[v] * pack.channel_keys[(first_key + j) * pack.heads + head];
+        return (Ints)random < (int32_t)pack.threshold ? Floats{} : Floats{} + 1 / (1 - pack.dropout);
     }
 
    public:
@@ -136,11 +132,10 @@ class Task {
         : pack(pack), start(pack.bounds[index / pack.heads]), length(pack.bounds[index / pack.heads + 1] - start),
           head(index % pack.heads), width(pack.width),
           key(of(pack.key, head / pack.heads_a_key)), value(of(pack.value, head / pack.heads_a_key)),
-          weights{scratch, BLOCK}, d_weights(weights.from(length)), turned(d_weights.from(length)),
-          draws(scrambled(scrambled((uint32_t)(pack.seed + index)) ^ (uint32_t)(pack.seed >> 32))) {}
+          weights{scratch, BLOCK}, d_weights(weights.from(length)), turned(d_weights.from(length)) {}
 
     void forward() {
-        for (int64_t at = 0; at < length; at += BLOCK, draws += keys * BLOCK) {
+        for (int64_t at = 0; at < length; at += BLOCK) {
             take_block(at);
             if (pack.dropout)
                 for (int64_t j = 0; j < keys; j++)
@@ -153,7 +148,7 @@ class Task {
         const Matrix d_key = of(pack.d_key, head), d_value = of(pack.d_value, head);
         for (int64_t j = 0; j < length; j++)
             for (Matrix sums : {d_key, d_value}) std::fill_n(sums.from(j).data, width, 0.0f);
-        for (int64_t at = 0; at < length; at += BLOCK, draws += keys * BLOCK) {
+        for (int64_t at = 0; at < length; at += BLOCK) {
             take_block(at);
             products(value, block_of(pack.d_output), 1, d_weights);
             for (int v = 0; v < 2; v++) {

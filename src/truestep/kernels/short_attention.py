@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from truestep.kernels.build import load_kernel
+from truestep.kernels.dropout import attention_keys, threshold
 
 _SOURCE = Path(__file__).with_suffix(".cpp")
 _LANES = 8
 _LONGEST = 512  # beyond this, torch's kernel is about as fast
 _TENSORS = ("query", "key", "value", "output", "d_output", "d_query", "d_key", "d_value")
-_COUNTS = ("examples", "heads", "heads_a_key", "width", "causal", "window", "seed", "threads")
+_COUNTS = ("examples", "heads", "heads_a_key", "width", "causal", "window", "threshold", "threads")
 
 
 class _Heads(ctypes.Structure):
@@ -22,7 +23,7 @@ class _Heads(ctypes.Structure):
 class _Pack(ctypes.Structure):
     _fields_ = (
         *((name, _Heads) for name in _TENSORS),
-        ("bounds", ctypes.c_void_p),
+        *((name, ctypes.c_void_p) for name in ("bounds", "token_keys", "channel_keys")),
         *((name, ctypes.c_int64) for name in _COUNTS),
         ("scale", ctypes.c_float),
         ("dropout", ctypes.c_float),
@@ -45,13 +46,17 @@ def suits(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor) -> bool:
     )
 
 
-def run(direction: str, tensors: dict[str, Tensor], bounds: Tensor, **rules: float) -> None:
+def run(direction: str, tensors: dict[str, Tensor], bounds: Tensor, keys: Tensor, seed: int, **rules: float) -> None:
     """`direction` is forward or backward. Fills the output, or the gradients, which must be contiguous."""
     tensors = {name: tensor if tensor.stride(2) == 1 else tensor.contiguous() for name, tensor in tensors.items()}
     bounds, (_, heads, width) = bounds.int().contiguous(), tensors["query"].shape
+    channels = attention_keys(seed, heads, _LONGEST, keys.device)
     pack = _Pack(
         **{name: _Heads(tensor.data_ptr(), *tensor.stride()[:2]) for name, tensor in tensors.items()},
         bounds=bounds.data_ptr(),
+        token_keys=keys.data_ptr(),
+        channel_keys=channels.data_ptr(),
+        threshold=threshold(rules["dropout"]),
         examples=len(bounds) - 1,
         heads=heads,
         heads_a_key=heads // tensors["key"].shape[1],

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from truestep.data.example import Example
 from truestep.kernels.cuda_attention import lay_in_rows
+from truestep.kernels.dropout import token_keys
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,13 @@ def starts_of(examples: Sequence[Example], shape: Shape) -> np.ndarray:
     """Where each begins in the model's output, flattened to [rows x tokens, width]."""
     lengths = np.array([len(example.input_ids) for example in examples])
     return np.cumsum(lengths) - lengths if shape.packed else np.arange(len(examples)) * lengths.max()
+
+
+def dropout_keys(seeds: list[int], lengths: list[int], shape: Shape) -> list[Tensor]:
+    """Of the model's tokens, flattened, and of each example's first, which stands for it once it is pooled."""
+    keys, starts = token_keys(seeds, lengths), np.cumsum(lengths) - lengths
+    laid_out = torch.from_numpy(keys) if shape.packed else lay_out(np.split(keys, starts[1:]), 1, shape).flatten().int()
+    return [laid_out, torch.from_numpy(keys[starts])]
 
 
 def model_inputs(examples: Sequence[Example], shape: Shape) -> dict[str, Any]:

@@ -17,8 +17,10 @@ from truestep.data.example import Example
 from truestep.kernels import short_attention
 from truestep.kernels.build import NEEDS
 from truestep.kernels.cuda_attention import flex_builds
+from truestep.kernels.dropout import Draws
 from truestep.models.attention import PACKED
-from truestep.models.batches import Shape, model_inputs
+from truestep.models.batches import Shape, dropout_keys, model_inputs
+from truestep.models.dropout import Masks
 from truestep.models.internals import attention_of, set_attention
 from truestep.models.rope import RopeByExample
 
@@ -39,6 +41,7 @@ class ForwardPath(abc.ABC):
         self._rope = RopeByExample(self.model, max_length)
         self._hooks: list[Any] = self._rope.install()
         self.router_logits: Any = None
+        self.masks = Masks()
 
     @abc.abstractmethod
     def logits(self, batch: dict[str, Any]) -> Tensor:
@@ -96,22 +99,25 @@ class ForwardPath(abc.ABC):
         inputs = model_inputs(examples, self.shape)
         if not self._takes_token_types:
             inputs.pop("token_type_ids", None)
-        return {"inputs": inputs, "lengths": [len(example.input_ids) for example in examples]}
+        seeds, lengths = [example.seed for example in examples], [len(example.input_ids) for example in examples]
+        keys = dropout_keys(seeds, lengths, self.shape) if self.masks.is_random else []
+        return {"inputs": inputs, "lengths": lengths, "dropout_keys": keys}
 
     def _forward(self, batch: dict[str, Any]) -> Tensor:
-        self._rope.lengths = batch["lengths"]
-        return self._noted(self.model(**batch["inputs"], **self._options)).logits
+        return self._call(self.model, batch).logits
 
     def _body(self, batch: dict[str, Any]) -> Tensor:
         """[rows x tokens, width]"""
-        self._rope.lengths = batch["lengths"]
-        return self._noted(self.model.base_model(**batch["inputs"], **self._options))[0].flatten(0, 1)
+        return self._call(self.model.base_model, batch)[0].flatten(0, 1)
 
     def keep_router_logits(self) -> None:
         """From now on, each forward pass leaves them in `router_logits`."""
         self._options["output_router_logits"] = True
 
-    def _noted(self, output: Any) -> Any:
+    def _call(self, module: Any, batch: dict[str, Any]) -> Any:
+        self._rope.lengths = batch["lengths"]
+        with self.masks.of(Draws(list(batch["dropout_keys"]))):
+            output = module(**batch["inputs"], **self._options)
         if "output_router_logits" in self._options:
             self.router_logits = getattr(output, "router_logits", None)
         return output

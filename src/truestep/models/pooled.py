@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from truestep.compile.blocks import BlockForward
 from truestep.data.example import Example
+from truestep.kernels.dropout import keep_rows
 from truestep.models.batches import starts_of
 from truestep.models.paths import ForwardPath
 
@@ -53,11 +54,15 @@ class PooledPath(ForwardPath):
         if self.blocks and isinstance(self.blocks[-1].forward, BlockForward):
             self.blocks[-1].forward.stays_eager = self.shortcut == "early"  # little but matmuls is left of it
         if self.shortcut == "early":
-            return [self.attention_output().register_forward_pre_hook(lambda _, inputs: tuple(map(self._cut, inputs)))]
+            return [self.attention_output().register_forward_pre_hook(self._cut_inputs)]
         return [self.blocks[-1].register_forward_hook(self._cut_output)] if self.shortcut == "first" else []
 
     def _cut(self, hidden: Tensor) -> Tensor:
         return hidden.flatten(0, 1).index_select(0, self._first_tokens)[:, None]  # [examples, 1, width]
+
+    def _cut_inputs(self, module: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        keep_rows(self._first_tokens)
+        return tuple(map(self._cut, inputs))
 
     def _cut_output(self, module: nn.Module, inputs: Any, output: Any) -> Any:
         return self._cut(output) if isinstance(output, torch.Tensor) else (self._cut(output[0]), *output[1:])

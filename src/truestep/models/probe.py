@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from truestep.compile.blocks import find_blocks
 from truestep.compile.compiler import Compiler
 from truestep.data.example import Example
 from truestep.engines.hardware import to_device
@@ -70,11 +71,7 @@ class Probe:
         config, shape = self.path.model.config.get_text_config(), self.path.shape
         reaches = [*reaches_of(config), *filter(None, [rescaling_length(config)])]
         longest = max((reach + LABELLED_TOKENS for reach in reaches if 0 < reach < shape.max_length), default=0)
-        special = {shape.pad_id, getattr(config, "pad_token_id", None)}
-        ordinary = [token for token in range(min(config.vocab_size, 5000)) if token not in special]
-        generator, lengths = np.random.default_rng(0), (_LENGTHS[0], max(_LENGTHS[1], longest), _LENGTHS[2])
-        rows = (generator.choice(ordinary, max(min(length, shape.max_length), 2)) for length in lengths)
-        return list(map(self.path.example_for_check, rows))
+        return _examples(self.path, (_LENGTHS[0], max(_LENGTHS[1], longest), _LENGTHS[2]))
 
 
 def choose_path(
@@ -85,6 +82,36 @@ def choose_path(
     with compiler.paused():
         _choose(probe := Probe(path, run, device, dtype), packing)
     return probe.notices + path.fit_attention(compiler, device, dtype)
+
+
+def check_masks(path: ForwardPath, run: RunModel, compiler: Compiler, device: torch.device) -> list[str]:
+    """With the model as in training, on its chosen path. Returns notices."""
+    examples, config = _examples(path, _LENGTHS), path.model.config
+
+    def forward() -> Tensor:
+        batch = to_device(path.collate(examples), device)
+        return run(lambda: path.logits(batch))
+
+    with compiler.paused(), torch.no_grad():
+        path.masks.check(forward, find_blocks(path.model), device)
+    if path.masks.is_random and skips_layers(config):  # which two passes may happen to do alike
+        path.masks.belong_to_examples = False
+    if path.masks.belong_to_examples:
+        return []
+    example = ", such as the dropout masks of a GPU's fused attention," if device.type == "cuda" else ""
+    return [f"Some of {type(path.model).__name__}'s random draws{example} depend on the layout."]
+
+
+def skips_layers(config: Any) -> bool:
+    return any(getattr(config, f"{part}layerdrop", 0) for part in ("", "encoder_", "decoder_"))
+
+
+def _examples(path: ForwardPath, lengths: tuple[int, ...]) -> list[Example]:
+    config, shape = path.model.config.get_text_config(), path.shape
+    special = {shape.pad_id, getattr(config, "pad_token_id", None)}
+    ordinary = [token for token in range(min(config.vocab_size, 5000)) if token not in special]
+    generator = np.random.default_rng(0)
+    return [path.example_for_check(generator.choice(ordinary, max(min(n, shape.max_length), 2))) for n in lengths]
 
 
 def _choose(probe: Probe, packing: bool) -> None:

@@ -8,9 +8,9 @@ import torch
 from truestep.config.job import Job
 from truestep.engines.choose import sharded_construction
 from truestep.errors import UsageError
-from truestep.kernels.dropout import use_cpu_dropout
 from truestep.loop.state import LoopState
 from truestep.models import internals, loading, lora
+from truestep.models.dropout import use_example_dropout
 from truestep.models.kinds import LANGUAGE_MODEL, ModelKind
 from truestep.models.origin import weights_fingerprint
 from truestep.models.starting_point import StartingPoint
@@ -70,8 +70,7 @@ def load_for(
         model = adapter.on(model, notify, trains=job.run.do_train)
     elif is_adapted:
         model = lora.add_adapters(model, settings, new, new_tokens, state.recipe.seed, kind, notify)
-    if state.ranks.device.type == "cpu":
-        use_cpu_dropout(model)
+    use_example_dropout(model)
     identity: dict[str, Any] = {"model_name_or_path's content": weights_fingerprint(start.name, start.revision)}
     flags = [] if adapter else [*_FIRST_LORA_FLAGS, *lora.stated_lora_flags(settings)]
     identity |= {flag: getattr(settings, flag) for flag in flags}

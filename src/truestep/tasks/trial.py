@@ -3,29 +3,34 @@
 import abc
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from truestep.checkpoint.reader import Checkpoint
 from truestep.config.job import Job
 from truestep.data.example import Example
 from truestep.data.store.mixture import Examples
 from truestep.errors import UsageError
+from truestep.kernels.dropout import Draws, token_keys
 from truestep.loop.context import Context, state_of
 from truestep.loop.state import LoopState
 from truestep.loop.steps.evaluation import evaluating
 from truestep.loop.steps.planned import PlannedSteps, step_source
 from truestep.loop.trial import Trial
+from truestep.models.dropout import plain_masks
 from truestep.models.kinds import ModelKind
 from truestep.models.paths import ForwardPath
-from truestep.models.probe import choose_path
+from truestep.models.probe import check_masks, choose_path, skips_layers
 from truestep.models.starting_point import StartingPoint
 from truestep.tasks.model import load_for
 from truestep.tasks.prepare import PreparedData
 
 DAY = "the date in the chat template"
 _CONTENT = "the training data's content"
+_MASKS = "dropout_masks"
 
 
 class ModelTrial(Trial, abc.ABC):
@@ -51,15 +56,18 @@ class ModelTrial(Trial, abc.ABC):
         self.path = self.path_class(model, self.longest_sequence())
         factories = (context.recipe_optimizer, context.recipe_scheduler) if job.run.do_train else ()
         self.engine = context.wrap(model, *factories, tokenizer=self.tokenizer)
-        skips_layers = any(getattr(config, f"{part}layerdrop", 0) for part in ("", "encoder_", "decoder_"))
-        if self.engine.lockstep and not skips_layers:
+        if self.engine.lockstep and not skips_layers(config):
             self.engine.lockstep.trust_modules()
-        self._choose_path(state)
+        self.choose_dropout(job)
+        self._choose_path(state, trains=job.run.do_train)
         if getattr(config.get_text_config(), "output_router_logits", False) and not self.balances_experts:
             context.notice("Warning: the experts' balancing loss is left out. Only a language model's tasks have it.")
 
     def describe_model(self, config: Any) -> None:
         """Before the model loads: sets its config and tokenizer up for the data. Both are saved with it."""
+
+    def choose_dropout(self, job: Job) -> None:
+        """May put modules into evaluation mode for good."""
 
     def longest_sequence(self) -> int:
         """That the model is given."""
@@ -104,13 +112,14 @@ class ModelTrial(Trial, abc.ABC):
         own = {"task": self.data.task.name, _CONTENT: self.data.train.fingerprint}
         return own | self._identity | ({DAY: self.data.day} if self.data.day else {})
 
-    def _choose_path(self, state: LoopState) -> None:
+    def _choose_path(self, state: LoopState, *, trains: bool) -> None:
         def run(function: Callable[[], Any]) -> Any:
             return self.engine.run(lambda _: function())
 
         layout, device, dtype = state.layout, state.ranks.device, state.runtime.dtype
         with evaluating([self.engine.model]):
             notices = choose_path(self.path, run, state.compiler, device, dtype, packing=layout.packing)
+        notices += check_masks(self.path, run, state.compiler, device) if trains else []
         if layout.attn_implementation and self.path.shape.packed:
             notices.append(
                 f"--attn_implementation {layout.attn_implementation} only checks truestep's packed attention here. "
@@ -126,7 +135,15 @@ class ModelSteps(PlannedSteps):
         super().__init__(
             trial, state_of(context), pads=not trial.path.shape.packed, loads_ahead=context.device.type == "cuda"
         )
-        self._data = trial.data
+        self._data, self._has_dropout = trial.data, trial.path.masks.is_random
+
+    def save(self, user_folder: Path) -> dict[str, Any]:
+        return super().save(user_folder) | {_MASKS: "by example"}
+
+    def load(self, stored: Checkpoint, state: dict[str, Any]) -> None:
+        if self._has_dropout and _MASKS not in state:
+            self._state.notice("An earlier truestep drew this run's dropout masks. From here on they are other ones.")
+        super().load(stored, state)
 
     def as_first_released(self, stored: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
         data, former = self._data, {name: value for name, value in self.identity().items() if name != DAY}
@@ -151,7 +168,9 @@ def own_output(model: Any, example: Example, **options: Any) -> Any:
     """One example through the model's own forward."""
     inputs = {"input_ids": example.input_ids, "token_type_ids": example.token_type_ids}
     given = {name: torch.tensor(ids, device=model.device)[None] for name, ids in inputs.items() if ids is not None}
-    return model(**given, **options)
+    keys = torch.from_numpy(token_keys([example.seed], [len(example.input_ids)])).to(model.device)
+    with plain_masks(Draws([keys, keys[:1]])):
+        return model(**given, **options)
 
 
 def own_logits(model: Any, example: Example) -> Tensor:

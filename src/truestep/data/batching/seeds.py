@@ -9,9 +9,13 @@ import numpy as np
 import torch
 
 
+def seed_of(*place: int | str) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(place).encode(), digest_size=8).digest(), "little")
+
+
 def seed_generators(*place: int | str, device: torch.device | None = None) -> None:
     """Seeds Python, NumPy, torch's CPU generator and that of `device`, from the seed and a place in the run."""
-    seed = int.from_bytes(hashlib.blake2b(repr(place).encode(), digest_size=8).digest(), "little")
+    seed = seed_of(*place)
     random.seed(seed)
     np.random.seed(seed >> 32)
     torch.default_generator.manual_seed(seed)

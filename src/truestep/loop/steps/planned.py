@@ -230,7 +230,7 @@ class PlannedSteps(StepSource):
         self._state.notice(message)
 
     def _halve_evaluation_batches(self, cap: int, error: Exception) -> None:
-        """Apart from training's limit, which decides the dropout masks."""
+        """Apart from training's limit, which decides a trial's own random draws."""
         if not cap or self._runtime.ranks.size > 1 or self._state.layout.engine != "torch":
             remedy = "--per_device_eval_batch_size or --max_seq_length" if cap else "--max_seq_length"
             raise TruestepError(f"Out of memory in evaluation. Lower {remedy}.") from error

@@ -16,8 +16,9 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from truestep.data.batching.order import Order
 from truestep.data.batching.plan import Limits, plan
-from truestep.data.batching.seeds import seed_generators
+from truestep.data.batching.seeds import seed_generators, seed_of
 from truestep.data.batching.window import UNNAMED, MicroBatch
+from truestep.data.example import Example
 from truestep.data.store.mixture import Mixture
 from truestep.errors import TrialError
 from truestep.loop import signals
@@ -139,7 +140,10 @@ class _Indexed(Dataset[Share]):
 
         def load(position: int) -> Any:
             seed_generators(loader.seed, "example", epoch, rows[position])
-            return loader.data[rows[position]]
+            example = loader.data[rows[position]]
+            if isinstance(example, Example):
+                return dataclasses.replace(example, seed=seed_of(loader.seed, step, position))
+            return example
 
         share = loader.share(lengths, load, (epoch, step), alone=False)
         return dataclasses.replace(share, ends_epoch=step == self._steps[-1])

@@ -1,15 +1,19 @@
 """Packs a padded batch on its way into a transformer's body, and pads the hidden states on their way out."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor, nn
 
 from truestep.compile.blocks import BlockForward
+from truestep.data.batching.seeds import seed_of
 from truestep.data.example import Example
 from truestep.engines.hardware import to_device
+from truestep.kernels.dropout import Draws, keep_rows, token_keys
 from truestep.models.attention import PACKED
 from truestep.models.internals import set_attention
 from truestep.models.next_token import NextTokenPath
@@ -19,6 +23,21 @@ from truestep.models.probe import reaches_of
 _TOKENS = ("input_ids", "attention_mask", "token_type_ids")
 _WITHOUT_EFFECT = ("num_items_in_batch", "return_dict")
 _BY_LAYER = ("output_hidden_states", "output_attentions", "output_router_logits")
+
+
+class RowSeeds(NamedTuple):
+    """What a micro-batch's dropout masks follow from."""
+
+    step: int
+    positions: list[int]  # its examples', in the window
+
+    def of(self, rows: list[Example]) -> list[int]:
+        """An example may make several rows, in an order that only the loss knows. Their tokens then tell them apart."""
+        positions = self.positions if len(rows) == len(self.positions) else [-1] * len(rows)
+        return [
+            xxhash.xxh3_64_intdigest(row.input_ids.tobytes(), seed_of(self.step, position))
+            for row, position in zip(rows, positions, strict=True)
+        ]
 
 
 class BodyPath(ForwardPath):
@@ -50,10 +69,12 @@ class PackedBody:
 
     def __init__(self, path: BodyPath) -> None:
         self.path, self._config = path, path.model.config.get_text_config()
-        self.packs = self.takes_padding = self.takes_left_padding = False
+        self.packs = self.takes_padding = self.takes_left_padding = self._is_paused = False
         self.is_under_own_head = False  # so nothing but the model's own forward sees the hidden states
         self.cuts_early = False  # to each row's first token, after the last attention
         self.after: Callable[[Tensor, Tensor], Tensor] | None = None  # for the check: may replace the hidden states
+        self.seeds: RowSeeds | None = None
+        self.draws = Draws()  # of the loss in progress
         self._mask: Tensor | None = None  # of the call in progress, if it is packed
         self._firsts: Tensor | None = None  # kept until the next call, for a recomputation in the backward pass
         unchecked = (reach for reach in reaches_of(path.model.config) if reach >= path.shape.max_length)
@@ -84,6 +105,17 @@ class PackedBody:
         finally:
             self.is_under_own_head = False
 
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """For the path's own calls."""
+        self._is_paused, self._mask, self._firsts = True, None, None
+        set_attention(self.path.model.config, PACKED)
+        try:
+            yield
+        finally:
+            self._is_paused = False
+            self.path.inputs(None)
+
     def close(self) -> None:
         self.path.close()
         for hook in self._hooks:
@@ -93,15 +125,23 @@ class PackedBody:
         return any(inputs.get(name) or getattr(self._config, name, False) for name in _BY_LAYER)
 
     def _pack(self, body: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._is_paused:
+            return None
         given = dict(zip(_TOKENS, args[:1], strict=False)) | kwargs
         examples = self._examples(given) if self.packs and len(args) <= 1 else None
         inputs, self._mask, self._firsts = self.path.inputs(examples), None, None
+        self.draws.layouts = []
         if not examples:
             return None
         ids, mask = given["input_ids"], given.get("attention_mask")
         inputs = to_device(inputs, ids.device)
         self._mask = (torch.ones_like(ids) if mask is None else mask).bool()
         self._firsts = inputs["cu_seq_lens_q"][:-1] if self.cuts_early and self.is_under_own_head else None
+        if self.seeds and self.path.masks.is_random:
+            keys = token_keys(self.seeds.of(examples), [len(example.input_ids) for example in examples])
+            packed = to_device(torch.from_numpy(keys), ids.device)
+            padded = torch.ones_like(ids, dtype=packed.dtype).masked_scatter(self._mask, packed)  # for the head
+            self.draws.layouts = [packed, padded.flatten(), packed[inputs["cu_seq_lens_q"][:-1]]]
         return (), inputs
 
     def _examples(self, given: Mapping[str, Any]) -> list[Example] | None:
@@ -127,6 +167,7 @@ class PackedBody:
     def _cut(self, module: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
         if (firsts := self._firsts) is None:
             return None
+        keep_rows(firsts)
         return tuple(hidden[0].index_select(0, firsts)[:, None] for hidden in inputs)  # [rows, 1, width]
 
     def _padded(self, hidden: Tensor) -> Tensor:

@@ -13,11 +13,12 @@ from torch import Tensor, nn
 from truestep.engines.base import Engine
 from truestep.engines.hardware import is_out_of_memory, to_device
 from truestep.engines.losses import Losses, named_sums
+from truestep.kernels.dropout import Draws
 from truestep.kernels.lm_head import ChunkedHead
 from truestep.loop.steps.evaluation import evaluating
-from truestep.models.padded.body import BodyPath, CausalBodyPath, PackedBody
+from truestep.models.padded.body import BodyPath, CausalBodyPath, PackedBody, RowSeeds
 from truestep.models.padded.head import FusedHead, forward_replaced
-from truestep.models.probe import choose_path, reaches_of, tolerance
+from truestep.models.probe import check_masks, choose_path, reaches_of, tolerance
 
 Loss = Callable[[nn.Module, Any], Losses]
 _SAME_ARITHMETIC = 1e-5  # between two losses from the same hidden states
@@ -33,16 +34,27 @@ class PackedLoss:
         self.packs = False
         self.head: FusedHead | None = None
 
-    def __call__(self, model: nn.Module, batch: Any) -> Losses:
+    def __call__(self, model: nn.Module, batch: Any, seeds: RowSeeds | None = None) -> Losses:
         if self.body is None:
             return self.loss(model, batch)
-        self.body.packs = self.packs
+        self.body.packs, self.body.seeds, self.body.draws = self.packs, seeds, Draws()
         self.body.path.inputs(None)  # for a model that calls a part of its body
         try:
-            with self._forward_for(self.body):
+            with self._forward_for(self.body), self.body.path.masks.of(self.body.draws):
                 return self.loss(model, batch)
         finally:
             self.body.packs = False
+
+    def check_masks(self, engine: Engine) -> None:
+        """Once the model's dropout is ours. From then on, a call with `seeds` gets the examples' own masks."""
+        if not (self.body and self.packs):
+            return
+        path, runtime, model = self.body.path, engine.runtime, self.body.path.model
+        with evaluating([model]), self.body.paused():
+            model.train()
+            notices = check_masks(path, lambda own: engine.run(lambda _: own()), runtime.compiler, runtime.ranks.device)
+        for notice in notices:
+            runtime.notify(notice)
 
     def _forward_for(self, body: PackedBody) -> contextlib.AbstractContextManager[None]:
         if self.head:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from truestep.data.example import IGNORED, Example
 from truestep.data.text.encode import Encoder
@@ -25,7 +26,8 @@ def sequences_of(example: Example) -> list[Example]:
     ends = example.extras.get("ends", [len(example.input_ids)])
     fields = {name: values for name in _FIELDS if (values := getattr(example, name)) is not None}
     spans = itertools.starmap(slice, itertools.pairwise([0, *ends]))
-    return [Example(**{name: values[span] for name, values in fields.items()}) for span in spans]
+    seeds = (xxhash.xxh3_64_intdigest(bytes(index), example.seed) for index in itertools.count())
+    return [Example(**{name: values[span] for name, values in fields.items()}, seed=next(seeds)) for span in spans]
 
 
 def answer_length(sequence: Example) -> int:

@@ -24,7 +24,9 @@ class PairTrial(ModelTrial):
         self._max_length = resolve_max_length(job.data.max_seq_length, start.config, start.tokenizer)
         super().__init__(context, job, start, *arguments)
         self._step_figures: dict[int, Tensor] = {}  # by the id of a micro-batch's batch
-        # Dropout would be noise between two answers, and between a model and its reference.
+
+    def choose_dropout(self, job: Job) -> None:
+        """It would be noise between two answers, and between a model and its reference."""
         for name, module in self.engine.model.named_modules():
             module.training = bool(job.model.lora_dropout and job.run.do_train) and ".lora_dropout" in name
 

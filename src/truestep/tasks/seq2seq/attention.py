@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from torch.nn.attention import sdpa_kernel
 
 from truestep.kernels.cuda_attention import WITHOUT_CUDNN, lay_in_rows
-from truestep.kernels.dropout import cpu_dropout
+from truestep.kernels.dropout import ATTENTION
+from truestep.kernels.dropout import dropout as drop
 from truestep.models.attention import note_call, objections
 
 FOLDED = "truestep_folded"
@@ -24,11 +25,14 @@ class Fold(NamedTuple):
     owners: Tensor  # [rows, width]: whose token each place holds, or -1
     tokens: Tensor  # [rows x width]: which of the pack's. A gap repeats the one before it
     places: Tensor  # [the pack's tokens]: where each lies
+    positions: Tensor  # [rows, width]: in its example
 
     @classmethod
     def of(cls, owners: Tensor) -> "Fold":
         is_filled = (owners >= 0).flatten()
-        return cls(owners, is_filled.cumsum(0) - 1, is_filled.nonzero().flatten())
+        across = torch.arange(owners.shape[1]).expand_as(owners)
+        starts = across.where(owners != owners.roll(1, 1), 0).cummax(1).values
+        return cls(owners, is_filled.cumsum(0) - 1, is_filled.nonzero().flatten(), across - starts)
 
     def rows(self, packed: Tensor) -> Tensor:
         """From [1, heads, tokens, head's width] to [rows, heads, width, head's width]."""
@@ -69,8 +73,9 @@ def folded_attention(
     visible = visible.tril() if module.is_causal else visible
     bias = torch.where(visible, query.new_zeros(()) if position_bias is None else position_bias.to(dtype), -torch.inf)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    if dropout and kind == "cpu":  # where torch has no fused kernel, and draws its masks slowly
-        output = cpu_dropout(((query * scale) @ key.mT + bias).softmax(-1), dropout) @ value
+    if dropout and kind == "cpu":  # where torch has no fused kernel
+        weights = ((query * scale) @ key.mT + bias).softmax(-1)
+        output = drop(weights, ATTENTION, dropout, queries.tokens, keys.positions) @ value
     else:
         with sdpa_kernel(WITHOUT_CUDNN):
             output = nn.functional.scaled_dot_product_attention(query, key, value, bias, dropout, scale=scale)

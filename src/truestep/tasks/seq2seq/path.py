@@ -1,7 +1,9 @@
 """The forward paths of an encoder-decoder."""
 
+import contextlib
 import functools
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,11 +12,15 @@ from torch import Tensor
 
 from truestep.compile.blocks import find_blocks
 from truestep.data.example import IGNORED, Example
-from truestep.models.batches import lay_out
+from truestep.kernels.dropout import Draws
+from truestep.models.batches import dropout_keys, lay_out
 from truestep.models.internals import attention_of, set_attention
 from truestep.models.next_token import NextTokenPath
 from truestep.tasks.seq2seq.attention import FOLDED, fold, supply_bias
 from truestep.tasks.seq2seq.examples import split
+
+# A decoder's adapters that read the encoder's output.
+_READS_SOURCE = re.compile(r"(EncDecAttention|encoder_attn)\.(k|v|k_proj|v_proj)\.lora_dropout")
 
 
 class EncoderDecoderPath(NextTokenPath):
@@ -24,6 +30,8 @@ class EncoderDecoderPath(NextTokenPath):
         super().__init__(model, max_length)
         self._stacks = self.model.get_encoder(), self.model.get_decoder()
         self._stack_attention = [attention_of(stack.config) for stack in self._stacks]
+        sites = (getattr(module, "site", "") for module in self.model.modules())
+        self._source_sites = set(filter(_READS_SOURCE.search, sites))
         self._positions: list[Tensor] = []  # in each stack, of the pack in progress
         for block in (block for stack in self._stacks for block in find_blocks(stack)[:1]):
             for module in (module for module in block.modules() if hasattr(module, "compute_bias")):
@@ -39,14 +47,24 @@ class EncoderDecoderPath(NextTokenPath):
             "labelled": labelled,
             "targets": labels[labelled],
         }
+        lengths = [list(map(len, side)) for side in (sources, targets)]
+        seeds = [[example.seed ^ side for example in examples] for side in (0, 1)]
+        sides = zip(seeds, lengths, strict=True) if self.masks.is_random else ()
+        batch["dropout_keys"] = [dropout_keys(*side, shape)[0] for side in sides]
         if not shape.packed:
             return batch | {"attention_mask": lay_out(list(map(np.ones_like, sources)), 0, shape)}
-        lengths = [list(map(len, side)) for side in (sources, targets)]
         positions = [lay_out(list(map(np.arange, side)), 0, shape)[0] for side in lengths]
         return batch | {"folds": fold(*lengths), "positions": positions}
 
     def example_for_check(self, ids: np.ndarray) -> Example:
         return Example(ids, np.where(np.arange(len(ids)) >= max(len(ids) * 3 // 5, 1), ids, IGNORED))
+
+    @contextlib.contextmanager
+    def draws_for(self, keys: Sequence[Tensor]) -> Iterator[Draws]:
+        """From the sources' keys and the targets'."""
+        draws = Draws(list(keys[:1]), {site: own for site in self._source_sites for own in keys[:1]})
+        with self._stacks[1].register_forward_pre_hook(lambda *_: setattr(draws, "layouts", list(keys[1:]))):
+            yield draws
 
     def _shifted(self, target: np.ndarray) -> np.ndarray:
         if shift := getattr(self.model, "prepare_decoder_input_ids_from_labels", None):
@@ -75,14 +93,17 @@ class EncoderDecoderPath(NextTokenPath):
         return encoded, {"source_fold": source, "target_fold": target}
 
     def _forward(self, batch: dict[str, Any]) -> Tensor:
-        encoded, folds = self._encode(batch)
         inputs = {"decoder_input_ids": batch["decoder_input_ids"], "attention_mask": batch.get("attention_mask")}
-        return self.model(encoder_outputs=encoded, use_cache=False, **inputs, **folds).logits
+        with self.draws_for(batch["dropout_keys"]) as draws, self.masks.of(draws):
+            encoded, folds = self._encode(batch)
+            return self.model(encoder_outputs=encoded, use_cache=False, **inputs, **folds).logits
 
     def _body(self, batch: dict[str, Any]) -> Tensor:
-        encoded, folds = self._encode(batch)
         inputs = {"input_ids": batch["decoder_input_ids"], "encoder_attention_mask": batch.get("attention_mask")}
-        hidden = self._stacks[1](encoder_hidden_states=encoded[0], use_cache=False, **inputs, **folds)[0].flatten(0, 1)
+        with self.draws_for(batch["dropout_keys"]) as draws, self.masks.of(draws):
+            encoded, folds = self._encode(batch)
+            output = self._stacks[1](encoder_hidden_states=encoded[0], use_cache=False, **inputs, **folds)
+        hidden = output[0].flatten(0, 1)
         return (
             hidden * hidden.shape[-1] ** -0.5 if getattr(self.model.config, "scale_decoder_outputs", False) else hidden
         )

@@ -11,7 +11,9 @@ from truestep.data.text.source_format import SourceFormat
 from truestep.errors import UsageError
 from truestep.inference.decoding.sampling import token_set
 from truestep.inference.decoding.sources import search
+from truestep.kernels.dropout import token_keys
 from truestep.loop.context import Context, state_of
+from truestep.models.dropout import plain_masks
 from truestep.models.kinds import ENCODER_DECODER
 from truestep.models.loading import position_limit
 from truestep.tasks.causal_lm.trial import LanguageModelTrial
@@ -27,6 +29,7 @@ _MISTAKES = 50
 
 class Seq2SeqTrial(LanguageModelTrial):
     model_kind, path_class = ENCODER_DECODER, EncoderDecoderPath
+    path: EncoderDecoderPath
 
     def __init__(self, context: Context, *arguments: Any) -> None:
         super().__init__(context, *arguments)
@@ -45,7 +48,9 @@ class Seq2SeqTrial(LanguageModelTrial):
 
     def own_loss(self, model: Any, example: Example) -> Tensor:
         source, target = (torch.tensor(ids, device=model.device)[None] for ids in split(example))
-        logits = model(input_ids=source, labels=target).logits[0].float()
+        keys = [token_keys([example.seed ^ side], [ids.shape[1]]) for side, ids in enumerate((source, target))]
+        with self.path.draws_for([source.new_tensor(own).int() for own in keys]) as draws, plain_masks(draws):
+            logits = model(input_ids=source, labels=target).logits[0].float()
         return nn.functional.cross_entropy(logits, target[0], reduction="sum", label_smoothing=self.smoothing)
 
     def collate(self, examples: list[Any]) -> Any:

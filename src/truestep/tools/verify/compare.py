@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +48,7 @@ def verify(plan: Plan, start: Start, say: Callable[[str], None]) -> tuple[list[C
     precision = start(plan.job.layout.num_processes, f"{_RUNS}:requested", plan)
     if (record := json.loads((plan.root / "requested/run.json").read_bytes()))[DROPOUT_OFF]:
         say("Dropout is switched off for this check. In training it is on, and two layouts draw different masks.")
+        plan = replace(plan, without_dropout=True)
     say("Taking the reference's steps, then resuming on another layout.")
     judge = _Judge(plan.root, start(1, f"{_RUNS}:reference_and_move", plan))
     limits = _TOLERANCES[precision]

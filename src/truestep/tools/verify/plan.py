@@ -25,6 +25,7 @@ class Plan:
     job: Job
     trial: str | None  # the user's own, as FILE.py:NAME
     root: Path
+    without_dropout: bool = False
 
     def on(self, **changes: Any) -> "Plan":
         return dataclasses.replace(self, job=with_layout(self.job, **changes))

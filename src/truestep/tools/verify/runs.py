@@ -133,7 +133,9 @@ def _build(plan: Plan, context: Context) -> Any:
         trial = _import_trial(plan.trial)(context)
         if not isinstance(trial, Trial):
             raise UsageError(f"{plan.trial} gives {type(trial).__name__}. Only a Trial takes the same step everywhere.")
-    switched = [_switch_dropout_off(engine.model) for engine in state_of(context).engines.values()]
+    # The reference follows the requested layout, whose attention may be the one that keeps its own masks.
+    keeps_dropout = plan.trial is None and trial.path.masks.belong_to_examples and not plan.without_dropout
+    switched = [not keeps_dropout and _switch_dropout_off(each.model) for each in state_of(context).engines.values()]
     state_of(context).description[DROPOUT_OFF] = any(switched)
     data = trial.eval_data()
     if data is None and type(trial).loss is not Trial.loss:
