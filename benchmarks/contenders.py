@@ -41,24 +41,29 @@ class Turns:
             os._exit(0)
 
 
-def truestep(job, options, folder, turns):
+def truesteps_steps(flags, options, folder, ranks=None):
+    """Each step's metrics. `options` are a contender's: how to compile, and more flags."""
     from truestep.cli.train import build_parser
     from truestep.config.resolve import resolve_job
     from truestep.loop.trainer import Trainer
     from truestep.tasks.job import build_trial, open_job_context
 
+    flags = [*flags, "--shuffle", "false", "--max_steps", STEPS, "--mixed_precision", "no", "--use_cpu"]
+    flags += ["--output_dir", folder / "run", "--compile", options[0], *(f"--{option}" for option in options[1:])]
+    resolved = resolve_job(build_parser().parse(list(map(str, flags)))[0], ranks)
+    with open_job_context(resolved, stream=sys.stdout) as context:
+        yield from Trainer(build_trial(resolved, context), context).steps()
+
+
+def truestep(job, options, folder, turns):
     if not (data := job.data.flags):
         data = [folder / f"rows-{os.getpid()}.jsonl"]
         rows = job.rows(transformers.AutoTokenizer.from_pretrained(job.model))
         data[0].write_text("".join(json.dumps(row) + "\n" for row in rows))
-    flags = ["--model_name_or_path", job.model, "--train_file", *data, "--shuffle", "false", "--max_steps", STEPS]
-    flags += ["--global_batch_size", job.batch, "--compile", options[0], "--output_dir", folder / "run"]
-    flags += ["--mixed_precision", "no", "--use_cpu", *(["--zero_stage", 3] if job.zero3_ranks else [])]
-    flags += [f"--{option}" for option in options[1:]]
-    resolved = resolve_job(build_parser().parse(list(map(str, flags)))[0], job.zero3_ranks or None)
-    with open_job_context(resolved, stream=sys.stdout) as context:
-        for metrics in Trainer(build_trial(resolved, context), context).steps():
-            turns(metrics["loss"])
+    flags = ["--model_name_or_path", job.model, "--train_file", *data, "--global_batch_size", job.batch]
+    flags += ["--zero_stage", 3] if job.zero3_ranks else []
+    for metrics in truesteps_steps(flags, options, folder, job.zero3_ranks or None):
+        turns(metrics["loss"])
 
 
 def load(job):

@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 from preference_jobs import BATCHES, read_rows
-from training import Contender, ratio
+from training import ratio, take_turns
 
 USUAL = ["trl:micro=2", "trl:precompute:micro=2:checkpointing", "truestep:off"]
 
@@ -26,25 +26,14 @@ def main():
     parser.add_argument("--turns", type=int, default=3)
     parser.add_argument("--warm_up", type=int, default=1, help="Untimed steps. Give 2 where a contender compiles.")
     options = parser.parse_args()
-    batch, contenders = options.batch or BATCHES[options.job], []
+    batch = options.batch or BATCHES[options.job]
     with tempfile.TemporaryDirectory() as root:
         rows = read_rows(options.job, options.max_length)[: batch * (options.warm_up + options.turns)]
         Path(root, "rows.json").write_text(json.dumps(rows))
         Path(root, "job.json").write_text(json.dumps({"batch": batch, "max_length": options.max_length}))
-        try:
-            for index, name in enumerate(options.contenders):
-                contenders.append(Contender(options.job, name, Path(root, str(index)), "preference_contenders.py"))
-                if options.warm_up > 1:
-                    contenders[-1].take(options.warm_up - 1)
-            for turn in range(options.turns):
-                for contender in contenders[:: -1 if turn % 2 else 1]:
-                    contender.seconds.append(contender.take(1))
-            for contender in contenders:
-                contender.take(0)
-                contender.found = json.loads((contender.folder / "found.json").read_text())
-        finally:
-            for contender in contenders:
-                contender.process.kill()
+        contenders = take_turns(options.job, options, root, "preference_contenders.py")
+        for contender in contenders:
+            contender.found = json.loads((contender.folder / "found.json").read_text())
     for each in contenders:
         tokens, reference = each.found["tokens"], each.found["reference_seconds"]
         each.tokens = tokens[options.warm_up :]

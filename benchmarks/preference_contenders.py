@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from contenders import STEPS, Turns
+from contenders import STEPS, Turns, truesteps_steps
 from preference_jobs import MODELS, TRL_OPTIONS, for_trl
 
 RATE = 5e-6
@@ -25,26 +25,18 @@ def timed(function, found):
 
 
 def truestep(model, job, options, folder, found, after_step):
-    from truestep.cli.train import build_parser
     from truestep.config.cache import cache_dir
-    from truestep.config.resolve import resolve_job
-    from truestep.loop.trainer import Trainer
     from truestep.tasks.dpo.trial import DpoSteps
-    from truestep.tasks.job import build_trial, open_job_context
 
     # A cache without the reference's log-probabilities, and with any compiled code.
     (compiled := cache_dir("compile")).mkdir(parents=True, exist_ok=True)
     (folder / "compile").symlink_to(compiled)
     os.environ["TRUESTEP_CACHE"] = str(folder)
     DpoSteps.prepare = timed(DpoSteps.prepare, found)
-    flags = ["--model_name_or_path", model, "--train_file", folder.parent / "rows.json", "--output_dir", folder / "run"]
+    flags = ["--model_name_or_path", model, "--train_file", folder.parent / "rows.json"]
     flags += ["--global_batch_size", job["batch"], "--max_seq_length", job["max_length"], "--learning_rate", RATE]
-    flags += ["--shuffle", "false", "--max_steps", STEPS, "--mixed_precision", "no", "--use_cpu"]
-    flags += ["--compile", options[0], *(f"--{option}" for option in options[1:])]
-    resolved = resolve_job(build_parser().parse(list(map(str, flags)))[0], None)
-    with open_job_context(resolved, stream=sys.stdout) as context:
-        for metrics in Trainer(build_trial(resolved, context), context).steps():
-            after_step(metrics["loss"], metrics["tokens"])
+    for metrics in truesteps_steps(flags, options, folder):
+        after_step(metrics["loss"], metrics["tokens"])
 
 
 def trl(model, job, options, folder, found, after_step):

@@ -22,7 +22,7 @@ from jobs import JOBS, MNIST
 
 
 class Contender:
-    def __init__(self, job_name, name, folder, script="contenders.py"):
+    def __init__(self, job_name, name, folder, script):
         self.name, self.folder, self.seconds = name, folder, []
         folder.mkdir()
         for pipe in ("go", "done"):
@@ -54,6 +54,26 @@ class Contender:
         return time.perf_counter() - started
 
 
+def take_turns(job_name, options, root, script="contenders.py", steps=1):
+    """The contenders that the options name, with their `seconds`."""
+    contenders = []
+    try:
+        for index, name in enumerate(options.contenders):
+            contenders.append(Contender(job_name, name, Path(root, str(index)), script))
+            if options.warm_up > 1:
+                contenders[-1].take(options.warm_up - 1)
+        for turn in range(options.turns):
+            for contender in contenders[:: -1 if turn % 2 else 1]:
+                contender.seconds.append(contender.take(steps))
+        for contender in contenders:
+            contender.take(0)
+            contender.verdicts = re.findall(r".* the speed of eager ones", (contender.folder / "log").read_text())
+    finally:
+        for contender in contenders:
+            contender.process.kill()
+    return contenders
+
+
 def ratio(own, other):
     ratios = [theirs / ours for theirs, ours in zip(other.seconds, own.seconds, strict=True)]
     return f"{statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
@@ -74,21 +94,7 @@ def main():
     size = job.batch * job.steps_a_turn
     tokens = [sum(lengths[options.warm_up * job.batch + turn * size :][:size]) for turn in range(options.turns)]
     with tempfile.TemporaryDirectory() as root:
-        contenders = []
-        try:
-            for index, name in enumerate(options.contenders):
-                contenders.append(Contender(options.job, name, Path(root, str(index))))
-                if options.warm_up > 1:
-                    contenders[-1].take(options.warm_up - 1)
-            for turn in range(options.turns):
-                for contender in contenders[:: -1 if turn % 2 else 1]:
-                    contender.seconds.append(contender.take(job.steps_a_turn))
-            for contender in contenders:
-                contender.take(0)
-                contender.verdicts = re.findall(r".* the speed of eager ones", (contender.folder / "log").read_text())
-        finally:
-            for contender in contenders:
-                contender.process.kill()
+        contenders = take_turns(options.job, options, root, steps=job.steps_a_turn)
     print(f"| {options.job} | Tokens/s | Ratio (range) | Peak GB | Last loss |\n|---|---|---|---|---|")
     for each in contenders:
         speed = statistics.median(count / seconds for count, seconds in zip(tokens, each.seconds, strict=True))

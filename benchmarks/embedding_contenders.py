@@ -1,0 +1,49 @@
+"""One trainer for embedding.py, which takes its steps when that says so: embedding_contenders.py JOB NAME FOLDER."""
+
+import json
+import sys
+from pathlib import Path
+
+from contenders import STEPS, Turns, truesteps_steps
+
+RATE, BATCH = 2e-5, 1024
+QUIET = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True, "use_cpu": True}
+
+
+def truestep(options, folder, turns):
+    flags = ["--model_name_or_path", folder.parent / "model", "--train_file", folder.parent / "rows.json"]
+    flags += [] if any("global_batch_size" in option for option in options) else ["--global_batch_size", BATCH]
+    for metrics in truesteps_steps([*flags, "--learning_rate", RATE], options, folder):
+        turns(metrics["loss"])
+
+
+def cached(options, folder, turns):
+    import datasets
+    import sentence_transformers as peer
+    import transformers
+
+    class Stepped(peer.SentenceTransformerTrainer):
+        def get_batch_sampler(self, dataset, *args, **kwargs):
+            return [list(range(start, start + BATCH)) for start in range(0, len(dataset) - BATCH, BATCH)]
+
+        def training_step(self, *args, **kwargs):
+            self.last_loss = super().training_step(*args, **kwargs)
+            return self.last_loss
+
+    class AfterStep(transformers.TrainerCallback):
+        def on_step_end(self, *args, **kwargs):
+            turns(built.last_loss)
+
+    model = peer.SentenceTransformer(str(folder.parent / "model"), device="cpu")
+    settings = {name: int(value) for name, value in (option.split("=") for option in options)}
+    loss = peer.sentence_transformer.losses.CachedMultipleNegativesRankingLoss(model, **settings)
+    recipe = {"per_device_train_batch_size": BATCH, "learning_rate": RATE, "max_steps": STEPS}
+    arguments = peer.SentenceTransformerTrainingArguments(str(folder / "run"), **recipe, **QUIET)
+    rows = datasets.Dataset.from_list(json.loads((folder.parent / "rows.json").read_text()))
+    built = Stepped(model, arguments, rows, loss=loss, callbacks=[AfterStep()])
+    built.train()
+
+
+if __name__ == "__main__":
+    name, *chosen = sys.argv[2].split(":")
+    {"truestep": truestep, "cached": cached}[name](chosen, Path(sys.argv[3]), Turns(Path(sys.argv[3])))
