@@ -13,6 +13,7 @@ from tests.support.ranks import run_ranks, try_ranks
 from tests.support.reference import assert_same_weights
 from tests.support.toy import LAYOUTS, ToyTrial, final_weights, fit
 from truestep import Layout
+from truestep.compile import halves
 from truestep.compile.blocks import BlockForward
 from truestep.compile.compiler import Compiler
 from truestep.compile.tuner import CompileTuner
@@ -27,6 +28,7 @@ def tuner(eager, compiled, steps=1000, stop_after=None, noise=lambda: 1):
     compiler = make_compiler("auto")
     judge, modes = CompileTuner(compiler, "cpu"), []
     while not judge.decided:
+        judge.by_halves = False
         modes.append(compiler.active)
         compiles = compiler.active and not compiler.seconds
         compiler.seconds += compiles
@@ -51,6 +53,74 @@ def test_auto_takes_longer_on_a_busy_machine_and_still_finds_five_percent(compil
     trials = [tuner(2.0, compiled, noise=lambda: draws.lognormvariate(0, 0.06)) for _ in range(200)]
     assert sum(compiler.active == kept for compiler, _ in trials) > 195
     assert len(tuner(2.0, compiled)[1]) == 18 < max(len(modes) for _, modes in trials) <= 68
+
+
+class Clock:
+    now = 0.0
+
+    def perf_counter(self):
+        return self.now
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("backward_cost", [1.8, 2.2])
+@pytest.mark.parametrize("seed", range(3))
+def test_auto_compares_on_one_batch_whatever_batches_and_blocks_cost(monkeypatch, seed, backward_cost, recompute):
+    """The clock is made up. Only the backward pass differs, and batches cost up to 50 times as much as others."""
+    monkeypatch.setattr(halves, "time", clock := Clock())
+    draws, compiler, inside = random.Random(seed), make_compiler("auto"), []
+
+    class Costly(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, hidden, cost):
+            ctx.cost = cost * (backward_cost if inside else 2)
+            clock.now += cost
+            return hidden + 1
+
+        @staticmethod
+        def backward(ctx, gradient):
+            clock.now += ctx.cost
+            return gradient, None
+
+    class Block(torch.nn.Module):
+        def forward(self, hidden, cost):
+            return Costly.apply(hidden, cost)
+
+    def call(function, *args):
+        inside.extend([True] * compiler.active)
+        result = function(*args)
+        inside.clear()
+        return result
+
+    compiler.call, judge, steps = call, CompileTuner(compiler, "cpu"), 0
+    blocks = [BlockForward(Block(), compiler, recompute=recompute) for _ in range(5)]
+    while not judge.decided:
+        started, hidden, batch = clock.now, torch.zeros(1, requires_grad=True), draws.uniform(1, 50)
+        for block, size in zip(blocks, [3, 1, 2, 1, 1], strict=True):
+            hidden = block(hidden, batch * size)
+        hidden.backward()
+        judge.record(clock.now - started, 100, 1000, judge.eager_share(), failed=False)
+        steps += 1
+    assert (steps, compiler.active, compiler.halves) == (10, backward_cost < 2, None)
+    assert float(compiler.reasons[0].split("ran at ")[1][:4]) == pytest.approx(3 / (1 + backward_cost), abs=0.01)
+
+
+def fit_with_auto(*args, **options):
+    from torch._inductor import compile_fx
+
+    from truestep.compile import tuner
+
+    tuner.COMPILE_SECONDS, compile_fx.compile_fx = 0, lambda graph, *args, **kwargs: graph.forward
+    return fit(*args, **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("engine", ["zero3", "fsdp"])
+def test_steps_with_half_of_the_blocks_compiled_are_exact(tmp_path, engine):
+    layout = LAYOUTS[engine][1] | {"compile": "auto", "gradient_checkpointing": True}
+    run_ranks(2, fit_with_auto, tmp_path, layout, steps=8, recipe={"shuffle": False})
+    assert any("the speed of eager ones" in reason for reason in read_json(tmp_path / "compile.json")["reasons"])
+    assert_same_weights(final_weights(tmp_path), toy.reference(steps=8)[0])
 
 
 def test_auto_does_not_try_in_a_short_run():

@@ -43,15 +43,21 @@ class BlockForward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         owner = self if self.function is _call_own_forward else self.block
 
+        halves = None if self.stays_eager or torch.compiler.is_compiling() else self.compiler.halves
+        is_eager = self.stays_eager or (halves is not None and not halves.compiles(self))
+
         def forward(*args: Any) -> Any:
-            if self.stays_eager:
+            if is_eager:
                 return self.function(owner, *args, **kwargs)
             return self.compiler.call(self.function, owner, *args, **kwargs)
 
-        if self.recompute and torch.is_grad_enabled():
-            contexts = contextlib.nullcontext(), self.while_recomputing
-            return checkpoint(forward, *args, use_reentrant=False, context_fn=lambda: contexts)
-        return forward(*args)
+        def call() -> Any:
+            if self.recompute and torch.is_grad_enabled():
+                contexts = contextlib.nullcontext(), self.while_recomputing
+                return checkpoint(forward, *args, use_reentrant=False, context_fn=lambda: contexts)
+            return forward(*args)
+
+        return halves.timed(self, (*args, *kwargs.values()), call) if halves and self.compiler.active else call()
 
     def install(self) -> None:
         self.block.forward = self

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from truestep.compile.backend import resolve_backend, without_cuda_graphs
+from truestep.compile.halves import Halves
 from truestep.config.layout import Layout
 from truestep.errors import TruestepError, UsageError
 from truestep.launch.failures import stop_signals_blocked
@@ -20,6 +21,7 @@ class Compiler:
         self.backend = resolve_backend(layout.compile, device, notify)
         self.is_auto = layout.compile == "auto"
         self.active = self.backend is not None and not self.is_auto
+        self.halves: Halves | None = None  # while `auto` compares
         self.failure: str | None = None
         self.seconds = 0.0
         self.reasons: list[str] = []
