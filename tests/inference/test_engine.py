@@ -11,9 +11,11 @@ from torch import nn
 
 import truestep
 from tests.support.ranks import run_ranks
+from tests.support.trees import tree_sequences
 from truestep.errors import UsageError
 from truestep.inference.decoding import cache
 from truestep.inference.decoding.calls import GenerateCall
+from truestep.inference.decoding.sampling import Request, Sampler
 
 pytestmark = pytest.mark.gpu
 EVEN_HEADS = {"hidden_size": 32, "num_attention_heads": 4, "intermediate_size": 48}
@@ -82,6 +84,31 @@ def test_compiled_equals_transformers_and_thirty_lengths_compile_nothing(tiny_mo
         engine.generate(**prompts([length] * (1 + length % 4)), max_new_tokens=3)
     assert engine.compile_report()["graphs"] == warm["graphs"]
     assert_like_transformers(engine, tiny_model(name), forward=name == "gpt2")  # it has graphs of its own
+
+
+@pytest.mark.parametrize("slots", [1, 3, 20])
+@pytest.mark.parametrize("name", ["llama", "mistral", "gemma2", "gpt2"])
+def test_a_shared_start_is_computed_once_and_changes_no_logit(tiny_model, monkeypatch, name, slots):
+    monkeypatch.setattr(cache, "_QUERIES", 16)
+    engine, draw = truestep.init_inference(tiny_model(name)), random.Random(slots)
+    reference, computed = load(tiny_model(name)).to(engine.device), []
+
+    def compare(request, logits):
+        ids = torch.tensor([request.prompt + request.tokens[:-1]], device=engine.device)
+        torch.testing.assert_close(logits, reference(ids).logits[0, -1])
+
+    def prompt_tokens(prompts):
+        computed.clear()
+        requests = [Request(index, prompt, draw.randint(1, 4)) for index, prompt in enumerate(prompts)]
+        with engine._placed.decoding() as generator:
+            list(generator.decoder.steps(requests, Sampler(watch=compare), slots, 210))
+        assert all(request.finished for request in requests)
+        return sum(computed) - sum(len(request.tokens) - 1 for request in requests)
+
+    engine.get_input_embeddings().register_forward_pre_hook(lambda _, args: computed.append(args[0].numel()))
+    prompt_tokens(tree_sequences(20, slots))
+    if engine.device.type == "cpu":  # CUDA graphs replay no hook
+        assert prompt_tokens([[5] * 100 + [6 + row] * 7 for row in range(9)]) == 100 + 9 * 7
 
 
 def split_in_two(folders):

@@ -59,7 +59,7 @@ class Completer:
             if only_decoded and self._rows > 1:  # one row never repays compiling, and may be streaming
                 # At a guess, a completion takes half of its limit.
                 left = (self._rows - job.written) * self._max_new_tokens / (2 * self._slots * job.shares)
-                job.time_step(time.perf_counter() - started, 1, left)
+                job.time_step(time.perf_counter() - started, 1, left, by_halves=False)  # a CUDA graph is a whole step
             job.tokens += sum(len(request.tokens) for request in finished)
             yield finished
             started = time.perf_counter()

@@ -85,10 +85,11 @@ class InferenceJob:
         self._fingerprint = fingerprint(model)
         return PlacedModel(model, self.ranks.device, self.settings.tensor_parallel, self.compiler, self.display.notice)
 
-    def time_step(self, seconds: float, size: int, steps_left: float) -> None:
+    def time_step(self, seconds: float, size: int, steps_left: float, *, by_halves: bool = True) -> None:
         """For `--compile auto`. Ranks share no graph, so each may decide for itself."""
         if not self._tuner.decided:
-            self._tuner.record(seconds, size, steps_left, failed=bool(self.compiler.failure))
+            self._tuner.by_halves = by_halves
+            self._tuner.record(seconds, size, steps_left, self._tuner.eager_share(), failed=bool(self.compiler.failure))
 
     @contextlib.contextmanager
     def timed(self) -> Iterator[None]:

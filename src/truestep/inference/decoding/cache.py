@@ -1,6 +1,6 @@
 """A static key-value cache with a slot for each row in progress, and the attention that reads it.
 
-A step is one packed row: a token for each running row, then the whole prompts of the rows that join. Attention is an
+A step is one packed row: a token for each running row, then the prompts of the rows that join. Attention is an
 operator of its own, so a compiled block sees neither the cache nor the rows, and one graph serves every step.
 """
 
@@ -10,16 +10,19 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from torch import Tensor, nn
 from torch.nn.attention import sdpa_kernel
 
+from truestep.data.batching.tree import LEAST_SHARED, common_length
 from truestep.kernels.cuda_attention import WITHOUT_CUDNN, lay_in_rows
 from truestep.models.attention import objections, packed_attention
 
 CACHED = "truestep_cached"
 _SHORTEST_REACH = 256
+_QUERIES = 256  # of a prompt that continues a cached start, at a time
 _ANY_LAYER = nn.Identity()  # packed attention asks a layer only for what it is not told
 _step: contextvars.ContextVar["Step"] = contextvars.ContextVar("step")
 
@@ -45,6 +48,7 @@ class SlotCache:
         self.static_shapes = has_static_shapes(device)
         # Keys and values, [slots, heads, capacity, width]. A layer's first call tells its heads and width.
         self.layers: list[tuple[Tensor, Tensor]] = []
+        self.prompts: dict[int, np.ndarray] = {}  # what each slot starts with, also after its row has left
 
     def reach(self, tokens: int) -> int:
         """How many keys a step reads. On a GPU few lengths may occur, as kernels and graphs are prepared for each."""
@@ -53,16 +57,23 @@ class SlotCache:
     def move(self, source: int, target: int, length: int) -> None:
         for tensor in itertools.chain.from_iterable(self.layers):
             tensor[target, :, :length] = tensor[source, :, :length]
+        self.prompts[target] = self.prompts[source][:length]
+
+    def longest_start(self, prompt: np.ndarray, slot: int) -> tuple[int, int]:
+        """How many of a prompt's tokens are cached, and where: in `slot` itself, if no other has more."""
+        shared = {source: common_length(prompt[:-1], held) for source, held in self.prompts.items()}
+        source = max(shared, key=lambda source: (shared[source], source == slot), default=slot)
+        return (shared[source], source) if shared.get(source, 0) >= LEAST_SHARED else (0, slot)
 
 
 class Step:
-    def __init__(self, cache: SlotCache, held: Sequence[int], prompts: Sequence[int]) -> None:
-        """`held` counts the cached tokens of each running row, and `prompts` the tokens of each joining one."""
-        self._cache, self._running = cache, len(held)
+    def __init__(self, cache: SlotCache, held: Sequence[int], joining: Sequence[range]) -> None:
+        """`held` counts the cached tokens of each running row. `joining` has the positions that each new row needs."""
+        self._cache, self._running, self._joining, prompts = cache, len(held), joining, list(map(len, joining))
         self._reach, self._longest_prompt = cache.reach(max(held, default=0) + 1), max(prompts, default=0)
         self._rows = lay_in_rows(prompts).to(cache.device) if prompts and cache.static_shapes else None
         places = list(enumerate(held))
-        places += [(slot, at) for slot, length in enumerate(prompts, len(held)) for at in range(length)]
+        places += [(slot, at) for slot, positions in enumerate(joining, len(held)) for at in positions]
         self._slots, self.positions = torch.tensor(list(zip(*places, strict=True)), device=cache.device)
         bounds = list(itertools.accumulate(prompts, initial=0))
         self._bounds = torch.tensor(bounds, dtype=torch.int32, device=cache.device)
@@ -93,7 +104,9 @@ class Step:
         if running:
             seen = (tensor[:running, :, : self._reach] for tensor in (keys, values))
             outputs.append(self._continue(query[0, :, :running], next(seen), next(seen), scale, window, softcap))
-        if self._longest_prompt:
+        if any(positions.start for positions in self._joining):
+            outputs += self._branches(query[0], keys, values, scale, window, softcap)
+        elif self._longest_prompt:
             query, key, value = (tensor[:, :, running:] for tensor in (query, key, value))
             rules: dict[str, Any] = {"scaling": scale, "is_causal": True, "sliding_window": window, "softcap": softcap}
             bounds: dict[str, Any] = {"cu_seq_lens_q": self._bounds, "max_length_q": self._longest_prompt}
@@ -106,23 +119,39 @@ class Step:
     ) -> Tensor:
         # The heads that share a key head stand in for a sequence of queries, so the keys are read once.
         grouped = query.transpose(0, 1).unflatten(1, (keys.shape[1], -1))  # [rows, key heads, group, width]
-        bias = self._bias(window, query.dtype)
-        if softcap:
-            scores = (grouped @ keys.mT).float().mul_(scale / softcap).tanh_().mul_(softcap)
-            output = scores.add_(bias).softmax(-1).to(values.dtype) @ values
-        else:
-            with sdpa_kernel(WITHOUT_CUDNN) if query.is_cuda else contextlib.nullcontext():
-                output = nn.functional.scaled_dot_product_attention(grouped, keys, values, bias, scale=scale)
-        return output.flatten(1, 2)[None]
+        if (window, query.dtype) not in self._biases:
+            bias = _bias(self.positions[: self._running], self._reach, window, query.dtype)
+            self._biases[window, query.dtype] = bias[:, None, None]
+        return _attention(grouped, keys, values, self._biases[window, query.dtype], scale, softcap).flatten(1, 2)[None]
 
-    def _bias(self, window: int, dtype: torch.dtype) -> Tensor:
-        """[rows, 1, 1, reach], with minus infinity where a row may not look."""
-        if (window, dtype) not in self._biases:
-            behind = self.positions[: self._running, None] - torch.arange(self._reach, device=self._cache.device)
-            hidden = (behind < 0) | (behind >= (window or self._reach))
-            bias = torch.zeros_like(behind, dtype=dtype).masked_fill_(hidden, -torch.inf)
-            self._biases[window, dtype] = bias[:, None, None]
-        return self._biases[window, dtype]
+    def _branches(
+        self, query: Tensor, keys: Tensor, values: Tensor, scale: float, window: int, softcap: float
+    ) -> Iterator[Tensor]:
+        """The joining rows, each against its slot."""
+        grouped, first = query.unflatten(0, (keys.shape[1], -1)), self._running  # [key heads, group, tokens, width]
+        for slot, positions in enumerate(self._joining, self._running):
+            for start in positions[::_QUERIES]:
+                reach = min(start + _QUERIES, positions.stop)
+                own = slice(first, first := first + reach - start)
+                seen = [each[slot, :, None, :reach].expand(-1, grouped.shape[1], -1, -1) for each in (keys, values)]
+                bias = _bias(self.positions[own], reach, window, query.dtype)
+                output = _attention(grouped[:, :, own], seen[0], seen[1], bias, scale, softcap)
+                yield output.flatten(0, 1).transpose(0, 1)[None]
+
+
+def _attention(query: Tensor, keys: Tensor, values: Tensor, bias: Tensor, scale: float, softcap: float) -> Tensor:
+    if softcap:
+        scores = (query @ keys.mT).float().mul_(scale / softcap).tanh_().mul_(softcap)
+        return scores.add_(bias).softmax(-1).to(values.dtype) @ values
+    with sdpa_kernel(WITHOUT_CUDNN) if query.is_cuda else contextlib.nullcontext():
+        return nn.functional.scaled_dot_product_attention(query, keys, values, bias, scale=scale)
+
+
+def _bias(positions: Tensor, reach: int, window: int, dtype: torch.dtype) -> Tensor:
+    """[queries, reach], with minus infinity where a query may not look."""
+    behind = positions[:, None] - torch.arange(reach, device=positions.device)
+    hidden = (behind < 0) | (behind >= (window or reach))
+    return torch.zeros_like(behind, dtype=dtype).masked_fill_(hidden, -torch.inf)
 
 
 def _attend(*arguments: Any) -> Tensor:

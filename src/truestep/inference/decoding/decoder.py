@@ -7,9 +7,11 @@ import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from truestep.data.batching.tree import LEAST_SHARED, common_length
 from truestep.inference.decoding.cache import CACHED, SlotCache, Step, Unsupported, has_static_shapes
 from truestep.inference.decoding.graphs import DecodeGraphs
 from truestep.inference.decoding.sampling import Request, Sampler
@@ -36,18 +38,18 @@ class SlotDecoder:
         self._layers = getattr(model.config.get_text_config(), "num_hidden_layers", 1)
 
     def steps(self, requests: Iterable[Request], sampler: Sampler, slots: int, capacity: int) -> Iterator[DecodeStep]:
-        cache, waiting = SlotCache(slots, capacity, self.device), iter(requests)
+        cache, waiting = SlotCache(slots, capacity, self.device), _Queue(requests)
         running: list[Request] = []
         graphs = DecodeGraphs(cache, self._logits, self._notify) if has_static_shapes(self.device) else None
-        while (joining := _admit(waiting, slots - len(running))) or running:
+        while (joining := waiting.admit(cache, len(running))) or running:
             ids, held = [request.tokens[-1] for request in running], [request.length - 1 for request in running]
             if graphs and self.variant and not joining:
                 logits = graphs.logits(ids, held, self.variant())
             else:
-                ids += [token for request in joining for token in request.prompt]
-                step = Step(cache, held, [request.length for request in joining])
+                ids += [token for request, cached in joining for token in request.prompt[cached:]]
+                step = Step(cache, held, [range(cached, request.length) for request, cached in joining])
                 logits = self._logits(torch.tensor(ids, device=self.device), step)
-            running += joining
+            running += [request for request, _ in joining]
             sampler.advance(running, logits)
             finished = [request for request in running if request.finished]
             for slot in reversed(range(len(running))):
@@ -60,7 +62,7 @@ class SlotDecoder:
 
     def idle_step(self) -> None:
         """A forward pass for no row. With sharded weights, a rank that is done must go on lending its shards."""
-        self._logits(torch.tensor([0], device=self.device), Step(SlotCache(1, 1, self.device), [], [1]))
+        self._logits(torch.tensor([0], device=self.device), Step(SlotCache(1, 1, self.device), [], [range(1)]))
 
     def _logits(self, ids: Tensor, step: Step) -> Tensor:
         """[rows, vocabulary], after each row's last token."""
@@ -84,13 +86,29 @@ class SlotDecoder:
             set_attention(config, own)
 
 
-def _admit(waiting: Iterator[Request], free: int) -> list[Request]:
-    joining, tokens = [], 0
-    for request in itertools.islice(waiting, free):
-        joining.append(request)
-        if (tokens := tokens + request.length) >= _PROMPT_TOKENS:
-            break
-    return joining
+class _Queue:
+    def __init__(self, requests: Iterable[Request]) -> None:
+        self._requests = iter(requests)
+        self._next: Request | None = None
+
+    def admit(self, cache: SlotCache, running: int) -> list[tuple[Request, int]]:
+        """The rows that join, each with the length of the start that its slot has got from the cache."""
+        joining, prompts, tokens = [], dict[int, np.ndarray](), 0
+        for slot in range(running, cache.slots):
+            request = self._next = self._next or next(self._requests, None)
+            if request is None or tokens >= _PROMPT_TOKENS:
+                break
+            prompt = np.array(request.prompt)
+            cached, source = cache.longest_start(prompt, slot)
+            if any(common_length(prompt[:-1], other) >= cached + LEAST_SHARED for other in prompts.values()):
+                break  # the next step will find that start in the cache
+            if source != slot:
+                cache.move(source, slot, cached)
+            joining.append((request, cached))
+            prompts[slot], self._next, tokens = prompt, None, tokens + len(prompt) - cached
+            cache.prompts[slot] = prompt[:cached]
+        cache.prompts |= prompts
+        return joining
 
 
 def padded_steps(
