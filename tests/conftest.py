@@ -68,6 +68,7 @@ QUICK = {
             "hf/test_resume",
             "tasks/test_embedding",
             "tasks/test_routers",
+            "tasks/test_prefixes",
             "engines/test_whole",
         ],
         0,

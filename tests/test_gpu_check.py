@@ -27,8 +27,9 @@ def test_the_rehearsal_goes_through_every_stage(tmp_path):
     marked = [path for path in SCRIPT.parents[1].glob("tests/*/test_*.py") if "mark.gpu" in path.read_text()]
     assert sorted(files) == sorted(str(path.relative_to(SCRIPT.parents[1])) for path in marked)
     # The same job for all: without dropout and LoRA's random start, they reach the same loss.
-    losses = [line["figures"]["loss"] for line in stages["llama"] if "loss" in line.get("figures", {})]
-    assert len(losses) == 6 and max(losses) - min(losses) < 0.01
+    for job, contenders in (("llama", 6), ("agent", 4)):
+        losses = [line["figures"]["loss"] for line in stages[job] if "loss" in line.get("figures", {})]
+        assert len(losses) == contenders and max(losses) - min(losses) < 0.01
     assert "first_save_pause_seconds" in (tmp_path / "summary.md").read_text()
 
 

@@ -2,15 +2,20 @@
 
 import itertools
 import random
+import types
 
+import numpy as np
 import pytest
 import torch
 from torch.nn.attention.flex_attention import create_block_mask
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.reference import with_gradients
+from tests.support.trees import tree_sequences
+from truestep.data.batching.tree import Tree
 from truestep.kernels import cuda_attention
 from truestep.kernels.cuda_attention import Rules, lay_in_rows
+from truestep.kernels.tree_attention import TreeIndex
 from truestep.models import attention
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -36,10 +41,10 @@ def bounds_of(lengths, device=DEVICE):
     return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
 
 
-def packed(inputs, rules, gpu_way=True, lengths=LENGTHS, native=False):
+def packed(inputs, rules, gpu_way=True, lengths=LENGTHS, native=False, tree=None):
     device = inputs[0].device
     return attention.packed_attention(
-        None,
+        types.SimpleNamespace(prefix_layer=torch.tensor([0])),
         *(tensor.transpose(0, 1)[None] for tensor in inputs),
         None,
         rules.dropout,
@@ -48,6 +53,7 @@ def packed(inputs, rules, gpu_way=True, lengths=LENGTHS, native=False):
         max_length_q=max(lengths),
         attention_rows=lay_in_rows(lengths).to(device) if gpu_way else None,
         native_attention=native,
+        tree=tree,
         is_causal=rules.causal,
         sliding_window=rules.window,
         softcap=rules.softcap,
@@ -96,6 +102,30 @@ def test_dropout_drops_at_its_rate_and_the_gradient_has_the_same_mask(gpu_way, e
     dropped, whole = packed([query, key, value], rules, gpu_way), dense(query, key, value, rules)
     assert (dropped[whole > 0] == 0).float().mean().item() == pytest.approx(0.25, abs=0.05)
     assert_close(dropped, whole * (dropped != 0) / 0.75, [query, key], dtype)
+
+
+@pytest.mark.gpu
+@ways
+@pytest.mark.parametrize("extra", [{}, {"window": 20}, {"softcap": 1.5}], ids=str)
+@pytest.mark.parametrize(("seed", "dtype"), list(enumerate(TOLERANCES)), ids=str)
+def test_a_tree_equals_dense_attention_on_its_sequences(gpu_way, extra, seed, dtype):
+    tree, rules = Tree.of(list(map(np.array, tree_sequences(9, seed)))), Rules(0.125, True, **extra)
+    inputs, index = heads(2, 64, dtype, tree.tokens), TreeIndex.of(tree).to(DEVICE)
+    expected = dense(*(each.float()[index.rows] for each in inputs), rules, tree.lengths)[index.computed]
+    assert_close(packed(inputs, rules, gpu_way, tree.lengths, tree=index), expected, inputs, dtype)
+
+
+def test_flash_attention_gets_a_trees_own_queries_and_compiles_once():
+    """On tensors without values."""
+    torch.compiler.reset()
+    compiled = torch.compile(cuda_attention.flash, backend="aot_eager", dynamic=True, fullgraph=True)
+    for turn in range(2):
+        tree = Tree.of(list(map(np.array, tree_sequences(6 + turn, turn))))
+        index, (query, *_) = TreeIndex.of(tree).to("meta"), heads(2, 64, torch.bfloat16, tree.tokens, "meta")
+        inputs = [query, *heads(2, 64, torch.bfloat16, sum(tree.lengths), "meta")[1:]]
+        with torch.compiler.set_stance("fail_on_recompile" if turn else "default"):
+            output = compiled(*inputs, bounds_of(tree.lengths, "meta"), 999, Rules(0.1, True), index.bounds)
+        assert [each.shape for each in with_gradients(output, inputs)] == [each.shape for each in [query, *inputs]]
 
 
 @pytest.mark.parametrize("rules", [Rules(0.4, True), Rules(0.4, False), Rules(0.4, True, 130), Rules(0.4, False, 9)])

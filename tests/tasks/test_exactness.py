@@ -48,8 +48,8 @@ def pairwise(factors):
         yield dict(zip(factors, best, strict=True))
 
 
-def check(tmp_path, folder, *, classifier, optimizer, ranks=1, tolerance=1e-5, **layout):
-    make = text_rows if classifier else token_rows
+def check(tmp_path, folder, *, classifier, optimizer, ranks=1, tolerance=1e-5, make=None, **layout):
+    make = make or (text_rows if classifier else token_rows)
     rows, eval_rows, run = make(ROWS), make(11, seed=1), tmp_path / "run"
     if "deepspeed" in layout:
         (tmp_path / "deepspeed.json").write_text(json.dumps(layout["deepspeed"]))

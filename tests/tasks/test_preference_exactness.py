@@ -11,6 +11,7 @@ from tests.support.jobs import always_sharded, read_json, read_steps, train
 from tests.support.models import write_rows
 from tests.support.pairs import pair_rows, train_on_pairs
 from tests.support.reference import OPTIMIZERS, assert_same_weights, load
+from tests.support.trees import tree_pairs
 
 pytestmark = pytest.mark.gpu
 
@@ -29,9 +30,10 @@ def cache(tmp_path, monkeypatch):
 
 
 class PairJob:
-    def __init__(self, tmp_path, folder, loss_type, **flags):
+    def __init__(self, tmp_path, folder, loss_type, rows=ROWS, eval_rows=EVAL_ROWS, **flags):
+        self.rows = rows, eval_rows
         self.root, self.folder, self.loss_type, self.run = tmp_path, folder, loss_type, tmp_path / "run"
-        files = {"train_file": ROWS, "validation_file": EVAL_ROWS}
+        files = {"train_file": rows, "validation_file": eval_rows}
         self.flags = {flag: write_rows(tmp_path / f"{flag}.jsonl", rows) for flag, rows in files.items()}
         self.flags |= {"task": "reward"} if loss_type == "reward" else {"loss_type": loss_type}
         self.flags |= {"model_name_or_path": folder, "global_batch_size": BATCH, "shuffle": False}
@@ -50,9 +52,7 @@ class PairJob:
 
     def check(self, start=None, tolerance=1e-5):
         model = self.load(start or self.folder)
-        expected, margins = train_on_pairs(
-            self.loss_type, model, self.folder, ROWS, EVAL_ROWS, batch=BATCH, steps=STEPS
-        )
+        expected, margins = train_on_pairs(self.loss_type, model, self.folder, *self.rows, batch=BATCH, steps=STEPS)
         steps, results = read_steps(self.run), read_json(self.run / "eval_results.json")
         assert [line["examples"] for line in steps] == [5, 5, 1, 5]
         assert [line["loss"] for line in steps] == pytest.approx(expected.losses, rel=tolerance)
@@ -106,6 +106,24 @@ def test_lora_is_exact_across_a_resume_without_the_cache(tmp_path, tiny_model, c
     shutil.rmtree(cache)
     job.train(2, **second)
     job.check(tmp_path / "start")
+
+
+@pytest.mark.parametrize(
+    ("loss_type", "architecture", "ranks", "layout"),
+    [
+        ("sigmoid", "llama", 1, {}),
+        ("sigmoid", "mistral", 2, ZERO3 | {"micro_batch_tokens": 60} | COMPILED),
+        ("simpo", "gemma2", 1, {"per_device_train_batch_size": 1} | RECOMPUTED),
+        ("reward", "llama", 2, {"engine": "fsdp", "micro_batch_tokens": 60}),
+        ("reward", "gpt2", 2, {"zero_stage": 2, "per_device_train_batch_size": 1}),
+    ],
+)
+def test_shared_prompts_change_nothing(tmp_path, tiny_model, loss_type, architecture, ranks, layout):
+    folder = tiny_model(architecture, labels=1 if loss_type == "reward" else None, dropout=0.3)
+    (job := PairJob(tmp_path, folder, loss_type, tree_pairs(11, ranks), tree_pairs(7, 5))).train(ranks, **layout)
+    job.check()
+    first = read_steps(job.run)[0]
+    assert first["computed_tokens"] < 0.6 * first["tokens"]
 
 
 def test_an_adapter_that_is_trained_further_is_its_own_reference(tmp_path, tiny_model):

@@ -13,6 +13,7 @@ from tests.support import toy
 from tests.support.jobs import flags
 from tests.support.models import save_model_with_code, text_rows, token_rows, write_rows
 from tests.support.ranks import ON_CUDA, run_ranks
+from tests.support.trees import tree_rows
 from truestep.cli.verify import build_parser
 from truestep.config.resolve import resolve_job
 from truestep.errors import UsageError
@@ -148,6 +149,24 @@ def test_a_planted_fault_is_caught_and_named(tmp_path, job, fault, layout, row, 
     differing, named = verified(tmp_path, fault, **job, **layout)
     assert row in differing
     assert named == cause
+
+
+def forgetful_prefixes():
+    from truestep.engines.plain import TorchEngine
+    from truestep.kernels.open_prefixes import OPEN
+
+    def step(original, self, *args, **kwargs):
+        original(self, *args, **kwargs)
+        for prefix in OPEN.values():
+            prefix.gradients.clear()
+
+    replace(TorchEngine, "_micro_step", step)
+
+
+@pytest.mark.parametrize(("fault", "cause"), [(None, None), (forgetful_prefixes, "shared prefixes")])
+def test_shared_prefixes_are_covered(tmp_path, job, tiny_model, fault, cause):
+    job |= {"model_name_or_path": tiny_model("llama"), "train_file": write_rows(tmp_path / "tree.jsonl", tree_rows(20))}
+    assert verified(tmp_path, fault, **job, micro_batch_tokens=50)[1] == cause
 
 
 class Averaging(toy.ToyTrial):

@@ -103,6 +103,9 @@ def _split_lines(split: dict[str, Any]) -> Iterator[str]:
         facts["tokens"] = f"{split['tokens']:,}{labelled}"
         facts["lengths"] = ", ".join(f"{name} {length:,}" for name, length in split["lengths"].items())
         facts["truncated"] = f"{split['truncated']:,}"
+    if any((shares := split.get("shared_prefixes", {})).values()):
+        saved = ", ".join(f"{share:.0%} at a batch of {size}" for size, share in shares.items())
+        facts["shared"] = f"tokens that common prefixes spare: {saved}"
     for name in ("held_out", "also_in_training"):
         facts |= {name.replace("_", " "): f"{split[name]:,}"} if name in split else {}
     yield split["name"]

@@ -8,7 +8,7 @@ from collections.abc import Container
 from pathlib import Path
 
 from truestep.config.fields import Settings, setting
-from truestep.config.job import DataSettings, HubSettings, Job, ModelSettings, RunSettings
+from truestep.config.job import NO_EVALUATION_DATA, DataSettings, HubSettings, Job, ModelSettings, RunSettings
 from truestep.config.layout import Layout
 from truestep.config.recipe import Recipe
 from truestep.config.resolve import resolve_job
@@ -42,7 +42,7 @@ def resolve_for_tool(stated: Stated, *, needs_task: bool) -> Job:
         raise UsageError("This command starts its own ranks. Run it without a launcher, and give --num_processes.")
     job = resolve_job(stated, None)
     if needs_task:
-        refuse_missing(job, stated)
+        refuse_missing(dataclasses.replace(job, run=RunSettings(do_train=job.run.do_train)), stated)
     if unused := [name for name in stated.origins if stated.homes[name] is RunSettings]:
         stated.notices.append(f"Ignored, since no run is kept: {', '.join(unused)}.")
     for notice in stated.notices:
@@ -70,6 +70,9 @@ def refuse_missing(job: Job, stated: Stated) -> None:
         stated.problems.append("--model_name_or_path is missing. Give a Hugging Face model's name, or its folder.")
     if not (data.train_file or data.dataset_name or data.task_name) and job.run.do_train:
         stated.problems.append("There is no training data. Give --train_file, --dataset_name or --task_name.")
+    may_have_split = (data.dataset_name or data.task_name) and not data.train_file
+    if not (data.validation_file or data.validation_split_percentage or may_have_split) and job.run.needs_evaluation:
+        stated.problems.append(NO_EVALUATION_DATA)
     refuse_missing_files(stated, job.sources)
 
 

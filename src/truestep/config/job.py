@@ -25,6 +25,9 @@ from truestep.errors import UsageError
 
 FileFormat = Literal["csv", "tsv", "json", "jsonl", "parquet", "xlsx", "text", "conll"]
 Strategy = Literal["no", "steps", "epoch"]
+NO_EVALUATION_DATA = (
+    "Evaluation is asked for, but there is no evaluation data. Give --validation_file or --validation_split_percentage."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -172,6 +175,10 @@ class RunSettings(Settings):
     @property
     def asks_for_evaluations(self) -> bool:
         return self.eval_on_start or (self.eval_strategy or ("steps" if self.eval_steps else "no")) != "no"
+
+    @property
+    def needs_evaluation(self) -> bool:
+        return bool(self.do_eval or self.asks_for_evaluations or (self.do_train and self.keeps_best))
 
     @property
     def validation_period(self) -> TrainUnit | None:

@@ -35,6 +35,7 @@ class Layout(Settings):
         None, "At most this many tokens in a micro-batch, or one example. Default: chosen for the device."
     )
     packing: bool = setting(True, "Run a micro-batch as one row without padding, where the model allows.")
+    share_prefixes: bool = setting(True, "Compute a start that examples of a step have in common once, where exact.")
     gradient_checkpointing: bool = setting(False, "Recompute each block's activations in the backward pass.")
     attn_implementation: str | None = setting(None, "transformers' attention (eager, sdpa...) for padded batches.")
     compile: str = setting("auto", "auto (compile where it pays), off, or a Dynamo backend such as inductor.")

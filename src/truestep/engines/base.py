@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from truestep.compile.blocks import BlockForward, find_blocks
 from truestep.data.batching.seeds import seed_generators
-from truestep.data.batching.window import Window
+from truestep.data.batching.window import Role, Window
 from truestep.engines import internals
 from truestep.engines.lockstep import Lockstep
 from truestep.engines.losses import MEAN_WARNING, Losses, named_sums, share_of_mean
@@ -79,6 +79,7 @@ class Engine(abc.ABC):
 
     needs_lockstep = False  # every micro-batch holds collectives, so ranks must run the same ones
     shards_optimizer = False
+    keeps_graphs = True  # a forward pass's graph outlasts other backward passes. Else a prefix goes forward again
     gathered_modules: Sequence[nn.Module] = ()  # each holds a collective in its forward
 
     @abc.abstractmethod
@@ -174,16 +175,22 @@ class Engine(abc.ABC):
         if passes:
             self._look_ahead(window, loss, passes)
         for index, micro_batch in enumerate(window.micro_batches):
+            if micro_batch.role == Role.OPENS:
+                self.open_prefix(micro_batch.batch)
+                continue
 
             def objective(model: nn.Module, micro_batch: Any = micro_batch, index: int = index) -> Tensor:
-                result = loss(model, micro_batch.batch)
+                closes = micro_batch.role == Role.CLOSES
+                result = (
+                    runtime.run_prefix(micro_batch.batch, opens=False) if closes else loss(model, micro_batch.batch)
+                )
                 terms, rows = split_rows(result) if passes else (named_sums(result), {})
                 if not self._has_seen_loss:
                     self._has_seen_loss = True
                     if any(map(internals.is_mean, terms.values())):
                         runtime.notify(MEAN_WARNING)
                 # Engines average gradients over ranks, and the step needs their sum.
-                factor = ranks.size if micro_batch.examples else 0
+                factor = ranks.size if micro_batch.examples or closes else 0
                 total: Any = sum(term * (factor * share_of_mean(name, window.weights)) for name, term in terms.items())
                 if passes:
                     total = total + passes.objective(model, index, rows, is_filler=not micro_batch.examples)
@@ -191,7 +198,7 @@ class Engine(abc.ABC):
                     raise TrialError(f"`loss` does not depend on any trained parameter of {self.name!r}.")
                 if self.lockstep:
                     self.lockstep.check_gradients(total)
-                if micro_batch.examples:
+                if factor:
                     sums.update({name: sums.get(name, 0) + term.detach() for name, term in terms.items()})
                 return total
 
@@ -200,6 +207,11 @@ class Engine(abc.ABC):
                 self._micro_step(objective, last=index == len(window.micro_batches) - 1)
             runtime.note_progress()
         return sums
+
+    def open_prefix(self, batch: Any) -> None:
+        with torch.set_grad_enabled(torch.is_grad_enabled() and self.keeps_graphs):
+            self._run(lambda _: self.runtime.run_prefix(batch, opens=True))
+        self.runtime.note_progress()
 
     def _look_ahead(self, window: Window, loss: Callable[[nn.Module, Any], Losses], passes: WindowPasses) -> None:
         for index, micro_batch in list(enumerate(window.micro_batches))[1:]:

@@ -20,6 +20,7 @@ from truestep.errors import UsageError
 class FsdpEngine(TorchEngine):
     needs_lockstep = True
     shards_optimizer = True
+    keeps_graphs = False
 
     def _distribute(self) -> None:
         ranks, dtype = self.runtime.ranks, self.runtime.dtype

@@ -53,10 +53,19 @@ def _flash_capability(is_cuda: bool) -> int:
     return 10 * major + minor if major >= 8 and torch.backends.cuda.is_flash_attention_available() else 0
 
 
-def flash(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, longest: int, rules: Rules) -> Tensor:
+def flash(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bounds: Tensor,
+    longest: int,
+    rules: Rules,
+    query_bounds: Tensor | None = None,
+) -> Tensor:
+    """Where a sequence has fewer queries than keys, they are its last tokens'."""
     left = rules.window - 1  # -1 is no limit
     right = 0 if rules.causal else left
-    arguments = (query, key, value, bounds, bounds, longest, longest)
+    arguments = (query, key, value, bounds if query_bounds is None else query_bounds, bounds, longest, longest)
     if rules.dropout:
         reach = {"window_size_left": left, "window_size_right": right} if rules.window else {}
         return flash_attention(*arguments, rules.dropout, rules.causal, False, scale=rules.scale, **reach)[0]

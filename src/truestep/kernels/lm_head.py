@@ -33,9 +33,10 @@ class ChunkedHead(nn.Linear):
     """Takes the place of a Linear's class. The loss runs in the head's forward, where engines gather its weight."""
 
     def forward(
-        self, input: Tensor, targets: Tensor | None = None, rule: LogitRule | None = None, *, by_token: bool = False
-    ) -> Tensor:
-        """With `targets` their summed loss, or `by_token` the log-probability of each."""
+        self, input: Tensor, targets: Tensor | None = None, rule: LogitRule | None = None,
+        *, by_token: bool = False, counts: Tensor | None = None,
+    ) -> Tensor:  # fmt: skip
+        """With `targets` their summed loss, each `counts` times, or `by_token` the log-probability of each."""
         if targets is None:
             return super().forward(input)
         kind = input.device.type
@@ -43,7 +44,8 @@ class ChunkedHead(nn.Linear):
         with torch.autocast(kind, enabled=False):
             if by_token:
                 return _LogProbabilities.apply(input, self.weight, self.bias, targets, rule, dtype)
-            return _SummedLoss.apply(input, self.weight, self.bias, targets, rule, dtype, torch.is_grad_enabled())
+            trains = torch.is_grad_enabled()
+            return _SummedLoss.apply(input, self.weight, self.bias, targets, counts, rule, dtype, trains)
 
 
 class _Chunks:
@@ -98,24 +100,24 @@ class _SummedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor,
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, counts: Tensor | None,
         rule: LogitRule, dtype: torch.dtype, trains: bool,
     ) -> Tensor:  # fmt: skip
         chunks = _Chunks(hidden, weight, bias, rule, dtype, [trains and needed for needed in ctx.needs_input_grad])
         ctx.gradients, total, boost = chunks.gradients, hidden.new_zeros((), dtype=chunks.wide), None
-        if trains and dtype == torch.float16:
+        if trains and dtype == torch.float16 and len(hidden):
             boost = _fp16_boost(chunks.hidden, chunks.weight, chunks.size) / abs(rule.scale)
+            boost = boost if counts is None else boost / counts.max()
         for rows, log_probabilities in chunks:
             chosen = log_probabilities.gather(1, wanted_ids := targets[rows, None])
-            total -= (1 - rule.smoothing) * chosen.sum()
-            if rule.smoothing:
-                total -= rule.smoothing * log_probabilities.mean(1).sum()
+            scores = chosen.lerp(log_probabilities.mean(1, keepdim=True), rule.smoothing) if rule.smoothing else chosen
+            total -= (scores if counts is None else scores * counts[rows, None]).sum()
             if not trains:
                 continue
             d_logits = log_probabilities.exp_().scatter_(1, wanted_ids, chosen.expm1() + rule.smoothing)
             if rule.smoothing:
                 d_logits -= rule.smoothing / len(weight)
-            chunks.add_gradients(rows, d_logits, boost)
+            chunks.add_gradients(rows, d_logits if counts is None else d_logits.mul_(counts[rows, None]), boost)
         for gradient in chunks.gradients[:2]:
             if gradient is not None and boost is not None:
                 gradient /= boost
@@ -124,7 +126,7 @@ class _SummedLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         stored, ctx.gradients = ctx.gradients, None
-        return *(None if tensor is None else tensor.mul_(gradient) for tensor in stored), None, None, None, None
+        return *(None if tensor is None else tensor.mul_(gradient) for tensor in stored), *[None] * 5
 
 
 class _LogProbabilities(torch.autograd.Function):

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import resource
+import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -73,11 +74,12 @@ class CompileTuning(Hook):
     def after_step(self, metrics: Metrics) -> None:
         state = self.state
         if not state.tuner.decided:
-            work, (failed,) = (
-                metrics.get("tokens") or metrics.get("examples", 1),
-                state.ranks.max([bool(state.compiler.failure)]),
+            work = metrics.get("tokens") or metrics.get("examples", 1)
+            failures, shares = zip(
+                *state.ranks.allgather((state.compiler.failure, state.tuner.eager_share())), strict=True
             )
-            state.tuner.record(metrics["seconds"], work, state.steps_left, failed=bool(failed))
+            share = statistics.fmean(filter(None, shares)) if any(shares) else None
+            state.tuner.record(metrics["seconds"], work, state.steps_left, share, failed=any(failures))
 
 
 class Logging(Hook):

@@ -68,6 +68,7 @@ class LoopState:
     def rewind(self) -> None:
         """To before the first step. A script may call `fit` twice."""
         self.step, self.stop_requested, self.progress = 0, False, Progress()
+        self.compiler.halves = None
         self.tuner = CompileTuner(self.compiler, self.ranks.device.type)
 
     @property

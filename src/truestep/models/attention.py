@@ -10,7 +10,9 @@ from torch import Tensor, nn
 
 from truestep.kernels import cuda_attention
 from truestep.kernels.cuda_attention import Rules
+from truestep.kernels.open_prefixes import after_prefixes
 from truestep.kernels.segment_attention import segment_attention
+from truestep.kernels.tree_attention import TreeIndex, tree_attention
 
 # transformers builds no mask for a name that it has no mask function for.
 PACKED = "truestep_packed"
@@ -33,6 +35,7 @@ def packed_attention(
     max_length_q: int = 0,
     attention_rows: Tensor | None = None,
     native_attention: bool = False,
+    tree: TreeIndex | None = None,  # the bounds and rows above are then the unshared pack's
     is_causal: bool | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
@@ -51,15 +54,33 @@ def packed_attention(
     causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
     window = sliding_window if sliding_window and sliding_window < max_length_q else 0
     rules = Rules(scale, causal, window, softcap or 0.0, dropout)
-    if attention_rows is None:  # on a CPU
-        output = segment_attention(query, key, value, cu_seq_lens_q, native=native_attention, **rules._asdict())
-    elif cuda_attention.flash_takes(query, value, rules):
-        output = cuda_attention.flash(query, key, value, cu_seq_lens_q, max_length_q, rules)
-    elif native_attention and softcap and not dropout:
-        output = cuda_attention.flex(query, key, value, cu_seq_lens_q, rules)
-    else:
-        output = cuda_attention.in_rows(query, key, value, attention_rows, rules)
-    return output[None], None  # [1, tokens, heads, width]
+    pack = (cu_seq_lens_q, max_length_q, attention_rows, native_attention)
+    if tree is None:
+        return _over_pack(query, key, value, rules, *pack)[None], None  # [1, tokens, heads, width]
+    key = after_prefixes(key, module.prefix_layer, "keys", tree.span, tree.positions)
+    value = after_prefixes(value, module.prefix_layer, "values", tree.span, tree.positions)
+    if attention_rows is None and not softcap and query.shape[-1] == value.shape[-1]:
+        return tree_attention(query, key, value, tree, scale, window)[None], None
+    prefix = key.shape[0] - query.shape[0]
+    key, value = key.index_select(0, tree.rows), value.index_select(0, tree.rows)
+    if attention_rows is not None and cuda_attention.flash_takes(query, value, rules):
+        return cuda_attention.flash(query, key, value, cu_seq_lens_q, max_length_q, rules, tree.bounds)[None], None
+    # The other kernels need a query for each key. A prefix's are not kept, so any stand in for them.
+    query = query.index_select(0, (tree.rows - prefix).clamp(min=0))
+    return _over_pack(query, key, value, rules, *pack).index_select(0, tree.computed)[None], None
+
+
+def _over_pack(
+    query: Tensor, key: Tensor, value: Tensor, rules: Rules,
+    bounds: Tensor, longest: int, rows: Tensor | None, native: bool,
+) -> Tensor:  # fmt: skip
+    if rows is None:  # on a CPU
+        return segment_attention(query, key, value, bounds, native=native, **rules._asdict())
+    if cuda_attention.flash_takes(query, value, rules):
+        return cuda_attention.flash(query, key, value, bounds, longest, rules)
+    if native and rules.softcap and not rules.dropout:
+        return cuda_attention.flex(query, key, value, bounds, rules)
+    return cuda_attention.in_rows(query, key, value, rows, rules)
 
 
 transformers.AttentionInterface.register(PACKED, packed_attention)

@@ -33,7 +33,9 @@ class NextTokenPath(ForwardPath):
         """[labelled tokens, vocabulary]"""
         if self.shortcut == "own":
             return self._forward(batch).flatten(0, 1)[batch["labelled"]].float()
-        return self.rule.apply_(self.model.get_output_embeddings()(self._body(batch)[batch["labelled"]]).float())
+        return self.rule.apply_(
+            self.model.get_output_embeddings()(self.hidden_states(batch)[batch["labelled"]]).float()
+        )
 
     def loss(self, batch: dict[str, Any]) -> Tensor:
         """Summed over the labelled tokens."""
@@ -41,14 +43,17 @@ class NextTokenPath(ForwardPath):
             return nn.functional.cross_entropy(
                 self.logits(batch), batch["targets"], reduction="sum", label_smoothing=self.rule.smoothing
             )
-        hidden = self._body(batch).index_select(0, batch["labelled"])
-        return self.model.get_output_embeddings()(hidden, batch["targets"], self.rule)
+        return self.head_loss(self.hidden_states(batch), batch)
+
+    def head_loss(self, hidden: Tensor, batch: dict[str, Any]) -> Tensor:
+        head, hidden = self.model.get_output_embeddings(), hidden.index_select(0, batch["labelled"])
+        return head(hidden, batch["targets"], self.rule, counts=batch.get("counts"))
 
     def log_probabilities(self, batch: dict[str, Any]) -> Tensor:
         """[labelled tokens]"""
         if self.shortcut == "own":
             return -nn.functional.cross_entropy(self.logits(batch), batch["targets"], reduction="none")
-        hidden = self._body(batch).index_select(0, batch["labelled"])
+        hidden = self.hidden_states(batch).index_select(0, batch["labelled"])
         return self.model.get_output_embeddings()(hidden, batch["targets"], self.rule, by_token=True)
 
     def example_for_check(self, ids: np.ndarray) -> Example:

@@ -18,11 +18,14 @@ from truestep.kernels import short_attention
 from truestep.kernels.build import NEEDS
 from truestep.kernels.cuda_attention import flex_builds
 from truestep.kernels.dropout import Draws
+from truestep.kernels.open_prefixes import after_prefixes
 from truestep.models.attention import PACKED
 from truestep.models.batches import Shape, dropout_keys, model_inputs
 from truestep.models.dropout import Masks
 from truestep.models.internals import attention_of, set_attention
 from truestep.models.rope import RopeByExample
+
+_NO_LAYER = torch.tensor([-1], device="cpu")
 
 
 class ForwardPath(abc.ABC):
@@ -106,9 +109,18 @@ class ForwardPath(abc.ABC):
     def _forward(self, batch: dict[str, Any]) -> Tensor:
         return self._call(self.model, batch).logits
 
-    def _body(self, batch: dict[str, Any]) -> Tensor:
+    def hidden_states(self, batch: dict[str, Any]) -> Tensor:
         """[rows x tokens, width]"""
-        return self._call(self.model.base_model, batch)[0].flatten(0, 1)
+        hidden, tree = self._call(self.model.base_model, batch)[0].flatten(0, 1), batch["inputs"].get("tree")
+        return hidden if tree is None else after_prefixes(hidden, _NO_LAYER, "outputs", tree.span, tree.positions)
+
+    def head_loss(self, hidden: Tensor, batch: dict[str, Any]) -> Tensor:
+        """For a path that shares prefixes: the summed loss of a prefix's own tokens, which reaches the head."""
+        raise NotImplementedError
+
+    @property
+    def rope_follows_length(self) -> bool:
+        return bool(self._rope.modules)
 
     def keep_router_logits(self) -> None:
         """From now on, each forward pass leaves them in `router_logits`."""

@@ -34,9 +34,12 @@ class PooledPath(ForwardPath):
     def logits(self, batch: dict[str, Any]) -> Tensor:
         """[examples, outputs]"""
         if self.shortcut == "last":
-            return self.model.score(self._body(batch)[batch["last"]]).float()
+            return self.model.score(self.hidden_states(batch)[batch["last"]]).float()
         self._first_tokens = batch["first"]  # kept until the next batch, for a recomputation in the backward pass
         return self._forward(batch).float()
+
+    def head_loss(self, hidden: Tensor, batch: dict[str, Any]) -> Tensor:
+        return self.model.score(hidden[:0]).float().sum()
 
     def example_for_check(self, ids: np.ndarray) -> Example:
         if isinstance(end := getattr(self.model.config.get_text_config(), "eos_token_id", None), int):

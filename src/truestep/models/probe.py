@@ -71,7 +71,7 @@ class Probe:
         config, shape = self.path.model.config.get_text_config(), self.path.shape
         reaches = [*reaches_of(config), *filter(None, [rescaling_length(config)])]
         longest = max((reach + LABELLED_TOKENS for reach in reaches if 0 < reach < shape.max_length), default=0)
-        return _examples(self.path, (_LENGTHS[0], max(_LENGTHS[1], longest), _LENGTHS[2]))
+        return made_up_examples(self.path, (_LENGTHS[0], max(_LENGTHS[1], longest), _LENGTHS[2]))
 
 
 def choose_path(
@@ -86,7 +86,7 @@ def choose_path(
 
 def check_masks(path: ForwardPath, run: RunModel, compiler: Compiler, device: torch.device) -> list[str]:
     """With the model as in training, on its chosen path. Returns notices."""
-    examples, config = _examples(path, _LENGTHS), path.model.config
+    examples, config = made_up_examples(path, _LENGTHS), path.model.config
 
     def forward() -> Tensor:
         batch = to_device(path.collate(examples), device)
@@ -106,7 +106,7 @@ def skips_layers(config: Any) -> bool:
     return any(getattr(config, f"{part}layerdrop", 0) for part in ("", "encoder_", "decoder_"))
 
 
-def _examples(path: ForwardPath, lengths: tuple[int, ...]) -> list[Example]:
+def made_up_examples(path: ForwardPath, lengths: tuple[int, ...]) -> list[Example]:
     config, shape = path.model.config.get_text_config(), path.shape
     special = {shape.pad_id, getattr(config, "pad_token_id", None)}
     ordinary = [token for token in range(min(config.vocab_size, 5000)) if token not in special]

@@ -22,15 +22,13 @@ def rescaling_length(config: Any) -> int | None:
 class RopeByExample:
     def __init__(self, model: nn.Module, longest: int) -> None:
         self._start = rescaling_length(model.config) or longest
-        self._modules = (
-            [each for each in model.modules() if hasattr(each, "rope_type")] if self._start < longest else []
-        )
+        self.modules = [each for each in model.modules() if hasattr(each, "rope_type")] if self._start < longest else []
         self.lengths: list[int] | None = None  # of the batch in progress
 
     def install(self) -> list[Any]:
         """Returns the hooks."""
         self.lengths = None
-        return [module.register_forward_hook(self._redo, with_kwargs=True) for module in self._modules]
+        return [module.register_forward_hook(self._redo, with_kwargs=True) for module in self.modules]
 
     def _redo(self, module: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
         hidden, *rest = args

@@ -40,6 +40,7 @@ class Task(abc.ABC):
     reads_plain_text: ClassVar[bool] = False
     reads_word_lines: ClassVar[bool] = False  # CoNLL's
     encoder_class: ClassVar[type[Encoder]] = Encoder  # what `examples` gets
+    shares_prefixes: ClassVar[bool] = False  # in a causal model
     surveys_together: ClassVar[bool] = False  # its facts come from all training files
     # As "module:Class", since they import torch.
     trial: ClassVar[str]  # a ModelTrial

@@ -91,6 +91,7 @@ def build_trial(job: Job, context: Context) -> ModelTrial:
     state.description |= {group: groups[group] for group in ("model", "data", "run")}
     with state.display.waiting(f"loading {name}"):
         trial = pkgutil.resolve_name(data.task.trial)(context, job, start, data, resumed)
+        trial.shares_prefixes = state.description["shares_prefixes"] = trial.choose_sharing(state)
     context.notice(_headline(context, trial))
     return trial
 

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from truestep.config.job import Job
+from truestep.config.job import NO_EVALUATION_DATA, Job
 from truestep.errors import UsageError
 from truestep.loop.record.display import Display
 from truestep.models.loading import resolve_max_length
@@ -47,10 +47,7 @@ def prepare_data(
         display.notice(f"Warning: the run resumes as it began, with {words}. A new run would read this data otherwise.")
     for notice in data.notices:
         display.notice(notice)
-    if data.eval is None and (run.do_eval or run.asks_for_evaluations):
-        raise UsageError(
-            "Evaluation is asked for, but there is no evaluation data. "
-            "Give --validation_file or --validation_split_percentage."
-        )
+    if data.eval is None and run.needs_evaluation:
+        raise UsageError(NO_EVALUATION_DATA)
     skips_evaluation = run.do_eval is False and run.do_train and not run.asks_for_evaluations
     return dataclasses.replace(data, eval=None) if skips_evaluation else data

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from truestep.data.batching.tree import saved_share
 from truestep.data.columns import UnclearTask
 from truestep.data.readers.sources import find_sources
 from truestep.data.readers.table import Table, about, excerpt
@@ -18,6 +19,7 @@ from truestep.tasks.splits import Split
 from truestep.tasks.survey import OnProgress, Scan, Survey
 
 Summary = dict[str, Any]
+_BATCHES = (8, 64)
 
 
 def summarize_rows(candidates: Candidates, progress: OnProgress | None = None) -> Summary:
@@ -71,6 +73,8 @@ def summarize_tokens(builder: SplitBuilder, seed: int) -> Summary:
     example = {"segments": segments, "label": data.task.shown_target(shown, data.facts)}
     summary = {"task": data.task.name, "regression": False, **outlines[0], "max_seq_length": builder.max_length}
     summary |= {"example": example, "notices": data.notices}
+    if data.task.shares_prefixes and data.train is not None:
+        summary["shared_prefixes"] = {str(size): saved_share(data.train, size, seed) for size in _BATCHES}
     tests = len(outlines) - len(builder.candidates.data.test_file or ())
     return _with_others(summary, outlines[1 : len(train)], outlines[len(train) : tests], outlines[tests:])
 

@@ -2,6 +2,8 @@
 
 import abc
 import contextlib
+import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
@@ -11,26 +13,33 @@ from torch import Tensor
 
 from truestep.checkpoint.reader import Checkpoint
 from truestep.config.job import Job
+from truestep.data.batching.plan import Limits
+from truestep.data.batching.tree import seems_to_share
 from truestep.data.example import Example
 from truestep.data.store.mixture import Examples
 from truestep.errors import UsageError
 from truestep.kernels.dropout import Draws, token_keys
+from truestep.kernels.open_prefixes import OPEN
 from truestep.loop.context import Context, state_of
 from truestep.loop.state import LoopState
 from truestep.loop.steps.evaluation import evaluating
 from truestep.loop.steps.planned import PlannedSteps, step_source
+from truestep.loop.steps.shares import ShareLoader
 from truestep.loop.trial import Trial
 from truestep.models.dropout import plain_masks
 from truestep.models.kinds import ModelKind
 from truestep.models.paths import ForwardPath
+from truestep.models.prefixes import run_prefix
 from truestep.models.probe import check_masks, choose_path, skips_layers
 from truestep.models.starting_point import StartingPoint
 from truestep.tasks.model import load_for
+from truestep.tasks.prefixes import TreeLoader, objection_to_sharing
 from truestep.tasks.prepare import PreparedData
 
 DAY = "the date in the chat template"
 _CONTENT = "the training data's content"
 _MASKS = "dropout_masks"
+_UNSHARED_TOKENS = 4  # for each of a micro-batch's, where attention takes whole sequences
 
 
 class ModelTrial(Trial, abc.ABC):
@@ -41,6 +50,8 @@ class ModelTrial(Trial, abc.ABC):
     smooths_labels: ClassVar[bool] = False  # by `smoothing`
     balances_experts: ClassVar[bool] = False
     has_details: ClassVar[bool] = False
+    sums_tokens: ClassVar[bool] = False  # its loss is its path's `head_loss`
+    shares_prefixes = False
 
     def __init__(
         self, context: Context, job: Job, start: StartingPoint, data: PreparedData, resumed: Mapping[str, Any] | None
@@ -112,14 +123,35 @@ class ModelTrial(Trial, abc.ABC):
         own = {"task": self.data.task.name, _CONTENT: self.data.train.fingerprint}
         return own | self._identity | ({DAY: self.data.day} if self.data.day else {})
 
-    def _choose_path(self, state: LoopState, *, trains: bool) -> None:
-        def run(function: Callable[[], Any]) -> Any:
-            return self.engine.run(lambda _: function())
+    def objection_to_sharing(self) -> str | None:
+        """What in its loss keeps a prefix from being computed once."""
+        return None
 
+    def choose_sharing(self, state: LoopState) -> bool:
+        path, layout, data = self.path, state.layout, self.data
+        is_causal = path.model.can_generate() or hasattr(path.model, "score")
+        is_asked = layout.share_prefixes and layout.packing and data.task.shares_prefixes and is_causal
+        if not (is_asked and any(map(seems_to_share, data.in_use))):
+            return False
+        objection = self.objection_to_sharing()
+        if not objection and "token_type_ids" in path.collate([data.in_use[0][0]])["inputs"]:
+            objection = "its tokens have types"
+        with evaluating([self.engine.model]), state.compiler.paused():
+            objection = objection or objection_to_sharing(path, self._run, state.ranks.device, state.runtime.dtype)
+        if objection := state.ranks.broadcast(objection):
+            state.notice(f"Not sharing prefixes in {type(path.model).__name__}, as {objection}.")
+            return False
+        state.runtime.run_prefix = functools.partial(run_prefix, path)
+        return True
+
+    def _run(self, function: Callable[[], Any]) -> Any:
+        return self.engine.run(lambda _: function())
+
+    def _choose_path(self, state: LoopState, *, trains: bool) -> None:
         layout, device, dtype = state.layout, state.ranks.device, state.runtime.dtype
         with evaluating([self.engine.model]):
-            notices = choose_path(self.path, run, state.compiler, device, dtype, packing=layout.packing)
-        notices += check_masks(self.path, run, state.compiler, device) if trains else []
+            notices = choose_path(self.path, self._run, state.compiler, device, dtype, packing=layout.packing)
+        notices += check_masks(self.path, self._run, state.compiler, device) if trains else []
         if layout.attn_implementation and self.path.shape.packed:
             notices.append(
                 f"--attn_implementation {layout.attn_implementation} only checks truestep's packed attention here. "
@@ -131,11 +163,43 @@ class ModelTrial(Trial, abc.ABC):
 
 
 class ModelSteps(PlannedSteps):
+    _trial: ModelTrial
+
     def __init__(self, trial: ModelTrial, context: Context) -> None:
         super().__init__(
             trial, state_of(context), pads=not trial.path.shape.packed, loads_ahead=context.device.type == "cuda"
         )
         self._data, self._has_dropout = trial.data, trial.path.masks.is_random
+
+    def train_step(self, step: int) -> dict[str, Any]:
+        try:
+            return super().train_step(step)
+        finally:
+            OPEN.clear()
+
+    def evaluate(self, *, one_batch: bool) -> dict[str, Any] | None:
+        try:
+            return super().evaluate(one_batch=one_batch)
+        finally:
+            OPEN.clear()
+
+    def undo_step(self) -> bool:
+        OPEN.clear()
+        return super().undo_step()
+
+    def _loader(self, data: Any, batch_size: int, limits: Limits, *, shuffle: bool) -> ShareLoader:
+        trial, plain = self._trial, super()._loader(data, batch_size, limits, shuffle=shuffle)
+        if not trial.shares_prefixes:
+            return plain
+        has_cap = getattr(trial.path.model.config.get_text_config(), "attn_logit_softcapping", None)
+        if plain.limits.tokens and (trial.path.shape.on_gpu or has_cap):
+            limits = dataclasses.replace(plain.limits, unshared_tokens=_UNSHARED_TOKENS * plain.limits.tokens)
+            plain = dataclasses.replace(plain, limits=limits)
+        return TreeLoader(**vars(plain), path=trial.path, sums_tokens=trial.sums_tokens, trains=True)
+
+    def _evaluation_loader(self, data: Any, one_batch: bool) -> ShareLoader:
+        loader = super()._evaluation_loader(data, one_batch)
+        return dataclasses.replace(loader, trains=False) if isinstance(loader, TreeLoader) else loader
 
     def save(self, user_folder: Path) -> dict[str, Any]:
         return super().save(user_folder) | {_MASKS: "by example"}

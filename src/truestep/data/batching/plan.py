@@ -12,6 +12,7 @@ class Limits:
     tokens: int | None = None
     min_parts: int = 1
     padded: bool = False  # a padded micro-batch costs its longest example in every row
+    unshared_tokens: int | None = None  # of a tree's whole sequences, where attention lays those out
 
     def admit(self, lengths: Sequence[int]) -> bool:
         if len(lengths) <= 1:

@@ -28,7 +28,7 @@ class ZeroEngine(Engine):
             "overlap_comm", False
         )
         self.needs_lockstep = self.stage >= 2 or (self.stage == 1 and overlaps)
-        self.shards_optimizer = self.stage >= 1
+        self.shards_optimizer, self.keeps_graphs = self.stage >= 1, self.stage < 3
         self.shards_stay_valid = "nvme" not in (layout.offload_optimizer_device, layout.offload_param_device)
         super().__init__(name, model, optimizer, runtime)
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from truestep.data.batching.seeds import seed_generators
-from truestep.data.batching.window import UNNAMED
+from truestep.data.batching.window import UNNAMED, Role
 from truestep.engines.base import Engine
 from truestep.errors import TrialError
 from truestep.loop import signals
@@ -48,6 +48,9 @@ def _add_up(trial: Trial, engine: Engine, windows: Windows, tally: "_Totals", on
         tally.examples += window.examples
         for index, micro_batch in enumerate(window.micro_batches):
             seed_generators(runtime.seed, "evaluation", window.step, ranks.rank, index, device=ranks.device)
+            if micro_batch.role == Role.OPENS:
+                engine.open_prefix(micro_batch.batch)
+                continue
             with contextlib.nullcontext() if micro_batch.examples else runtime.around_filler():
                 results = engine.run(lambda model: trial.evaluate(model, micro_batch.batch))  # noqa: B023
             if micro_batch.examples:

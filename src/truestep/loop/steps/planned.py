@@ -248,6 +248,7 @@ class PlannedSteps(StepSource):
             "learning_rate": updates[0].learning_rate,
             "examples": window.examples,
             "tokens": window.tokens,
+            "computed_tokens": window.computed_tokens,
         }
         for update in updates:
             prefix = f"{update.engine}_" if len(self.engines) > 1 else ""

@@ -30,6 +30,7 @@ class Share:
     micro_batches: list[MicroBatch] = field(default_factory=list)
     weights: dict[str, float] = field(default_factory=dict)
     tokens: int = 0
+    computed_tokens: int = 0  # where that is fewer
     largest: int = 0  # tokens, or else examples, in the largest micro-batch that could be cut finer
     spare: list[Any] = field(default_factory=list)  # one example to make a filler from, if there is any
     ends_epoch: bool = True
@@ -79,6 +80,14 @@ class ShareLoader:
     def assign(self, lengths: Sequence[int], *, alone: bool) -> list[list[int]]:
         parts = plan(lengths, 1 if alone else self.ranks, self.limits, lockstep=self.lockstep)
         return [sorted(part) for part in parts[0 if alone else self.rank] if part]
+
+    def forward_passes(
+        self, examples: list[Any], collate: Callable[[list[Any]], Any]
+    ) -> Iterator[tuple[list[int], MicroBatch]]:
+        """This rank's micro-batches as a step would have them, each with its positions. One without keeps in step."""
+        lengths = [len(example.input_ids) for example in examples]
+        for part in map(sorted, plan(lengths, self.ranks, self.limits, lockstep=self.lockstep)[self.rank]):
+            yield part, MicroBatch(collate([examples[position] for position in part or [0]]), len(part))
 
     def largest(self, sizes: list[list[int]]) -> int:
         """See Share."""

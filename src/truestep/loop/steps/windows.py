@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from truestep.data.batching.window import MicroBatch, Window
 from truestep.engines.hardware import to_device
@@ -16,6 +16,7 @@ class _ShareTotals:
     weights: dict[str, float]
     examples: int
     tokens: int
+    computed_tokens: int
     micro_batches: int
     ends_epoch: bool
     digest: str
@@ -42,19 +43,18 @@ class Windows:
     def next(self, step: int) -> Window:
         share, self._ahead = self.load_ahead(), None
         examples = sum(micro_batch.examples for micro_batch in share.micro_batches)
-        own = _ShareTotals(
-            share.weights, examples, share.tokens, len(share.micro_batches), share.ends_epoch, share.digest
-        )
+        tokens = share.tokens, share.computed_tokens or share.tokens
+        own = _ShareTotals(share.weights, examples, *tokens, len(share.micro_batches), share.ends_epoch, share.digest)
         summaries = self._ranks.allgather(own)
         self._check(summaries)
         weights: collections.Counter[str] = collections.Counter()
         for summary in summaries:
             weights.update(summary.weights)
         micro_batches = [
-            MicroBatch(to_device(micro_batch.batch, self._ranks.device), micro_batch.examples)
+            replace(micro_batch, batch=to_device(micro_batch.batch, self._ranks.device))
             for micro_batch in share.micro_batches + self._fillers(share, summaries)
         ]
-        totals = sum(summary.examples for summary in summaries), sum(summary.tokens for summary in summaries)
+        totals = (sum(getattr(each, name) for each in summaries) for name in ("examples", "tokens", "computed_tokens"))
         window = Window(step, self.epoch, micro_batches, dict(weights), *totals)
         self.largest = share.largest
         self.position += 1

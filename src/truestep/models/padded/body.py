@@ -44,7 +44,7 @@ class BodyPath(ForwardPath):
     """The start-up check compares its hidden states, whatever the head."""
 
     def logits(self, batch: dict[str, Any]) -> Tensor:
-        hidden, mask = self._body(batch), batch["inputs"].get("attention_mask")
+        hidden, mask = self.hidden_states(batch), batch["inputs"].get("attention_mask")
         return (hidden if mask is None else hidden[mask.flatten().bool()]).float()
 
     def inputs(self, examples: list[Example] | None) -> dict[str, Any]:

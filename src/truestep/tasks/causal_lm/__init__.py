@@ -20,6 +20,7 @@ class CausalLm(Task):
     name = "causal-lm"
     needs = "--task causal-lm with --text_columns"
     reads_plain_text = True
+    shares_prefixes = True
     trial = "truestep.tasks.causal_lm.trial:LanguageModelTrial"
 
     def match(self, table: Table) -> Match:

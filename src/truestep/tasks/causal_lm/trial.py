@@ -24,7 +24,7 @@ from truestep.tasks.trial import ModelTrial, own_output
 
 class LanguageModelTrial(ModelTrial):
     model_kind, path_class = LANGUAGE_MODEL, NextTokenPath
-    smooths_labels = balances_experts = True
+    smooths_labels = balances_experts = sums_tokens = True
     path: NextTokenPath
 
     def __init__(self, context: Context, *arguments: Any) -> None:
@@ -57,6 +57,9 @@ class LanguageModelTrial(ModelTrial):
         logits = output.logits[0, :-1].float()
         total = nn.functional.cross_entropy(logits, labels, reduction="sum", label_smoothing=self.smoothing)
         return self._with_routing(model, total, getattr(output, "router_logits", None), None)
+
+    def objection_to_sharing(self) -> str | None:
+        return "the experts' balancing loss counts every example's tokens" if self._balance else None
 
     def metrics(self, results: Mapping[str, Any]) -> Mapping[str, float]:
         return {"perplexity": math.exp(min(results["loss"], 700))}

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from truestep.checkpoint import codec
 from truestep.data.batching.order import Order
-from truestep.data.batching.plan import plan
+from truestep.data.batching.window import MicroBatch
 from truestep.data.example import Example
 from truestep.data.readers.table import plural
 from truestep.data.store import cache
@@ -28,9 +28,15 @@ Table = dict[str, np.ndarray]  # "digests" of pairs, sorted, and their "values" 
 
 
 class Reference:
-    def __init__(self, state: LoopState, score: Callable[[list[Example]], Tensor], key: Callable[[], Any]) -> None:
+    def __init__(
+        self,
+        state: LoopState,
+        collate: Callable[[list[Example]], Any],
+        score: Callable[[MicroBatch], Tensor | None],
+        key: Callable[[], Any],
+    ) -> None:
         """`score` runs the model on every rank. `key` gives all that decides its results, but the pairs."""
-        self._state, self._score, self._key = state, score, key
+        self._state, self._collate, self._score, self._key = state, collate, score, key
         self.table: Table = {"digests": np.empty(0, np.int64), "values": np.empty((0, 2))}
 
     def of(self, pairs: Sequence[Example]) -> Tensor:
@@ -69,10 +75,9 @@ class Reference:
         ranks, values = self._state.ranks, np.zeros((len(window), 2))
         if number := int(ranks.max([signals.received()])[0]):
             raise Interrupted("A signal stopped the reference's pass. Run the same command to go on.", number)
-        lengths = [len(pair.input_ids) for pair in window]
-        for part in map(sorted, plan(lengths, ranks.size, loader.limits, lockstep=loader.lockstep)[ranks.rank]):
-            found = self._score([window[place] for place in part or [0]])  # a rank without a pair keeps in step
-            values[part] = found[: len(part)].cpu().numpy()
+        for part, micro_batch in loader.forward_passes(window, self._collate):
+            if (found := self._score(micro_batch)) is not None:
+                values[part] = found[: len(part)].cpu().numpy()
         return np.reshape(ranks.sum(values.flatten().tolist()), values.shape)
 
     def _places(self, digests: np.ndarray) -> np.ndarray:

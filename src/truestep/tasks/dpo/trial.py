@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from truestep.checkpoint.codec import decode
 from truestep.checkpoint.reader import Checkpoint
 from truestep.config.job import Job
+from truestep.data.batching.window import MicroBatch, Role
 from truestep.data.example import Example
 from truestep.engines.hardware import to_device
 from truestep.loop.context import Context, state_of
@@ -41,7 +42,8 @@ class DpoTrial(PairTrial, AnsweringTrial):
         self._state.description["data"] |= settings
         self._identity |= settings
         self.pair_loss = PairLoss(**settings)
-        self.reference = Reference(self._state, self._score, self._key) if self.pair_loss.needs_reference else None
+        reference = Reference(self._state, self.path.collate, self._score, self._key)
+        self.reference = reference if self.pair_loss.needs_reference else None
         self._adapter_is_off = bool(start.adapter) and not job.run.do_train
         if self.reference and start.adapter:
             which = "its base model" if self._adapter_is_off else "the model with the adapter as it is now"
@@ -73,11 +75,14 @@ class DpoTrial(PairTrial, AnsweringTrial):
         """For `verify`, which asks for a loss before its first step, and must not trust the kept values."""
         return copy.deepcopy(self.engine.model).requires_grad_(False)
 
-    def _score(self, pairs: list[Example]) -> Tensor:
+    def _score(self, micro_batch: MicroBatch) -> Tensor | None:
         model: Any = self.engine.model
-        batch = to_device(self.path.collate(pairs), self._state.ranks.device)
+        batch = to_device(micro_batch.batch, self._state.ranks.device)
         adapter = model.disable_adapter() if self._adapter_is_off else contextlib.nullcontext()
         with self._state.compiler.paused(), evaluating([model]), adapter:  # one pass seldom repays a graph of its own
+            if micro_batch.role == Role.OPENS:
+                self.engine.open_prefix(batch)
+                return None
             return self.engine.run(lambda _: self.path.answers(batch))
 
     def _key(self) -> Any:
@@ -88,6 +93,7 @@ class DpoTrial(PairTrial, AnsweringTrial):
         # New tokens get rows, and weights that the files lack are drawn from the seed.
         changes = [start.own_tokens, len(start.tokenizer), state.recipe.seed, hasattr(self.engine.model, "peft_config")]
         layout = [state.ranks.device.type, state.layout.engine, state.layout.mixed_precision, state.layout.tf32]
+        layout += [self.shares_prefixes]
         versions = [VERSION, *map(metadata.version, ("torch", "transformers", "peft"))]
         return [weights, given, adapter, changes, layout, versions]
 

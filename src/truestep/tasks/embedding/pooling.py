@@ -118,6 +118,6 @@ class VectorPath(ForwardPath):
 
     def logits(self, batch: dict[str, Any]) -> Tensor:
         """[the examples' texts, width]"""
-        hidden = self._body(batch)
+        hidden = self.hidden_states(batch)
         hidden = hidden if self.shape.packed else hidden.index_select(0, batch["real"])
         return self.pooling.vectors(hidden.float(), batch["sizes"], batch["places"])

@@ -28,6 +28,7 @@ class PairSettings(TaskSettings):
 
 class PairTask(Task):
     settings_class = PairSettings
+    shares_prefixes = True
 
     def schema(self, table: Table, like: Schema | None) -> Schema:
         own, texts = self.settings, self.data.text_columns

@@ -98,7 +98,7 @@ class EncoderDecoderPath(NextTokenPath):
             encoded, folds = self._encode(batch)
             return self.model(encoder_outputs=encoded, use_cache=False, **inputs, **folds).logits
 
-    def _body(self, batch: dict[str, Any]) -> Tensor:
+    def hidden_states(self, batch: dict[str, Any]) -> Tensor:
         inputs = {"input_ids": batch["decoder_input_ids"], "encoder_attention_mask": batch.get("attention_mask")}
         with self.draws_for(batch["dropout_keys"]) as draws, self.masks.of(draws):
             encoded, folds = self._encode(batch)

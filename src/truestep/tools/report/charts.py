@@ -9,7 +9,7 @@ from truestep.tools.report.runs import NOTHING, Series, StoredRun
 
 _LOOP_FIGURES = {
     *("epoch", "loss", "grad_norm", "learning_rate", "examples", "tokens", "skipped", "peak_memory_bytes"),
-    *("seconds", "data_seconds", "optimizer_seconds", "eval_loss", "eval_samples"),
+    *("seconds", "data_seconds", "optimizer_seconds", "eval_loss", "eval_samples", "computed_tokens"),
 }
 
 

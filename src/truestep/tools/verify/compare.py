@@ -63,7 +63,7 @@ def verify(plan: Plan, start: Start, say: Callable[[str], None]) -> tuple[list[C
     ]
     if all(row.agrees for row in rows[:_STEP_CHECKS]):
         return rows, next((row.check for row in rows if not row.agrees), None)
-    for cause, plan in _without_features(plan, precision):  # noqa: B020
+    for cause, plan in _without_features(plan, precision, record.get("shares_prefixes", False)):  # noqa: B020
         say(f"They differ. Trying without {cause.partition(':')[0]}.")
         precision = start(plan.job.layout.num_processes, f"{_RUNS}:train", plan, "reduced")
         if all(row.agrees for row in judge.step_rows("reduced", precision)):
@@ -71,11 +71,12 @@ def verify(plan: Plan, start: Start, say: Callable[[str], None]) -> tuple[list[C
     return rows, "unknown: the difference stays with every feature off. Does the loss draw random numbers?"
 
 
-def _without_features(plan: Plan, precision: str) -> Iterator[tuple[str, Plan]]:
+def _without_features(plan: Plan, precision: str, shares_prefixes: bool) -> Iterator[tuple[str, Plan]]:
     """Each plan has one feature fewer than the last."""
     layout = plan.job.layout
     features: list[tuple[str, dict[str, Any]]] = [
         ("compile", {"compile": "off"}),
+        ("shared prefixes", {"share_prefixes": False} if shares_prefixes else {}),
         ("packing", {} if plan.trial else {"packing": False}),
         ("gradient checkpointing", {"gradient_checkpointing": False}),
         ("precision", {} if precision == "no" else {"mixed_precision": "no", "tf32": None}),

@@ -1,0 +1,147 @@
+"""Assigns a window whose examples share prefixes to ranks and passes, so that few tokens are computed twice."""
+
+import bisect
+import heapq
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from truestep.data.batching.plan import Limits
+from truestep.data.batching.tree import LEAST_SHARED, sort_by_tokens, trunk_of
+from truestep.data.batching.window import Role
+from truestep.data.example import Example
+
+_PASS_COST = 1 / 16  # what one more pass through the model costs, as a share of a full micro-batch
+
+
+@dataclass(frozen=True)
+class Pass:
+    """Without examples it only keeps its rank in step."""
+
+    role: Role
+    positions: list[int] = field(default_factory=list)  # in the window. A prefix's are all that start with it
+    start: int = 0  # the tokens before this are in open prefixes
+    stop: int = 0  # a prefix's end
+
+
+def plan_tree(
+    examples: Sequence[Example], ranks: int, limits: Limits, *, lockstep: bool, trains: bool
+) -> list[list[Pass]] | None:
+    """Each rank's passes, or None if there is nothing to share."""
+    window = _Forest(examples)
+    if window.cost(range(len(examples))) == sum(window.lengths):
+        return None
+    passes = []
+    for runs in window.by_rank(ranks):
+        at_most = max(sum(map(len, runs)) // limits.min_parts, 1)
+        cutter = _Cutter(window, limits, min(limits.examples or at_most, at_most))
+        passes.append([each for each in cutter.passes(runs, 0) if trains or each.role != Role.CLOSES])
+    idle = Pass(Role.CLOSES if trains else Role.OPENS)
+    passes = [own or [idle] for own in passes]
+    return _in_step(passes, idle) if lockstep else passes
+
+
+class _Forest:
+    """The examples in depth-first order, in which a range stands for some of them."""
+
+    def __init__(self, examples: Sequence[Example]) -> None:
+        trunks, alone = zip(*map(trunk_of, examples), strict=True)
+        self.order, self.shared = sort_by_tokens(trunks)
+        self.lengths = [len(examples[position].input_ids) for position in self.order]
+        added = (alone[position] - shared for position, shared in zip(self.order, self.shared, strict=True))
+        self._totals = [0, *itertools.accumulate(added)]
+
+    def cost(self, run: range, start: int = 0) -> int:
+        """The tokens to compute past `start`."""
+        return self._totals[run.stop] - self._totals[run.start] + self.shared[run.start] - start
+
+    def subtrees(self, run: range, depth: int) -> list[range]:
+        """The longest ranges whose examples share at least `depth` tokens."""
+        cuts = [run.start, *(index for index in run[1:] if self.shared[index] < depth), run.stop]
+        return list(itertools.starmap(range, itertools.pairwise(cuts)))
+
+    def by_rank(self, ranks: int) -> list[list[range]]:
+        """A subtree is divided only if that lightens the most loaded rank."""
+        whole = range(len(self.order))
+        runs = sorted(self.subtrees(whole, 1), key=self.cost, reverse=True)
+        low, high, best = self.cost(whole) // ranks, self.cost(whole), self._fill(runs, ranks, self.cost(whole))
+        while high - low > max(high // 64, 1):
+            middle = (low + high) // 2
+            filled = self._fill(runs, ranks, middle)
+            low, high, best = (low, middle, filled) if filled else (middle, high, best)
+        return best
+
+    def _fill(self, runs: list[range], ranks: int, capacity: int) -> list[list[range]]:
+        """Each run, or as much of it as fits, goes to the lightest rank. Empty if they do not fit."""
+        filled: list[list[range]] = [[] for _ in range(ranks)]
+        lightest = [(0, rank) for rank in range(ranks)]
+        for run in runs:
+            while run:
+                load, rank = heapq.heappop(lightest)
+                costs = (self.cost(run[: count + 1]) for count in range(len(run)))
+                if not (count := bisect.bisect_right(list(costs), capacity - load)):
+                    return []
+                filled[rank].append(run[:count])
+                heapq.heappush(lightest, (load + self.cost(run[:count]), rank))
+                run = run[count:]
+        return filled
+
+
+class _Cutter:
+    """One rank's."""
+
+    def __init__(self, window: _Forest, limits: Limits, examples: int) -> None:
+        self._window, self._tokens = window, limits.tokens or 0
+        self._limits = (examples, limits.tokens or math.inf, limits.unshared_tokens or math.inf)
+
+    def passes(self, runs: list[range], start: int) -> Iterator[Pass]:
+        """A subtree that no micro-batch holds gets a prefix, which is open while its branches pass."""
+        window, pending, small = self._window, list(runs), []
+        while pending:
+            run = pending.pop()
+            if len(run) == 1 or self._parts(self._size(run, start)) == 1:
+                small.append(run)
+                continue
+            stop = min(window.shared[run.start + 1 : run.stop])
+            if (self._parts(self._size(run, stop), least=2) - 1) * (stop - start) < self._tokens * _PASS_COST:
+                pending += window.subtrees(run, stop + 1)
+                continue
+            positions = [window.order[index] for index in run]
+            yield Pass(Role.OPENS, positions, start, stop)
+            yield from self.passes(window.subtrees(run, stop + LEAST_SHARED), stop)
+            yield Pass(Role.CLOSES, positions, start, stop)
+        for part in self._packed(small, start):
+            yield Pass(Role.EXAMPLES, sorted(window.order[index] for index in part), start)
+
+    def _size(self, run: range, start: int) -> tuple[int, ...]:
+        return len(run), self._window.cost(run, start), sum(self._window.lengths[run.start : run.stop])
+
+    def _parts(self, size: tuple[int, ...], least: int = 1) -> int:
+        return max(least, *(math.ceil(own / limit) for own, limit in zip(size, self._limits, strict=True)))
+
+    def _packed(self, runs: list[range], start: int) -> list[list[int]]:
+        """The largest first, each into the first micro-batch that has room."""
+        parts: list[list[int]] = []
+        sizes: list[tuple[int, ...]] = []
+        for run in sorted(runs, key=self._window.cost, reverse=True):
+            size = self._size(run, start)
+            joined = [tuple(map(sum, zip(size, other, strict=True))) for other in sizes]
+            if (index := next((n for n, total in enumerate(joined) if self._parts(total) == 1), None)) is None:
+                parts.append(list(run))
+                sizes.append(size)
+            else:
+                parts[index] += run
+                sizes[index] = joined[index]
+        return parts
+
+
+def _in_step(passes: list[list[Pass]], idle: Pass) -> list[list[Pass]]:
+    """Sharded engines need all ranks to go forward together, and backward together."""
+    left, aligned = [own[::-1] for own in passes], [list[Pass]() for _ in passes]
+    while any(left):
+        opens = any(own[-1].role == Role.OPENS for own in left if own)
+        for own, done in zip(left, aligned, strict=True):
+            is_due = own and (own[-1].role == Role.OPENS) == opens
+            done.append(own.pop() if is_due else Pass(Role.OPENS) if opens else idle)
+    return aligned
