@@ -4,6 +4,8 @@ import json
 import os
 import resource
 import sys
+from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -20,7 +22,7 @@ class Turns:
     def __init__(self, folder):
         self.folder, self.left, self.is_chief = folder, 0, os.environ.get("RANK", "0") == "0"
 
-    def __call__(self, loss):
+    def __call__(self, loss, **counts):
         self.left -= 1
         if self.left > 0:
             return
@@ -31,7 +33,7 @@ class Turns:
             dist.all_reduce(loss.div_(dist.get_world_size()))  # a peer gives each rank's own
         steps = torch.tensor(0)
         if self.is_chief:
-            (self.folder / "done").write_text(json.dumps({"loss": float(loss), "peak_bytes": int(peak)}))
+            (self.folder / "done").write_text(json.dumps({"loss": float(loss), "peak_bytes": int(peak)} | counts))
             with (self.folder / "go").open("rb", buffering=0) as go:
                 steps.fill_(go.read(1)[0])
         if dist.is_initialized():
@@ -61,9 +63,12 @@ def truestep(job, options, folder, turns):
         rows = job.rows(transformers.AutoTokenizer.from_pretrained(job.model))
         data[0].write_text("".join(json.dumps(row) + "\n" for row in rows))
     flags = ["--model_name_or_path", job.model, "--train_file", *data, "--global_batch_size", job.batch]
+    flags += ["--max_seq_length", 8192] if job.layers else []
     flags += ["--zero_stage", 3] if job.zero3_ranks else []
-    for metrics in truesteps_steps(flags, options, folder, job.zero3_ranks or None):
-        turns(metrics["loss"])
+    counts = Counter()
+    for step, metrics in enumerate(truesteps_steps(flags, options, folder, job.zero3_ranks or None)):
+        counts.update({name: metrics[name] for name in ("tokens", "computed_tokens") if step})
+        turns(metrics["loss"], **counts)
 
 
 def load(job):
@@ -89,14 +94,59 @@ def hf(job, options, folder, turns):
     trainer(job, options, folder, turns, Trainer)
 
 
+def summing(library):
+    class Summing(library):
+        loss = 0.0
+
+        def training_step(self, *args, **kwargs):
+            self.loss += (loss := super().training_step(*args, **kwargs))
+            return loss
+
+        def pop_loss(self):
+            return vars(self).pop("loss")
+
+    return Summing
+
+
+def common_arguments(job, options, folder):
+    rows = job.batch // (job.zero3_ranks or 1)
+    micro = next((int(option.removeprefix("micro=")) for option in options if option.startswith("micro=")), rows)
+    return {
+        "output_dir": str(folder / "run"),
+        "per_device_train_batch_size": micro,
+        "gradient_accumulation_steps": rows // micro,
+        "max_steps": STEPS,
+        "learning_rate": 5e-5,
+        "optim": "adamw_torch_fused",
+        "train_sampling_strategy": "sequential",
+        "torch_compile": "compile" in options,
+        "gradient_checkpointing": "checkpointing" in options,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+        "dataloader_pin_memory": False,
+    }
+
+
+def trl(job, options, folder, turns):
+    import datasets
+    from trl import SFTConfig, SFTTrainer
+
+    class AfterStep(transformers.TrainerCallback):
+        def on_step_end(self, *args, **kwargs):
+            turns(built.pop_loss())
+
+    own = {"bf16": False, "use_cpu": True, "max_length": None, "padding_free": "flat" in options}
+    arguments = SFTConfig(**common_arguments(job, options, folder), **own, logging_steps=STEPS)
+    rows = datasets.Dataset.from_list(batches(job, options)[0])
+    built = summing(SFTTrainer)(load(job), arguments, train_dataset=rows, callbacks=[AfterStep()])
+    built.train()
+
+
 def trainer(job, options, folder, turns, library=None):
     """With truestep's Trainer as the `library`, the script is the same."""
 
-    class Stepped(transformers.Trainer):
-        def training_step(self, *args, **kwargs):
-            self.last_loss = super().training_step(*args, **kwargs)
-            return self.last_loss
-
+    class Stepped(summing(transformers.Trainer)):
         def get_train_dataloader(self):
             if not job.zero3_ranks:
                 return super().get_train_dataloader()
@@ -108,7 +158,7 @@ def trainer(job, options, folder, turns, library=None):
     class AfterStep(transformers.TrainerCallback):
         def on_step_end(self, *args, **kwargs):
             if not library:
-                turns(built.last_loss)
+                turns(built.pop_loss())
 
         def on_log(self, *args, logs, **kwargs):
             turns(logs["loss"])
@@ -120,19 +170,10 @@ def trainer(job, options, folder, turns, library=None):
     if job.zero3_ranks:
         start_deepspeed()
     arguments = transformers.TrainingArguments(
-        str(folder / "run"),
-        per_device_train_batch_size=job.batch // (job.zero3_ranks or 1),
-        max_steps=STEPS,
-        optim="adamw_torch_fused",
-        train_sampling_strategy="sequential",
-        torch_compile="compile" in options,
+        **common_arguments(job, options, folder),
         deepspeed=zero3 if job.zero3_ranks else None,
         ddp_backend="gloo" if job.zero3_ranks else None,
-        save_strategy="no",
         logging_steps=1 if library else STEPS,
-        report_to="none",
-        disable_tqdm=True,
-        dataloader_pin_memory=False,
     )
     rows, collate = batches(job, options)
     built = (library or Stepped)(load(job), arguments, collate, rows, callbacks=[AfterStep()])
@@ -193,5 +234,6 @@ def deepspeed(job, options, folder, turns):
 
 if __name__ == "__main__":
     name, *chosen = sys.argv[2].split(":")
-    run = {"truestep": truestep, "hf": hf, "trainer": trainer, "lightning": lightning, "deepspeed": deepspeed}[name]
-    run(JOBS[sys.argv[1]], chosen, Path(sys.argv[3]), Turns(Path(sys.argv[3])))
+    run = {each.__name__: each for each in (truestep, hf, trainer, trl, lightning, deepspeed)}[name]
+    job, own = JOBS[sys.argv[1]], Path(sys.argv[3])
+    run(replace(job, model=str(own.parent / "model")) if job.layers else job, chosen, own, Turns(own))

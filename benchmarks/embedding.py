@@ -1,7 +1,7 @@
 """In-batch negatives on the CPU, in fp32: truestep against sentence-transformers' cached loss, taking turns.
 
-A contender is truestep:off|inductor[:FLAG=VALUE...], or cached:SETTING=N with a setting of that loss. The pairs are the STS
-benchmark's, and dropout is off, so that the losses can be compared. With --scores, both train on its scored pairs.
+A contender is truestep:off|inductor[:FLAG=VALUE...], or cached:SETTING=N with a setting of that loss. The pairs are
+STS-B's, and dropout is off, so that the losses can be compared. With --scores, both train on its scored pairs.
 """
 
 import argparse
@@ -18,6 +18,7 @@ import datasets
 import sentence_transformers as peer
 from embedding_contenders import QUIET, RATE
 from jobs import DATA, MINILM
+from sentence_transformers.sentence_transformer import evaluation, losses
 from training import ratio, take_turns
 
 
@@ -28,13 +29,11 @@ def read(name):
 
 def scores(root):
     model, dev = peer.SentenceTransformer(MINILM, device="cpu"), datasets.Dataset.from_list(read("dev.csv"))
-    evaluator = peer.sentence_transformer.evaluation.EmbeddingSimilarityEvaluator(
-        *map(list, (dev[n] for n in dev.column_names))
-    )
+    evaluator = evaluation.EmbeddingSimilarityEvaluator(*map(list, (dev[n] for n in dev.column_names)))
     print("Before:", evaluator(model))
     recipe = {"per_device_train_batch_size": 32, "learning_rate": RATE, "num_train_epochs": 1}
     arguments, rows = peer.SentenceTransformerTrainingArguments(root, **recipe, **QUIET), read("train.csv")
-    loss = peer.sentence_transformer.losses.CoSENTLoss(model)
+    loss = losses.CoSENTLoss(model)
     peer.SentenceTransformerTrainer(model, arguments, datasets.Dataset.from_list(rows), loss=loss).train()
     print("sentence-transformers:", evaluator(model))
     flags = f"--model_name_or_path {MINILM} --task embedding --global_batch_size 32 --learning_rate {RATE} --use_cpu"

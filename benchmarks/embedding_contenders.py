@@ -21,6 +21,7 @@ def cached(options, folder, turns):
     import datasets
     import sentence_transformers as peer
     import transformers
+    from sentence_transformers.sentence_transformer.losses import CachedMultipleNegativesRankingLoss
 
     class Stepped(peer.SentenceTransformerTrainer):
         def get_batch_sampler(self, dataset, *args, **kwargs):
@@ -36,7 +37,7 @@ def cached(options, folder, turns):
 
     model = peer.SentenceTransformer(str(folder.parent / "model"), device="cpu")
     settings = {name: int(value) for name, value in (option.split("=") for option in options)}
-    loss = peer.sentence_transformer.losses.CachedMultipleNegativesRankingLoss(model, **settings)
+    loss = CachedMultipleNegativesRankingLoss(model, **settings)
     recipe = {"per_device_train_batch_size": BATCH, "learning_rate": RATE, "max_steps": STEPS}
     arguments = peer.SentenceTransformerTrainingArguments(str(folder / "run"), **recipe, **QUIET)
     rows = datasets.Dataset.from_list(json.loads((folder.parent / "rows.json").read_text()))

@@ -20,10 +20,12 @@ from tests.support.ranks import run_ranks, try_ranks
 
 LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 128256}
 LLAMA_1B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 64, "tie_word_embeddings": True}
+LLAMA_1B |= {"max_position_embeddings": 4096}
 TINY = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "vocab_size": 97}
 TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
 # Examples a step, and the median and the longest of their lengths.
-BATCHES = {"llama": (16, 350, 1024), "lora": (16, 350, 1024), "bert": (64, 80, 512)}
+BATCHES = {"llama": (16, 350, 1024), "lora": (16, 350, 1024), "bert": (64, 80, 512), "agent": (8, 200, 600)}
+SYSTEM_PROMPT = 2000  # tokens before each of the agent's rows
 LORA_RANK = 16
 TARGETS = {"speed": 1.5, "memory": 0.6, "bandwidth": 0.6}
 # Those that compile come last, in case the time runs out. Trainer cannot flatten a classifier's batch.
@@ -32,6 +34,7 @@ CONTENDERS = {
     "llama": FOR_LLAMA,
     "lora": FOR_LLAMA,
     "bert": ["truestep", "trainer", "truestep:compile", "trainer:compile"],
+    "agent": ["truestep", "truestep:unshared", "trainer:flat", "truestep:compile"],
     "decoding": ["truestep", "generate", "truestep:compile", "generate:compile"],
 }
 
@@ -103,7 +106,8 @@ class Job:
         self.batch, median, longest = (4, 9, 30) if small else BATCHES.get(name, BATCHES["llama"])
         generator = np.random.default_rng(0)
         lengths = generator.lognormal(np.log(median), 0.6, self.batch * (self.warm_up + self.timed + 8))
-        self.lengths = lengths.clip(4, longest).astype(int).tolist()
+        self.shared = 0 if name != "agent" else 40 if small else SYSTEM_PROMPT
+        self.lengths = (lengths.clip(4, longest).astype(int) + self.shared).tolist()
 
     @property
     def device(self):
@@ -123,13 +127,15 @@ class Job:
         return transformers.AutoModelForSequenceClassification if is_classifier else transformers.AutoModelForCausalLM
 
     def rows(self):
-        """A classifier's texts get two special tokens. A language model learns the last 60% of each row."""
+        """A classifier's texts get two special tokens. A language model learns the last 60% of a row's own."""
         generator, vocabulary = np.random.default_rng(1), self.config().vocab_size
+        start = generator.integers(4, vocabulary, self.shared).tolist()
         for index, length in enumerate(self.lengths):
             if self.name == "bert":
                 yield {"text": " ".join(f"w{n}" for n in generator.integers(93, size=length - 2)), "label": index % 2}
             else:
-                ids, prompt = generator.integers(4, vocabulary, length).tolist(), int(0.4 * length)
+                own = generator.integers(4, vocabulary, length - self.shared).tolist()
+                ids, prompt = start + own, self.shared + int(0.4 * len(own))
                 yield {"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]}
 
     def operations_a_token(self):
@@ -214,6 +220,8 @@ def measure(job, contender, peaks):
     meter = Meter(job, saves=not options)
     with contextlib.suppress(Done):
         {"truestep": train_with_truestep, "trainer": train_with_trainer}[name](job, options, meter)
+    if job.shared:  # the contenders do different amounts of work
+        return meter.figures
     teraflops = meter.figures["tokens_per_second"] * job.operations_a_token() / 1e12
     return meter.figures | {"share_of_matmul_peak": teraflops / peaks["matmul_teraflops"]}
 
@@ -228,6 +236,7 @@ def train_with_truestep(job, options, meter):
     flags = ["--model_name_or_path", job.model, "--train_file", job.folder / "rows.jsonl", "--shuffle", "false"]
     flags += ["--global_batch_size", job.batch, "--max_steps", 1000, "--output_dir", job.folder / "run", "--bf16"]
     flags += ["--compile", job.backend if "compile" in options else "off", "--report_to", "none"]
+    flags += ["--share_prefixes", "unshared" not in options, "--max_seq_length", max(job.lengths)]
     flags += ["--lora_r", LORA_RANK] if job.name == "lora" else []
     resolved = resolve_job(build_parser().parse(list(map(str, flags)))[0], None)
     with open_job_context(resolved, stream=sys.stdout) as context:
@@ -242,13 +251,15 @@ def train_with_trainer(job, options, meter):
     import transformers
 
     class Stepped(transformers.Trainer):
+        loss = 0.0
+
         def training_step(self, *args, **kwargs):
-            self.last_loss = super().training_step(*args, **kwargs)
-            return self.last_loss
+            self.loss += (loss := super().training_step(*args, **kwargs))
+            return loss
 
     class AfterStep(transformers.TrainerCallback):
         def on_step_end(self, *args, **kwargs):
-            meter(trainer.last_loss)
+            meter(vars(trainer).pop("loss"))
 
     attention = "sdpa"
     if "flex" in options and job.device == "cuda":
@@ -268,9 +279,11 @@ def train_with_trainer(job, options, meter):
     collate = (
         transformers.DataCollatorWithFlattening() if "flat" in options else padding(tokenizer, pad_to_multiple_of=8)
     )
+    parts = 4 if job.shared else 1  # the full logits of all rows would not fit
     arguments = transformers.TrainingArguments(
         str(job.folder / "run"),
-        per_device_train_batch_size=job.batch,
+        per_device_train_batch_size=job.batch // parts,
+        gradient_accumulation_steps=parts,
         max_steps=1000,
         bf16=True,
         use_cpu=job.device == "cpu",

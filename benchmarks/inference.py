@@ -10,6 +10,7 @@ import argparse
 import csv
 import json
 import os
+import re
 import statistics
 import sys
 import tempfile
@@ -79,8 +80,8 @@ def generation(folder):
     texts = [json.loads(line)["question"] + "\n" for line in lines]
     tokenizer = transformers.AutoTokenizer.from_pretrained(LANGUAGE_MODEL, padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token
-    model = transformers.AutoModelForCausalLM.from_pretrained(LANGUAGE_MODEL, dtype=torch.float32)
-    other = transformers.AutoModelForCausalLM.from_pretrained(LANGUAGE_MODEL, dtype=torch.float32)
+    auto = transformers.AutoModelForCausalLM
+    model, other, paged = (auto.from_pretrained(LANGUAGE_MODEL, dtype=torch.float32) for _ in range(3))
     greedy = {"max_new_tokens": NEW_TOKENS, "do_sample": False, "pad_token_id": tokenizer.pad_token_id}
     config = transformers.CompileConfig(fullgraph=True, dynamic=False, mode=None, options={"freezing": True})
     config._compile_all_devices = True  # by itself, transformers compiles only for a GPU
@@ -101,6 +102,14 @@ def generation(folder):
         options |= greedy | {"return_full_text": False, "clean_up_tokenization_spaces": False}
         return peer(lambda texts: [row[0]["generated_text"] for row in pipeline(texts, **options)], texts, tokenizer)
 
+    def by_batching(texts):
+        sizes = transformers.ContinuousBatchingConfig(
+            page_size=32, num_blocks=8 * BATCH, max_batch_tokens=256, max_requests_per_batch=BATCH
+        )
+        settings = transformers.GenerationConfig(**greedy, eos_token_id=tokenizer.eos_token_id)
+        results = paged.generate_batch(tokenizer(texts)["input_ids"], settings, sizes).values()
+        return tokenizer.batch_decode([each.generated_tokens for each in results], skip_special_tokens=True)
+
     def own(engine, files):
         return generate(engine, files, GenerateSettings(max_new_tokens=NEW_TOKENS, batch_size=BATCH), None, sys.stderr)
 
@@ -108,6 +117,7 @@ def generation(folder):
     contenders = {
         "generate": by_generate(model),
         "pipeline": by_pipeline(),
+        "generate_batch": peer(by_batching, texts, tokenizer),
         "generate, static cache, compiled": by_generate(model, **static),
         "pipeline, static cache, compiled": by_pipeline(**static),
         "deepspeed.init_inference().compile()": by_generate(with_deepspeed(other)),
@@ -203,15 +213,17 @@ def set_up():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    rounds = parser.parse_args().rounds
+    parser.add_argument("--only", default="", help="A pattern for the contenders' names, or `bandwidth`.")
+    options = parser.parse_args()
     set_up()
     with tempfile.TemporaryDirectory() as folder:
-        for task, unit in ((generation, "tokens"), (prediction, "rows")):
+        for task, unit in ((generation, "tokens"), (prediction, "rows")) if options.only != "bandwidth" else ():
             contenders, count = task(Path(folder))
+            contenders = {name: run for name, run in contenders.items() if re.search(options.only, name)}
             for run in contenders.values():
                 run()
-            race(contenders, count, unit, rounds)
-    bandwidth_share(rounds)
+            race(contenders, count, unit, options.rounds)
+    bandwidth_share(options.rounds)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import csv
 import gzip
+import importlib.resources
 import json
 import os
 import re
@@ -11,6 +12,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
+import transformers
 
 DATA = Path(os.environ.get("TRUESTEP_SHARED", "../shared")) / "data"
 MINILM, SMOL = "sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M"
@@ -35,9 +37,15 @@ class Job:
     data: Data
     steps_a_turn: int
     zero3_ranks: int = 0
+    layers: int = 0  # only the model's first ones
 
     def rows(self, tokenizer):
         return self.data.rows(tokenizer)
+
+    def save_first_layers(self, folder):
+        model = transformers.AutoModelForCausalLM.from_pretrained(self.model, num_hidden_layers=self.layers)
+        model.save_pretrained(folder)
+        transformers.AutoTokenizer.from_pretrained(self.model).save_pretrained(folder)
 
 
 def mrpc(name, tokenizer):
@@ -55,6 +63,18 @@ def gsm8k(tokenizer):
         question, answer = tokenizer([row["question"] + "\n", row["answer"]])["input_ids"]
         answer.append(tokenizer.eos_token_id)
         rows.append({"input_ids": question + answer, "labels": [-100] * len(question) + answer})
+    return rows
+
+
+def agent(tokenizer):
+    """Conversations with tools, in Qwen2.5's template: SmolLM2's own would leave the tools out."""
+    template = (importlib.resources.files("trl") / "chat_templates/qwen2_5_training.jinja").read_text(encoding="utf-8")
+    rows = []
+    for row in map(json.loads, (DATA / "chat/agent_tool_use.jsonl").read_text(encoding="utf-8").splitlines()):
+        options = {"tools": row["tools"], "chat_template": template, "return_assistant_tokens_mask": True}
+        encoded = tokenizer.apply_chat_template(row["messages"], **options)
+        tokens = zip(encoded["input_ids"], encoded["assistant_masks"], strict=True)
+        rows.append({"input_ids": encoded["input_ids"], "labels": [n if learned else -100 for n, learned in tokens]})
     return rows
 
 
@@ -103,6 +123,7 @@ class Digits:
 
 MNIST = Data(Digits, "AutoModelForImageClassification", "default_data_collator", labels=10)
 GSM8K = Data(gsm8k, "AutoModelForCausalLM", "DataCollatorForSeq2Seq")
+AGENT = Data(agent, "AutoModelForCausalLM", "DataCollatorForSeq2Seq")
 MRPC = Data(
     partial(mrpc, "train.tsv"),
     "AutoModelForSequenceClassification",
@@ -125,6 +146,7 @@ SCITLDR = Data(
 )
 JOBS = {
     "smol": Job(SMOL, 8, GSM8K, 1),
+    "agent": Job(SMOL, 8, AGENT, 1, layers=4),
     "minilm": Job(MINILM, 16, MRPC, 5),
     "bert": Job("bert-base-cased", 16, MRPC, 1),
     "zero3": Job(SMOL, 8, GSM8K, 1, zero3_ranks=2),

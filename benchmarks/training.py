@@ -1,7 +1,8 @@
 """Training speed and memory on the CPU, in fp32: truestep against its peers, taking turns on the same batches.
 
 A contender is truestep:off|inductor|auto[:FLAG=VALUE...], trainer[:flat][:compile], hf (the same script with
-truestep.hf's Trainer), lightning[:flat] or deepspeed[:flat]. Ratios are to the first one named.
+truestep.hf's Trainer), trl[:flat][:compile][:checkpointing] (SFTTrainer, with its chunked head), lightning[:flat] or
+deepspeed[:flat]. trainer and trl take :micro=N, the rows in a micro-batch. Ratios are to the first one named.
 All are in memory at once: for zero3, two take about 18 GB.
 """
 
@@ -94,19 +95,23 @@ def main():
     size = job.batch * job.steps_a_turn
     tokens = [sum(lengths[options.warm_up * job.batch + turn * size :][:size]) for turn in range(options.turns)]
     with tempfile.TemporaryDirectory() as root:
+        if job.layers:
+            job.save_first_layers(Path(root, "model"))
         contenders = take_turns(options.job, options, root, steps=job.steps_a_turn)
     print(f"| {options.job} | Tokens/s | Ratio (range) | Peak GB | Last loss |\n|---|---|---|---|---|")
     for each in contenders:
         speed = statistics.median(count / seconds for count, seconds in zip(tokens, each.seconds, strict=True))
         peak, loss = each.report["peak_bytes"] / 1e9, each.report["loss"]
         print(f"| {each.name} | {speed:.0f} | {ratio(each, contenders[0])} | {peak:.2f} | {loss:.4f} |")
-    trainers = [each for each in contenders if each.name.startswith("trainer")]
+    trainers = [each for each in contenders if each.name.startswith(("trainer", "trl"))]
     fastest = min(trainers, key=lambda each: sum(each.seconds), default=None)
     for each in contenders:
         if fastest and each.name.startswith(("truestep", "hf")):
-            print(f"{each.name} against {fastest.name}, the fastest Trainer: {ratio(each, fastest)}")
+            print(f"{each.name} against {fastest.name}, the fastest peer: {ratio(each, fastest)}")
         if each.name.startswith("truestep:auto"):
             print(f"{each.name}: {''.join(each.verdicts) or 'still choosing'}")
+        if each.report.get("computed_tokens"):
+            print(f"{each.name}: {each.report['tokens'] / each.report['computed_tokens']:.2f} tokens a computed one")
     print("Seconds to the end of the first step:", {each.name: round(each.start_up, 1) for each in contenders})
     print("Seconds:", json.dumps({each.name: [round(turn, 2) for turn in each.seconds] for each in contenders}))
 

@@ -33,6 +33,7 @@ STAGES = {
     "llama": None,
     "exactness": ["tests/tasks"],
     "decoding": None,
+    "agent": None,
     "bert": None,
     "lora": None,
     "engines": ["tests/engines/test_step.py", "tests/checkpoint", "tests/loop"],
