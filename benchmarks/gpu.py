@@ -79,6 +79,8 @@ def verdict(name, rows):
     if name == "decoding":
         return found | {"meets_target": best["share_of_bandwidth"] >= TARGETS["bandwidth"]}
     found["memory"] = best["peak_gb"] / peer["peak_gb"]
+    if "planned_gb" in ours[0]:
+        found["planned_over_measured"] = ours[0]["planned_gb"] / ours[0]["peak_gb"]
     is_met = found["speed"] >= TARGETS["speed"] and found["memory"] <= TARGETS["memory"]
     return found | {"meets_target": "unknown, as a peer failed" if is_met and found["peers_that_failed"] else is_met}
 
@@ -230,8 +232,11 @@ def train_with_truestep(job, options, meter):
     from truestep.cli.train import build_parser
     from truestep.config.resolve import resolve_job
     from truestep.config.units import Batch
+    from truestep.loop.record.display import Display
     from truestep.loop.trainer import Trainer
     from truestep.tasks.job import build_trial, open_job_context
+    from truestep.tasks.memory.estimate import CUDA_CONTEXT
+    from truestep.tools.plan import plan
 
     flags = ["--model_name_or_path", job.model, "--train_file", job.folder / "rows.jsonl", "--shuffle", "false"]
     flags += ["--global_batch_size", job.batch, "--max_steps", 1000, "--output_dir", job.folder / "run", "--bf16"]
@@ -239,6 +244,9 @@ def train_with_truestep(job, options, meter):
     flags += ["--share_prefixes", "unshared" not in options, "--max_seq_length", max(job.lengths)]
     flags += ["--lora_r", LORA_RANK] if job.name == "lora" else []
     resolved = resolve_job(build_parser().parse(list(map(str, flags)))[0], None)
+    if not options:  # torch's count of a GPU's memory leaves the context out
+        planned = plan(resolved, None, None, Display(None), on_cpu=False)["peak_bytes"]
+        meter.figures["planned_gb"] = (planned - CUDA_CONTEXT * (job.device == "cuda")) / 1e9
     with open_job_context(resolved, stream=sys.stdout) as context:
         steps = Trainer(build_trial(resolved, context), context).steps(checkpoint_period=Batch(meter.save_step))
         with contextlib.closing(steps):

@@ -70,6 +70,8 @@ QUICK = {
             "tasks/test_routers",
             "tasks/test_prefixes",
             "engines/test_whole",
+            "tasks/test_quantized",
+            "checkpoint/test_store",
         ],
         0,
     ),

@@ -30,6 +30,7 @@ def test_the_rehearsal_goes_through_every_stage(tmp_path):
     for job, contenders in (("llama", 6), ("agent", 4)):
         losses = [line["figures"]["loss"] for line in stages[job] if "loss" in line.get("figures", {})]
         assert len(losses) == contenders and max(losses) - min(losses) < 0.01
+    assert (tmp_path / "summary.md").read_text().count("planned_over_measured") == 4
     assert "first_save_pause_seconds" in (tmp_path / "summary.md").read_text()
 
 

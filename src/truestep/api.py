@@ -38,6 +38,7 @@ def init(
     layout: Layout | None = None,
     overwrite_output_dir: bool = False,
     report_to: Sequence[str] = ("tensorboard",),
+    checkpoint_url: str | None = None,
     hparams: Mapping[str, Any] | None = None,
     exp_conf: Mapping[str, Any] | None = None,
     distributed: Any = None,
@@ -62,6 +63,7 @@ def init(
             notices=notices,
             stream=sys.stdout,
             experiment=experiment,
+            checkpoint_url=checkpoint_url,
         ) as context:
             _check_distributed(distributed, context.distributed)
             yield context
@@ -78,6 +80,7 @@ def open_context(
     notices: Sequence[str],
     stream: TextIO | None,
     experiment: Experiment | None = None,
+    checkpoint_url: str | None = None,
 ) -> Iterator[DeepSpeedTrialContext]:
     """`init`, for settings that are already resolved."""
     report_to = chosen_trackers(report_to)
@@ -93,21 +96,21 @@ def open_context(
         if overwrite and is_restart():
             display.notice("The job was restarted, so it resumes in spite of --overwrite_output_dir.")
         folder = RunFolder(Path(output_dir), ranks, display.notice, overwrite=overwrite and not is_restart())
-        with folder.held():
+        with folder.held(checkpoint_url, layout.ddp_timeout):
             state = new_state(recipe, layout, ranks, folder, display, report_to)
             with state.cleanup as stack:
                 stack.enter_context(process_settings(state))
                 if isinstance(ranks, manual.LateRanks):
                     stack.enter_context(ranks.handed_over())
                 yield DeepSpeedTrialContext(state, experiment or Experiment())
-                display.repeat_warnings()
+        display.repeat_warnings()
 
 
 def new_state(
     recipe: Recipe, layout: Layout, ranks: Ranks, folder: RunFolder, display: Display, report_to: Sequence[str] = ()
 ) -> LoopState:
     layout = fit_to_device(layout, ranks.device, display.notice)
-    return LoopState(recipe, layout, ranks, folder, display, list(report_to), _LIBRARIES)
+    return LoopState(recipe, layout, ranks, folder, display, list(report_to), LIBRARIES)
 
 
 @contextlib.contextmanager
@@ -137,5 +140,5 @@ def _sharded_loading(config: dict[str, Any]) -> contextlib.AbstractContextManage
 
 # The flags that a script gives as arguments, and whether each is a switch.
 _ARGUMENTS = {field.name: field.default is False for group in (Recipe, Layout) for field in dataclasses.fields(group)}
-_ARGUMENTS |= {"output_dir": False, "overwrite_output_dir": True, "report_to": False}
-_LIBRARIES = Libraries(_sharded_loading, saving.assets_writer, saving.export)
+_ARGUMENTS |= {"output_dir": False, "overwrite_output_dir": True, "report_to": False, "checkpoint_url": False}
+LIBRARIES = Libraries(_sharded_loading, saving.assets_writer, saving.export)

@@ -23,13 +23,18 @@ def candidates(path: Path) -> list[Path]:
     return found
 
 
-def first_valid(paths: Iterable[Path], notify: Callable[[str], None], ranks: Ranks | None = None) -> Checkpoint:
+def first_valid(
+    paths: Iterable[Path],
+    notify: Callable[[str], None],
+    ranks: Ranks | None = None,
+    opened: Callable[[Path], Checkpoint] = Checkpoint,
+) -> Checkpoint:
     """Each rank checks a share of the files."""
     skipped: list[str] = []
     for path in paths:
         try:
             with failing_together(ranks):
-                checkpoint = Checkpoint(path)
+                checkpoint = opened(path)
                 checkpoint.check(*((ranks.rank, ranks.size) if ranks else ()))
         except Damaged as error:
             skipped.append(str(error))

@@ -5,6 +5,7 @@ import shutil
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any, Protocol
 
 import torch
 from huggingface_hub import split_state_dict_into_shards_factory
@@ -13,10 +14,19 @@ from torch import Tensor
 
 from truestep.checkpoint import format
 from truestep.checkpoint.files import flush, write_json
-from truestep.checkpoint.reader import Checkpoint, StoredEngine
+from truestep.checkpoint.reader import Checkpoint
 
 SHARD_BYTES = 2**30
 Tensors = dict[str, Tensor]
+
+
+class Weights(Protocol):
+    """What is read a tensor at a time, such as a checkpoint's engine."""
+
+    tensors: dict[str, Any]  # each with its "shape"
+
+    def dtype(self, name: str) -> torch.dtype: ...
+    def weight(self, name: str, dtype: torch.dtype) -> Tensor: ...
 
 
 def copy_assets(checkpoint: Checkpoint, name: str, folder: Path) -> None:
@@ -29,7 +39,7 @@ def copy_assets(checkpoint: Checkpoint, name: str, folder: Path) -> None:
             shutil.copyfile(checkpoint.path / assets / file, folder / file)
 
 
-def read_tensors(stored: StoredEngine, sources: Mapping[str, str], dtype: torch.dtype) -> Tensors:
+def read_tensors(stored: Weights, sources: Mapping[str, str], dtype: torch.dtype) -> Tensors:
     """`sources` gives each one's name in the checkpoint."""
     return {key: stored.weight(own, _dtype_of(stored, own, dtype)) for key, own in sources.items()}
 
@@ -41,7 +51,7 @@ def write_tensors(tensors: Tensors, path: Path) -> None:
 
 
 def write_shards(
-    stored: StoredEngine,
+    stored: Weights,
     sources: Mapping[str, str],
     folder: Path,
     dtype: torch.dtype,
@@ -72,5 +82,5 @@ def write_shards(
         write_json(folder / "model.safetensors.index.json", {"metadata": split.metadata, "weight_map": weight_map})
 
 
-def _dtype_of(stored: StoredEngine, name: str, floating: torch.dtype) -> torch.dtype:
+def _dtype_of(stored: Weights, name: str, floating: torch.dtype) -> torch.dtype:
     return floating if (own := stored.dtype(name)).is_floating_point else own

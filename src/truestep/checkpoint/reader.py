@@ -26,15 +26,16 @@ class Damaged(CheckpointError):
 
 
 class Checkpoint:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        if format.is_from_hf_trainer(path):
+    def __init__(self, path: Path, copy: Path | None = None) -> None:
+        """On a host that does not see `path`, the files are read from its `copy`."""
+        self.path, self.home = path, copy or path
+        if format.is_from_hf_trainer(self.home):
             raise UsageError(
                 f"{path} is a Hugging Face Trainer checkpoint, whose optimizer state truestep cannot take over. "
                 f"Start a new run from its weights instead: --model_name_or_path {path}"
             )
         try:
-            manifest = json.loads((path / format.MANIFEST).read_bytes())
+            manifest = json.loads((self.home / format.MANIFEST).read_bytes())
             kind, version, self.files = manifest["format"], int(manifest["version"]), dict(manifest["files"])
             self.extras = list(map(str, manifest.get("extras", ())))
         except (OSError, ValueError, KeyError, TypeError, RecursionError):
@@ -51,7 +52,7 @@ class Checkpoint:
         """Compares one share of the files with their checksums."""
         for name in sorted(self.files)[part::parts]:
             try:
-                found = fingerprint(self.path / name)
+                found = fingerprint(self.home / name)
             except OSError as error:
                 raise Damaged(self.path, f"{name} cannot be read ({error.strerror})") from None
             if found != self.files[name]:
@@ -59,14 +60,14 @@ class Checkpoint:
 
     @functools.cached_property
     def state(self) -> dict[str, Any]:
-        return json.loads((self.path / format.STATE).read_bytes())
+        return json.loads((self.home / format.STATE).read_bytes())
 
     @property
     def step(self) -> int:
         return self.state["step"]
 
     def engine(self, name: str) -> "StoredEngine":
-        files = [self.path / file for file in self.files if Path(file).parent == Path(format.ENGINES, name)]
+        files = [self.home / file for file in self.files if Path(file).parent == Path(format.ENGINES, name)]
         return StoredEngine(self.path, self.state["engines"][name], files)
 
 

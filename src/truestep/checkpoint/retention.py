@@ -12,8 +12,11 @@ from truestep.errors import TruestepError
 
 def surplus(run: Path, limit: int | None, kept: Collection[int | None]) -> list[Path]:
     checkpoints = format.own_checkpoints(run)
-    removable = [path for step, path in checkpoints.items() if step not in kept]
-    return removable[: max(len(checkpoints) - (limit or len(checkpoints)), 0)]
+    return [checkpoints[step] for step in beyond_limit(list(checkpoints), limit, kept)]
+
+
+def beyond_limit(steps: list[int], limit: int | None, kept: Collection[int | None]) -> list[int]:
+    return [step for step in steps if step not in kept][: max(len(steps) - (limit or len(steps)), 0)]
 
 
 def remove(checkpoint: Path) -> None:

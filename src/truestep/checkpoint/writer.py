@@ -11,6 +11,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from truestep.checkpoint import engine_state, format
+from truestep.checkpoint.disks import Disks
 from truestep.checkpoint.engine_state import Saveable
 from truestep.checkpoint.files import fingerprint, flush, write_json
 from truestep.checkpoint.host_copy import Copy, HostCopier
@@ -25,8 +26,8 @@ FILE_BYTES = 2**28
 class Writer:
     """Writes in a thread, from the live tensors: they do not change until the next optimizer step, which waits."""
 
-    def __init__(self, ranks: Ranks) -> None:
-        self._ranks, self._background_ranks = ranks, ranks.fork()
+    def __init__(self, ranks: Ranks, disks: Disks) -> None:
+        self._ranks, self._background_ranks, self._disks = ranks, ranks.fork(), disks
         self._copier = HostCopier()
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
@@ -39,11 +40,12 @@ class Writer:
         state: dict[str, Any],
         engines: Mapping[str, Saveable],
         write_extras: Callable[[Path], None],
+        when_whole: Callable[[], None] | None = None,
     ) -> None:
         """`write_extras(folder)` runs now, on every rank."""
         self.wait()
         save = _Save(path, self._ranks.rank, state)
-        if self._ranks.is_chief:
+        if self._ranks.rank in self._disks.keepers:
             save.attempt(lambda: save.make_folders(engines))
         save.agree(self._ranks)
         save.attempt(lambda: write_extras(save.aside))
@@ -57,7 +59,9 @@ class Writer:
                     save.write(name, pieces)
         copy = self._copier.prepare([piece for pieces in save.pending.values() for piece in pieces])
         self._tensors_free.clear()
-        self._thread = threading.Thread(target=self._finish, args=(save, copy), name="checkpoint", daemon=True)
+        self._thread = threading.Thread(
+            target=self._finish, args=(save, copy, when_whole), name="checkpoint", daemon=True
+        )
         self._thread.start()
 
     def wait_for_tensors(self) -> None:
@@ -80,7 +84,7 @@ class Writer:
         self.wait()
         self._background_ranks.close()
 
-    def _finish(self, save: "_Save", copy: Copy | None) -> None:
+    def _finish(self, save: "_Save", copy: Copy | None, when_whole: Callable[[], None] | None) -> None:
         ranks = self._background_ranks
         try:
             if copy:
@@ -91,10 +95,15 @@ class Writer:
             self._tensors_free.set()
             save.attempt(lambda: save.seal(save.written))
             save.agree(ranks)
+            if len(self._disks.keepers) > 1:
+                save.attempt(lambda: self._disks.collect(save.aside, ranks))
+                save.agree(ranks)
             shares = ranks.gather((save.files, save.descriptions))
             if shares is not None:
                 save.attempt(lambda: save.commit(shares))
             save.agree(ranks)
+            if when_whole:
+                when_whole()
         except BaseException as error:
             self._error = error
         finally:

@@ -14,6 +14,7 @@ COMMANDS = {
     "train": "Fine-tune a Hugging Face model, or resume a run.",
     "launch": "Start a script on several processes or hosts, with accelerate launch's flags.",
     "data": "Show what training would see of the data.",
+    "plan": "Estimate a job's memory, and find a layout that fits.",
     "verify": "Show that a job takes a plain reference's steps on its layout.",
     "bench": "Time a job on several layouts.",
     "predict": "Classify a file's rows with a trained model.",

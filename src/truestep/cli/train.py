@@ -20,6 +20,7 @@ from truestep.config.fields import Settings, setting
 from truestep.config.job import Job
 from truestep.config.resolve import resolve_job
 from truestep.config.stated import Stated
+from truestep.config.urls import shown
 from truestep.errors import RestartNeeded
 from truestep.launch.environment import put_scripts_on_path, read_placement
 from truestep.launch.failures import reporting_failures
@@ -79,7 +80,9 @@ def _without_secrets(argv: list[str]) -> list[str]:
     secret = re.compile(r"--(hub[-_]|use[-_]auth[-_])?token(=.*)?", re.DOTALL)
     is_value = [bool(secret.fullmatch(before)) and "=" not in before for before in ["", *argv]]
     return [
-        w for w, after in zip(argv, is_value, strict=False) if not (secret.fullmatch(w) or (after and w[:2] != "--"))
+        shown(w)
+        for w, after in zip(argv, is_value, strict=False)
+        if not (secret.fullmatch(w) or (after and w[:2] != "--"))
     ]
 
 

@@ -17,6 +17,7 @@ import pydantic
 import yaml
 
 from truestep.config.files import load_yaml
+from truestep.config.urls import shown
 from truestep.errors import UsageError, naming_arguments
 
 Count = Annotated[int, pydantic.Field(gt=0)]
@@ -32,7 +33,10 @@ def local_path(path: str | os.PathLike[str]) -> str:
     """Every path that a user gives passes through here, so that guards and writers mean the same place."""
     text = os.fspath(path)
     if re.match(r"[a-z][a-z0-9+.-]+://", text, re.IGNORECASE):
-        raise UsageError(f"{text} is a URL, and truestep needs a path here. Use a local or mounted one.")
+        raise UsageError(
+            f"{shown(text)} is a URL, and truestep needs a path here. Use a local or mounted one. "
+            "Checkpoints can go to a URL with --checkpoint_url."
+        )
     return os.path.expanduser(text)  # noqa: PTH111 (which leaves the rest as it was typed, and a Hub name too)
 
 

@@ -21,6 +21,7 @@ from truestep.config.fields import (
 from truestep.config.layout import Layout
 from truestep.config.recipe import Recipe
 from truestep.config.units import Batch, Epoch, ShareOfRun, TrainUnit
+from truestep.config.urls import shown
 from truestep.errors import UsageError
 
 FileFormat = Literal["csv", "tsv", "json", "jsonl", "parquet", "xlsx", "text", "conll"]
@@ -70,6 +71,7 @@ class ModelSettings(TokenizerSettings):
     lora_modules_to_save: tuple[str, ...] = setting((), "Modules to train whole beside the adapters.")
     use_rslora: bool = setting(False, "Scale the adapters by alpha over the rank's square root.")
     use_dora: bool = setting(False, "Also learn each adapted weight's magnitude (DoRA).")
+    load_in_4bit: bool = setting(False, "Hold the frozen linear layers in NF4 under the adapters (QLoRA).")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,6 +161,9 @@ class RunSettings(Settings):
     )
     save_steps: Steps = setting(500, "Steps between checkpoints, or a share of all steps.")
     save_total_limit: Count | None = setting(None, "Keep this many checkpoints, and always the best and the last.")
+    checkpoint_url: str | None = setting(
+        None, "Upload checkpoints there too, such as s3://bucket/run, and resume from it."
+    )
     metric_for_best_model: str | None = setting(None, "The evaluation metric that picks the best checkpoint.")
     greater_is_better: bool | None = setting(None, "Default: by the metric's name, and else true.")
     load_best_model_at_end: bool = setting(False, "Make the best checkpoint the final model.")
@@ -171,6 +176,10 @@ class RunSettings(Settings):
     push_to_hub: bool = setting(False, "Upload the final model and its card, and nothing else.")
     hub_model_id: str | None = setting(None, "The repository for that. Default: the run's folder's name.")
     hub_private_repo: bool | None = setting(None, "Make a new repository private. Default: as the account does.")
+
+    def _check(self) -> None:
+        if self.checkpoint_url and not self.do_train:
+            raise UsageError("--checkpoint_url needs training, and --do_train is false. Drop it.")
 
     @property
     def asks_for_evaluations(self) -> bool:
@@ -235,4 +244,5 @@ class Job:
         files = {
             name: paths[0] for name, paths in groups["data"].items() if name.endswith("_file") and len(paths or ()) == 1
         }
+        groups["run"]["checkpoint_url"] = self.run.checkpoint_url and shown(self.run.checkpoint_url)
         return groups | {"data": self.task_flags | groups["data"] | files}

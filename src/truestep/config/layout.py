@@ -11,6 +11,13 @@ from truestep.errors import UsageError
 Offload = Literal["none", "cpu", "nvme"]
 ZeroStage = Annotated[int, pydantic.Field(ge=0, le=3)]
 CompileMode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
+NO_ZERO: dict[str, Any] = {
+    "zero_stage": None,
+    "deepspeed": None,
+    "offload_optimizer_device": "none",
+    "offload_param_device": "none",
+    "nvme_path": None,
+}
 
 
 @dataclass(frozen=True, kw_only=True)

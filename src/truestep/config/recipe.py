@@ -14,6 +14,7 @@ Schedule = Literal[
 
 # The settings that only the recipe's own optimizer and schedule read.
 OPTIMIZER_FIELDS = ("optim", "optim_args", "learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
+LENGTH_FIELDS = ("max_steps", "num_train_epochs")  # which a resume may change
 SCHEDULE_FIELDS = ("lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "warmup_ratio")
 
 

@@ -72,7 +72,7 @@ class Storage:
     def load(self, stored: Checkpoint, state: dict[str, Any]) -> Position:
         """On another topology, every rank resumes from the chief's own state."""
         is_same = state["topology"] == self._topology()
-        own = json.loads((stored.path / RANKS / f"{self._ranks.rank if is_same else 0}.json").read_bytes())
+        own = json.loads((stored.home / RANKS / f"{self._ranks.rank if is_same else 0}.json").read_bytes())
         parts = {name: stored.engine(name) for name in self._engines}
         for name, part in parts.items():
             part.entry = part.entry | {key: own["engines"][name][key] for key in _STAGE_KEYS}
@@ -84,7 +84,7 @@ class Storage:
             engine.restore_counters(state["counters"][name])
             for key, value in decode(own["engines"][name]["buffers"]).items():
                 engine.model.get_buffer(key).detach().copy_(value)
-        self._trial.load(self._context, stored.path / format.USER)
+        self._trial.load(self._context, stored.home / format.USER)
         for name, callback in self._hooks.named.items():
             if name in checkpoint["callbacks"]:
                 callback.load_state_dict(checkpoint["callbacks"][name])

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from truestep.engines.lockstep import reached_parameters
 from truestep.engines.plain import TorchEngine
-from truestep.engines.state import Shard, Span, local, shard_of
+from truestep.engines.state import OWN_ROWS, Shard, Span, local, shard_of
 from truestep.errors import UsageError
 
 
@@ -28,7 +28,10 @@ class FsdpEngine(TorchEngine):
         for name, parameter in unsharded.items():
             if parameter.dim() == 0:
                 raise UsageError(f"FSDP cannot shard the scalar parameter {name!r}. Give it the shape [1].")
-        ranks.take_chiefs([*self.model.parameters(), *self.model.buffers()])  # DDP and DeepSpeed do this themselves
+        # DDP and DeepSpeed do this themselves.
+        ranks.take_chiefs(
+            [*(() if getattr(self.model, OWN_ROWS, False) else unsharded.values()), *self.model.buffers()]
+        )
         mesh = DeviceMesh.from_group(torch.distributed.group.WORLD, ranks.device.type)  # type: ignore[arg-type]
         policy = MixedPrecisionPolicy(None if dtype == torch.float32 else dtype, torch.float32, None, False)
         self.gathered_modules = self._blocks_without_ties()

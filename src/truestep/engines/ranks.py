@@ -76,6 +76,13 @@ class Ranks:
         """The chief's `value`, on every rank."""
         return self.allgather(value if self.is_chief else None)[0]  # type: ignore[return-value]
 
+    def send(self, value: Any, rank: int) -> None:
+        dist.send_object_list([value], rank, self._group)
+
+    def receive(self, rank: int) -> Any:
+        dist.recv_object_list(values := [None], rank, self._group)
+        return values[0]
+
     def take_chiefs(self, tensors: Iterable[torch.Tensor]) -> None:
         """Overwrites them. They pass through the device one at a time, so that no GPU has to hold them all."""
         for tensor in tensors if self.size > 1 else ():
@@ -89,6 +96,14 @@ class Ranks:
         tensor = torch.tensor(values, dtype=torch.float64, device="cpu")
         dist.all_reduce(tensor, op, group=self._group)
         return tensor.tolist()
+
+
+class NoOtherRanks(Ranks):
+    """For work of one process alone, whatever job it is part of."""
+
+    def __init__(self) -> None:
+        self.device, self.rank, self.size, self.local_rank, self.is_chief = torch.device("cpu"), 0, 1, 0, True
+        self._group = None
 
 
 @contextlib.contextmanager

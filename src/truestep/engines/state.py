@@ -12,6 +12,7 @@ from truestep.engines.ranks import Ranks
 from truestep.errors import CheckpointError
 
 WEIGHT = "weight"
+OWN_ROWS = "truestep_own_rows"  # set on a model of which each rank has loaded only its rows under FSDP
 # Counters that would pass for elementwise state where the parameter is itself a scalar.
 _COUNTERS = ("step", "mu_product", "eta", "mu")
 

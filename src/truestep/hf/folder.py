@@ -6,8 +6,8 @@ from typing import Any
 from truestep.checkpoint import format
 from truestep.checkpoint.files import set_aside
 from truestep.checkpoint.retention import remove
-from truestep.loop.record.folder import RunFolder, read_record
-from truestep.loop.record.own_files import RECORD, OwnFiles
+from truestep.loop.record.folder import RunFolder
+from truestep.loop.record.own_files import RECORD, OwnFiles, read_record
 
 PREVIOUS = "_previous_run"  # transformers uploads nothing that starts with an underscore
 

@@ -15,7 +15,7 @@ from truestep.config.fields import local_path
 from truestep.errors import UsageError
 from truestep.inference.precision import cast, gpu_dtype, precision_at, precision_in
 from truestep.loop.final_model import checkpoint_to_use
-from truestep.loop.record.folder import read_record
+from truestep.loop.record.own_files import read_record
 from truestep.models import loading, saving
 from truestep.models.adapters import adapter_in
 from truestep.models.kinds import LANGUAGE_MODEL, ModelKind, kind_of
@@ -72,6 +72,8 @@ class ModelSource:
             dtype = gpu_dtype(precision, self.config.dtype, self._notify)
         dtype = dtype or torch.float32
         kind = kind or self.kind
+        if self._adapter is not None and self._adapter.is_over_quantized:
+            return self._adapter.unmerged(self._notify, kind, dtype=dtype, device=device)
         if self._adapter is not None:
             return cast(self._adapter.merged(self._notify, kind), dtype)
         options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": self._trust, "revision": self._revision}
@@ -79,7 +81,7 @@ class ModelSource:
             own_class = getattr(transformers, self._architecture, transformers.AutoModel)
             with loading.explained("model", self.name):
                 return own_class.from_pretrained(self._folder, **options)
-        model, absent = loading.load_model(self._folder, self.config, kind, **options)
+        model, absent = loading.load_model(self._folder, self.config, kind, device=device, **options)
         if absent:
             raise UsageError(
                 f"{self.name} lacks the weight {absent[0]}, so it is no trained {kind.noun}. {kind.remedy}"

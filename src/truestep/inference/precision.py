@@ -11,7 +11,7 @@ import yaml
 from torch import nn
 
 from truestep.engines.hardware import DTYPES
-from truestep.loop.record.folder import read_record
+from truestep.loop.record.own_files import read_record
 from truestep.models.origin import file_at
 
 # In the card's front matter, which goes with an export or an upload. In the config, later runs would inherit it.
@@ -46,7 +46,7 @@ def gpu_dtype(precision: str | None, stored: torch.dtype | None, notify: Callabl
 
 def cast(model: nn.Module, dtype: torch.dtype | None) -> nn.Module:
     """As `from_pretrained` does, this leaves RoPE's frequencies in fp32: 16 bits cannot tell late positions apart."""
-    if dtype is None:
+    if dtype is None or (getattr(model, "is_quantized", False) and model.dtype == dtype):
         return model
     exact = {name: buffer for name, buffer in model.named_buffers() if name.endswith("inv_freq")}
     model.to(dtype)

@@ -17,6 +17,7 @@ class LogitRule:
     scale: float = 1.0
     softcap: float | None = None
     smoothing: float = 0.0  # of the labels
+    device_type: str | None = None  # whose chunks to take, if not those of the tensors' own
 
     @classmethod
     def of(cls, config: Any) -> "LogitRule":
@@ -65,7 +66,9 @@ class _Chunks:
             weight.to(dtype),
             bias if bias is None else bias.to(dtype),
         )
-        chunks = max(1, -(-len(hidden) * len(weight) // _CHUNK_LOGITS.get(hidden.device.type, 2**24)))
+        chunks = max(
+            1, -(-len(hidden) * len(weight) // _CHUNK_LOGITS.get(rule.device_type or hidden.device.type, 2**24))
+        )
         self.size = max(1, -(-len(hidden) // chunks))
         self._softcap = rule.softcap if any(needed) else None
         self._slope: Tensor | None = None

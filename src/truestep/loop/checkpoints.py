@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -29,7 +30,8 @@ class CheckpointManager:
         self.saved_step: int | None = None
         self._context, self._source, self._limit = context, source, limit
         self._callbacks = _by_name(callbacks)
-        self._writer = Writer(state.ranks)
+        self._writer = Writer(state.ranks, state.folder.disks)
+        self._uploads = state.folder.uploads
         self._unannounced: Path | None = None
         self._unproven: tuple[int, int | None] | None = None  # the last save's step, and the best one that it names
         self._remover = ThreadPoolExecutor(1)
@@ -68,7 +70,8 @@ class CheckpointManager:
                     write(folder / format.ASSETS / name)
 
         log.flush()
-        self._writer.save(self.path(step), saved, self._source.engines, write_extras)
+        upload = functools.partial(self._uploads.add, step) if self._uploads else None
+        self._writer.save(self.path(step), saved, self._source.engines, write_extras, upload)
         self.saved_step, self._unannounced = step, self.path(step)
         self._unproven = step, state.progress.best_step
         log.event(step, "save", seconds=round(time.perf_counter() - started, 4))
@@ -90,7 +93,7 @@ class CheckpointManager:
         self._unproven = None
         self._finish_removals()
         for path in surplus(self._state.folder.path, self._limit, kept) if self._state.ranks.is_chief else ():
-            self._removals.append(self._remover.submit(remove, path))
+            self._removals.append(self._remover.submit(self._remove, path))
         if at_end:
             self._finish_removals()
 
@@ -126,6 +129,9 @@ class CheckpointManager:
         self._writer.close()
         self._finish_removals()
         self._remover.shutdown()
+
+    def _remove(self, path: Path) -> None:
+        self._uploads.remove(path) if self._uploads else remove(path)
 
     def _finish_removals(self) -> None:
         while self._removals:

@@ -79,7 +79,7 @@ class Context:
             raise TrialError("`wrap` got a model that is already wrapped. Wrap each once, and keep its engine.")
         if optimizer is not None and any(isinstance(m, BatchNorm) for m in built.modules()):
             self.notice(f"Warning: {name!r} has BatchNorm, so its result depends on the size of the micro-batches.")
-        if optimizer is not None:
+        if optimizer is not None and not state.weightless:
             state.export_with(name, built, tokenizer)
         kind = state.engine_class or choose.engine_class(self.layout, trains=optimizer is not None)
         engine = kind(name, built, optimizer, state.runtime)

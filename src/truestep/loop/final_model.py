@@ -10,11 +10,9 @@ from safetensors import SafetensorError
 from truestep.checkpoint import format
 from truestep.checkpoint.discovery import candidates, first_valid
 from truestep.checkpoint.reader import Checkpoint
-from truestep.engines.ranks import Ranks
 from truestep.errors import CheckpointError, UsageError
 from truestep.loop.progress import Progress
-from truestep.loop.record.folder import read_record
-from truestep.loop.record.own_files import files_in
+from truestep.loop.record.own_files import files_in, read_record
 from truestep.loop.state import LoopState
 
 
@@ -51,16 +49,16 @@ def write_model(state: LoopState, checkpoint: Checkpoint, *, only_missing: bool 
     folder.on_chief(write)
 
 
-def checkpoint_of_step(step: int, last: Path, progress: Progress, ranks: Ranks | None = None) -> Checkpoint:
+def checkpoint_of_step(step: int, last: Path, progress: Progress, state: LoopState | None = None) -> Checkpoint:
     """The final model's, which is the `last` one or the best."""
     path = last.with_name(format.folder_name(step))
     path = Path(progress.best_path) if progress.best_path and step == progress.best_step else path
-    if not path.exists():
+    if not (state.folder.on_chief(path.exists) if state else path.exists()):
         raise UsageError(
             f"The run's final model is that of step {step}, and {path} is gone. Restore it, use the model that is in "
             f"{last.parent} itself, or name another checkpoint."
         )
-    return first_valid([path], print, ranks)
+    return first_valid([path], print, state.ranks, state.folder.opened) if state else first_valid([path], print)
 
 
 def checkpoint_to_use(path: Path, notify: Callable[[str], None]) -> Checkpoint:

@@ -9,15 +9,13 @@ from truestep.checkpoint import format
 from truestep.checkpoint.discovery import candidates, first_valid
 from truestep.checkpoint.reader import Checkpoint, Damaged
 from truestep.config.as_json import as_json
-from truestep.config.recipe import SCHEDULE_FIELDS, Recipe
+from truestep.config.recipe import LENGTH_FIELDS, SCHEDULE_FIELDS, Recipe
 from truestep.errors import TrialError, UsageError
 from truestep.launch.environment import is_restart
 from truestep.loop.options import FitOptions
 from truestep.loop.progress import Progress
 from truestep.loop.state import LoopState
 from truestep.loop.steps.source import StepSource
-
-_LENGTHS = ("max_steps", "num_train_epochs")
 
 
 def choose_checkpoint(state: LoopState, asked: Path | None) -> Checkpoint | None:
@@ -39,7 +37,7 @@ def choose_checkpoint(state: LoopState, asked: Path | None) -> Checkpoint | None
             )
         if not is_repeat:
             paths = folder.on_chief(lambda: candidates(asked))
-    return first_valid(paths, state.notice, state.ranks) if paths else None
+    return first_valid(paths, state.notice, state.ranks, folder.opened) if paths else None
 
 
 def stored_identity(state: LoopState, asked: str | None) -> dict[str, Any] | None:
@@ -87,7 +85,9 @@ def check_same_run(stored: Checkpoint, state: LoopState, source: StepSource) -> 
         )
     old, new = as_json(Recipe()) | saved["recipe"], as_json(state.recipe)
     changes = [
-        f"{name} was {old[name]}, and is {new[name]}" for name in new if name not in _LENGTHS and old[name] != new[name]
+        f"{name} was {old[name]}, and is {new[name]}"
+        for name in new
+        if name not in LENGTH_FIELDS and old[name] != new[name]
     ]
     old, new = saved["identity"], json.loads(json.dumps(source.identity()))
     corrections: list[str] = []

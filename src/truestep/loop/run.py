@@ -92,6 +92,8 @@ class Run:
         if missing:
             final_model.write_model(state, final, only_missing=True)
         done = f"Wrote its missing {', '.join(missing)} again." if missing else "Nothing to do."
+        if folder.uploads:
+            folder.uploads.begin(self.options.save_total_limit)
         state.notice(f"The run in {folder.path} is already finished, at step {stored.step}. {done}")
         return True
 
@@ -237,13 +239,19 @@ class Run:
                 self._fail(divergence)
             state.notice(f"Warning: {divergence}")
         final_step = progress.best_step if takes_best and progress.best_step is not None else state.step
-        final = self._take_final(final_step, Checkpoint(checkpoints.path(state.step)))
+        final = self._take_final(final_step, state.folder.on_chief(self._last_checkpoint))
         if takes_best:
             state.notice(
                 f"The final model is that of step {final.step}, which had the best {self.options.best_metric}."
             )
         final_model.write_model(state, final)
         self._close_record(final.step)
+
+    def _last_checkpoint(self) -> Checkpoint:
+        """With its state read, for ranks that do not see it."""
+        last = Checkpoint(self.checkpoints.path(self.state.step))
+        assert last.step == self.state.step
+        return last
 
     def _close_record(self, final_step: int) -> None:
         state = self.state
@@ -282,7 +290,7 @@ class Run:
         self.results = progress.evaluation if step == last.step else progress.best_evaluation
         if step == last.step:
             return last
-        self._load(final := final_model.checkpoint_of_step(step, last.path, progress, self.state.ranks))
+        self._load(final := final_model.checkpoint_of_step(step, last.path, progress, self.state))
         return final
 
     def _load(self, stored: Checkpoint) -> None:

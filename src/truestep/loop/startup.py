@@ -93,3 +93,5 @@ def begin(state: LoopState, source: StepSource, stored: Checkpoint | None, optio
     later = [path for step, path in folder.checkpoints().items() if step > state.step]
     for notice in folder.on_chief(lambda: move_aside(later)):
         state.notice(notice)
+    if folder.uploads:
+        folder.uploads.begin(options.save_total_limit)

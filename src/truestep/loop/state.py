@@ -56,6 +56,8 @@ class LoopState:
         # What the trial has set up.
         self.engines: dict[str, Engine] = {}
         self.engine_class: type[Engine] | None = None  # instead of the layout's, for `verify`'s reference
+        self.weightless = False  # the trial is built on fake tensors, to find out what memory it takes
+        self.token_cap: int | None = None  # of a micro-batch, for the memory that there is
         self.scheduler_factories: dict[str, Callable[[torch.optim.Optimizer], Any]] = {}
         self.recipe_fields_used: set[str] = set()
         self.write_assets: dict[str, Callable[[Path], object]] = {}  # by engine: what its export needs

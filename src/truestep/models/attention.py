@@ -98,6 +98,10 @@ def observed_calls() -> Iterator[list[list[str]]]:
         _calls = None
 
 
+def is_observed() -> bool:
+    return _calls is not None
+
+
 def note_call(found: list[str]) -> None:
     """For another attention function to report as `packed_attention` does."""
     if _calls is not None:

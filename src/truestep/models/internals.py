@@ -1,10 +1,13 @@
-"""Every use of transformers' private names, and of its process-wide switch for ZeRO-3."""
+"""Every use of transformers' private names, and of its process-wide switches."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
+import safetensors
 import transformers
 
 
@@ -88,3 +91,37 @@ def sharded_loading(deepspeed_config: dict[str, Any] | None) -> Iterator[None]:
     finally:
         del switch
         integration.unset_hf_deepspeed_config()
+
+
+@contextlib.contextmanager
+def reading_by_tensor() -> Iterator[None]:
+    """transformers reads ahead, and every page that it has read stays in memory until the last file is through."""
+    from transformers import modeling_utils
+
+    in_turn = mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1")
+    with in_turn, mock.patch.object(modeling_utils, "safe_open", _Reopened):
+        yield
+
+
+class _Reopened:
+    """A safetensors file, or one of its slices. Each tensor that is read has a mapping of its own."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        self._open: Callable[[], Any] = lambda: safetensors.safe_open(*arguments, **options)
+
+    def get_slice(self, name: str) -> "_Reopened":
+        part = _Reopened()
+        part._open = lambda: self._open().get_slice(name)
+        return part
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._open()[index]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._open(), name)
+
+    def __enter__(self) -> "_Reopened":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pass

@@ -1,6 +1,7 @@
 """Loads Hugging Face configs, tokenizers and models, by name or from a folder."""
 
 import contextlib
+import copy
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from truestep.engines.choose import gathered
 from truestep.errors import UsageError
 from truestep.models import internals
 from truestep.models.kinds import LANGUAGE_MODEL, ModelKind
+from truestep.models.large import quantized
+from truestep.models.large.streaming import keeping_own_rows
 from truestep.models.origin import commit_of, file_at
 
 DEFAULT_MAX_LENGTH = 1024
@@ -124,14 +127,16 @@ def load_model(
     revision: str | None = None,
     attention: str | None = None,
     deepspeed_config: dict[str, Any] | None = None,
+    own_rows: tuple[int, int] | None = None,
+    in_4bit: bool = False,
+    device: torch.device | None = None,
 ) -> tuple[Any, list[str]]:
     """The model, and the names of the weights that its files lack, which are initialised alike on every layout.
 
-    `config` may have more tokens than the files do.
+    `config` may have more tokens than the files do. `own_rows` is a rank and the number of ranks under FSDP. Only a
+    quantized model goes straight to the `device`.
     """
-    auto_class = _auto_class(kind, config)
-    if not internals.has_model_for(auto_class, config):
-        raise UsageError(f"transformers has no {kind.noun} for {name} ({config.model_type}). Choose another model.")
+    auto_class = _auto_class(name, kind, config)
     attention = exact_attention(config, attention)
     labels, stored = config.id2label, load_config(name, trust_remote_code, revision)
     # Under ZeRO-3, transformers cannot skip a head of another size, so it is loaded and then replaced.
@@ -142,22 +147,27 @@ def load_model(
     tokens, pad_id = vocabulary_size(config), getattr(text, "pad_token_id", None)
     if tokens > known:
         text.vocab_size, text.pad_token_id = known, pad_id if pad_id is None or pad_id < known else None
+    # New tokens move the ranks' bounds in the tables that grow, and start from all of their rows.
+    streaming = keeping_own_rows(*own_rows, known if tokens > known else None) if own_rows else contextlib.nullcontext()
     with explained("model", name), internals.sharded_loading(deepspeed_config):
-        model, report = auto_class.from_pretrained(
-            name,
-            config=config,
-            dtype=dtype,
-            attn_implementation=attention,
-            trust_remote_code=trust_remote_code,
-            revision=revision,
-            ignore_mismatched_sizes=kind.sized_by_labels,
-            output_loading_info=True,
-        )
+        with streaming:
+            model, report = auto_class.from_pretrained(
+                name,
+                config=config,
+                dtype=dtype,
+                attn_implementation=attention,
+                trust_remote_code=trust_remote_code,
+                revision=revision,
+                ignore_mismatched_sizes=kind.sized_by_labels,
+                output_loading_info=True,
+                **quantized.loading_options(config, in_4bit=in_4bit, dtype=dtype, device=device),
+            )
         if tokens > known:
             _add_tokens(model, known, tokens)
             model.config.get_text_config().pad_token_id = pad_id
     model.truestep_commit = commit_of(name, revision)
     absent = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
+    quantized.settle(model, absent, dtype)
     if replaces_head:
         path, old = [(path, module) for path, module in model.named_modules() if isinstance(module, nn.Linear)][-1]
         model.set_submodule(path, head := nn.Linear(old.in_features, len(labels), old.bias is not None, dtype=dtype))
@@ -173,12 +183,31 @@ def vocabulary_size(config: Any) -> int:
     return getattr(config.get_text_config(), "vocab_size", None) or 0
 
 
-def _auto_class(kind: ModelKind, config: Any) -> Any:
+def model_without_weights(
+    name: str,
+    config: Any,
+    kind: ModelKind,
+    *,
+    dtype: torch.dtype,
+    trust_remote_code: bool,
+    attention: str | None = None,
+) -> Any:
+    """On the meta device."""
+    auto_class, attention = _auto_class(name, kind, config), exact_attention(config, attention)
+    with explained("model", name), torch.device("meta"):
+        options = {"attn_implementation": attention} if attention else {}
+        return auto_class.from_config(
+            copy.deepcopy(config), dtype=dtype, trust_remote_code=trust_remote_code, **options
+        )
+
+
+def _auto_class(name: str, kind: ModelKind, config: Any) -> Any:
     """A language model that also sees or hears is loaded whole, so that it is saved whole."""
-    if kind == LANGUAGE_MODEL and is_multimodal(config) and not getattr(config, "auto_map", None):
-        whole = transformers.AutoModelForMultimodalLM
-        return whole if internals.has_model_for(whole, config) else kind.auto_class
-    return kind.auto_class
+    whole = kind == LANGUAGE_MODEL and is_multimodal(config) and not getattr(config, "auto_map", None)
+    for auto_class in (*([transformers.AutoModelForMultimodalLM] if whole else []), kind.auto_class):
+        if internals.has_model_for(auto_class, config):
+            return auto_class
+    raise UsageError(f"transformers has no {kind.noun} for {name} ({config.model_type}). Choose another model.")
 
 
 @torch.no_grad()

@@ -1,5 +1,6 @@
 """LoRA adapters, through peft: adding them, and merging them."""
 
+import dataclasses
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -16,6 +17,7 @@ from truestep.errors import UsageError
 from truestep.models import loading
 from truestep.models.adapters import BASE_CONFIG, BASE_FINGERPRINT, adapter_in
 from truestep.models.kinds import BY_PEFT_TYPE, TAGGER, ModelKind, kind_of
+from truestep.models.large import quantized
 from truestep.models.origin import weights_fingerprint
 
 MERGE_FIRST = "Or merge the adapter with `truestep export --merge`, and start from that."
@@ -73,7 +75,12 @@ def add_adapters(
 
 def _targets(model: Any, settings: ModelSettings, stated: bool, notify: Callable[[str], None]) -> dict[str, Any]:
     linear = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear)}
-    excluded = [name for name, module in linear.items() if not module.weight.requires_grad]  # a vision tower's
+    text = set((model.get_decoder() if loading.is_multimodal(model.config) else model).modules())
+    excluded = [  # a vision tower's. Quantized weights are frozen wherever they are
+        name
+        for name, module in linear.items()
+        if not (module.weight.requires_grad if module.weight.is_floating_point() else module in text)
+    ]
     excluded += [name for name, module in linear.items() if "Router" in type(module).__name__]  # these return tuples
     if stated:
         return {"target_modules": list(settings.lora_target_modules), "exclude_modules": excluded or None}
@@ -116,13 +123,16 @@ class Adapter:
         if not self.base:
             raise UsageError(f"The adapter in {folder} names no base model. Load it with peft.")
         self.config = loading.load_config(self.base, trust_remote_code, self.revision)
-        self._fingerprint = None
+        self._fingerprint, self.in_4bit = None, False  # it was trained over the base's weights in 4 bits
         if (folder / BASE_CONFIG).exists():
             stored = json.loads((folder / BASE_CONFIG).read_bytes())
             self._fingerprint = stored.get(BASE_FINGERPRINT)
             is_alike = stored["model_type"] == self.config.model_type
             config_class = type(self.config) if is_alike else transformers.AutoConfig
+            of_base = getattr(self.config, "quantization_config", None)
             self.config = config_class.from_pretrained(str(folder / BASE_CONFIG))
+            self.in_4bit = bool(vars(self.config).pop("quantization_config", None)) and not of_base
+            vars(self.config).update({"quantization_config": of_base} if of_base else {})
             vars(self.config).pop(BASE_FINGERPRINT, None)
         if (kind := BY_PEFT_TYPE.get(own.task_type) or kind_of(self.config)) is None:
             raise UsageError(f"The adapter in {folder} has no task_type, so its model's head is unknown. Use peft.")
@@ -144,6 +154,16 @@ class Adapter:
         return any(
             getattr(self._own, name, None) for name in ("modules_to_save", "trainable_token_indices", "use_dora")
         )
+
+    @property
+    def mixes_rows(self) -> bool:
+        """Of its base's weights as it loads, so that a rank's own rows would not do."""
+        reads_base = getattr(self._own, "init_lora_weights", True) not in (True, False, "gaussian")
+        return reads_base or any(getattr(self._own, name, None) for name in ("trainable_token_indices", "use_dora"))
+
+    @property
+    def is_over_quantized(self) -> bool:
+        return self.in_4bit or quantized.method_of(self.config) is not None
 
     def check_flags(self, settings: ModelSettings) -> None:
         """An adapter that is trained further stays what it is."""
@@ -168,10 +188,26 @@ class Adapter:
             model.generation_config = transformers.GenerationConfig.from_pretrained(self.folder)
         return peft.PeftModel.from_pretrained(model, self._place, is_trainable=trains, torch_device="cpu")
 
+    def shape_on(self, model: Any) -> Any:
+        """The same for a model without weights."""
+        import peft
+
+        return peft.get_peft_model(model, dataclasses.replace(self._own, inference_mode=False))
+
+    def unmerged(self, notify: Callable[[str], None], kind: ModelKind | None, **placement: Any) -> Any:
+        """The model as it was trained over quantized weights, which a merge would round again."""
+        options: dict[str, Any] = {"trust_remote_code": self._trust, "revision": self.revision, "in_4bit": self.in_4bit}
+        model, _ = loading.load_model(self.base, self.config, kind or self.kind, **options, **placement)
+        return self.on(model, notify).get_base_model().eval()
+
     def merged(self, notify: Callable[[str], None], kind: ModelKind | None = None) -> Any:
         """The plain model, in fp32."""
         options: dict[str, Any] = {"trust_remote_code": self._trust, "revision": self.revision}
         model, _ = loading.load_model(self.base, self.config, kind or self.kind, **options)
+        if getattr(model, "is_quantized", False):
+            notify(f"{self.base} is quantized, so the adapter is merged into its dequantized weights.")
+            with loading.explained("model", self.base):
+                model = model.dequantize().float()
         adapted = self.on(model, notify)
         tied = _untie(adapted)
         model = adapted.merge_and_unload()
@@ -193,8 +229,10 @@ class Adapter:
         model, _ = loading.load_model(
             self.base, config, self.kind, trust_remote_code=self._trust, revision=self.revision
         )
-        model.get_decoder().load_state_dict(merged.get_decoder().state_dict())
-        model.get_output_embeddings().load_state_dict(merged.get_output_embeddings().state_dict())
+        model.get_decoder().load_state_dict(merged.get_decoder().state_dict(), assign=True)
+        model.get_output_embeddings().load_state_dict(merged.get_output_embeddings().state_dict(), assign=True)
+        if merged.get_output_embeddings().weight is merged.get_input_embeddings().weight:
+            model.get_output_embeddings().weight = model.get_input_embeddings().weight
         model.generation_config = merged.generation_config
         return model
 

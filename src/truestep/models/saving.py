@@ -12,6 +12,7 @@ from truestep.checkpoint.engine_state import is_adapter
 from truestep.checkpoint.export import Tensors, copy_assets, write_shards
 from truestep.checkpoint.files import write_json
 from truestep.checkpoint.reader import Checkpoint
+from truestep.engines.state import buffers
 from truestep.errors import TrialError
 from truestep.loop.record.folder import RunFolder
 
@@ -101,6 +102,31 @@ def export(checkpoint: Checkpoint, name: str, folder: Path, dtype: torch.dtype =
         sources = {key: own for key, own in sources.items() if key not in unwanted | tied_to_wanted}
         convert = as_published(model)
     write_shards(stored, sources, folder, dtype, convert)
+
+
+def write_model(model: Any, folder: Path, dtype: torch.dtype, after_reading: Callable[[], None]) -> None:
+    """As `save_pretrained` would, for a model that is not in memory all at once."""
+    from truestep.models.internals import as_published, saved_names
+
+    model.config.dtype, (wanted, unwanted) = dtype, saved_names(model)
+    _write_config(model, folder)
+    tensors = {name: each for name, each in model.named_parameters() if name in wanted}
+    tensors |= {name: each for name, each in buffers(model).items() if name not in unwanted}
+    write_shards(_Live(tensors, after_reading), {name: name for name in tensors}, folder, dtype, as_published(model))
+
+
+class _Live:
+    def __init__(self, tensors: Tensors, after_reading: Callable[[], None]) -> None:
+        self._own, self._after_reading = tensors, after_reading
+        self.tensors: dict[str, Any] = {name: {"shape": each.shape} for name, each in tensors.items()}
+
+    def dtype(self, name: str) -> torch.dtype:
+        return self._own[name].dtype
+
+    def weight(self, name: str, dtype: torch.dtype) -> torch.Tensor:
+        own = self._own[name].detach().to(dtype, copy=True)
+        self._after_reading()
+        return own
 
 
 def _without_weights(folder: Path) -> Any:

@@ -18,7 +18,7 @@ from truestep.engines.ranks import join_ranks
 from truestep.errors import UsageError, Wording, in_wording
 from truestep.launch.environment import Placement, put_scripts_on_path
 from truestep.loop.callbacks import Callback
-from truestep.loop.record.folder import read_record
+from truestep.loop.record.own_files import read_record
 from truestep.python import loaded
 from truestep.python.arguments import Call, resolve_call, wording
 from truestep.python.internals import borrowing_process

@@ -20,6 +20,7 @@ from truestep.loop.resume import stored_identity
 from truestep.loop.trainer import Trainer
 from truestep.models.starting_point import starting_point
 from truestep.tasks.job_data import prepare_data
+from truestep.tasks.memory.start import fit_memory
 from truestep.tasks.publishing.publisher import Publisher
 from truestep.tasks.samples import Samples
 from truestep.tasks.scoring import keep_details, score_test
@@ -40,6 +41,7 @@ def open_job_context(
         report_to=run.report_to,
         notices=notices,
         stream=stream,
+        checkpoint_url=run.checkpoint_url,
     )
 
 
@@ -90,6 +92,8 @@ def build_trial(job: Job, context: Context) -> ModelTrial:
     state.description["base_model"], state.description["model_commit"] = start.origin
     state.description |= {group: groups[group] for group in ("model", "data", "run")}
     with state.display.waiting(f"loading {name}"):
+        if job.run.do_train:
+            fit_memory(job, start, data, state)
         trial = pkgutil.resolve_name(data.task.trial)(context, job, start, data, resumed)
         trial.shares_prefixes = state.description["shares_prefixes"] = trial.choose_sharing(state)
     context.notice(_headline(context, trial))

@@ -1,17 +1,22 @@
 """Loads a job's model, and makes it ready to train: new tokens, frozen parts and adapters."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from truestep.config.job import Job
+from truestep.config.layout import Layout
 from truestep.engines.choose import sharded_construction
+from truestep.engines.state import OWN_ROWS
+from truestep.engines.tracing import with_fake_tensors
 from truestep.errors import UsageError
 from truestep.loop.state import LoopState
 from truestep.models import internals, loading, lora
 from truestep.models.dropout import use_example_dropout
 from truestep.models.kinds import LANGUAGE_MODEL, ModelKind
+from truestep.models.large import quantized
 from truestep.models.origin import weights_fingerprint
 from truestep.models.starting_point import StartingPoint
 from truestep.tasks.prepare import PreparedData
@@ -38,24 +43,22 @@ def load_for(
     new_tokens = _new_tokens(start, config, data, notify)
     is_adapted = _check_adapters(job, start, kind, new_tokens)
     stored_dtype = config.dtype or torch.float32
-    sharding = sharded_construction(layout)
-    if sharding and ((adapter and adapter.copies_weights) or settings.use_dora):
-        notify("Loading the model whole before sharding it, as its adapter starts from the model's weights.")
-        sharding = None
-    elif sharding and loading.unties_on_loading(config):
-        notify("Loading the model whole before sharding it, as transformers would else tie its head to its embeddings.")
-        sharding = None
-    model, new = loading.load_model(
-        start.name,
-        config,
-        kind,
-        seed=state.recipe.seed,
-        dtype=state.runtime.dtype if is_adapted and layout.engine == "torch" else torch.float32,  # others cast weights
-        trust_remote_code=settings.trust_remote_code,
-        revision=start.revision,
-        attention=layout.attn_implementation,
-        deepspeed_config=sharding,
-    )
+    in_4bit = _check_quantization(job, start, layout, is_adapted, notify)
+    # DeepSpeed casts frozen weights itself.
+    dtype = state.runtime.dtype if is_adapted and layout.engine != "deepspeed" else torch.float32
+    options: dict[str, Any] = {
+        "dtype": dtype,
+        "trust_remote_code": settings.trust_remote_code,
+        "attention": layout.attn_implementation,
+    }
+    sharding, new = {} if state.weightless else _sharding(job, start, config, state), list[str]()
+    if state.weightless:
+        model = loading.model_without_weights(start.name, config, kind, **options)
+    else:
+        options |= {"seed": state.recipe.seed, "revision": start.revision, "device": state.ranks.device}
+        model, new = loading.load_model(start.name, config, kind, in_4bit=in_4bit, **options, **sharding)
+    if getattr(model, "is_quantized", False):  # transformers dequantizes some kinds where their kernels are missing
+        _check_quantized_job(job, f"{start.name} is quantized, which", layout, is_adapted)
     state.final_dtype = stored_dtype if settings.dtype == "auto" else getattr(torch, settings.dtype)
     if text_part:
         _freeze_all_but_text(model, notify)
@@ -67,16 +70,69 @@ def load_for(
             f"{adapter.folder} is an adapter on {start.name}"
             + (", and is trained further." if job.run.do_train else ".")
         )
-        model = adapter.on(model, notify, trains=job.run.do_train)
-    elif is_adapted:
-        model = lora.add_adapters(model, settings, new, new_tokens, state.recipe.seed, kind, notify)
+    with torch.device("meta") if state.weightless else contextlib.nullcontext():
+        if adapter:
+            model = adapter.shape_on(model) if state.weightless else adapter.on(model, notify, trains=job.run.do_train)
+        elif is_adapted:
+            rows = range(0) if state.weightless else new_tokens
+            model = lora.add_adapters(model, settings, new, rows, state.recipe.seed, kind, notify)
     use_example_dropout(model)
+    if state.weightless:
+        return with_fake_tensors(model), {}
+    if "own_rows" in sharding:
+        setattr(model, OWN_ROWS, True)
     identity: dict[str, Any] = {"model_name_or_path's content": weights_fingerprint(start.name, start.revision)}
     flags = [] if adapter else [*_FIRST_LORA_FLAGS, *lora.stated_lora_flags(settings)]
     identity |= {flag: getattr(settings, flag) for flag in flags}
     identity |= {"the adapter's content": adapter.fingerprint} if adapter else {}
+    identity |= {"load_in_4bit": True} if in_4bit else {}
     identity |= {_TEXT_PART: True} if text_part else {}
     return model, start.loaded.restore(model, identity) if start.loaded else identity
+
+
+def _sharding(job: Job, start: StartingPoint, config: Any, state: LoopState) -> dict[str, Any]:
+    """How `load_model` keeps a rank from holding the whole model."""
+    adapter, ranks, sharding = start.adapter, state.ranks, dict[str, Any]()
+    reads_weights = job.model.use_dora or bool(adapter and adapter.mixes_rows)
+    if zero := sharded_construction(state.layout):
+        sharding, reads_weights = {"deepspeed_config": zero}, reads_weights or bool(adapter and adapter.copies_weights)
+    elif state.layout.engine == "fsdp" and ranks.size > 1:
+        sharding = {"own_rows": (ranks.rank, ranks.size)}
+    if sharding and reads_weights:
+        reason = "its adapter starts from the model's weights"
+    elif zero and loading.unties_on_loading(config):
+        reason = "transformers would else tie its head to its embeddings"
+    else:
+        return sharding
+    state.notice(f"Loading the model whole before sharding it, as {reason}.")
+    return {}
+
+
+def is_in_4bit(job: Job, start: StartingPoint) -> bool:
+    """Whether weights that are whole in their files are going to be quantized."""
+    is_asked = job.model.load_in_4bit or bool(start.adapter and start.adapter.in_4bit)
+    return is_asked and quantized.method_of(start.config) is None
+
+
+def _check_quantization(
+    job: Job, start: StartingPoint, layout: Layout, is_adapted: bool, notify: Callable[[str], None]
+) -> bool:
+    if (method := quantized.method_of(start.config)) and job.model.load_in_4bit:
+        notify(f"--load_in_4bit is ignored: {start.name} is quantized already.")
+    if in_4bit := is_in_4bit(job, start):
+        _check_quantized_job(job, "--load_in_4bit", layout, is_adapted)
+        if not job.model.load_in_4bit:
+            notify(f"{start.name} is loaded in 4 bits, as the adapter was trained.")
+    elif method == "bitsandbytes":
+        _check_quantized_job(job, f"{start.name} is quantized, which", layout, is_adapted)
+    return in_4bit
+
+
+def _check_quantized_job(job: Job, subject: str, layout: Layout, is_adapted: bool) -> None:
+    if job.run.do_train and not is_adapted:
+        raise UsageError(f"{subject} needs adapters, as quantized weights cannot be trained. Give --lora_r 16.")
+    if layout.engine == "fsdp" or layout.zero_stage == 3:
+        raise UsageError(f"{subject} needs whole weights on each rank. Use --engine torch, or --zero_stage 2.")
 
 
 def _check_adapters(job: Job, start: StartingPoint, kind: ModelKind, new_tokens: range) -> bool:

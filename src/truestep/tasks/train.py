@@ -6,6 +6,7 @@ from typing import Any, TextIO
 
 from truestep.config.job import Job
 from truestep.launch.capture_output import capturing_output
+from truestep.launch.internals import importing
 
 
 def train(
@@ -16,9 +17,10 @@ def train(
     A `stream` takes the place of that, also for what the callbacks print.
     """
     with capturing_output() as captured, contextlib.ExitStack() as stack:
-        from truestep.loop.context import state_of
-        from truestep.loop.record.own_files import RANK_LOGS
-        from truestep.tasks.job import open_job_context, run_job
+        with importing(until=stack):
+            from truestep.loop.context import state_of
+            from truestep.loop.record.own_files import RANK_LOGS
+            from truestep.tasks.job import open_job_context, run_job
 
         with open_job_context(job, notices, stream or (captured.stderr if quiet else captured.stdout)) as context:
             log = context.output_dir / RANK_LOGS.replace("*", str(context.distributed.rank))

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from truestep.config.job import Job, RunSettings
+from truestep.config.layout import NO_ZERO
 from truestep.engines.internals import TorchDispatchMode
 from truestep.launch.environment import threads_per_rank
-from truestep.tools.layouts import NO_ZERO, as_flags, with_layout
+from truestep.tools.layouts import as_flags, with_layout
 from truestep.tools.worker import Start, WorkerFailed
 
 _FLAGS = ("num_processes", "engine", "zero_stage", "compile", "micro_batch_tokens")

@@ -13,7 +13,7 @@ from truestep.checkpoint.reader import Checkpoint
 from truestep.errors import CheckpointError, UsageError
 from truestep.loop.final_model import checkpoint_to_use
 from truestep.loop.progress import Progress
-from truestep.loop.record.folder import read_record
+from truestep.loop.record.own_files import read_record
 from truestep.models import saving
 from truestep.tasks.publishing.card import CARD, model_card, scores_on_test_file
 
@@ -44,7 +44,7 @@ def export(
             staged = Path(aside, "model")
             saving.export(checkpoint, name, staged, torch.float32 if merge else getattr(torch, dtype))
             if merge:
-                _merge(staged, staged := Path(aside, "merged"), getattr(torch, dtype), trust_remote_code, notify)
+                merge_adapter(staged, staged := Path(aside, "merged"), getattr(torch, dtype), trust_remote_code, notify)
             (staged / CARD).write_bytes(_card(checkpoint, bool(engines[name]["adapter"]) and not merge))
             staged.replace(folder)
     except (OSError, SafetensorError) as error:
@@ -65,10 +65,11 @@ def _card(checkpoint: Checkpoint, is_adapter: bool) -> bytes:
     return model_card(record | own, checkpoint.step, scores, is_adapter=is_adapter)
 
 
-def _merge(source: Path, folder: Path, dtype: Any, trust_remote_code: bool, notify: Callable[[str], None]) -> None:
-    import transformers
-
+def merge_adapter(
+    source: Path, folder: Path, dtype: Any, trust_remote_code: bool, notify: Callable[[str], None]
+) -> None:
     from truestep.models.adapters import BASE_CONFIG, adapter_in
+    from truestep.models.large.streaming import keeping_on_disk
     from truestep.models.loading import is_multimodal
     from truestep.models.lora import Adapter
     from truestep.models.origin import processor_files
@@ -76,12 +77,9 @@ def _merge(source: Path, folder: Path, dtype: Any, trust_remote_code: bool, noti
     if (place := adapter_in(source)) is None:
         raise UsageError("The run has several adapters, or no Hugging Face base model. Merge them with peft.")
     adapter = Adapter(source, trust_remote_code)
-    model = adapter.whole(adapter.merged(notify)).to(dtype)
-    generation = getattr(model, "generation_config", None)
-    model.generation_config = transformers.GenerationConfig()  # saving refuses settings that many models have
-    model.save_pretrained(folder)
-    if generation is not None:
-        generation.to_json_file(folder / "generation_config.json")
+    with keeping_on_disk(folder.parent) as release:
+        model = adapter.whole(adapter.merged(notify))
+        saving.write_model(model, folder, dtype, release)
     for name, content in processor_files(adapter.base, adapter.revision).items() if is_multimodal(model.config) else ():
         (folder / name).write_bytes(content)
     others = shutil.ignore_patterns("adapter_*", BASE_CONFIG, *([] if place == source else [place.name]))

@@ -6,14 +6,6 @@ from typing import Any
 from truestep.config.job import Job
 from truestep.config.layout import Layout
 
-NO_ZERO: dict[str, Any] = {
-    "zero_stage": None,
-    "deepspeed": None,
-    "offload_optimizer_device": "none",
-    "offload_param_device": "none",
-    "nvme_path": None,
-}
-
 
 def with_layout(job: Job, **changes: Any) -> Job:
     """The same recipe on another layout: a global batch that the first layout implied is kept."""

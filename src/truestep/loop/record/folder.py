@@ -2,19 +2,21 @@
 
 import contextlib
 import json
-import uuid
+import shutil
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 from truestep.checkpoint import format
+from truestep.checkpoint.disks import Disks
 from truestep.checkpoint.files import write_json
+from truestep.checkpoint.reader import Checkpoint
 from truestep.checkpoint.retention import remove
 from truestep.config.as_json import as_json
 from truestep.config.layout import Layout
 from truestep.engines.agreement import on_chief
 from truestep.engines.ranks import Ranks
-from truestep.errors import CheckpointError, UsageError
+from truestep.errors import CheckpointError, Interrupted, UsageError
 from truestep.loop.record.lock import locked
 from truestep.loop.record.own_files import (
     ALWAYS_WRITTEN,
@@ -26,19 +28,13 @@ from truestep.loop.record.own_files import (
     OwnFiles,
     files_in,
     move_aside,
+    read_record,
 )
+from truestep.loop.record.uploads import Uploads
 from truestep.version import VERSION
 
 T = TypeVar("T")
-
-
-def read_record(folder: Path) -> dict[str, Any]:
-    """Empty where truestep has written none."""
-    with contextlib.suppress(OSError, ValueError, TypeError):
-        record = json.loads((folder / RECORD).read_bytes())
-        if isinstance(record, dict) and "truestep" in record.get("versions", {}):
-            return record
-    return {}
+_BORROWED = ".borrowed.partial"
 
 
 class RunFolder:
@@ -50,14 +46,66 @@ class RunFolder:
         self.record: dict[str, Any] = {}
         self.inputs: list[Path] = []
         self.will_write: list[str] = list(ALWAYS_WRITTEN)
+        self.disks = Disks()
+        self.uploads: Uploads | None = None  # on the chief
 
     @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
+    def held(self, url: str | None = None, patience: float = 0) -> Iterator[None]:
+        """With the `url` of a store that checkpoints also go to, and come back from."""
         with contextlib.ExitStack() as stack:
             self.on_chief(lambda: stack.enter_context(locked(self.path, self._notify)))
-            self._check_shared()
+            self.disks = Disks.of(self.path, self._ranks)
+            if len(self.disks.keepers) > 1 and not url:
+                raise UsageError(
+                    f"Rank {self.disks.keepers[1]} does not see the chief's {self.path}. "
+                    "Put --output_dir on a filesystem that all hosts share, or give --checkpoint_url."
+                )
+            if self._ranks.rank in self.disks.keepers[1:]:
+                stack.callback(shutil.rmtree, self.path / _BORROWED, ignore_errors=True)
             self.refresh()
+            if url:
+                stack.enter_context(self._uploading(url, patience))
+                self.refresh()
             yield
+
+    @contextlib.contextmanager
+    def _uploading(self, url: str, patience: float) -> Iterator[None]:
+        def fetch() -> None:
+            self.uploads = Uploads(url, self.path, self._notify, patience)
+            self.uploads.fetch(overwrite=self.overwrite)
+
+        def finish(go_on: Callable[[bool], bool]) -> None:
+            if self.uploads:
+                self.uploads.finish(go_on)
+            while not self.uploads and go_on(False):
+                pass
+
+        def any_waits(waits: bool) -> bool:
+            return bool(self._ranks.max([waits])[0])
+
+        self.on_chief(fetch)
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, Interrupted) or self._ranks.size == 1:  # after another error, a rank may be gone
+                finish(any_waits)
+            raise
+        else:
+            finish(any_waits)
+        finally:
+            if self.uploads:
+                self.uploads.close()
+
+    def opened(self, path: Path) -> Checkpoint:
+        """The chief's checkpoint, for every rank to read. Other hosts borrow a copy, until the next one or the end."""
+        if len(self.disks.keepers) == 1:
+            return Checkpoint(path)
+        path, copy = self._ranks.broadcast(path), self.path / _BORROWED
+        if self._ranks.rank in self.disks.keepers[1:]:
+            shutil.rmtree(copy, ignore_errors=True)
+        self.disks.spread(path, copy, self._ranks)
+        own = self.path / path.name if self._ranks.broadcast(path.resolve().parent == self.path.resolve()) else path
+        return Checkpoint(own, None if self.disks.is_with_chief else copy)
 
     def refresh(self) -> None:
         self.record = self.on_chief(self._checked_record)
@@ -108,6 +156,8 @@ class RunFolder:
                 files.remove([*(name for name in files.others if name not in kept), *files.model])
             for checkpoint in own_checkpoints if afresh and self.overwrite else ():
                 remove(checkpoint)
+            if self.uploads and afresh and self.overwrite:
+                self.uploads.clear()
             (self.path / LOGS).mkdir(exist_ok=True)
             own = {"files": sorted({*kept, *self.will_write}), "model_files": [] if afresh else files.model}
             self.write(RECORD, record | own)
@@ -115,6 +165,8 @@ class RunFolder:
 
         self.record = self.on_chief(prepare)
         self.overwrite = False
+        if not self.disks.is_with_chief:
+            (self.path / LOGS).mkdir(exist_ok=True)
         for hook in self.on_begin:
             hook()
 
@@ -176,7 +228,9 @@ class RunFolder:
             entries = [json.loads(path.read_bytes()) for path in paths]
             return min((entry["cap"] for entry in entries if entry["layout"] == as_json(layout)), default=None)
 
-        return self.on_chief(lowest)
+        if len(self.disks.keepers) == 1:
+            return self.on_chief(lowest)
+        return min(filter(None, self._ranks.allgather(lowest())), default=None)
 
     def lower_memory_cap(self, layout: Layout, cap: int, rank: int) -> None:
         write_json(self.path / MEMORY_CAPS.replace("*", str(rank)), {"cap": cap, "layout": as_json(layout)})
@@ -203,16 +257,3 @@ class RunFolder:
                 f"To start from its weights, give --model_name_or_path {foreign[-1]}"
             )
         return record
-
-    def _check_shared(self) -> None:
-        if self._ranks.size == 1:
-            return
-        marker = self.path / self._ranks.broadcast(f".{uuid.uuid4().hex}.partial")
-        self.on_chief(marker.touch)
-        seen = self._ranks.allgather(self.path.is_dir() and marker in self.path.iterdir())
-        self.on_chief(marker.unlink)
-        if not all(seen):
-            raise UsageError(
-                f"Rank {seen.index(False)} does not see the chief's {self.path}. "
-                "Put --output_dir on a filesystem that all hosts share."
-            )

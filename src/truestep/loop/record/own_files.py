@@ -1,6 +1,8 @@
 """Which files in a run's folder are truestep's. It replaces and deletes no others, and never an input."""
 
+import contextlib
 import fnmatch
+import json
 import re
 import shutil
 from collections.abc import Collection, Iterable, Mapping
@@ -35,6 +37,15 @@ _LOADED_WITH = {
     "adapter_config.json": ("config.json", *_WEIGHTS),
     "tokenizer_config.json": ("tokenizer.json", "special_tokens_map.json", "added_tokens.json", "chat_template.*"),
 }
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    """Empty where truestep has written none."""
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        record = json.loads((folder / RECORD).read_bytes())
+        if isinstance(record, dict) and "truestep" in record.get("versions", {}):
+            return record
+    return {}
 
 
 class OwnFiles:

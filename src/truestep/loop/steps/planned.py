@@ -57,7 +57,7 @@ class PlannedSteps(StepSource):
         self._eval_data = _checked(trial.eval_data(), "eval_data")
         self.evaluates = self._eval_data is not None
         self._windows: Windows | None = None
-        self._token_cap = state.folder.memory_cap(state.layout)
+        self._token_cap = min(filter(None, (state.folder.memory_cap(state.layout), state.token_cap)), default=None)
         self._evaluation_cap: int | None = None
         self._step_start = (0, 0)
         self.global_batch_size = state.recipe.global_batch_size or state.layout.implied_batch_size
@@ -89,6 +89,11 @@ class PlannedSteps(StepSource):
     @property
     def engines(self) -> Mapping[str, Engine]:
         return self._state.trained_engines
+
+    @property
+    def train_loader(self) -> ShareLoader:
+        assert self._windows is not None
+        return self._windows.loader
 
     @property
     def epochs_done(self) -> int:  # type: ignore[override]

@@ -69,6 +69,15 @@ class ShareLoader:
         """The rows that the epoch's positions stand for, where they are not the data's in turn."""
         return self.data.epoch_rows(epoch, self.seed, self.shuffle) if isinstance(self.data, Mixture) else None
 
+    def window_rows(self, steps: int | None) -> Iterator[list[int]]:
+        """Of the first `steps` windows, or of one epoch."""
+        order = Order(epoch_size(self.data), self.batch_size, self.seed, self.shuffle)
+        for step in range(steps or order.steps_per_epoch):
+            if step % order.steps_per_epoch == 0:
+                mixed = self.epoch_rows(step // order.steps_per_epoch)
+            places = order.window(step + 1)[1]
+            yield places if mixed is None else mixed[places].tolist()
+
     def share(self, lengths: list[int], load: Callable[[int], Any], place: tuple[int, int], *, alone: bool) -> Share:
         """Of a window whose examples `load` gives by position. `alone`: all of them are this rank's."""
         parts = self.assign(lengths, alone=alone)

@@ -1,7 +1,6 @@
 """The reference's log-probabilities. It is the model before its first step, so they are computed then, and kept."""
 
 import contextlib
-import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,17 +11,15 @@ import xxhash
 from torch import Tensor
 
 from truestep.checkpoint import codec
-from truestep.data.batching.order import Order
 from truestep.data.batching.window import MicroBatch
 from truestep.data.example import Example
 from truestep.data.readers.table import plural
 from truestep.data.store import cache
-from truestep.data.store.mixture import Mixture
 from truestep.data.store.token_store import write_store
 from truestep.errors import Interrupted, UsageError
 from truestep.loop import signals
 from truestep.loop.state import LoopState
-from truestep.loop.steps.shares import ShareLoader, epoch_size
+from truestep.loop.steps.shares import ShareLoader
 
 Table = dict[str, np.ndarray]  # "digests" of pairs, sorted, and their "values" as [pairs, 2]
 
@@ -41,6 +38,8 @@ class Reference:
 
     def of(self, pairs: Sequence[Example]) -> Tensor:
         """[pairs, 2]"""
+        if self._state.weightless:
+            return torch.zeros(len(pairs), 2, dtype=torch.float64)
         return torch.from_numpy(self._values(np.array(list(map(_digest, pairs)))))
 
     def add(self, table: Table) -> None:
@@ -119,15 +118,10 @@ def _digest(pair: Example) -> int:
 
 def _first_windows(loader: ShareLoader, steps: int | None) -> Iterator[list[int]]:
     """The rows of each window that has some for the first time."""
-    data, order = loader.data, Order(epoch_size(loader.data), loader.batch_size, loader.seed, loader.shuffle)
-    steps, seen = steps or order.steps_per_epoch, np.zeros(len(data), bool)
-    for epoch in range(math.ceil(steps / order.steps_per_epoch)):
-        mixed = data.epoch_rows(epoch, loader.seed, loader.shuffle) if isinstance(data, Mixture) else None
-        for step in range(epoch * order.steps_per_epoch, min((epoch + 1) * order.steps_per_epoch, steps)):
-            places = order.window(step + 1)[1]
-            rows = places if mixed is None else mixed[places].tolist()
-            if not seen[rows].all():
-                seen[rows] = True
-                yield rows
-        if seen.all():
+    seen, unseen = np.zeros(len(loader.data), bool), len(loader.data)
+    for rows in loader.window_rows(steps):
+        if new := len({row for row in rows if not seen[row]}):
+            seen[rows], unseen = True, unseen - new
+            yield rows
+        if not unseen:
             return

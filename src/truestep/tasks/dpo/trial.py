@@ -107,9 +107,8 @@ class DpoSteps(ModelSteps):
             return
         if stored:
             reference.add(decode(stored.state["source"])["trial"]["reference"])
-        assert self._windows is not None
         self._cover(self._eval_data, "evaluation")
-        reference.cover(self._windows.loader, self._state.total_steps, "training")
+        reference.cover(self.train_loader, self._state.total_steps, "training")
         self._cover(self._trial.data.test, "test")
 
     def evaluate(self, *, one_batch: bool) -> dict[str, Any] | None:

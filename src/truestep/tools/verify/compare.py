@@ -13,8 +13,8 @@ from safetensors import safe_open
 from truestep.checkpoint.files import read_json_lines
 from truestep.checkpoint.format import folder_name
 from truestep.checkpoint.reader import Checkpoint
+from truestep.config.layout import NO_ZERO
 from truestep.loop.record.own_files import EVAL_RESULTS, METRICS
-from truestep.tools.layouts import NO_ZERO
 from truestep.tools.verify.plan import DROPOUT_OFF, STEPS, Plan
 from truestep.tools.worker import Start
 

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from truestep.config.job import Job, RunSettings
-from truestep.tools.layouts import NO_ZERO, with_layout
+from truestep.config.layout import NO_ZERO
+from truestep.tools.layouts import with_layout
 
 STEPS, STOP = 3, 1  # the resumed runs start from the checkpoint of step STOP
 DROPOUT_OFF = "dropout_switched_off"  # in a run's record

@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from truestep.api import open_context
+from truestep.config.layout import NO_ZERO
 from truestep.config.units import Batch
 from truestep.engines.internals import Dropout
 from truestep.engines.memory import free_host_memory
@@ -21,7 +22,6 @@ from truestep.loop.context import Context, state_of
 from truestep.loop.steps.shares import is_stream
 from truestep.loop.trainer import Trainer
 from truestep.loop.trial import Trial
-from truestep.tools.layouts import NO_ZERO
 from truestep.tools.verify.plain import ReferenceEngine
 from truestep.tools.verify.plan import DROPOUT_OFF, PLAIN, STEPS, STOP, Plan
 
@@ -87,8 +87,10 @@ def _reference_task(plan: Plan, trial: Any, context: Context) -> dict[str, Any]:
     trial.loss = lambda model, batch: trial.own_loss(model, batch.example)
     _fit(trial, context)
     exported, trust = plan.root / "requested", plan.job.model.trust_remote_code
-    if adapter_in(exported):
-        reloaded = Adapter(exported, trust).merged(context.notice, trial.model_kind)
+    if (adapter := adapter_in(exported) and Adapter(exported, trust)) and adapter.is_over_quantized:
+        reloaded = adapter.unmerged(context.notice, trial.model_kind, device=context.device)
+    elif adapter:
+        reloaded = adapter.merged(context.notice, trial.model_kind)
     else:
         reloaded, _ = load_model(
             str(exported), load_config(str(exported), trust), trial.model_kind, trust_remote_code=trust

@@ -1,0 +1,102 @@
+"""A rank's peak resident memory: `truestep plan` against the run, and loading and merging a 1B model."""
+
+import argparse
+import json
+import resource
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from jobs import DATA, SMOL
+
+TRUESTEP = [sys.executable, "-m", "truestep"]
+GSM8K, MRPC = f"--train_file {DATA}/gsm8k/test.jsonl", f"--train_file {DATA}/mrpc/train.tsv --task_name mrpc"
+MODELS = {SMOL: f"{GSM8K} --global_batch_size 4", "distilbert/distilgpt2": f"{GSM8K} --global_batch_size 8"}
+MODELS["bert-base-cased"] = f"{MRPC} --global_batch_size 16"
+LAYOUTS = ["", "--lora_r 16", "--gradient_checkpointing", "--zero_stage 3 --num_processes 2"]
+LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 49152}
+LLAMA_1B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": True}
+
+
+def run(*words):
+    return subprocess.run(list(map(str, words)), check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def plan(options):
+    print("| Model | Flags | Planned GB | Measured GB | Ratio |\n|---|---|---|---|---|")
+    for model in (name for name in MODELS if options.model in name):
+        for layout in options.layouts or LAYOUTS:
+            flags = f"--model_name_or_path {model} {MODELS[model]} {layout} --max_steps 3 --use_cpu".split()
+            planned = json.loads(run(*TRUESTEP, "plan", *flags, "--json"))
+            with tempfile.TemporaryDirectory() as folder:
+                run(*TRUESTEP, "train", *flags, "--output_dir", folder)
+                peak = json.loads(Path(folder, "metrics.jsonl").read_text().splitlines()[-1])["peak_memory_bytes"]
+            figures = f"{planned['peak_bytes'] / 1e9:.2f} | {peak / 1e9:.2f} | {planned['peak_bytes'] / peak:.2f}"
+            print(f"| {model} | {layout} | {figures} |", flush=True)
+            print(planned, file=sys.stderr)
+
+
+def large(options):
+    import torch
+    import transformers
+
+    with tempfile.TemporaryDirectory() as folder:
+        with torch.device("meta"):
+            model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**LLAMA_1B)).bfloat16()
+        model.to_empty(device="cpu").tie_weights()
+        for parameter in model.parameters():
+            parameter.data[:] = 0.02 * torch.randn(parameter.shape[-1])
+        model.save_pretrained(f"{folder}/model")
+        transformers.AutoTokenizer.from_pretrained(SMOL).save_pretrained(f"{folder}/model")
+        print(f"{model.num_parameters():,} parameters: {4 * model.num_parameters() / 1e9:.2f} GB in fp32.")
+        del model
+        print(run(*TRUESTEP, "launch", "--num_processes", 4, "--cpu", __file__, "rank", "--folder", folder), end="")
+        print(run(sys.executable, __file__, "merge", "--folder", folder), end="")
+
+
+def added_peak(what, work):
+    import peft  # noqa: F401  # so that it counts as idle
+
+    idle = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    work()
+    peak = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
+    print(f"{what}: {(1024 * int(peak.split()[1]) - idle) / 1e9:.2f} GB above an idle {idle / 1e9:.2f}.")
+
+
+def rank(options):
+    """A job up to its first step, with the start-up check's forward passes. Then an adapter, for `merge`."""
+    from truestep.cli.train import build_parser
+    from truestep.config.resolve import resolve_job
+    from truestep.tasks.job import build_trial, open_job_context
+
+    flags = f"--model_name_or_path {options.folder}/model {GSM8K} --engine fsdp --compile off --max_train_samples 8"
+    job = resolve_job(build_parser().parse([*flags.split(), "--output_dir", f"{options.folder}/run"])[0], 4)
+    with open_job_context(job) as context:
+        added_peak(f"Loading under FSDP, rank {context.distributed.rank}", lambda: build_trial(job, context))
+
+
+def merge(options):
+    import peft
+    import torch
+    import transformers
+
+    from truestep.tools.export import merge_adapter
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(f"{options.folder}/model")
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")
+    peft.get_peft_model(model, config).save_pretrained(adapter := Path(options.folder, "adapter"))
+    del model
+    added_peak("Merging", lambda: merge_adapter(adapter, adapter.with_name("merged"), torch.float32, False, print))
+
+
+if __name__ == "__main__":
+    parts = {"plan": plan, "large": large, "rank": rank, "merge": merge}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=parts, help="plan or large, which starts the other two.")
+    parser.add_argument("--model", default="", help="Part of a model's name, for plan.")
+    parser.add_argument("--layouts", nargs="*", help="Flags in place of plan's own, each as one word.")
+    parser.add_argument("--folder", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    parts[options.part](options)

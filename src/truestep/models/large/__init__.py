@@ -1,0 +1,1 @@
+"""Ways to hold a model that is too large as it is."""

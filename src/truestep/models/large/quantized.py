@@ -1,0 +1,47 @@
+"""Frozen weights in 4 bits, through bitsandbytes, and models whose files are quantized already."""
+
+import importlib.util
+from collections.abc import Collection
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from truestep.errors import UsageError
+
+
+def method_of(config: Any) -> str | None:
+    """How the files that this config describes are quantized."""
+    stated = getattr(config, "quantization_config", None)
+    stated = stated.to_dict() if stated is not None and not isinstance(stated, dict) else stated
+    return (
+        str(stated.get("quant_method", "bitsandbytes")).lower().rpartition(".")[2].replace("_", "") if stated else None
+    )
+
+
+def loading_options(config: Any, *, in_4bit: bool, dtype: torch.dtype, device: torch.device | None) -> dict[str, Any]:
+    """For `from_pretrained`."""
+    if not (in_4bit or method_of(config) == "bitsandbytes"):
+        return {}
+    if importlib.util.find_spec("bitsandbytes") is None:
+        raise UsageError("Quantized weights need an extra. In truestep's folder, run: pip install '.[4bit]'")
+    options = {"device_map": {"": device or torch.device("cpu")}}
+    if method_of(config):
+        return options
+    nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
+    return options | {"quantization_config": nf4}
+
+
+def settle(model: Any, absent: Collection[str], dtype: torch.dtype) -> None:
+    """After loading. A layer that the files lack is going to be trained, so it becomes a plain one."""
+    for name, layer in list(model.named_modules()):
+        if not type(layer).__module__.startswith("bitsandbytes"):
+            continue
+        if f"{name}.weight" in absent:
+            shape = (layer.in_features, layer.out_features, layer.bias is not None)
+            model.set_submodule(name, nn.Linear(*shape, device=model.device, dtype=dtype))
+        elif hasattr(layer, "compute_dtype"):
+            layer.compute_dtype, layer.compute_type_is_set = dtype, True
+            # Or the first evaluation would repack the weights for a bf16 kernel that has no backward pass.
+            layer.support_avx512bf16_for_cpu = False

@@ -1,0 +1,142 @@
+"""LoRA over 4-bit weights, against a plain loop of peft and bitsandbytes."""
+
+import peft
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from tests.support.jobs import flags, read_json, read_steps, train, try_train
+from tests.support.models import text_rows, token_rows, write_rows
+from tests.support.ranks import ON_CUDA, run_ranks, try_ranks
+from tests.support.reference import OPTIMIZERS, assert_same_weights, load, train_reference
+from tests.tools.test_verify import verified
+from truestep.cli.main import main
+
+pytestmark = pytest.mark.gpu
+if ON_CUDA:  # a GPU machine may have no network to install it from
+    pytest.importorskip("bitsandbytes")
+WIDE = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "head_dim": 16}
+
+
+def in_4bit(folder):
+    nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    options = {"quantization_config": nf4, "dtype": torch.float32, "attn_implementation": "eager", "device_map": "cpu"}
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
+    for module in model.modules():
+        module.support_avx512bf16_for_cpu = False  # that kernel rounds to bf16
+    return model
+
+
+def adapter_of(model):
+    return peft.get_peft_model_state_dict(model)
+
+
+def job_for(base, tmp_path, rows):
+    job = {"model_name_or_path": base, "train_file": write_rows(tmp_path / "rows.jsonl", rows), "lora_r": 3}
+    job |= {"validation_file": job["train_file"], "eval_steps": 1}
+    return job | OPTIMIZERS["sgd"] | {"global_batch_size": 5, "shuffle": False, "per_device_train_batch_size": 2}
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory, tiny_model):
+    """The base, the job, its run of four steps on one process, and the reference with its model."""
+    base, root, rows = tiny_model("llama", **WIDE), tmp_path_factory.mktemp("quantized"), token_rows(9)
+    job = job_for(base, root, rows) | {"load_in_4bit": True}
+    train(**job | {"learning_rate": 0}, max_steps=1, output_dir=root / "start")  # the adapter as it begins
+    train(**job, max_steps=4, output_dir=root / "run")
+    model = peft.PeftModel.from_pretrained(in_4bit(base), root / "start", is_trainable=True)
+    return (
+        base,
+        job,
+        root / "run",
+        train_reference(base, rows, rows, batch=5, steps=4, optimizer="sgd", model=model),
+        model,
+    )
+
+
+def assert_as_reference(run, expected, model):
+    assert [line["loss"] for line in read_steps(run)] == pytest.approx(expected.losses, rel=1e-5)
+    assert [line["grad_norm"] for line in read_steps(run)] == pytest.approx(expected.norms, rel=1e-5)
+    assert read_json(run / "eval_results.json")["eval_loss"] == pytest.approx(expected.eval_loss, rel=1e-5)
+    assert_same_weights(load_file(run / "adapter_model.safetensors"), adapter_of(model))
+    assert read_json(run / "run.json")["packed"]
+
+
+def test_one_process_equals_peft_and_bitsandbytes(trained):
+    assert_as_reference(*trained[2:])
+
+
+def test_two_ranks_do_too_across_a_resume_on_another_engine(tmp_path, trained):
+    _, job, _, expected, model = trained
+    output = train(2, **job, max_steps=2, output_dir=tmp_path, gradient_checkpointing=True, compile="aot_eager")
+    assert "full logits" not in output
+    code, output = try_train(**job | {"load_in_4bit": None}, max_steps=4, output_dir=tmp_path)
+    assert code == 2 and "load_in_4bit was True" in output
+    train(2, **job, max_steps=4, output_dir=tmp_path, zero_stage=2)
+    assert_as_reference(tmp_path, expected, model)
+
+
+def test_a_model_that_is_quantized_already_trains_alike(tmp_path, trained):
+    base, job, _, expected, model = trained
+    in_4bit(base).save_pretrained(folder := tmp_path / "model")
+    transformers.AutoTokenizer.from_pretrained(base).save_pretrained(folder)
+    job = job | {"model_name_or_path": folder, "load_in_4bit": None, "max_steps": 4, "output_dir": tmp_path / "run"}
+    code, output = try_train(**job | {"lora_r": 0})
+    assert code == 2 and "is quantized, which needs adapters" in output
+    train(**job)
+    assert_as_reference(tmp_path / "run", expected, model)
+    assert run_ranks(1, main, ["export", str(tmp_path / "run"), "--merge", "--output_dir", str(tmp_path / "m")]) == [0]
+    ids = torch.arange(4, 20)[None]
+    torch.testing.assert_close(load(tmp_path / "m", classifier=False)(ids).logits, model(ids).logits, atol=1e-4, rtol=0)
+
+
+def test_a_merge_goes_into_the_unquantized_base(tmp_path, trained):
+    base, _, run, _, _ = trained
+    assert run_ranks(1, main, ["export", str(run), "--merge", "--output_dir", str(tmp_path)]) == [0]
+    expected = peft.PeftModel.from_pretrained(load(base, classifier=False), run).merge_and_unload()
+    assert_same_weights(load(tmp_path, classifier=False).state_dict(), expected.state_dict())
+    assert "quantization_config" not in read_json(tmp_path / "config.json")
+
+
+def test_generate_runs_the_model_as_it_was_trained(trained):
+    base, _, run, _, model = trained
+    tokenizer, prompt = transformers.AutoTokenizer.from_pretrained(base), "w5 w17 w2 w40"
+    ids = model.eval().generate(**tokenizer(prompt, return_tensors="pt"), max_new_tokens=12, do_sample=False)
+    words = flags(model_name_or_path=run, prompt=prompt, max_new_tokens=12, dtype="float32")
+    (outcome,) = try_ranks(1, main, ["generate", *words])
+    assert outcome.value == 0, outcome.output
+    assert tokenizer.decode(ids[0, 4:], skip_special_tokens=True) in outcome.output
+
+
+def test_an_adapter_is_trained_further_in_4_bits(tmp_path, trained):
+    _, job, run, expected, _ = trained
+    job = job | {"model_name_or_path": run, "load_in_4bit": None, "learning_rate": 0}
+    assert "loaded in 4 bits, as the adapter was trained" in train(**job, max_steps=1, output_dir=tmp_path)
+    assert read_json(tmp_path / "eval_results.json")["eval_loss"] == pytest.approx(expected.eval_loss, rel=1e-5)
+
+
+def test_layers_that_the_files_lack_are_trained_whole(tmp_path, tiny_model):
+    base = tiny_model("distilbert", head=False, dim=64, hidden_dim=128, n_heads=4)
+    job = job_for(base, tmp_path, text_rows(9)) | {"text_columns": ["first", "second"], "load_in_4bit": True}
+    train(**job, max_steps=2, output_dir=tmp_path / "run")
+    saved = load_file(tmp_path / "run/adapter_model.safetensors")
+    assert saved["base_model.model.pre_classifier.weight"].shape == (64, 64)
+
+
+def test_verify_covers_it(tmp_path, trained):
+    job = {name: trained[1][name] for name in ("model_name_or_path", "train_file", "lora_r", "load_in_4bit")}
+    assert verified(tmp_path, **job, num_processes=2, learning_rate=1e-3) == ([], None)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"lora_r": 0}, "needs adapters"),
+        ({"engine": "fsdp"}, "needs whole weights"),
+        ({"zero_stage": 3}, "needs whole"),
+    ],
+)
+def test_what_cannot_work_is_refused(tmp_path, trained, changes, message):
+    code, output = try_train(**trained[1] | changes, max_steps=1, output_dir=tmp_path)
+    assert code == 2 and f"--load_in_4bit {message}" in output

@@ -1,0 +1,155 @@
+"""`truestep plan`, against real tensors, real runs and known sizes."""
+
+import json
+
+import pytest
+import transformers
+
+from tests.support.jobs import flags, read_steps, train
+from tests.support.models import make_tokenizer, text_rows, token_rows, write_rows
+from tests.support.ranks import run_ranks, try_ranks
+from truestep.cli.main import main
+
+LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 128256}
+LLAMA_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 8192}
+PARTS = ("weights", "gradients", "optimizer_state", "activations", "other")
+
+
+def try_plan(*words, **settings):
+    (outcome,) = try_ranks(1, main, ["plan", *flags(**settings), *words])
+    return outcome.value, outcome.output
+
+
+def plan(*words, **settings):
+    code, output = try_plan("--json", *words, **settings)
+    assert code == 0, output
+    return json.loads(output[output.index("{") : output.rindex("}") + 1])
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    """An 8B model's config and tokenizer, and rows for it."""
+    folder = tmp_path_factory.mktemp("large")
+    transformers.LlamaConfig(**LLAMA_8B).save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    rows = write_rows(folder / "rows.jsonl", token_rows(64, longest=1000))
+    return {"model_name_or_path": folder, "train_file": rows, "global_batch_size": 32}
+
+
+def test_steps_tokens_and_the_checkpoint_are_the_runs(tmp_path, tiny_model):
+    job = {"model_name_or_path": tiny_model("llama", hidden_size=192), "global_batch_size": 4, "num_train_epochs": 1.5}
+    job["train_file"] = write_rows(tmp_path / "rows.jsonl", token_rows(13))
+    planned = plan(**job)
+    train(**job, output_dir=tmp_path / "run")
+    steps = read_steps(tmp_path / "run")
+    assert (planned["steps"], planned["tokens"]) == (len(steps), sum(line["tokens"] for line in steps))
+    stored = sum(path.stat().st_size for path in (tmp_path / "run").rglob("rank*.safetensors"))
+    assert planned["checkpoint_bytes"] == pytest.approx(stored, rel=0.02)
+    parameters = transformers.AutoModelForCausalLM.from_pretrained(job["model_name_or_path"]).num_parameters()
+    assert planned["weights_bytes"] == planned["gradients_bytes"] == 4 * parameters
+    assert planned["peak_bytes"] == sum(planned[f"{name}_bytes"] for name in PARTS)
+
+
+def _traced_and_real(argv):
+    """A step's activations and gradients at their peak: traced, and as torch's profiler sees a real step's."""
+    import datetime
+
+    import torch
+
+    from truestep.cli.train import build_parser
+    from truestep.config.resolve import resolve_job
+    from truestep.loop.context import state_of
+    from truestep.loop.steps.planned import step_source
+    from truestep.models.starting_point import starting_point
+    from truestep.tasks.job import build_trial, open_job_context
+    from truestep.tasks.job_data import prepare_data
+    from truestep.tasks.memory.trace import Trace
+
+    job = resolve_job(build_parser().parse(argv)[0], None)
+    with open_job_context(job) as context:
+        start, state = starting_point(job.model), state_of(context)
+        data = prepare_data(job, start, datetime.date.today().isoformat(), None, state.display)
+        traced = Trace(job, start, data, context.layout, "cpu", casts=False).step(1024)
+        (source := step_source(build_trial(job, context), context)).start(None)
+        with torch.profiler.profile(profile_memory=True) as profile:
+            source.train_step(1)
+    events = [each for each in profile.profiler.kineto_results.events() if each.name() == "[memory]"]
+    sizes = torch.tensor([each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())])
+    return traced.with_gradients, int(sizes.cumsum(0).max())
+
+
+@pytest.mark.parametrize(
+    ("architecture", "layers", "more"),
+    [
+        ("llama", "num_hidden_layers", {}),
+        ("llama", "num_hidden_layers", {"lora_r": 4, "mixed_precision": "bf16"}),
+        ("gpt2", "n_layer", {"gradient_checkpointing": True}),
+        ("bert", "num_hidden_layers", {"text_columns": ["first", "second"]}),
+    ],
+)
+def test_a_traced_step_holds_what_a_real_one_does(tmp_path, tiny_model, architecture, layers, more):
+    is_classifier = architecture == "bert"
+    model = tiny_model(architecture, labels=3 if is_classifier else None, **{layers: 12})
+    rows = write_rows(tmp_path / "rows.jsonl", text_rows(60) if is_classifier else token_rows(60))
+    job = {"model_name_or_path": model, "train_file": rows, "global_batch_size": 60, "max_steps": 1, "optim": "sgd"}
+    ((traced, real),) = run_ranks(1, _traced_and_real, flags(**job | more, compile="off", output_dir=tmp_path / "run"))
+    assert traced == pytest.approx(real, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "row", "more"),
+    [
+        ("mixtral", {"text": "w1 w2 w3 w4"}, {"router_aux_loss_coef": 0.1, "optim": "muon"}),
+        ("bloom", {"text": "w1 w2 w3 w4"}, {"optim": "adafactor"}),
+        ("gemma2", {"prompt": "w7 " * 40, "chosen": "w1 w2", "rejected": "w3"}, {"lora_r": 2}),
+        ("llama", {"prompt": "w7 " * 40, "chosen": "w1 w2", "rejected": "w3"}, {"task": "reward"}),
+        ("bert", {"anchor": "w1 w2", "positive": "w3"}, {"task": "embedding"}),
+        ("bert", {"tokens": ["w1", "w2"], "ner_tags": ["B-X", "O"]}, {}),
+    ],
+)
+def test_other_tasks_and_architectures_are_traced(tmp_path, tiny_model, architecture, row, more):
+    model = tiny_model(architecture, **{"labels": 3, "dropout": 0.1} if architecture == "bert" else {})
+    planned = plan(model_name_or_path=model, train_file=write_rows(tmp_path / "rows.jsonl", [row] * 9), **more)
+    assert planned["optimizer_state_bytes"] > 0 and planned["gradients_bytes"] == 4 * planned["trained_parameters"]
+
+
+def test_an_8b_model_needs_adapters_on_one_card_and_shards_on_eight(large):
+    one = plan(**large, device_memory="24GB")
+    assert one["parameters"] == 8_030_261_248 and one["peak_bytes"] > 16 * one["parameters"]
+    assert (one["fits"], one["flags"]) == (False, None) and one["suggestion"].startswith("--lora_r 16 --")
+    suggested = plan(*one["suggestion"].split(), **large, device_memory="24GB")
+    assert suggested["fits_as_given"] and suggested["weights_bytes"] == pytest.approx(16.2e9, rel=0.01)
+
+    eight = plan(**large, device_memory="40GB", num_processes=8)
+    assert eight["fits"] and not eight["fits_as_given"] and "lora" not in eight["flags"]
+    followed = plan(*eight["flags"].split(), **large, device_memory="40GB", num_processes=8)
+    assert followed["peak_bytes"] == eight["peak_bytes_with_flags"] <= 40e9
+
+
+def test_a_small_card_is_told_of_4_bits(large):
+    code, output = try_plan(**large, device_memory="12 GiB")
+    assert code == 0 and "No layout does" in output and "--lora_r 16 --load_in_4bit true" in output
+
+
+@pytest.mark.parametrize("size", ["24", "much", "-1GB"])
+def test_a_size_needs_its_unit(large, size):
+    code, output = try_plan(f"--device_memory={size}", **large)
+    assert code == 2 and "such as 24GB" in output
+
+
+def _train_with_free_memory(free, argv):
+    from truestep.tasks.memory import estimate, start
+
+    start.free_host_memory = lambda: free + estimate._FIRST_USE
+    return main(["train", *argv])
+
+
+def test_train_fits_its_micro_batches_to_the_free_memory_and_warns_without_hope(tmp_path, tiny_model):
+    job = {"model_name_or_path": tiny_model("llama", intermediate_size=8192), "global_batch_size": 40, "max_steps": 1}
+    job |= {"train_file": write_rows(tmp_path / "rows.jsonl", token_rows(40)), "compile": "off", "report_to": "none"}
+    planned = plan(**job)
+    half = sum(planned[f"{name}_bytes"] for name in PARTS[:3]) + planned["activations_bytes"] // 2
+    for name, free, message in (("half", half, "Micro-batches hold at most"), ("none", 0, "Warning: a rank needs")):
+        (outcome,) = try_ranks(1, _train_with_free_memory, free, flags(**job, output_dir=tmp_path / name))
+        assert outcome.value == 0 and message in outcome.output, outcome.output
+    assert read_steps(tmp_path / "half")[0]["loss"] == pytest.approx(read_steps(tmp_path / "none")[0]["loss"], rel=1e-5)
