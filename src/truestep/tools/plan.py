@@ -134,7 +134,8 @@ class _Planner:
 
     def _layouts(self) -> Iterator[tuple[Layout, float, int]]:
         """A DeepSpeed config is kept, as it may hold part of the recipe."""
-        engines = [({}, 1.0, 512)] if self.layout.deepspeed else [(NO_ZERO | own, *costs) for own, *costs in _ENGINES]
+        others = [(NO_ZERO | own, factor, overhead) for own, factor, overhead in _ENGINES]
+        engines = [(dict[str, Any](), 1.0, 512)] if self.layout.deepspeed else others
         for (own, factor, overhead), recomputes in itertools.product(engines, (False, True)):
             layout = dataclasses.replace(self.layout, **own, gradient_checkpointing=recomputes, micro_batch_tokens=None)
             offloads, shards = (

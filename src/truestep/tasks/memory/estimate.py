@@ -95,13 +95,13 @@ class Estimator:
 
     def _on_engine(self, layout: Layout, sizes: Sizes, step: StepBytes, tokens: int | None) -> Estimate:
         ranks, stage, width = layout.num_processes or 1, layout.zero_stage or 0, DTYPES[layout.mixed_precision].itemsize
-        total, whole = sizes.trained + sizes.frozen, 4 * sizes.trained  # whole: the trained ones in fp32
-        frozen, activations, offloaded = float(width * sizes.frozen), step.activations, 0.0
+        total, whole = sizes.trained + sizes.frozen, 4.0 * sizes.trained  # whole: the trained ones in fp32
+        frozen, activations, offloaded = float(width * sizes.frozen), float(step.activations), 0.0
         if self._is_quantized:  # a layer's matrix is unpacked while it is in use
             frozen += (_NF4_BYTES - width) * sizes.frozen_linear + width * sizes.largest
         state, buffers, idle = step.optimizer_state / ranks, step.optimizer_work / ranks, self._idle
         if layout.engine == "fsdp":
-            gathered = sizes.outside_blocks + 2 * sizes.block
+            gathered: float = sizes.outside_blocks + 2 * sizes.block
             weights, gradients = (whole + frozen) / ranks + width * gathered, whole / ranks
             # A group is gathered into one buffer, and its gradients are copied into another to be reduced.
             buffers += max(sizes.outside_blocks, sizes.block) * (width + (width + 4) * sizes.trained / total)

@@ -68,7 +68,9 @@ class Trace:
         alone = dataclasses.replace(alone, mixed_precision=layout.mixed_precision.replace("fp16", "bf16"))  # type: ignore[arg-type]
         ranks, display = NoOtherRanks(), Display(None)
         folder = RunFolder(Path(), ranks, display.notice, overwrite=True)  # which nothing reads or writes
-        state = LoopState(dataclasses.replace(job.recipe, global_batch_size=batch), alone, ranks, folder, display, [], LIBRARIES)
+        state = LoopState(
+            dataclasses.replace(job.recipe, global_batch_size=batch), alone, ranks, folder, display, [], LIBRARIES
+        )
         state.weightless, state.engine_class, state.description["data"] = True, _engine(self._memory, casts), {}
         start = dataclasses.replace(start, config=copy.deepcopy(start.config))
         with self._memory:
