@@ -1,5 +1,6 @@
 """One trainer on one job, which takes its steps when training.py says so: contenders.py JOB NAME FOLDER."""
 
+import dataclasses
 import json
 import os
 import resource
@@ -62,6 +63,9 @@ def truestep(job, options, folder, turns):
         data = [folder / f"rows-{os.getpid()}.jsonl"]
         rows = job.rows(transformers.AutoTokenizer.from_pretrained(job.model))
         data[0].write_text("".join(json.dumps(row) + "\n" for row in rows))
+    if "no_dropout" in options:  # of a BERT
+        job.save_copy(folder / "model", hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
+        job, options = dataclasses.replace(job, model=folder / "model"), [n for n in options if n != "no_dropout"]
     flags = ["--model_name_or_path", job.model, "--train_file", *data, "--global_batch_size", job.batch]
     flags += ["--max_seq_length", 8192] if job.layers else []
     flags += ["--zero_stage", 3] if job.zero3_ranks else []

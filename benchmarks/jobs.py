@@ -42,9 +42,8 @@ class Job:
     def rows(self, tokenizer):
         return self.data.rows(tokenizer)
 
-    def save_first_layers(self, folder):
-        model = transformers.AutoModelForCausalLM.from_pretrained(self.model, num_hidden_layers=self.layers)
-        model.save_pretrained(folder)
+    def save_copy(self, folder, **changes):
+        getattr(transformers, self.data.auto_class).from_pretrained(self.model, **changes).save_pretrained(folder)
         transformers.AutoTokenizer.from_pretrained(self.model).save_pretrained(folder)
 
 

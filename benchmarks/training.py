@@ -1,9 +1,9 @@
 """Training speed and memory on the CPU, in fp32: truestep against its peers, taking turns on the same batches.
 
-A contender is truestep:off|inductor|auto[:FLAG=VALUE...], trainer[:flat][:compile], hf (the same script with
-truestep.hf's Trainer), trl[:flat][:compile][:checkpointing] (SFTTrainer, with its chunked head), lightning[:flat] or
-deepspeed[:flat]. trainer and trl take :micro=N, the rows in a micro-batch. Ratios are to the first one named.
-All are in memory at once: for zero3, two take about 18 GB.
+A contender is truestep:off|inductor|auto[:no_dropout][:FLAG=VALUE...], trainer[:flat][:compile], hf (the same
+script with truestep.hf's Trainer), trl[:flat][:compile][:checkpointing] (SFTTrainer, with its chunked head),
+lightning[:flat] or deepspeed[:flat]. trainer and trl take :micro=N, the rows in a micro-batch. Ratios are to the first
+one named. All are in memory at once: for zero3, two take about 18 GB.
 """
 
 import argparse
@@ -96,7 +96,7 @@ def main():
     tokens = [sum(lengths[options.warm_up * job.batch + turn * size :][:size]) for turn in range(options.turns)]
     with tempfile.TemporaryDirectory() as root:
         if job.layers:
-            job.save_first_layers(Path(root, "model"))
+            job.save_copy(Path(root, "model"), num_hidden_layers=job.layers)
         contenders = take_turns(options.job, options, root, steps=job.steps_a_turn)
     print(f"| {options.job} | Tokens/s | Ratio (range) | Peak GB | Last loss |\n|---|---|---|---|---|")
     for each in contenders:

@@ -130,7 +130,8 @@ def test_hosts_need_no_shared_disk_and_the_store_follows_the_limit(tmp_path, sto
     job = job | {"output_dir": "run", "save_total_limit": 2, "validation_file": job["train_file"], "eval_steps": 2}
     job |= {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
     outcomes = try_ranks(2, on_own_host, tmp_path, words(**job))
-    assert [each.value for each in outcomes] == [2, 2] and "or give --checkpoint_url" in outcomes[0].output
+    assert [each.value for each in outcomes] == [2, 2]
+    assert "or give --checkpoint_url" in "".join(each.output for each in outcomes)  # whichever is first shows it
     job["checkpoint_url"] = store.url
     store.client.put_object(Bucket=store.bucket, Key="run/checkpoint-4/notes.txt", Body=b"mine")
     assert run_ranks(2, on_own_host, tmp_path, words(**job, engine="fsdp")) == [0, 0]

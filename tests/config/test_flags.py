@@ -205,6 +205,14 @@ for command in {list(COMMANDS)}:
     assert "--global_batch_size" in result.stdout
 
 
+def test_missing_evaluation_data_is_found_before_torch_is_imported(tmp_path):
+    (tmp_path / "rows.txt").write_text("a b c\n")
+    code = "import sys; from truestep.cli.main import main; print(main(sys.argv[1:]), 'torch' in sys.modules)"
+    words = ["train", "--model_name_or_path=any", "--train_file=rows.txt", "--output_dir=run", "--eval_steps=9"]
+    result = subprocess.run([sys.executable, "-c", code, *words], capture_output=True, text=True, cwd=tmp_path)
+    assert result.stdout == "2 False\n" and "no evaluation data" in result.stderr
+
+
 def test_the_manuals_page_of_flags_is_in_step():
     page = Path(__file__).parents[2] / "docs" / "flags.md"
     assert page.read_text() == reference(), "run: python -m truestep.cli.reference > docs/flags.md"

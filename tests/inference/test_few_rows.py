@@ -21,6 +21,15 @@ def test_every_tile_shape_equals_torch(bias):
         assert type(layer) is nn.Linear
 
 
+@pytest.mark.parametrize("bias", [False, True])
+@torch.no_grad()
+def test_one_compiled_row_equals_torch(bias):
+    layer, row = nn.Linear(72, 50, bias), torch.randn(1, 1, 72)
+    expected = layer(row)
+    with few_rows.few_rows_kernel(layer, pytest.fail):
+        torch.testing.assert_close(torch.compile(layer, backend="aot_eager", fullgraph=True)(row), expected)
+
+
 def test_layers_that_it_cannot_read_are_left_alone():
     transposed = nn.Linear(8, 8)
     transposed.weight.data = transposed.weight.data.T

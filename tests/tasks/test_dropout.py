@@ -7,12 +7,13 @@ import pytest
 import safetensors.torch
 import torch
 
-from tests.support.jobs import always_sharded, read_json, read_steps, train
+from tests.support.jobs import always_sharded, flags, read_json, read_steps, train
 from tests.support.models import text_rows, token_rows, write_rows
 from tests.support.pairs import pair_rows
-from tests.support.ranks import ON_CUDA
+from tests.support.ranks import ON_CUDA, run_ranks
 from tests.support.reference import OPTIMIZERS, assert_same_weights
 from tests.support.words import pairs, save_model, sentences
+from truestep.cli.main import main
 from truestep.kernels.dropout import ATTENTION, Draws, drawing, dropout, token_keys
 
 ALONE = {"packing": False, "per_device_train_batch_size": 1}
@@ -145,3 +146,18 @@ def test_masks_have_their_rate_and_are_independent(rate):
     for products in (values @ values.T, values.T @ values):
         assert (products[~np.eye(1024, dtype=bool)] / 32).std().item() == pytest.approx(1, abs=0.03)
     assert sigmas(values[::2, ::2] * values[1::2, ::2] * values[::2, 1::2] * values[1::2, 1::2]) < 4
+
+
+def _train_as_first_released(argv):
+    from truestep.tasks import trial
+
+    trial._MASKS = "unknown"  # so that its checkpoints say nothing of their masks
+    return main(["train", *argv])
+
+
+def test_a_run_with_the_earlier_masks_resumes_with_one_notice(tmp_path, tiny_model):
+    settings = job(tmp_path, tiny_model, "bert classes") | {"output_dir": tmp_path / "run", "compile": "off"}
+    assert run_ranks(1, _train_as_first_released, flags(**settings)) == [0]
+    assert "An earlier truestep drew" in train(**settings | {"max_steps": 5})
+    assert "An earlier truestep drew" not in train(**settings | {"max_steps": 6})
+    assert len(read_steps(tmp_path / "run")) == 6

@@ -119,7 +119,7 @@ def test_an_adapter_is_trained_further_in_4_bits(tmp_path, trained):
 def test_layers_that_the_files_lack_are_trained_whole(tmp_path, tiny_model):
     base = tiny_model("distilbert", head=False, dim=64, hidden_dim=128, n_heads=4)
     job = job_for(base, tmp_path, text_rows(9)) | {"text_columns": ["first", "second"], "load_in_4bit": True}
-    train(**job, max_steps=2, output_dir=tmp_path / "run")
+    assert "could not be estimated" not in train(**job, max_steps=2, output_dir=tmp_path / "run")
     saved = load_file(tmp_path / "run/adapter_model.safetensors")
     assert saved["base_model.model.pre_classifier.weight"].shape == (64, 64)
 

@@ -123,7 +123,9 @@ def test_an_8b_model_needs_adapters_on_one_card_and_shards_on_eight(large):
     eight = plan(**large, device_memory="40GB", num_processes=8)
     assert eight["fits"] and not eight["fits_as_given"] and "lora" not in eight["flags"]
     followed = plan(*eight["flags"].split(), **large, device_memory="40GB", num_processes=8)
-    assert followed["peak_bytes"] == eight["peak_bytes_with_flags"] <= 40e9
+    assert followed["fits_as_given"]
+    # Only a process's first trace makes the few small tensors that are then cached.
+    assert followed["peak_bytes"] == pytest.approx(eight["peak_bytes_with_flags"], abs=1000)
 
 
 def test_a_small_card_is_told_of_4_bits(large):

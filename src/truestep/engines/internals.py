@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_map_only as tree_map_only
 
 BatchNorm, Dropout = nn.modules.batchnorm._BatchNorm, nn.modules.dropout._DropoutNd
 divide_each_, norm_of_each = torch._foreach_div_, torch._foreach_norm
+grouped_matmul = torch.ops.aten._grouped_mm.default
 read_scalar = torch.ops.aten._local_scalar_dense.default  # what `item` and `bool` come to
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # from malloc.h
 _keeping = threading.Lock()  # held by the outermost caller

@@ -11,7 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from truestep.engines.internals import FakeTensor, FakeTensorMode, TorchDispatchMode, read_scalar, tree_leaves
+from truestep.engines.internals import (
+    FakeTensor,
+    FakeTensorMode,
+    TorchDispatchMode,
+    grouped_matmul,
+    read_scalar,
+    tree_leaves,
+)
 
 _COMPARISONS = (torch.ops.aten.equal.default, torch.ops.aten.allclose.default)
 
@@ -56,7 +63,8 @@ class LiveBytes(TorchDispatchMode):
         if (function is read_scalar or function in _COMPARISONS) and any(isinstance(a, FakeTensor) for a in args):
             is_question = function is not read_scalar or args[0].dtype == torch.bool
             return True if is_question else 1.0 if args[0].is_floating_point() else 1
-        result = function(*args, **kwargs or {})
+        is_grouped = function is grouped_matmul and isinstance(args[1], FakeTensor)
+        result = _grouped_result(*args) if is_grouped else function(*args, **kwargs or {})
         for tensor in [result] if isinstance(result, Tensor) else tree_leaves(result):
             if isinstance(tensor, Tensor):
                 self._note(tensor, tensor.untyped_storage().nbytes())
@@ -76,6 +84,12 @@ class LiveBytes(TorchDispatchMode):
 
     def _note_gradient(self, parameter: Tensor) -> None:
         self.gradients += parameter.nbytes if parameter.grad is None else 0
+
+
+def _grouped_result(left: Tensor, right: Tensor, offsets: Tensor | None = None, *_: Any) -> Tensor:
+    """torch's own fake one takes only a GPU's types and strides."""
+    groups = () if left.dim() != right.dim() else (len(left if offsets is None else offsets),)
+    return left.new_empty((*groups, left.shape[-2], right.shape[-1]))
 
 
 class Repeats:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from truestep.checkpoint.engine_state import is_adapter
 from truestep.compile.blocks import BlockForward, find_blocks
 from truestep.compile.compiler import Compiler
 from truestep.engines.internals import keeping_freed_memory
@@ -21,7 +22,7 @@ class PlacedModel:
     ) -> None:
         module.eval()
         self.module: Any = parallel.split(module, parts, device) if parts > 1 else module.to(device)
-        self.core: Any = module.get_base_model() if hasattr(module, "peft_config") else module
+        self.core: Any = module.get_base_model() if is_adapter(module) else module
         self.device, self.compiler, self.notify, self._parts = device, compiler, notify, parts
         self._blocks = find_blocks(self.module) or [self.module]
         self._generator: Generator | None = None

@@ -47,6 +47,10 @@ torch.library.register_fake("truestep::few_rows_linear", _empty_output)
 
 class _FewRowsLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
+        if torch.compiler.is_compiling() and input.numel() == self.in_features and input.dtype == torch.float32:
+            # Inductor fuses one row's products with their neighbours, which spares a block all calls but attention's.
+            output = (input[..., None, :] * self.weight).sum(-1)
+            return output if self.bias is None else output + self.bias
         return torch.ops.truestep.few_rows_linear.default(input, self.weight, self.bias)
 
 

@@ -41,7 +41,8 @@ class TreeIndex:
             torch.from_numpy(np.concatenate(parts))
             for parts in ([np.arange(prefix), *places], list(tree.rows()), computed)
         )
-        span, flat = torch.tensor([prefix, int(is_prefix)]), torch.tensor(blocks).flatten()
+        span = torch.tensor([prefix, int(is_prefix)])
+        flat = torch.tensor([*itertools.chain(*blocks)])  # no view, whose base of one row would be compiled anew
         return cls(span, flat, positions, torch.tensor(bounds, dtype=torch.int32), rows, computed_places)
 
     def to(self, device: torch.device) -> "TreeIndex":

@@ -53,6 +53,9 @@ class Task(abc.ABC):
         own = vars(self.settings_class())
         self.settings: Any = self.settings_class.from_flags({name: flags[name] for name in flags if name in own})
 
+    def trial_for(self, facts: Mapping[str, Any]) -> str:
+        return self.trial
+
     def stated_flags(self) -> list[str]:
         """Those of its own that were given. They rule out the tasks that lack them."""
         return [

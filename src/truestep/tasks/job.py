@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import datetime
-import pkgutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TextIO
@@ -94,7 +93,7 @@ def build_trial(job: Job, context: Context) -> ModelTrial:
     with state.display.waiting(f"loading {name}"):
         if job.run.do_train:
             fit_memory(job, start, data, state)
-        trial = pkgutil.resolve_name(data.task.trial)(context, job, start, data, resumed)
+        trial = data.trial_class(context, job, start, data, resumed)
         trial.shares_prefixes = state.description["shares_prefixes"] = trial.choose_sharing(state)
     context.notice(_headline(context, trial))
     return trial

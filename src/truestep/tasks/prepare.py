@@ -1,6 +1,7 @@
 """From the data settings to the examples that a job trains on, evaluates on and tests on."""
 
 import dataclasses
+import pkgutil
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -37,6 +38,10 @@ class PreparedData:
     def facts(self) -> dict[str, Any]:
         """What the task's survey found."""
         return self.splits[0].report["facts"]
+
+    @property
+    def trial_class(self) -> Any:
+        return pkgutil.resolve_name(self.task.trial_for(self.facts))
 
     @property
     def chat_template(self) -> str | dict[str, str] | None:

@@ -70,8 +70,11 @@ class Classification(Task):
     needs = "--text_columns and --label_column to classify"
     settings_class = ClassificationSettings
     surveys_together = True
-    trial = "truestep.tasks.classification.multi_label:trial_for"
+    trial = "truestep.tasks.classification.trial:ClassificationTrial"
     predictor = "truestep.tasks.classification.predictor:LabelPredictor"
+
+    def trial_for(self, facts: Mapping[str, Any]) -> str:
+        return "truestep.tasks.classification.multi_label:MultiLabelTrial" if facts.get(MULTI_LABEL) else self.trial
 
     def stated_flags(self) -> list[str]:
         return super().stated_flags() + ["task_name"] * bool(glue_task(self.data.task_name))

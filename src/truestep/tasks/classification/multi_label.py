@@ -64,7 +64,3 @@ class MultiLabelTrial(ClassificationTrial):
 
     def _summed_loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         return nn.functional.binary_cross_entropy_with_logits(logits, targets.float(), reduction="none").mean(-1).sum()
-
-
-def trial_for(context: Context, job: Job, start: Any, data: Any, resumed: Any) -> ClassificationTrial:
-    return (MultiLabelTrial if data.facts.get(MULTI_LABEL) else ClassificationTrial)(context, job, start, data, resumed)

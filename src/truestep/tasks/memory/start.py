@@ -2,7 +2,6 @@
 
 import logging
 import os
-import pkgutil
 
 import psutil
 import torch
@@ -60,7 +59,7 @@ def fit_memory(job: Job, start: StartingPoint, data: PreparedData, state: LoopSt
 def _upper_bound(job: Job, start: StartingPoint, data: PreparedData, layout: Layout, device_type: str) -> float:
     """Seven fp32 copies of each weight, and for each token four of every matrix's output."""
     assert data.train is not None
-    kind, trust = pkgutil.resolve_name(data.task.trial).model_kind, job.model.trust_remote_code
+    kind, trust = data.trial_class.model_kind, job.model.trust_remote_code
     model = model_without_weights(start.name, start.config, kind, dtype=torch.float32, trust_remote_code=trust)
     longest = int(data.train.lengths.max())
     tokens = layout.micro_batch_tokens or DEFAULT_MICRO_BATCH_TOKENS[device_type]

@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import itertools
 import math
-import pkgutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -74,9 +73,7 @@ class Trace:
         state.weightless, state.engine_class, state.description["data"] = True, _engine(self._memory, casts), {}
         start = dataclasses.replace(start, config=copy.deepcopy(start.config))
         with self._memory:
-            self._trial = trial = pkgutil.resolve_name(data.task.trial)(
-                context := Context(state), job, start, data, None
-            )
+            self._trial = trial = data.trial_class(context := Context(state), job, start, data, None)
             trial.shares_prefixes = trial.choose_sharing(state)
         if hasattr(trial.path, "rule"):
             trial.path.rule = dataclasses.replace(trial.path.rule, device_type=device_type)
