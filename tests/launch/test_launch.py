@@ -2,6 +2,8 @@
 
 import json
 import os
+import subprocess
+import sys
 import sysconfig
 from pathlib import Path
 
@@ -142,3 +144,15 @@ def test_a_public_accelerate_config_trains_or_says_why_not(name, expected, tiny_
     train(min(2, launch.ranks_here), **settings, output_dir=tmp_path / "run")
     layout = read_json(tmp_path / "run" / "run.json")["layout"]
     assert (layout["engine"], layout["zero_stage"], layout["mixed_precision"]) == expected
+
+
+@pytest.mark.parametrize(("given", "starts"), [({}, 2), ({"GLIBC_TUNABLES": "glibc.malloc.perturb=0"}, 1)])
+def test_a_lone_cpu_run_starts_again_without_malloc_caches(tmp_path, given, starts):
+    (tmp_path / "sitecustomize.py").write_text("import os; print('tunables', os.getenv('GLIBC_TUNABLES'), flush=True)")
+    environment = {name: value for name, value in os.environ.items() if name != "GLIBC_TUNABLES"} | given
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(tmp_path), environment.get("PYTHONPATH")]))
+    command = [sys.executable, "-m", "truestep", "train", "--use_cpu", "--help"]
+    output = subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout
+    seen = [line for line in output.splitlines() if line.startswith("tunables")]
+    assert len(seen) == starts and given.get("GLIBC_TUNABLES", "tcache_count=0") in seen[-1]
+    assert output.count("usage:") == 1

@@ -4,9 +4,11 @@ import importlib
 import signal
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from truestep.errors import Interrupted, TruestepError, UsageError
 from truestep.launch.failures import report
+from truestep.launch.internals import restart_without_malloc_caches
 from truestep.version import VERSION
 
 # Each is a module of this package with `run(argv) -> int`, imported only when it is called.
@@ -27,6 +29,10 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    program = Path(sys.argv[0])
+    is_command = argv is None and (program.name == "truestep" or program == Path(__file__).parents[1] / "__main__.py")
+    if is_command and sys.argv[1:2] == ["train"]:
+        restart_without_malloc_caches(use_cpu="--use_cpu" in sys.argv)
     try:
         return _dispatch(list(sys.argv[1:] if argv is None else argv))
     except TruestepError as error:

@@ -22,7 +22,7 @@ from truestep.engines.optim import optimizer_setup
 from truestep.engines.optim.optimizer_setup import OptimizerSource
 from truestep.engines.optim.relay import OptimizerRelay
 from truestep.engines.runtime import Runtime, Update
-from truestep.engines.state import Shard, buffers, whole_state
+from truestep.engines.state import Shard, buffers, full_shape, whole_state
 from truestep.engines.window_loss import WindowLoss, WindowPasses, split_rows
 from truestep.errors import TrialError, UsageError
 
@@ -65,6 +65,9 @@ class Engine(abc.ABC):
         self.stepped = self.relay or self.optimizer  # the one that holds the engine's own tensors
         self.trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._distribute()
+        if self.gathered_modules:
+            sizes = (sum(full_shape(each).numel() for each in block.parameters()) for block in self.blocks)
+            internals.return_large_blocks(runtime.dtype.itemsize * max(sizes, default=0))
         self.parameters = dict(model.named_parameters())
         if self.relay:
             self.relay.attach(self.shards())

@@ -20,6 +20,7 @@ divide_each_, norm_of_each = torch._foreach_div_, torch._foreach_norm
 grouped_matmul = torch.ops.aten._grouped_mm.default
 read_scalar = torch.ops.aten._local_scalar_dense.default  # what `item` and `bool` come to
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # from malloc.h
+_LARGE_BLOCK = 2**25
 _keeping = threading.Lock()  # held by the outermost caller
 
 
@@ -71,9 +72,17 @@ def keeping_freed_memory(device: torch.device) -> Iterator[None]:
             yield
         finally:
             # glibc cannot be asked, nor made to adapt again. These are the values at which its adapting ends.
-            for setting, value in ((_MMAP_MAX, 2**16), (_MMAP_THRESHOLD, 2**25), (_TRIM_THRESHOLD, 2**26)):
+            for setting, value in ((_MMAP_MAX, 2**16), (_MMAP_THRESHOLD, _LARGE_BLOCK), (_TRIM_THRESHOLD, 2**26)):
                 libc.mallopt(setting, value)
             libc.malloc_trim(0)
+
+
+def return_large_blocks(largest: int) -> None:
+    """Ends that for large blocks, if `largest` bytes make one. Gathered weights come and go, and would leave holes."""
+    if _keeping.locked() and largest > _LARGE_BLOCK:
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_MMAP_MAX, 2**16)
+        libc.mallopt(_MMAP_THRESHOLD, _LARGE_BLOCK)
 
 
 def is_mean(loss: Tensor) -> bool:

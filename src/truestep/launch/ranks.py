@@ -18,6 +18,7 @@ from truestep.launch import rank_wrapper
 from truestep.launch.devices import count_gpus, import_torch_quietly
 from truestep.launch.environment import LOOPBACK, put_scripts_on_path, threads_per_rank
 from truestep.launch.failures import RECORDS_VARIABLE, Failure, first_cause, heeded_stop_signals
+from truestep.launch.internals import NO_MALLOC_CACHES
 from truestep.launch.settings import Cluster
 
 if TYPE_CHECKING:
@@ -25,8 +26,6 @@ if TYPE_CHECKING:
 
 # Each halves the micro-batch, so a rank that asks for more is going round in circles.
 _MOST_REQUESTED_RESTARTS = 30
-# Scraps in these caches keep freed tensors from merging, so a CPU rank's heap creeps up. They are set only at start-up.
-_NO_MALLOC_CACHES = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
 _ABORTED = "Killed the ranks. Work since the last checkpoint is lost."
 
 
@@ -58,7 +57,7 @@ def supervise(
         with _quiet_agent(), meet(cluster) as hosts, tempfile.TemporaryDirectory(prefix="truestep-") as scratch:
             defaults = {"OMP_NUM_THREADS": str(threads_per_rank(ranks_here)), **hosts.network_variables()}
             if (variables or {}).get("CUDA_VISIBLE_DEVICES") == "" or not count_gpus():
-                defaults["GLIBC_TUNABLES"] = _NO_MALLOC_CACHES
+                defaults["GLIBC_TUNABLES"] = NO_MALLOC_CACHES
             exports = {name: value for name, value in defaults.items() if name not in os.environ}
             exports[RECORDS_VARIABLE] = f"{os.getpid()}:{scratch}"
             exports["TORCHELASTIC_SIGNALS_TO_HANDLE"] = "SIGQUIT"  # torch would kill the ranks on the others too
