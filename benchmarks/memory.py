@@ -34,7 +34,6 @@ def plan(options):
                 peak = json.loads(Path(folder, "metrics.jsonl").read_text().splitlines()[-1])["peak_memory_bytes"]
             figures = f"{planned['peak_bytes'] / 1e9:.2f} | {peak / 1e9:.2f} | {planned['peak_bytes'] / peak:.2f}"
             print(f"| {model} | {layout} | {figures} |", flush=True)
-            print(planned, file=sys.stderr)
 
 
 def large(options):
@@ -55,26 +54,34 @@ def large(options):
         print(run(sys.executable, __file__, "merge", "--folder", folder), end="")
 
 
-def added_peak(what, work):
+def peak_from_now():
+    """Gives a function that shows the peak since this call."""
     import peft  # noqa: F401  # so that it counts as idle
 
     idle = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    work()
-    peak = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
-    print(f"{what}: {(1024 * int(peak.split()[1]) - idle) / 1e9:.2f} GB above an idle {idle / 1e9:.2f}.")
+
+    def show(what):
+        peak = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
+        print(f"{what}: {(1024 * int(peak.split()[1]) - idle) / 1e9:.2f} GB above an idle {idle / 1e9:.2f}.\n", end="")
+
+    return show
 
 
 def rank(options):
-    """A job up to its first step, with the start-up check's forward passes. Then an adapter, for `merge`."""
+    """A job up to its first step."""
     from truestep.cli.train import build_parser
     from truestep.config.resolve import resolve_job
     from truestep.tasks.job import build_trial, open_job_context
+    from truestep.tasks.trial import ModelTrial
 
     flags = f"--model_name_or_path {options.folder}/model {GSM8K} --engine fsdp --compile off --max_train_samples 8"
     job = resolve_job(build_parser().parse([*flags.split(), "--output_dir", f"{options.folder}/run"])[0], 4)
     with open_job_context(job) as context:
-        added_peak(f"Loading under FSDP, rank {context.distributed.rank}", lambda: build_trial(job, context))
+        show, name = peak_from_now(), f"Rank {context.distributed.rank}"
+        ModelTrial.choose_dropout = lambda *_: show(f"{name}, loaded and sharded")  # the first hook after that
+        build_trial(job, context)
+        show(f"{name}, after the start-up check's forward passes")
 
 
 def merge(options):
@@ -88,7 +95,9 @@ def merge(options):
     config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")
     peft.get_peft_model(model, config).save_pretrained(adapter := Path(options.folder, "adapter"))
     del model
-    added_peak("Merging", lambda: merge_adapter(adapter, adapter.with_name("merged"), torch.float32, False, print))
+    show = peak_from_now()
+    merge_adapter(adapter, adapter.with_name("merged"), torch.float32, False, print)
+    show("Merging")
 
 
 if __name__ == "__main__":

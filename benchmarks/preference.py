@@ -53,6 +53,9 @@ def show(job, contenders):
         if fastest and each not in peers:
             speed, memory = ratio(each, fastest), each.report["peak_bytes"] / fastest.report["peak_bytes"]
             print(f"{each.name} against {fastest.name}, TRL's fastest: {speed}, in {memory:.0%} of its memory")
+    for each in (each for each in contenders if each not in peers):
+        computed = sum(each.found["computed_tokens"][-len(each.tokens) :])
+        print(f"{each.name}: {sum(each.tokens) / computed:.2f} tokens a computed one")
     print("Seconds:", json.dumps({each.name: [round(turn, 2) for turn in each.seconds] for each in contenders}))
 
 

@@ -36,6 +36,7 @@ def truestep(model, job, options, folder, found, after_step):
     flags = ["--model_name_or_path", model, "--train_file", folder.parent / "rows.json"]
     flags += ["--global_batch_size", job["batch"], "--max_seq_length", job["max_length"], "--learning_rate", RATE]
     for metrics in truesteps_steps(flags, options, folder):
+        found.setdefault("computed_tokens", []).append(metrics["computed_tokens"])
         after_step(metrics["loss"], metrics["tokens"])
 
 

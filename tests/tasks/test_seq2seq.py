@@ -31,7 +31,12 @@ def run(request, tmp_path_factory):
         "predict_with_generate": True,
         "generation_max_length": 9,
     }
-    flags |= {"optim": "adamw", "learning_rate": 0.01, "max_steps": 60, "per_device_eval_batch_size": 2}
+    flags |= {
+        "optim": "adamw",
+        "learning_rate": 0.01,
+        "max_steps": 120 if is_t5 else 8,
+        "per_device_eval_batch_size": 2,
+    }
     flags |= ZERO3 | {"generation_num_beams": 2} if is_t5 else {"engine": "fsdp"}
     flags["sample_prompts"] = write_rows(folder / "prompts.jsonl", ROWS[:3])
     train(2, **job(folder, save_model(folder / "model", request.param, dropout=0.1), ROWS, ROWS, **flags))

@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from truestep.engines.internals import free_gather_buffers_at_once
 from truestep.engines.lockstep import reached_parameters
 from truestep.engines.plain import TorchEngine
 from truestep.engines.state import OWN_ROWS, Shard, Span, local, shard_of
@@ -37,6 +38,8 @@ class FsdpEngine(TorchEngine):
         self.gathered_modules = self._blocks_without_ties()
         for module in (*self.gathered_modules, self.runner):
             fully_shard(module, mesh=mesh, mp_policy=policy)
+        if ranks.device.type == "cpu":
+            free_gather_buffers_at_once(self.runner)
         self._line_up_gradients()
         # fully_shard replaces the parameters, and the optimizer still holds the old ones.
         sharded = {id(unsharded[name]): parameter for name, parameter in self.model.named_parameters()}

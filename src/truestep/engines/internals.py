@@ -30,6 +30,11 @@ def cpu_has(precision: str) -> bool:
     return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_fp16_supported()
 
 
+def free_gather_buffers_at_once(root: Any) -> None:
+    """FSDP keeps each until the next gather is done, so that CUDA's streams can overlap. A CPU has none."""
+    root._set_unshard_async_op(True)
+
+
 def in_backward_pass() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -83,6 +88,7 @@ def return_large_blocks(largest: int) -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_MMAP_MAX, 2**16)
         libc.mallopt(_MMAP_THRESHOLD, _LARGE_BLOCK)
+        libc.malloc_trim(0)  # what loading has left
 
 
 def is_mean(loss: Tensor) -> bool:
