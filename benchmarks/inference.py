@@ -222,7 +222,8 @@ def main():
             contenders = {name: run for name, run in contenders.items() if re.search(options.only, name)}
             for run in contenders.values():
                 run()
-            race(contenders, count, unit, options.rounds)
+            if contenders:
+                race(contenders, count, unit, options.rounds)
     bandwidth_share(options.rounds)
 
 

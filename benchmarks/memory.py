@@ -1,4 +1,4 @@
-"""A rank's peak resident memory: `truestep plan` against the run, and loading and merging a 1B model."""
+"""A rank's peak memory: `truestep plan` against the run, its time for 70B, and loading and merging a 1B model."""
 
 import argparse
 import json
@@ -6,6 +6,7 @@ import resource
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from jobs import DATA, SMOL
@@ -17,6 +18,8 @@ MODELS["bert-base-cased"] = f"{MRPC} --global_batch_size 16"
 LAYOUTS = ["", "--lora_r 16", "--gradient_checkpointing", "--zero_stage 3 --num_processes 2"]
 LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 49152}
 LLAMA_1B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": True}
+LLAMA_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "vocab_size": 128256}
+LLAMA_70B |= {"num_attention_heads": 64, "num_key_value_heads": 8}
 
 
 def run(*words):
@@ -34,6 +37,18 @@ def plan(options):
                 peak = json.loads(Path(folder, "metrics.jsonl").read_text().splitlines()[-1])["peak_memory_bytes"]
             figures = f"{planned['peak_bytes'] / 1e9:.2f} | {peak / 1e9:.2f} | {planned['peak_bytes'] / peak:.2f}"
             print(f"| {model} | {layout} | {figures} |", flush=True)
+
+
+def wait(options):
+    import transformers
+
+    with tempfile.TemporaryDirectory() as folder:
+        transformers.LlamaConfig(**LLAMA_70B).save_pretrained(folder)
+        transformers.AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)
+        for layout in options.layouts or ("--num_processes 16", "--num_processes 1"):
+            flags = f"--model_name_or_path {folder} {GSM8K} --global_batch_size 64 --device_memory 80GB {layout}"
+            started = time.perf_counter()
+            print(run(*TRUESTEP, "plan", *flags.split()), f"{layout}: {time.perf_counter() - started:.0f} s.", sep="")
 
 
 def large(options):
@@ -55,17 +70,17 @@ def large(options):
 
 
 def peak_from_now():
-    """Gives a function that shows the peak since this call."""
+    """Gives a function that puts the peak since this call into words."""
     import peft  # noqa: F401  # so that it counts as idle
 
     idle = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
 
-    def show(what):
+    def describe():
         peak = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
-        print(f"{what}: {(1024 * int(peak.split()[1]) - idle) / 1e9:.2f} GB above an idle {idle / 1e9:.2f}.\n", end="")
+        return f"{(1024 * int(peak.split()[1]) - idle) / 1e9:.2f} GB above an idle {idle / 1e9:.2f}"
 
-    return show
+    return describe
 
 
 def rank(options):
@@ -78,10 +93,11 @@ def rank(options):
     flags = f"--model_name_or_path {options.folder}/model {GSM8K} --engine fsdp --compile off --max_train_samples 8"
     job = resolve_job(build_parser().parse([*flags.split(), "--output_dir", f"{options.folder}/run"])[0], 4)
     with open_job_context(job) as context:
-        show, name = peak_from_now(), f"Rank {context.distributed.rank}"
-        ModelTrial.choose_dropout = lambda *_: show(f"{name}, loaded and sharded")  # the first hook after that
+        peak, peaks = peak_from_now(), []
+        # The first hook after sharding. The memory estimate's trial calls it too, earlier.
+        ModelTrial.choose_dropout = lambda *_: peaks.append(peak())
         build_trial(job, context)
-        show(f"{name}, after the start-up check's forward passes")
+        print(f"Rank {context.distributed.rank}, sharded: {peaks[-1]}. After the start-up check: {peak()}.\n", end="")
 
 
 def merge(options):
@@ -95,17 +111,17 @@ def merge(options):
     config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")
     peft.get_peft_model(model, config).save_pretrained(adapter := Path(options.folder, "adapter"))
     del model
-    show = peak_from_now()
+    peak = peak_from_now()
     merge_adapter(adapter, adapter.with_name("merged"), torch.float32, False, print)
-    show("Merging")
+    print(f"Merging: {peak()}.")
 
 
 if __name__ == "__main__":
-    parts = {"plan": plan, "large": large, "rank": rank, "merge": merge}
+    parts = {"plan": plan, "wait": wait, "large": large, "rank": rank, "merge": merge}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=parts, help="plan or large, which starts the other two.")
+    parser.add_argument("part", choices=parts, help="plan, wait, or large, which starts the other two.")
     parser.add_argument("--model", default="", help="Part of a model's name, for plan.")
-    parser.add_argument("--layouts", nargs="*", help="Flags in place of plan's own, each as one word.")
+    parser.add_argument("--layouts", nargs="*", help="Flags in place of the part's own, each as one word.")
     parser.add_argument("--folder", help=argparse.SUPPRESS)
     options = parser.parse_args()
     parts[options.part](options)

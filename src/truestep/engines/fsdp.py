@@ -30,14 +30,16 @@ class FsdpEngine(TorchEngine):
             if parameter.dim() == 0:
                 raise UsageError(f"FSDP cannot shard the scalar parameter {name!r}. Give it the shape [1].")
         # DDP and DeepSpeed do this themselves.
-        ranks.take_chiefs(
-            [*(() if getattr(self.model, OWN_ROWS, False) else unsharded.values()), *self.model.buffers()]
-        )
+        has_own_rows = getattr(self.model, OWN_ROWS, False)
+        ranks.take_chiefs([*(() if has_own_rows else unsharded.values()), *self.model.buffers()])
         mesh = DeviceMesh.from_group(torch.distributed.group.WORLD, ranks.device.type)  # type: ignore[arg-type]
         policy = MixedPrecisionPolicy(None if dtype == torch.float32 else dtype, torch.float32, None, False)
         self.gathered_modules = self._blocks_without_ties()
         for module in (*self.gathered_modules, self.runner):
+            replaced = [each for each in module.parameters() if has_own_rows and not isinstance(each, DTensor)]
             fully_shard(module, mesh=mesh, mp_policy=policy)
+            for parameter in replaced:  # or they would all be held until the last block is sharded
+                parameter.data = parameter.new_empty(0)
         if ranks.device.type == "cpu":
             free_gather_buffers_at_once(self.runner)
         self._line_up_gradients()

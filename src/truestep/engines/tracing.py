@@ -93,12 +93,15 @@ def _grouped_result(left: Tensor, right: Tensor, offsets: Tensor | None = None, 
 
 
 class Repeats:
-    """Runs only a few blocks of each kind. The others hold as many bytes, and give their parameters gradients."""
+    """Runs only a few blocks of each kind. The others hold as many bytes, and give their parameters gradients.
+
+    They also add to `log()` what the block of their kind added.
+    """
 
     def __init__(
-        self, model: nn.Module, blocks: Iterable[nn.Module], memory: LiveBytes, is_off: Callable[[], bool]
+        self, model: nn.Module, blocks: Iterable[nn.Module], memory: LiveBytes, log: Callable[[], list[Any]]
     ) -> None:
-        self._memory, self._is_off = memory, is_off
+        self._memory, self._log, self._logged = memory, log, dict[Any, list[Any]]()
         self._growth: dict[Any, int] = {}  # by kind of block: from its start to the next one's
         self._outputs: dict[Any, Any] = {}  # what a block gives beside its hidden states
         self._last: tuple[Any, int] | None = None
@@ -119,10 +122,13 @@ class Repeats:
             if kind is None:  # the first and the last of a list are special, and a pass starts with one
                 self._growth.clear()
                 self._outputs.clear()
-            elif kind in self._growth and not self._is_off():
+            elif kind in self._growth:
+                self._log().extend(self._logged[kind])
                 hidden = _Holding.apply(args[0], self._growth[kind], *trained)
                 return hidden if self._outputs[kind] is None else (hidden, *self._outputs[kind])
-            start, output = self._memory.live, forward(*args, **kwargs)
+            start, log = self._memory.live, self._log()
+            entries, output = len(log), forward(*args, **kwargs)
+            self._logged[kind] = log[entries:]
             with contextlib.suppress(IndexError, AttributeError, TypeError, KeyError):  # then every block runs
                 if kind is not None and (output if isinstance(output, Tensor) else output[0]).shape == args[0].shape:
                     self._outputs[kind] = None if isinstance(output, Tensor) else output[1:]

@@ -98,8 +98,8 @@ def observed_calls() -> Iterator[list[list[str]]]:
         _calls = None
 
 
-def is_observed() -> bool:
-    return _calls is not None
+def calls_so_far() -> list[list[str]]:
+    return [] if _calls is None else _calls
 
 
 def note_call(found: list[str]) -> None:

@@ -26,7 +26,7 @@ from truestep.loop.record.folder import RunFolder
 from truestep.loop.state import LoopState
 from truestep.loop.steps.planned import step_source
 from truestep.loop.trial import TRAINED_ENGINES
-from truestep.models.attention import is_observed
+from truestep.models.attention import calls_so_far
 from truestep.models.starting_point import StartingPoint
 from truestep.tasks.prepare import PreparedData
 
@@ -139,7 +139,7 @@ def _engine(memory: LiveBytes, casts: bool) -> type[TorchEngine]:
             for parameter in self.trained if casts else ():
                 parameter.data = parameter.data.to(self.runtime.dtype)
             memory.watch(self.model)
-            Repeats(self.model, self.blocks, memory, is_observed)  # the start-up check counts attention's calls
+            Repeats(self.model, self.blocks, memory, calls_so_far)  # the start-up check counts attention's calls
 
         def _apply_gradients(self) -> float:
             return 1.0
