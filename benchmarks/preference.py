@@ -17,18 +17,25 @@ from training import ratio, take_turns
 USUAL = ["trl:micro=2", "trl:precompute:micro=2:checkpointing", "truestep:off"]
 
 
+def answers_share(row):
+    return len(json.dumps([row["chosen"], row["rejected"]])) / len(json.dumps(row))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", choices=BATCHES)
     parser.add_argument("contenders", nargs="*", default=USUAL)
     parser.add_argument("--batch", type=int, help=f"Pairs in a step. Default: {BATCHES}.")
     parser.add_argument("--max_length", type=int, default=512)
+    parser.add_argument("--long_prompts", action="store_true", help="Take the pairs that are mostly prompt.")
     parser.add_argument("--turns", type=int, default=3)
     parser.add_argument("--warm_up", type=int, default=1, help="Untimed steps. Give 2 where a contender compiles.")
     options = parser.parse_args()
     batch = options.batch or BATCHES[options.job]
     with tempfile.TemporaryDirectory() as root:
-        rows = read_rows(options.job, options.max_length)[: batch * (options.warm_up + options.turns)]
+        rows = read_rows(options.job, options.max_length)
+        rows = sorted(rows, key=answers_share) if options.long_prompts else rows
+        rows = rows[: batch * (options.warm_up + options.turns)]
         Path(root, "rows.json").write_text(json.dumps(rows))
         Path(root, "job.json").write_text(json.dumps({"batch": batch, "max_length": options.max_length}))
         contenders = take_turns(options.job, options, root, "preference_contenders.py")
