@@ -17,7 +17,7 @@ from truestep.determined import manual, source  # noqa: F401  # which registers 
 from truestep.determined.context import DeepSpeedTrialContext
 from truestep.determined.state import Experiment
 from truestep.engines.choose import fit_to_device
-from truestep.engines.internals import allowing_tf32, keeping_freed_memory
+from truestep.engines.internals import allowing_tf32, cpu_has, keeping_freed_memory, multiplying_bf16_in_fp32
 from truestep.engines.ranks import Ranks, join_ranks
 from truestep.errors import TrialError, naming_arguments
 from truestep.launch.environment import is_restart, read_placement
@@ -116,8 +116,12 @@ def new_state(
 @contextlib.contextmanager
 def process_settings(state: LoopState) -> Iterator[None]:
     device, tf32 = state.ranks.device, state.layout.tf32
-    is_stated = tf32 is not None and device.type == "cuda"
-    with keeping_freed_memory(device), allowing_tf32(bool(tf32)) if is_stated else contextlib.nullcontext():
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(keeping_freed_memory(device))
+        if device.type == "cuda" and tf32 is not None:
+            stack.enter_context(allowing_tf32(tf32))
+        if device.type == "cpu" and state.layout.mixed_precision == "bf16" and not cpu_has("bf16"):
+            stack.enter_context(multiplying_bf16_in_fp32())
         yield
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import importlib.util
 import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
@@ -87,3 +88,9 @@ class Interrupted(TruestepError):
 
     def __reduce__(self) -> tuple[type, tuple[str, int]]:
         return type(self), (str(self), self.exit_code - 128)
+
+
+def require_extra(extra: str, modules: list[str], subject: str) -> None:
+    """For libraries that only one feature needs."""
+    if not all(map(importlib.util.find_spec, modules)):
+        raise UsageError(f"{subject} needs an extra. In truestep's folder, run: pip install '.[{extra}]'")

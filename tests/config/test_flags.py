@@ -51,6 +51,11 @@ def settings(job):
         ("--torch_compile_mode max-autotune", {"compile": "inductor", "compile_mode": "max-autotune"}),
         ("--torchdynamo nvfuser", {"compile": "nvfuser"}),
         ("--compile aot_eager_decomp_partition", {"compile": "aot_eager_decomp_partition"}),
+        *(
+            (f"--optim {name}", {"optim": "adamw_8bit"})
+            for name in ("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "adamw_torch_8bit")
+        ),
+        ("--master_weights false", {"master_weights": False, "mixed_precision": "bf16"}),
         ("--optim adamw_torch --max_steps -1 --warmup_steps 0.1", {"max_steps": None, "warmup_ratio": 0.1}),
         ("--fsdp full_shard --local_rank=0 --push_to_hub false", {"engine": "fsdp"}),
         ("--do_eval --validation_file dev.csv", {"do_train": False}),
@@ -79,6 +84,7 @@ def test_flags(resolve, flags, expected):
         ("--neftune_noise_alpha 5", "--neftune_noise_alpha is not supported"),
         ("--eval_steps 1.5", "--eval_steps cannot be '1.5'"),
         ("--early_stopping_patience 2 --eval_strategy no", "needs evaluations"),
+        ("--master_weights false --bf16 false", "needs --mixed_precision bf16"),
         ("--optim_args momentum", "key=value"),
         ("--engine fsdp --zero_stage 1", "DeepSpeed's"),
         ("--offload_param_device nvme", "needs --nvme_path"),

@@ -64,7 +64,7 @@ def fit(folder, layout, optimizer, steps):
 
 
 def through_the_layouts(folder, optimizer, first):
-    relay._ROUND_ELEMENTS = 60  # so that there are several rounds
+    relay.ROUND_ELEMENTS.update(cpu=60, cuda=60)  # so that there are several rounds
     for step, name in enumerate(SHARDED, first):
         fit(folder, TWO_RANKS[name], optimizer, step)
 

@@ -9,6 +9,7 @@ import datasets
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import truestep.hf
@@ -314,15 +315,18 @@ def test_an_allowed_override_is_called(tmp_path):
     assert run_ranks(1, overriding_all, tmp_path) == [set()]
 
 
-def like_a_language_modelling_script(folder, layout):
+def like_a_language_modelling_script(folder, layout, **more):
     def make(folder):
         script = causal(folder)
+        script.more |= more
         script.more["preprocess_logits_for_metrics"] = lambda logits, labels: logits.argmax(-1)
         script.more["compute_metrics"] = lambda found: {"rows": len(found.predictions)}
         return script
 
     options = {"optim": "adamw_torch", "learning_rate": 0.01, "warmup_steps": 1, "save_strategy": "epoch"}
-    trainer, _ = build("truestep", make, folder, folder / "out", per_device_train_batch_size=4, **options, **layout)
+    trainer, _ = build(
+        "truestep", make, folder, folder / "out", **options | {"per_device_train_batch_size": 4} | layout
+    )
     trainer.train()
     trainer.save_model()
     return [line for line in trainer.state.log_history if "eval_loss" in line]
@@ -350,3 +354,14 @@ def test_a_script_trains_in_bf16_on_shards(tmp_path, layout):
     assert evaluations[-1]["eval_loss"] == pytest.approx(expected, rel=0.02)
     assert evaluations[-1]["eval_loss"] != evaluations[0]["eval_loss"]
     assert json.loads((tmp_path / "out/compile.json").read_text())["used"] == ("torch_compile_backend" in layout)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", [{"optim": "adamw_8bit"}, {"fsdp": True}], ids=["8 bits", "fsdp"])
+def test_a_script_trains_without_master_weights(tmp_path, layout):
+    run_ranks(1, scripts.make_models, tmp_path)
+    expected = run_ranks(1, like_a_language_modelling_script, tmp_path, {"per_device_train_batch_size": 8})[0]
+    found = run_ranks(2, like_a_language_modelling_script, tmp_path, layout, master_weights=False)[0]
+    assert expected[-1]["eval_loss"] != pytest.approx(expected[0]["eval_loss"], rel=0.002)
+    assert [line["eval_loss"] for line in found] == pytest.approx([line["eval_loss"] for line in expected], rel=0.02)
+    assert all((each == each.bfloat16()).all() for each in load_file(tmp_path / "out/model.safetensors").values())

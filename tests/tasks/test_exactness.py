@@ -173,3 +173,14 @@ def test_bf16_agrees_to_its_rounding(tmp_path, tiny_model, engine):
     )
     assert read_json(run / "run.json")["packed"]
     assert ("Using ZeRO stage 1" in output) == (engine == "zero0")
+
+
+@pytest.mark.parametrize(
+    ("engine", "architecture"), [("torch", "bert"), ("fsdp", "llama"), ("zero2", "llama"), ("zero3", "bert")]
+)
+def test_lean_training_agrees_to_its_rounding(tmp_path, tiny_model, engine, architecture):
+    layout = ENGINES[engine] | CUTS["accumulated"] | {"mixed_precision": "auto", "master_weights": False}
+    folder = tiny_model(architecture, labels=3 if (classifier := architecture == "bert") else None)
+    run, output = check(tmp_path, folder, classifier=classifier, optimizer="sgd", ranks=2, tolerance=3e-2, **layout)
+    assert read_json(run / "run.json")["packed"]
+    assert "bf16 without master weights" in output

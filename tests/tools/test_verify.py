@@ -22,6 +22,7 @@ from truestep.tools.verify.compare import verify
 from truestep.tools.verify.plan import make_plan
 
 pytestmark = pytest.mark.gpu
+LEAN = {"mixed_precision": "bf16", "master_weights": False, "optim": "adamw_8bit"}
 
 
 def replace(owner, name, wrapper):
@@ -125,7 +126,7 @@ def test_a_model_with_code_of_its_own_agrees(tmp_path, job, monkeypatch):
     assert verified(tmp_path, **job, trust_remote_code=True) == ([], None)
 
 
-@pytest.mark.parametrize("changes", [{"lora_r": 2}, {"mixed_precision": "bf16", "zero_stage": 2}], ids=str)
+@pytest.mark.parametrize("changes", [{"lora_r": 2}, {"mixed_precision": "bf16", "zero_stage": 2}, LEAN], ids=str)
 def test_a_sound_job_agrees(tmp_path, job, changes):
     assert verified(tmp_path, **job, **changes) == ([], None)
 

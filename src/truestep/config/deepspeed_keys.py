@@ -127,7 +127,7 @@ IGNORED: dict[str, str] = {
         "seq_parallel_communication_data_type data_types prescale_gradients "
         "gradient_predivide_factor fp16.auto_cast fp16.fp16_master_weights_and_grads bf16.immediate_grad_update "
         "bf16.bf16_master_weights_and_grads bf16.bf16_optimizer_states torch_autocast.lower_precision_safe_modules",
-        "truestep keeps master weights, gradients and optimizer state in fp32",
+        "--master_weights and --optim say how weights, gradients and optimizer state are kept",
     ),
     **_under(
         "",

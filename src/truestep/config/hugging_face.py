@@ -64,9 +64,7 @@ UNSUPPORTED = {
         "config_name config_overrides ignore_mismatched_sizes model_type"
     ),
     "Data is memory-mapped, so it may be larger than memory without it.": "streaming",
-    "Master weights are fp32: choose the arithmetic with --mixed_precision.": (
-        "fp16_backend fp16_opt_level half_precision_backend"
-    ),
+    "Use --mixed_precision and --master_weights.": "fp16_backend fp16_opt_level half_precision_backend",
     "Use --engine fsdp, which shards each block.": "fsdp_config",
     "Use --optim adafactor.": "adafactor",
     "Several hosts need a shared filesystem.": "save_on_each_node",
@@ -82,6 +80,11 @@ UNSUPPORTED = {
 OPTIMIZERS = {
     **dict.fromkeys(["adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused"], "adamw"),
     "lion_32bit": "lion",
+}
+# The same, on bitsandbytes' kernels or torchao's. A Trainer script builds these itself.
+_OTHER_OPTIMIZERS = {
+    **dict.fromkeys(["adamw_bnb_8bit", "paged_adamw_8bit", "adamw_torch_8bit"], "adamw_8bit"),
+    "paged_adamw_32bit": "adamw",
 }
 _WAYS_TO_SAY_NONE = {
     "max_steps": ("-1",),
@@ -132,7 +135,9 @@ def _state(stated: Stated, name: str, value: Any, origin: str) -> None:
     """Trainer's ways to spell a value become truestep's."""
     text = str(value).lower()
     if name == "optim":
-        value = OPTIMIZERS.get(text, text)
+        value = (OPTIMIZERS | _OTHER_OPTIMIZERS).get(text, text)
+        if text.startswith("paged_") and value != text:
+            stated.notices.append(f"{origin} {text} is taken as {value}: its state is never paged out to the host.")
     elif name in _MAY_BE_OFF.split() and is_off(value[0] if isinstance(value, list) and value else value):
         value = getattr(stated.homes[name], name)
     elif name == "dtype":

@@ -50,7 +50,10 @@ class Layout(Settings):
     compile_fullgraph: bool = setting(False, "Make a graph break inside a block an error.")
     compile_dynamic: bool = setting(True, "One graph for all lengths. false compiles one for each shape.")
     mixed_precision: Literal["auto", "no", "bf16", "fp16"] = setting(
-        "auto", "auto is bf16 on a GPU that has it, else fp32. Master weights are always fp32."
+        "auto", "The arithmetic. auto is bf16 on a GPU that has it, else fp32."
+    )
+    master_weights: bool = setting(
+        True, "Keep what trains in fp32. false keeps weights and gradients in bf16, and rounds updates stochastically."
     )
     tf32: bool | None = setting(None, "Allow TF32 matmuls on CUDA. Default: torch's setting.")
     dataloader_num_workers: Natural = setting(0, "Processes for each rank that load windows ahead of the step.")
@@ -67,6 +70,10 @@ class Layout(Settings):
             raise UsageError("--offload_optimizer_device needs --zero_stage 1, 2 or 3, not 0.")
         if self.zero_stage not in (None, 3) and (self.offload_param_device != "none" or "nvme" in offloads):
             raise UsageError(f"Parameter offload and NVMe offload need --zero_stage 3, not {self.zero_stage}.")
+        if not self.master_weights and self.mixed_precision not in ("auto", "bf16"):
+            raise UsageError(f"--master_weights false needs --mixed_precision bf16, not {self.mixed_precision}.")
+        if not self.master_weights and "nvme" in offloads:
+            raise UsageError("--master_weights false cannot offload to NVMe. Offload to the cpu, or drop it.")
 
     @property
     def implied_batch_size(self) -> int:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from truestep.config.fields import Count, Fraction, Natural, NonNegative, Positive, Settings, setting
 from truestep.errors import UsageError
 
-Optimizer = Literal["adamw", "adam", "sgd", "adagrad", "rmsprop", "lion", "adafactor", "lamb", "muon"]
+Optimizer = Literal["adamw", "adamw_8bit", "adam", "sgd", "adagrad", "rmsprop", "lion", "adafactor", "lamb", "muon"]
 Schedule = Literal[
     "linear", "cosine", "cosine_with_restarts", "cosine_with_min_lr", "polynomial", "constant", "constant_with_warmup",
     "inverse_sqrt", "warmup_stable_decay", "WarmupLR", "WarmupDecayLR", "WarmupCosineLR", "OneCycle", "LRRangeTest",
@@ -26,7 +26,9 @@ class Recipe(Settings):
         None, "Examples in one optimizer step. Default: per-device batch (8) x accumulation x processes."
     )
     learning_rate: NonNegative = setting(5e-5, "The peak learning rate.")
-    optim: Optimizer = setting("adamw", "The optimizer. muon leaves embeddings, heads and vectors to AdamW.")
+    optim: Optimizer = setting(
+        "adamw", "The optimizer. adamw_8bit needs the extra 8bit. muon leaves embeddings, heads and vectors to AdamW."
+    )
     optim_args: dict[str, Any] | None = setting(None, "More arguments for the optimizer, such as momentum=0.9.")
     weight_decay: NonNegative = setting(0.0, "Weight decay, on everything but biases and norms.")
     adam_beta1: Fraction = setting(0.9, "Adam's first beta.")

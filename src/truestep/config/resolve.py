@@ -84,6 +84,8 @@ def resolve_recipe_and_layout(stated: Stated, world_size: int | None) -> None:
                     f"{stated.describe(name)} wins over {exported[name]} from {exported.origins[name]}."
                 )
 
+    if not stated["master_weights"] and stated["mixed_precision"] == "auto" and "bf16" not in stated.precisions_off:
+        stated.replace("mixed_precision", "bf16", stated.origins["master_weights"])
     launcher_defaults = [name for name, value in accelerate.DEFAULTS.items() if exported.values.get(name) == value]
     if (launchers := exported.values.get("mixed_precision")) in stated.precisions_off:
         stated.fill("mixed_precision", "no", stated.precisions_off[launchers])

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from truestep.compile.blocks import BlockForward, find_blocks
-from truestep.data.batching.seeds import seed_generators
+from truestep.data.batching.seeds import seed_generators, seed_of
 from truestep.data.batching.window import Role, Window
 from truestep.engines import internals
 from truestep.engines.lockstep import Lockstep
@@ -54,14 +54,17 @@ class Engine(abc.ABC):
         self.cleanup = contextlib.ExitStack()  # undoes what others have done to the model for this engine
         self.blocks = find_blocks(model)
         self._stand_ins = self._prepare_blocks(trains=optimizer is not None)
+        if not runtime.layout.master_weights:
+            optimizer_setup.narrow_weights(model)
+        elif optimizer is not None:
+            optimizer_setup.widen_trained_weights(name, model, runtime)
         if optimizer is None:
             model.requires_grad_(False).eval()
         else:
             model.train()
-            optimizer_setup.widen_trained_weights(name, model, runtime)
             self.optimizer = optimizer_setup.checked_optimizer(name, model, optimizer)
             self._kept_groups = optimizer_setup.keep_trained_only(name, model, self.optimizer)
-            self.relay = optimizer_setup.relay_for(self.optimizer, model, runtime) if self.shards_optimizer else None
+            self.relay = optimizer_setup.relay_for(self.optimizer, model, runtime, is_sharded=self.shards_optimizer)
         self.stepped = self.relay or self.optimizer  # the one that holds the engine's own tensors
         self.trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._distribute()
@@ -132,6 +135,8 @@ class Engine(abc.ABC):
             raise TrialError(f"`update` was called on {self.name!r}, which is frozen. Give `wrap` an optimizer for it.")
         learning_rate = float(self.optimizer.param_groups[0]["lr"])
         scale = self.loss_scaler and self.loss_scaler.state()
+        if self.relay:
+            self.relay.seed = seed_of(self.runtime.seed, "rounding", window.step, len(self.runtime.updates))
         while True:
             passes = window_loss and WindowPasses(window_loss, self.runtime.ranks)
             with self._others_frozen():
@@ -158,7 +163,7 @@ class Engine(abc.ABC):
         return update
 
     def state_dict(self) -> dict[str, Tensor]:
-        """The plain model's whole state on the CPU, with fp32 master weights. Every rank must call it."""
+        """The plain model's whole state on the CPU, with the master weights if any. Every rank must call it."""
         return whole_state(self.model, self.shards(), self.runtime.ranks, self.parameters)
 
     def close(self) -> None:

@@ -39,10 +39,13 @@ def _dense_gradients(parameters: list[nn.Parameter]) -> list[Tensor]:
 
 
 def _squared_norm(gradients: list[Tensor]) -> Tensor:
+    is_narrow = gradients[0].dtype == torch.bfloat16
     if gradients[0].is_cuda:
-        return torch.stack(norm_of_each(gradients)).double().square().sum()
+        return torch.stack(norm_of_each(gradients, 2, torch.float32 if is_narrow else None)).double().square().sum()
     # On a CPU, BLAS is faster than `norm`, and loses less to rounding in a large tensor.
-    return torch.stack([torch.dot(flat := gradient.reshape(-1), flat).double() for gradient in gradients]).sum()
+    flats = (each.reshape(-1) for each in gradients)
+    parts = (part.float() for flat in flats for part in flat.split(2**22)) if is_narrow else flats
+    return torch.stack([torch.dot(part, part).double() for part in parts]).sum()
 
 
 class LossScaler:

@@ -24,7 +24,7 @@ def resolve_precision(layout: Layout, device: torch.device, notify: Callable[[st
     if layout.tf32:
         notify("--tf32 is ignored: it is a setting of CUDA's, and this run is on the CPU.")
     if asked == "bf16" and not cpu_has("bf16"):
-        notify("Warning: this CPU has no bf16 instructions. bf16 may be 100x slower than --mixed_precision no.")
+        notify("Warning: this CPU has no bf16 instructions, so bf16 saves memory and is slower than fp32.")
     if asked == "fp16" and not cpu_has("fp16"):
         notify("Warning: this CPU has no fp16 instructions, so the run is in fp32.")
         return "no"

@@ -2,8 +2,10 @@
 
 import contextlib
 import ctypes
+import functools
 import re
 import threading
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -62,6 +64,23 @@ def allowing_tf32(allowed: bool) -> Iterator[None]:
         yield
     finally:
         matmul.allow_tf32, cudnn.allow_tf32 = before
+
+
+@contextlib.contextmanager
+def multiplying_bf16_in_fp32() -> Iterator[None]:
+    """For a CPU without bf16 instructions, where torch's own products also add up in fp32, but 20 times slower."""
+
+    def widened(original: Any, keys: Any, *tensors: Tensor, **options: Any) -> Tensor:
+        if any(each.dtype != torch.bfloat16 for each in tensors):
+            return original.call_boxed(keys, *tensors, **options)
+        return original.call_boxed(keys, *(each.float() for each in tensors), **options).bfloat16()
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden
+            for name in ("mm", "addmm", "bmm"):
+                original = torch.library.get_kernel(f"aten::{name}", "CPU")
+                library.impl(name, functools.partial(widened, original), "CPU", with_keyset=True, allow_override=True)
+        yield
 
 
 @contextlib.contextmanager

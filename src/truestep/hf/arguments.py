@@ -70,13 +70,14 @@ class Resolved:
     has_recipe_schedule: bool
 
 
-def resolve(args: Any, ranks: int, *, gpus: int = 1, precision: str = "no") -> Resolved:
+def resolve(args: Any, ranks: int, *, gpus: int = 1, precision: str = "no", master_weights: bool = True) -> Resolved:
     """`gpus` that Trainer would have given one process, and the `precision` where nothing states one."""
     stated, changed = Stated((Recipe, Layout)), _changed_fields(args)
     _screen(args, changed, stated)
     for name in changed.keys() & SETTINGS.split():
         stated.state(name, changed[name], _origin(name))
     _state_others(args, changed, stated)
+    stated.state("master_weights", master_weights, "Trainer(master_weights=...)")
     if gpus > 1:
         stated.replace("gradient_accumulation_steps", args.gradient_accumulation_steps * gpus, "the GPUs' number")
         stated.notices.append(
@@ -92,7 +93,7 @@ def resolve(args: Any, ranks: int, *, gpus: int = 1, precision: str = "no") -> R
     ):
         if name in stated and name in changed and stated[name] != value:
             stated.notices.append(f"{stated.describe(name)} wins over {_origin(name)}.")
-        elif value in typing.get_args(kinds):
+        elif value in typing.get_args(kinds) and value != "adamw_8bit":  # which is transformers' own here
             stated.fill(name, value, _origin(name))
     stated.fill("per_device_train_batch_size", args.per_device_train_batch_size, "the default")
     stated.fill("mixed_precision", precision, "the default")

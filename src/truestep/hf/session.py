@@ -104,7 +104,9 @@ class Session:
             self.ranks.device.type == "cuda" and torch.bfloat16 in dtypes and torch.cuda.is_bf16_supported(False)
         )
         precision = "bf16" if is_narrow else "no"  # transformers would compute in the weights' type
-        resolved = self.resolved = arguments.resolve(trainer.args, self._size, gpus=self._gpus, precision=precision)
+        resolved = self.resolved = arguments.resolve(
+            trainer.args, self._size, gpus=self._gpus, precision=precision, master_weights=trainer.master_weights
+        )
         for notice in resolved.notices:
             self.display.notice(notice)
         return resolved

@@ -37,8 +37,9 @@ class Trainer(internals.TrainerInternals):
     optimizer: Any
     lr_scheduler: Any
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, master_weights: bool = True, **kwargs: Any) -> None:
         self._refuse_unused_overrides()
+        self.master_weights = master_weights
         super().__init__(*args, **kwargs)
         # It would take over SIGTERM, on which the loop saves anyway.
         for callback in [each for each in self.callback_handler.callbacks if "JITCheckpoint" in type(each).__name__]:

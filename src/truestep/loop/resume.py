@@ -108,6 +108,8 @@ def check_same_run(stored: Checkpoint, state: LoopState, source: StepSource) -> 
         state.notice(f"An earlier truestep read this data otherwise. From here on: {'; '.join(corrections)}.")
     if (before := saved["layout"]["mixed_precision"]) != state.layout.mixed_precision:
         state.notice(f"Mixed precision changes from {before} to {state.layout.mixed_precision} with this resume.")
+    if saved["layout"].get("master_weights", True) and not state.layout.master_weights:
+        state.notice("The master weights are rounded to bf16 with this resume.")
 
 
 def _check_length(stored: Checkpoint, state: LoopState) -> None:

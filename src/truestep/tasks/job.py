@@ -168,7 +168,7 @@ def _headline(context: Context, trial: ModelTrial) -> str:
     how = [
         f"{size} rank{'s' * (size > 1)} on {context.device.type}",
         *([engine] if engine != "DDP" or size > 1 else []),
-        layout.mixed_precision.replace("no", "fp32"),
+        layout.mixed_precision.replace("no", "fp32") + ("" if layout.master_weights else " without master weights"),
         "packed" if trial.path.shape.packed else "padded",
         f"compile {layout.compile}",
     ]

@@ -45,7 +45,8 @@ def load_for(
     stored_dtype = config.dtype or torch.float32
     in_4bit = _check_quantization(job, start, layout, is_adapted, notify)
     # DeepSpeed casts frozen weights itself.
-    dtype = state.runtime.dtype if is_adapted and layout.engine != "deepspeed" else torch.float32
+    is_narrow = not layout.master_weights or (is_adapted and layout.engine != "deepspeed")
+    dtype = state.runtime.dtype if is_narrow else torch.float32
     options: dict[str, Any] = {
         "dtype": dtype,
         "trust_remote_code": settings.trust_remote_code,

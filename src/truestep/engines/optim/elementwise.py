@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn, optim
 
+from truestep.engines.optim.adamw_8bit import AdamW8bit
 from truestep.engines.optim.muon import MuonWithAdamW
 from truestep.engines.optim.update_rules import Adafactor, Lamb, Lion, UncorrectedAdam
 
@@ -17,7 +18,7 @@ _ELEMENTWISE = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam, optim.Adagrad, optim.Adadelta),
     *(optim.RMSprop, optim.Rprop, optim.ASGD, UncorrectedAdam, Lion),
 )
-_PARAMETERWISE = (optim.Adafactor, optim.Muon, Adafactor, Lamb, MuonWithAdamW)
+_PARAMETERWISE = (optim.Adafactor, optim.Muon, Adafactor, Lamb, MuonWithAdamW, AdamW8bit)
 
 
 def is_elementwise(optimizer: optim.Optimizer) -> bool:
@@ -33,7 +34,7 @@ def is_elementwise(optimizer: optim.Optimizer) -> bool:
 
 def is_parameterwise(optimizer: optim.Optimizer) -> bool:
     """Whether each parameter's update depends on that parameter alone, whenever in the step it is taken."""
-    return type(optimizer) in _PARAMETERWISE or _agree(
+    return type(optimizer) in (*_ELEMENTWISE, *_PARAMETERWISE) or _agree(
         optimizer,
         lambda probe, draws: probe(draws.view(-1, 2, 4, 6).unbind(1)),
         lambda probe, draws: probe(draws.view(-1, 2, 4, 6).unbind(1), in_turns=True),

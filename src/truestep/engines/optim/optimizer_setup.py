@@ -28,6 +28,16 @@ def widen_trained_weights(name: str, model: nn.Module, runtime: Runtime) -> None
         model.float()
 
 
+def narrow_weights(model: nn.Module) -> None:
+    """For a run without master weights. They become contiguous, as the relay writes to flat views of them."""
+    for parameter in model.parameters():
+        if parameter.is_floating_point() and not hasattr(parameter, "quant_state"):  # which holds 4-bit codes
+            parameter.data = parameter.data.to(torch.bfloat16).contiguous()
+    for module in model.modules():
+        if getattr(module, "running_mean", None) is not None:  # a norm's kernel takes one type for all
+            module.to(torch.bfloat16)
+
+
 def checked_optimizer(name: str, model: nn.Module, source: OptimizerSource) -> Optimizer:
     optimizer = source if isinstance(source, Optimizer) else source(model)
     if not isinstance(optimizer, Optimizer):
@@ -42,19 +52,21 @@ def checked_optimizer(name: str, model: nn.Module, source: OptimizerSource) -> O
     return optimizer
 
 
-def relay_for(optimizer: Optimizer, model: nn.Module, runtime: Runtime) -> OptimizerRelay | None:
-    """On an engine that shards the optimizer: None if it can step the shards themselves."""
-    if is_elementwise(optimizer):
-        return None
+def relay_for(optimizer: Optimizer, model: nn.Module, runtime: Runtime, *, is_sharded: bool) -> OptimizerRelay | None:
+    """None where the optimizer can step the engine's own tensors."""
     name, layout = type(optimizer).__name__, runtime.layout
+    if layout.master_weights and (not is_sharded or is_elementwise(optimizer)):
+        return None
     if not is_parameterwise(optimizer):
+        remedy = "Use --engine torch, or --zero_stage 0 in fp32." if is_sharded else ""
+        remedy += "" if layout.master_weights else " Drop --master_weights false."
         raise UsageError(
-            f"{name}'s update of one parameter depends on the others, so on shards it would take another step. "
-            "Use --engine torch, or --zero_stage 0 in fp32."
+            f"{name}'s update of one parameter depends on the others, so a part at a time it would take another step. "
+            + remedy.strip()
         )
     if "nvme" in (layout.offload_optimizer_device, layout.offload_param_device):
         raise UsageError(f"{name} reads whole parameters, whose state cannot be on NVMe. Offload to the cpu instead.")
-    return OptimizerRelay(optimizer, model, runtime.ranks)
+    return OptimizerRelay(optimizer, model, runtime.ranks, is_sharded=is_sharded)
 
 
 def keep_trained_only(name: str, model: nn.Module, optimizer: Optimizer) -> list[bool]:

@@ -8,12 +8,14 @@ from torch import nn, optim
 
 from truestep.config.fields import suggestion
 from truestep.config.recipe import Recipe
+from truestep.engines.optim.adamw_8bit import AdamW8bit
 from truestep.engines.optim.muon import MuonWithAdamW, split_for_muon
 from truestep.engines.optim.update_rules import Adafactor, Lamb, Lion, UncorrectedAdam
 from truestep.errors import UsageError
 
 _CLASSES: dict[str, Any] = {
     "adamw": optim.AdamW,
+    "adamw_8bit": AdamW8bit,
     "adam": optim.Adam,
     "sgd": optim.SGD,
     "adagrad": optim.Adagrad,

@@ -10,7 +10,7 @@ from torch import Tensor, optim
 Parameters = Iterable[Tensor] | Iterable[dict[str, Any]]
 
 
-class _OneByOne(optim.Optimizer):
+class OneByOne(optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
         with torch.enable_grad():
@@ -39,7 +39,7 @@ def _adam_direction(grad: Tensor, state: dict[str, Tensor], group: dict[str, Any
     return _average(state, "exp_avg", grad, beta1) / scale
 
 
-class UncorrectedAdam(_OneByOne):
+class UncorrectedAdam(OneByOne):
     """DeepSpeed's Adam with `bias_correction` false, as BERT was trained."""
 
     def __init__(
@@ -63,7 +63,7 @@ class UncorrectedAdam(_OneByOne):
         parameter.sub_(_adam_direction(grad, state, group), alpha=group["lr"])
 
 
-class Lion(_OneByOne):
+class Lion(OneByOne):
     def __init__(self, params: Parameters, lr: float, betas: tuple[float, float], weight_decay: float) -> None:
         super().__init__(params, {"lr": lr, "betas": betas, "weight_decay": weight_decay})
 
@@ -74,7 +74,7 @@ class Lion(_OneByOne):
         _average(state, "exp_avg", grad, beta2)
 
 
-class Lamb(_OneByOne):
+class Lamb(OneByOne):
     """As DeepSpeed's CUDA kernel computes it."""
 
     def __init__(
@@ -100,7 +100,7 @@ class Lamb(_OneByOne):
         parameter.sub_(update.mul_(trust), alpha=group["lr"] * correction)
 
 
-class Adafactor(_OneByOne):
+class Adafactor(OneByOne):
     """As Hugging Face Trainer sets it up. torch's own scales the rate by each parameter's size."""
 
     def __init__(self, params: Parameters, lr: float, weight_decay: float) -> None:

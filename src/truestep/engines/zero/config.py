@@ -53,7 +53,7 @@ def deepspeed_config(layout: Layout, *, max_grad_norm: float = 0.0, hidden_size:
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,
         "gradient_clipping": max_grad_norm if layout.zero_stage else 0.0,  # stage 0 is clipped by the engine
-        "data_types": {} if sums_on_host(layout) else {"grad_accum_dtype": "fp32"},
+        "data_types": {} if sums_on_host(layout) or not layout.master_weights else {"grad_accum_dtype": "fp32"},
         "timers": {"throughput": {"enabled": False}},  # it would wait for the device before each micro-batch
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,  # torch's fused optimizers run on the CPU, and need no build

@@ -1,5 +1,6 @@
 """The DeepSpeed engine: ZeRO stages 0 to 3, with offload."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -43,7 +44,11 @@ class ZeroEngine(Engine):
         config = deepspeed_config(runtime.layout, max_grad_norm=runtime.max_grad_norm, hidden_size=self._width())
         if runtime.ranks.device.type == "cpu":
             _drop_cuda_options(config["zero_optimization"], runtime.notify)
-        self.deepspeed, *_ = deepspeed.initialize(model=self.runner, optimizer=self.stepped, config=config)
+        is_lean = self.optimizer is not None and not runtime.layout.master_weights
+        with internals.masters_in_bf16() if is_lean else contextlib.nullcontext():
+            self.deepspeed, *_ = deepspeed.initialize(model=self.runner, optimizer=self.stepped, config=config)
+        if is_lean and self.stage < 3 and runtime.layout.offload_optimizer_device == "none":
+            internals.step_weights_in_place(self.deepspeed)
         self.parameters = dict(self.model.named_parameters())
         if runtime.compiler.backend:
             runtime.compiler.until_closed(internals.traceable())
@@ -85,7 +90,7 @@ class ZeroEngine(Engine):
                 unrounded[name] = (0, parameter.detach().reshape(-1))
             if is_sharded and not hasattr(parameter, "ds_tensor") and parameter.is_floating_point():
                 parameter.data = parameter.data.to(dtype)  # DeepSpeed casts nothing of a model that has shards
-        return unrounded
+        return unrounded if self.runtime.layout.master_weights else {}
 
     def _restore_master_weights(self, unrounded: dict[str, tuple[int, Tensor]]) -> None:
         if not unrounded or self.optimizer is None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import deepspeed
 import torch
+from deepspeed.runtime.base_optimizer import ZeROOptimizer
 from deepspeed.runtime.zero.linear import zero3_linear_wrap
 from deepspeed.runtime.zero.partition_parameters import DeepSpeedTensorOverride
 from deepspeed.runtime.zero.stage_1_and_2 import get_norm_dtype
@@ -101,6 +102,27 @@ def sum_gradients_on_host(engine: Any) -> None:
         parameter.grad = None
 
     optimizer.copy_grads_in_partition = add
+
+
+@contextlib.contextmanager
+def masters_in_bf16() -> Iterator[None]:
+    """Around `initialize`. DeepSpeed's own option for this insists on its CPU Adam under offload."""
+    configure: Any = ZeROOptimizer._configure_master_weights
+    options = {"bf16_master_weights_and_gradients": True}
+    ZeROOptimizer._configure_master_weights = lambda self, **_: configure(self, **options)
+    try:
+        yield
+    finally:
+        ZeROOptimizer._configure_master_weights = configure
+
+
+def step_weights_in_place(engine: Any) -> None:
+    """Stages 1 and 2 would keep a second copy of a rank's share of the weights, even in the same type."""
+    optimizer = engine.optimizer
+    copies, partitions = optimizer.single_partition_of_fp32_groups, optimizer.parallel_partitioned_bit16_groups
+    for copy, by_rank, group in zip(copies, partitions, optimizer.real_dp_process_group, strict=True):
+        copy.data = by_rank[torch.distributed.get_rank(group)].data
+    optimizer._link_all_hp_params()
 
 
 def inner_optimizer(engine: Any) -> torch.optim.Optimizer:

@@ -93,6 +93,7 @@ class DpoTrial(PairTrial, AnsweringTrial):
         # New tokens get rows, and weights that the files lack are drawn from the seed.
         changes = [start.own_tokens, len(start.tokenizer), state.recipe.seed, hasattr(self.engine.model, "peft_config")]
         layout = [state.ranks.device.type, state.layout.engine, state.layout.mixed_precision, state.layout.tf32]
+        layout += [] if state.layout.master_weights else ["bf16 weights"]
         layout += [self.shares_prefixes]
         versions = [VERSION, *map(metadata.version, ("torch", "transformers", "peft"))]
         return [weights, given, adapter, changes, layout, versions]

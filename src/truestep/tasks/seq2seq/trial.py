@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from truestep.data.example import Example
 from truestep.data.text.source_format import SourceFormat
-from truestep.errors import UsageError
+from truestep.errors import UsageError, require_extra
 from truestep.inference.decoding.sampling import token_set
 from truestep.inference.decoding.sources import search
 from truestep.kernels.dropout import token_keys
@@ -17,7 +17,6 @@ from truestep.models.dropout import plain_masks
 from truestep.models.kinds import ENCODER_DECODER
 from truestep.models.loading import position_limit
 from truestep.tasks.causal_lm.trial import LanguageModelTrial
-from truestep.tasks.extras import require_extra
 from truestep.tasks.seq2seq import scores
 from truestep.tasks.seq2seq.examples import references, split
 from truestep.tasks.seq2seq.path import EncoderDecoderPath

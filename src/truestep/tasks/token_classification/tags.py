@@ -7,7 +7,7 @@ from typing import Any
 
 from truestep.data.readers.conll import SPAN_TAG
 from truestep.data.readers.table import fold
-from truestep.tasks.extras import require_extra
+from truestep.errors import require_extra
 
 _PLACES = {"L": "E", "U": "S", "M": "I"}  # BILOU's and BMES's, as seqeval spells them
 

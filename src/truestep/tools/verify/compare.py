@@ -79,7 +79,7 @@ def _without_features(plan: Plan, precision: str, shares_prefixes: bool) -> Iter
         ("shared prefixes", {"share_prefixes": False} if shares_prefixes else {}),
         ("packing", {} if plan.trial else {"packing": False}),
         ("gradient checkpointing", {"gradient_checkpointing": False}),
-        ("precision", {} if precision == "no" else {"mixed_precision": "no", "tf32": None}),
+        ("precision", {} if precision == "no" else {"mixed_precision": "no", "master_weights": True, "tf32": None}),
         ("engine", NO_ZERO | {"engine": "torch"}),
         (
             "micro-batches: the model mixes the examples in a batch, or the loss is not a sum over them",
@@ -123,7 +123,10 @@ class _Judge:
                     own, theirs = (part.weight(key, torch.float32) for part in stored)
                     # The second term allows for updates so small that storing the weight rounds them.
                     way = (theirs - start.get_tensor(key)).norm() + 1e-5 * theirs.norm() + 1e-30
-                    share = ((own - theirs).norm() / way).item()
+                    apart = (own - theirs).abs()
+                    if tolerance and stored[0].dtype(key) == torch.bfloat16:  # each step may round by a whole spacing
+                        apart = (apart - (STEPS + 1) * 2**-7 * torch.maximum(own.abs(), theirs.abs())).clamp(min=0)
+                    share = (apart.norm() / way).item()
                     worst = max(worst, (math.inf if math.isnan(share) else share, key))
         return Comparison(check, worst[0], tolerance, worst[1] if worst[0] else "")
 

@@ -17,6 +17,7 @@ PLAIN: dict[str, Any] = NO_ZERO | {
     "packing": False,
     "gradient_checkpointing": False,
     "mixed_precision": "no",
+    "master_weights": True,
     "tf32": None,
 }
 
