@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from truestep.engines.four_bit import ShardedLayer, four_bit_layers
 from truestep.engines.internals import free_gather_buffers_at_once
 from truestep.engines.lockstep import reached_parameters
 from truestep.engines.plain import TorchEngine
@@ -25,6 +26,7 @@ class FsdpEngine(TorchEngine):
 
     def _distribute(self) -> None:
         ranks, dtype = self.runtime.ranks, self.runtime.dtype
+        in_4bit = [ShardedLayer(*each, ranks.device) for each in four_bit_layers(self.model).items()]
         unsharded = dict(self.model.named_parameters())
         for name, parameter in unsharded.items():
             if parameter.dim() == 0:
@@ -33,13 +35,15 @@ class FsdpEngine(TorchEngine):
         has_own_rows = getattr(self.model, OWN_ROWS, False)
         ranks.take_chiefs([*(() if has_own_rows else unsharded.values()), *self.model.buffers()])
         mesh = DeviceMesh.from_group(torch.distributed.group.WORLD, ranks.device.type)  # type: ignore[arg-type]
-        policy = MixedPrecisionPolicy(None if dtype == torch.float32 else dtype, torch.float32, None, False)
+        # A cast would destroy packed weights. Beside those, autocast casts the others, as it does on DDP.
+        policy = MixedPrecisionPolicy(None if dtype == torch.float32 or in_4bit else dtype, torch.float32, None, False)
         self.gathered_modules = self._blocks_without_ties()
         for module in (*self.gathered_modules, self.runner):
             replaced = [each for each in module.parameters() if has_own_rows and not isinstance(each, DTensor)]
             fully_shard(module, mesh=mesh, mp_policy=policy)
             for parameter in replaced:  # or they would all be held until the last block is sharded
                 parameter.data = parameter.new_empty(0)
+        self._adopt_when_gathered(in_4bit)
         if ranks.device.type == "cpu":
             free_gather_buffers_at_once(self.runner)
         self._line_up_gradients()
@@ -67,6 +71,13 @@ class FsdpEngine(TorchEngine):
 
         everywhere = uses(self.model)
         return [block for block in self.blocks if all(everywhere[key] == n for key, n in uses(block).items())]
+
+    def _adopt_when_gathered(self, layers: list[ShardedLayer]) -> None:
+        """The hooks are on the modules that FSDP gathers, and so outside any compiled graph."""
+        remaining = {each.layer: each for each in layers}
+        for module in (*self.gathered_modules, self.runner):
+            for own in [remaining.pop(each) for each in module.modules() if each in remaining]:
+                module.register_forward_pre_hook(lambda *_, own=own: own.adopt_gathered())
 
     def _line_up_gradients(self) -> None:
         """FSDP reduces the gradients that exist. If ranks took different branches, it would add unrelated ones."""

@@ -95,11 +95,15 @@ def sharded_loading(deepspeed_config: dict[str, Any] | None) -> Iterator[None]:
 
 @contextlib.contextmanager
 def reading_by_tensor() -> Iterator[None]:
-    """transformers reads ahead, and every page that it has read stays in memory until the last file is through."""
+    """transformers reads ahead, and every page that it has read stays in memory until the last file is through.
+
+    On a GPU it also reserves room for the whole model.
+    """
     from transformers import modeling_utils
 
     in_turn = mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1")
-    with in_turn, mock.patch.object(modeling_utils, "safe_open", _Reopened):
+    no_reserve = mock.patch.object(modeling_utils, "caching_allocator_warmup", lambda *_, **__: None)
+    with in_turn, no_reserve, mock.patch.object(modeling_utils, "safe_open", _Reopened):
         yield
 
 

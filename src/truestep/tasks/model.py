@@ -59,7 +59,7 @@ def load_for(
         options |= {"seed": state.recipe.seed, "revision": start.revision, "device": state.ranks.device}
         model, new = loading.load_model(start.name, config, kind, in_4bit=in_4bit, **options, **sharding)
     if getattr(model, "is_quantized", False):  # transformers dequantizes some kinds where their kernels are missing
-        _check_quantized_job(job, f"{start.name} is quantized, which", layout, is_adapted)
+        _check_quantized_job(job, start, layout, is_adapted)
     state.final_dtype = stored_dtype if settings.dtype == "auto" else getattr(torch, settings.dtype)
     if text_part:
         _freeze_all_but_text(model, notify)
@@ -121,19 +121,30 @@ def _check_quantization(
     if (method := quantized.method_of(start.config)) and job.model.load_in_4bit:
         notify(f"--load_in_4bit is ignored: {start.name} is quantized already.")
     if in_4bit := is_in_4bit(job, start):
-        _check_quantized_job(job, "--load_in_4bit", layout, is_adapted)
+        _check_quantized_job(job, start, layout, is_adapted)
         if not job.model.load_in_4bit:
             notify(f"{start.name} is loaded in 4 bits, as the adapter was trained.")
     elif method == "bitsandbytes":
-        _check_quantized_job(job, f"{start.name} is quantized, which", layout, is_adapted)
+        _check_quantized_job(job, start, layout, is_adapted)
     return in_4bit
 
 
-def _check_quantized_job(job: Job, subject: str, layout: Layout, is_adapted: bool) -> None:
+def can_hold_quantized(job: Job, start: StartingPoint, layout: Layout) -> bool:
+    """Whether the job's quantized weights can be on this layout."""
+    if layout.engine == "fsdp":
+        return is_in_4bit(job, start) or quantized.has_4_bits(start.config)
+    return layout.zero_stage != 3
+
+
+def _check_quantized_job(job: Job, start: StartingPoint, layout: Layout, is_adapted: bool) -> None:
+    subject = "--load_in_4bit" if is_in_4bit(job, start) else f"{start.name} is quantized, which"
     if job.run.do_train and not is_adapted:
         raise UsageError(f"{subject} needs adapters, as quantized weights cannot be trained. Give --lora_r 16.")
-    if layout.engine == "fsdp" or layout.zero_stage == 3:
-        raise UsageError(f"{subject} needs whole weights on each rank. Use --engine torch, or --zero_stage 2.")
+    if can_hold_quantized(job, start, layout):
+        return
+    if can_hold_quantized(job, start, Layout(engine="fsdp")):
+        raise UsageError(f"{subject} does not work on ZeRO-3. Use --engine fsdp, which also shards the weights.")
+    raise UsageError(f"{subject} needs whole weights on each rank. Use --engine torch, or --zero_stage 2.")
 
 
 def _check_adapters(job: Job, start: StartingPoint, kind: ModelKind, new_tokens: range) -> bool:

@@ -13,11 +13,20 @@ from truestep.errors import UsageError
 
 def method_of(config: Any) -> str | None:
     """How the files that this config describes are quantized."""
-    stated = getattr(config, "quantization_config", None)
-    stated = stated.to_dict() if stated is not None and not isinstance(stated, dict) else stated
+    stated = _stated(config)
     return (
         str(stated.get("quant_method", "bitsandbytes")).lower().rpartition(".")[2].replace("_", "") if stated else None
     )
+
+
+def has_4_bits(config: Any) -> bool:
+    """Whether those files are in bitsandbytes' 4 bits."""
+    return method_of(config) == "bitsandbytes" and bool(_stated(config).get("load_in_4bit"))
+
+
+def _stated(config: Any) -> dict[str, Any]:
+    stated = getattr(config, "quantization_config", None) or {}
+    return stated if isinstance(stated, dict) else stated.to_dict()
 
 
 def loading_options(config: Any, *, in_4bit: bool, dtype: torch.dtype, device: torch.device | None) -> dict[str, Any]:

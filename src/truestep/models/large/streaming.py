@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook as on_new_module
 from torch.nn.modules.module import register_module_parameter_registration_hook as on_new_parameter
 
+from truestep.engines.four_bit import as_words, is_packed
 from truestep.models.internals import reading_by_tensor
 
 _SEGMENT_BYTES = 2**32
@@ -22,20 +23,28 @@ _SEGMENT_BYTES = 2**32
 def keeping_own_rows(rank: int, ranks: int, whole_rows: int | None) -> Iterator[None]:
     """For FSDP. A matrix that is loaded keeps its shape, and only this rank's rows are right and take memory.
 
-    One of `whole_rows` rows stays whole.
+    One of `whole_rows` rows stays whole. One in 4 bits is quantized whole, on its device, and then waits on the host.
     """
     placed: set[int] = set()
 
-    def thin(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
-        if _is_matrix(parameter) and len(parameter) != whole_rows and parameter.data_ptr() not in placed:
-            pages = mmap.mmap(-1, parameter.nbytes, mmap.MAP_PRIVATE)  # which cost nothing until they are written to
-            with contextlib.suppress(OSError):  # a kernel without huge pages
-                pages.madvise(mmap.MADV_NOHUGEPAGE)
-            thinned = torch.frombuffer(pages, dtype=parameter.dtype).view(parameter.shape)
-            rows = math.ceil(len(parameter) / ranks)
-            thinned[rank * rows :][:rows] = parameter.data[rank * rows :][:rows]
-            parameter.data = thinned
-            placed.add(parameter.data_ptr())
+    def thinned(tensor: Tensor, matrix: Tensor | None) -> Tensor:
+        """`matrix` is the view of the tensor that FSDP is going to shard, if any."""
+        if matrix is None or matrix.data_ptr() in placed:
+            return tensor
+        pages = mmap.mmap(-1, matrix.nbytes, mmap.MAP_PRIVATE)  # which cost nothing until they are written to
+        with contextlib.suppress(OSError):  # a kernel without huge pages
+            pages.madvise(mmap.MADV_NOHUGEPAGE)
+        own, rows = torch.frombuffer(pages, dtype=matrix.dtype), math.ceil(len(matrix) / ranks)
+        own.view(matrix.shape)[rank * rows :][:rows] = matrix[rank * rows :][:rows]
+        placed.add(own.data_ptr())
+        return own.view(tensor.dtype).view(tensor.shape)
+
+    def thin(module: nn.Module, name: str, parameter: Any) -> None:
+        if is_packed(parameter):
+            parameter.data = thinned(parameter.data, as_words(parameter))
+            parameter.quant_state.absmax = thinned(scales := parameter.quant_state.absmax, as_words(scales))
+        elif _is_matrix(parameter) and len(parameter) != whole_rows:
+            parameter.data = thinned(parameter.data, parameter.data)
 
     with reading_by_tensor(), on_new_parameter(thin):
         yield
@@ -85,5 +94,5 @@ class _Disk:
 
 
 def _is_matrix(parameter: Any) -> bool:
-    is_plain = type(parameter) is nn.Parameter and parameter.is_cpu and parameter.is_floating_point()
+    is_plain = type(parameter) is nn.Parameter and not parameter.is_meta and parameter.is_floating_point()
     return is_plain and parameter.dim() > 1 and parameter.numel() > 0
