@@ -44,9 +44,9 @@ test-gpu: $(INSTALLED)
 
 # What scripts/gpu_check.py needs, and a GPU image with torch, transformers, peft and pytest usually lacks.
 GPU_PYTHON ?= 3.12
-GPU_PLATFORMS ?= manylinux_2_28_x86_64 manylinux2014_x86_64
-GPU_WHEELS := annotated-types chardet datasets dill et_xmlfile hjson lazy-loader multiprocess openpyxl pydantic \
-	pydantic_core typing-inspection typing_extensions
+GPU_PLATFORMS ?= manylinux_2_28_x86_64 manylinux_2_24_x86_64 manylinux2014_x86_64
+GPU_WHEELS := annotated-types bitsandbytes chardet datasets dill et_xmlfile hjson lazy-loader multiprocess openpyxl \
+	pydantic pydantic_core typing-inspection typing_extensions
 gpu-wheels:
 	rm -rf wheels
 	$(PYTHON) -m pip wheel --quiet --no-deps -c constraints.txt -w wheels deepspeed

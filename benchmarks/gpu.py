@@ -21,22 +21,29 @@ from tests.support.ranks import run_ranks, try_ranks
 LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 128256}
 LLAMA_1B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 64, "tie_word_embeddings": True}
 LLAMA_1B |= {"max_position_embeddings": 4096}
+LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 128256}
+LLAMA_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 4096}
 TINY = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "vocab_size": 97}
 TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
 # Examples a step, and the median and the longest of their lengths.
-BATCHES = {"llama": (16, 350, 1024), "lora": (16, 350, 1024), "bert": (64, 80, 512), "agent": (8, 200, 600)}
+BATCHES = {"llama": (16, 350, 1024), "bert": (64, 80, 512), "agent": (8, 200, 600)}
 SYSTEM_PROMPT = 2000  # tokens before each of the agent's rows
 LORA_RANK = 16
 TARGETS = {"speed": 1.5, "memory": 0.6, "bandwidth": 0.6}
 # Those that compile come last, in case the time runs out. Trainer cannot flatten a classifier's batch.
-FOR_LLAMA = ["truestep", "trainer", "trainer:flat", "truestep:compile", "trainer:flat:flex:compile", "trainer:compile"]
+# lean: no master weights, and 8-bit AdamW. Trainer keeps the bf16 weights that it loads, unless it says fp32. Padded,
+# it takes torch's own choice of attention, unless it says no_cudnn. micro: the rows of a micro-batch.
 CONTENDERS = {
-    "llama": FOR_LLAMA,
-    "lora": FOR_LLAMA,
-    "bert": ["truestep", "trainer", "truestep:compile", "trainer:compile"],
-    "agent": ["truestep", "truestep:unshared", "trainer:flat", "truestep:compile"],
-    "decoding": ["truestep", "generate", "truestep:compile", "generate:compile"],
+    "llama": "truestep truestep:lean trainer trainer:flat trainer:flat:fp32 truestep:compile truestep:lean:compile "
+    "trainer:no_cudnn trainer:flat:micro=4 trainer:flat:compile",
+    "8b": "truestep:lean trainer:flat:micro=2 trainer:flat:8bit:micro=4 truestep:lean:compile",
+    "lora": "truestep trainer trainer:flat truestep:compile trainer:flat:compile",
+    "bert": "truestep trainer:fp32 trainer:fp32:no_cudnn truestep:compile trainer:fp32:no_cudnn:compile",
+    "agent": "truestep truestep:unshared trainer:flat:micro=2 truestep:compile",
+    "decoding": "truestep generate truestep:compile generate:compile",
 }
+CONTENDERS = {name: contenders.split() for name, contenders in CONTENDERS.items()}
+LIMIT_SECONDS = 240  # for one contender
 
 
 def describe_machine():
@@ -48,41 +55,50 @@ def _gpus():
     return {"gpus": [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]}
 
 
-def compare(name, folder, small, seconds, log):
-    """Yields the machine's peaks, each contender's figures, and last the verdict."""
-    deadline, job, rows = time.monotonic() + seconds, Job(name, folder, small), []
-    yield (peaks := run_ranks(1, job.prepare)[0])
-    for contender in CONTENDERS[name]:
-        left = min(deadline - time.monotonic(), seconds / 2.5)
-        try:
-            (outcome,) = try_ranks(1, measure, job, contender, peaks, timeout=max(left, 0.1), as_launcher=True)
-        except OSError as error:  # ended before it began
-            yield {"contender": contender, "error": repr(error)}
-            continue
-        print(f"=== {contender}\n{outcome.output}", file=log)
+def compare(name, folder, small, seconds, log, earlier):
+    """Yields names and figures: the machine's peaks, the contenders that `earlier` lacks, and last the verdicts."""
+    deadline, job = time.monotonic() + seconds, Job(name, folder, small)
+    rows = {contender: earlier[contender] for contender in CONTENDERS[name] if contender in earlier}
+    yield "peaks", (peaks := run_ranks(1, job.prepare)[0])
+    for contender in (each for each in CONTENDERS[name] if each not in earlier):
+        if (left := min(deadline - time.monotonic(), LIMIT_SECONDS)) < 20:
+            break
+        started = time.monotonic()
+        (outcome,) = try_ranks(1, measure, job, contender, peaks, timeout=left, as_launcher=True)
+        print(f"=== {contender}, {time.monotonic() - started:.0f} s\n{outcome.output}", file=log)
         shutil.rmtree(folder / "run", ignore_errors=True)
+        if not outcome.value and time.monotonic() > deadline:  # the next call takes it up again
+            break
         cause = repr(outcome.error)[:300] if outcome.error else f"ended with {outcome.exit_code}, or out of time"
-        rows.append({"contender": contender} | (outcome.value or {"error": cause}))
-        yield rows[-1]
-    yield verdict(name, rows)
+        rows[contender] = outcome.value or {"error": cause}
+        yield contender, rows[contender]
+    for title, is_lean in (("verdict", False), ("verdict, lean", True)):
+        ours = {key: row for key, row in rows.items() if key.startswith("truestep") and ("lean" in key) == is_lean}
+        if found := verdict(name, ours, {key: row for key, row in rows.items() if not key.startswith("truestep")}):
+            yield title, found
 
 
-def verdict(name, rows):
-    ours, theirs = ([row for row in rows if row["contender"].startswith("truestep") == own] for own in (True, False))
-    finished = [row for row in theirs if "error" not in row]
-    if not ours or not finished or any("error" in row for row in ours):
-        return {"error": "truestep failed, or every peer did"}
-    best, peer = (max(side, key=lambda row: row["tokens_per_second"]) for side in (ours, finished))
-    found = {"verdict": f"{best['contender']} against {peer['contender']}"}
-    found |= {"peers_that_failed": len(theirs) - len(finished)}
-    found["speed"] = best["tokens_per_second"] / peer["tokens_per_second"]
+def has_failed(figures):
+    """One of truestep's contenders, or every peer."""
+    has_verdict = any(name.startswith("verdict") for name in figures)
+    return not has_verdict or any("error" in row for name, row in figures.items() if name.startswith("truestep"))
+
+
+def verdict(name, ours, theirs):
+    """The fastest of each side so far."""
+    speeds = [
+        {key: row["tokens_per_second"] for key, row in side.items() if "error" not in row} for side in (ours, theirs)
+    ]
+    if not all(speeds):
+        return None
+    best, peer = (max(side, key=side.get) for side in speeds)
+    missing = sum(not each.startswith("truestep") and each not in speeds[1] for each in CONTENDERS[name])
+    found = {"of": best, "against": peer, "peers_without_figures": missing, "speed": speeds[0][best] / speeds[1][peer]}
     if name == "decoding":
-        return found | {"meets_target": best["share_of_bandwidth"] >= TARGETS["bandwidth"]}
-    found["memory"] = best["peak_gb"] / peer["peak_gb"]
-    if "planned_gb" in ours[0]:
-        found["planned_over_measured"] = ours[0]["planned_gb"] / ours[0]["peak_gb"]
+        return found | {"meets_target": ours[best]["share_of_bandwidth"] >= TARGETS["bandwidth"]}
+    found["memory"] = ours[best]["peak_gb"] / theirs[peer]["peak_gb"]
     is_met = found["speed"] >= TARGETS["speed"] and found["memory"] <= TARGETS["memory"]
-    return found | {"meets_target": "unknown, as a peer failed" if is_met and found["peers_that_failed"] else is_met}
+    return found | {"meets_target": "unknown" if is_met and missing else is_met}
 
 
 def now():
@@ -103,7 +119,7 @@ def best_seconds(work, repeats):
 class Job:
     def __init__(self, name, folder, small):
         self.name, self.folder, self.small, self.model = name, folder, small, str(folder / "model")
-        self.warm_up, self.timed = (2, 2) if small else (8, 24)
+        self.warm_up, self.timed = (2, 2) if small else (4, 8) if name == "8b" else (8, 24)
         self.backend = "eager" if small else "inductor"
         self.batch, median, longest = (4, 9, 30) if small else BATCHES.get(name, BATCHES["llama"])
         generator = np.random.default_rng(0)
@@ -118,7 +134,7 @@ class Job:
     def config(self):
         import transformers
 
-        sizes = TINY if self.small else {} if self.name == "bert" else LLAMA_1B
+        sizes = TINY if self.small else {"bert": {}, "8b": LLAMA_8B}.get(self.name, LLAMA_1B)
         ids = {"pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 3}
         return transformers.AutoConfig.for_model("bert" if self.name == "bert" else "llama", **sizes, **ids)
 
@@ -216,12 +232,15 @@ def peak_gb():
 
 def measure(job, contender, peaks):
     name, *options = contender.split(":")
-    torch.backends.cuda.enable_cudnn_sdp(False)  # a short run would time its plans for each new shape
+    if "no_cudnn" in options or name == "generate":  # whose attention makes a plan for each new shape
+        torch.backends.cuda.enable_cudnn_sdp(False)
     if job.name == "decoding":
         return decode(job, name, options, peaks)
     meter = Meter(job, saves=not options)
     with contextlib.suppress(Done):
         {"truestep": train_with_truestep, "trainer": train_with_trainer}[name](job, options, meter)
+    if "planned_gb" in meter.figures:
+        meter.figures["planned_over_measured"] = meter.figures.pop("planned_gb") / meter.figures["peak_gb"]
     if job.shared:  # the contenders do different amounts of work
         return meter.figures
     teraflops = meter.figures["tokens_per_second"] * job.operations_a_token() / 1e12
@@ -243,8 +262,9 @@ def train_with_truestep(job, options, meter):
     flags += ["--compile", job.backend if "compile" in options else "off", "--report_to", "none"]
     flags += ["--share_prefixes", "unshared" not in options, "--max_seq_length", max(job.lengths)]
     flags += ["--lora_r", LORA_RANK] if job.name == "lora" else []
+    flags += ["--master_weights", "false", "--optim", "adamw_8bit"] if "lean" in options else []
     resolved = resolve_job(build_parser().parse(list(map(str, flags)))[0], None)
-    if not options:  # torch's count of a GPU's memory leaves the context out
+    if options in ([], ["lean"]):  # torch's count of a GPU's memory leaves the context out
         planned = plan(resolved, None, None, Display(None), on_cpu=False)["peak_bytes"]
         meter.figures["planned_gb"] = (planned - CUDA_CONTEXT * (job.device == "cuda")) / 1e9
     with open_job_context(resolved, stream=sys.stdout) as context:
@@ -252,6 +272,14 @@ def train_with_truestep(job, options, meter):
         with contextlib.closing(steps):
             for metrics in steps:
                 meter(metrics["loss"])
+
+
+def flash_for_trainer(module, query, key, value, attention_mask, *, scaling, cu_seq_lens_q, max_length_q, **_):
+    """Where flash-attn is not installed, Trainer gets torch's copy of the same kernel, which is also truestep's."""
+    from truestep.kernels.cuda_attention import Rules, flash
+
+    heads = (each[0].transpose(0, 1).to(torch.bfloat16) for each in (query, key, value))  # [tokens, heads, width]
+    return flash(*heads, cu_seq_lens_q, max_length_q, Rules(scaling, causal=True))[None], None
 
 
 def train_with_trainer(job, options, meter):
@@ -270,11 +298,10 @@ def train_with_trainer(job, options, meter):
             meter(vars(trainer).pop("loss"))
 
     attention = "sdpa"
-    if "flex" in options and job.device == "cuda":
-        attention = "flex_attention"
-    elif "flat" in options and importlib.util.find_spec("flash_attn"):
-        attention = "flash_attention_2"
-    dtype = torch.bfloat16 if job.name == "lora" else torch.float32  # as in truestep, what trains is fp32
+    if "flat" in options and job.device == "cuda":
+        transformers.AttentionInterface.register("varlen", flash_for_trainer)
+        attention = "flash_attention_2" if importlib.util.find_spec("flash_attn") else "varlen"
+    dtype = torch.float32 if "fp32" in options else torch.bfloat16
     model = job.auto().from_pretrained(job.model, dtype=dtype, attn_implementation=attention)
     model.config.use_cache = False  # also what lets transformers keep flattened examples apart
     if job.name == "lora":
@@ -284,10 +311,9 @@ def train_with_trainer(job, options, meter):
     if job.name == "bert":
         rows = [{**tokenizer(row["text"]), "label": row["label"]} for row in rows]
     padding = transformers.DataCollatorWithPadding if job.name == "bert" else transformers.DataCollatorForSeq2Seq
-    collate = (
-        transformers.DataCollatorWithFlattening() if "flat" in options else padding(tokenizer, pad_to_multiple_of=8)
-    )
-    parts = 4 if job.shared else 1  # the full logits of all rows would not fit
+    flattening = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=attention != "sdpa")
+    collate = flattening if "flat" in options else padding(tokenizer, pad_to_multiple_of=8)
+    parts = job.batch // next((int(each[6:]) for each in options if each.startswith("micro=")), job.batch)
     arguments = transformers.TrainingArguments(
         str(job.folder / "run"),
         per_device_train_batch_size=job.batch // parts,
@@ -295,7 +321,7 @@ def train_with_trainer(job, options, meter):
         max_steps=1000,
         bf16=True,
         use_cpu=job.device == "cpu",
-        optim="adamw_torch_fused",
+        optim="adamw_bnb_8bit" if "8bit" in options else "adamw_torch_fused",
         train_sampling_strategy="sequential",
         torch_compile_backend=job.backend if "compile" in options else None,
         dataloader_num_workers=2 * (job.device == "cuda"),

@@ -1,7 +1,7 @@
 """Checks and times the CUDA path on this machine. It needs no network, no data and no installed truestep.
 
-Each stage takes under eight minutes, and a failed one does not stop the rest. DIR gets summary.md, results.jsonl and
-log.txt as they come. To run a few stages at a time, give --stages and the same DIR.
+A call ends within nine minutes. The first gives a verdict on correctness, and the 1B Llama's speed and memory. Each
+further call with the same DIR goes on where the last one stopped. DIR gets summary.md, results.jsonl and log.txt.
 """
 
 import argparse
@@ -19,57 +19,59 @@ import traceback
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-STAGE_SECONDS = 460
-NEEDED = (
-    "deepspeed",
-    "pydantic",
-    "hjson",
-    "chardet",
-    "lazy_loader",
-)  # what `make gpu-wheels` brings, and every stage imports
-# The most telling first. A stage is the gpu-marked tests in some files, or a job of benchmarks/gpu.py.
-STAGES = {
-    "kernels": ["tests/models", "tests/inference/test_graphs.py", "tests/engines/test_device.py"],
-    "llama": None,
-    "exactness": ["tests/tasks"],
-    "decoding": None,
-    "agent": None,
-    "bert": None,
-    "lora": None,
-    "engines": ["tests/engines/test_step.py", "tests/checkpoint", "tests/loop"],
-    "rest": ["tests"],  # inference, verify, and all that no stage above names
-}
+NEEDED = ("deepspeed", "pydantic", "hjson", "chardet", "lazy_loader", "bitsandbytes")  # `make gpu-wheels` brings them
+# The most telling first. `sample` and `tests` are the tests marked gpu, and the others jobs of benchmarks/gpu.py.
+STAGES = ("sample", "llama", "8b", "tests", "decoding", "agent", "bert", "lora")
+SAMPLE = 2  # tests of each file
+SAMPLE_SECONDS = 240  # so that the first call has time left for the Llama
+UNFINISHED = "unfinished"
 
 
 class Results:
-    """Appends to results.jsonl, and keeps summary.md up to date with each stage's latest attempt."""
+    """Appends to results.jsonl, and keeps summary.md up to date."""
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self.folder, self.path = folder, folder / "results.jsonl"
+        self.path.touch()
 
     def add(self, stage: str, **fields: object) -> None:
         with self.path.open("a") as file:
             file.write(json.dumps({"stage": stage, **fields}) + "\n")
-        (self.folder / "summary.md").write_text("\n\n".join(map(self.section, self.stages())) + "\n")
+        stages = dict.fromkeys(line["stage"] for line in self.lines())
+        (self.folder / "summary.md").write_text("\n\n".join(map(self.section, stages)) + "\n")
 
-    def stages(self) -> dict[str, list[dict]]:
-        stages: dict[str, list[dict]] = {}
-        for line in map(json.loads, self.path.read_text().splitlines()):
-            stages[line["stage"]] = [*([] if line.get("status") == "started" else stages.get(line["stage"], [])), line]
-        return stages
+    def lines(self, stage: str | None = None) -> list[dict]:
+        return [line for line in map(json.loads, self.path.read_text().splitlines()) if stage in (None, line["stage"])]
+
+    def forget_failures(self) -> None:
+        def failed(line: dict) -> bool:
+            return "failed" in (line.get("outcome"), line.get("status")) or "error" in line.get("figures", {})
+
+        self.path.write_text("".join(json.dumps(line) + "\n" for line in self.lines() if not failed(line)))
+
+    def status(self, stage: str) -> str:
+        return [UNFINISHED, *(line["status"] for line in self.lines(stage) if "status" in line)][-1]
+
+    def figures(self, stage: str) -> dict[str, dict]:
+        """The latest of each name."""
+        return {line["name"]: line["figures"] for line in self.lines(stage) if "figures" in line}
+
+    def failed_tests(self, stage: str) -> bool:
+        return any(line.get("outcome") == "failed" for line in self.lines(stage))
 
     def section(self, stage: str) -> str:
-        lines = self.stages()[stage]
-        status = [line for line in lines if "status" in line][-1]
-        text = [f"## {stage}: {status['status']}" + (f" in {status['seconds']} s" if "seconds" in status else ""), ""]
+        lines = self.lines(stage)
+        text = [f"## {stage}: {self.status(stage)} after {sum(line.get('seconds', 0) for line in lines)} s", ""]
         if tests := [line for line in lines if "test" in line]:
             counts = collections.Counter(line["outcome"] for line in tests)
             text += [", ".join(f"{count} {outcome}" for outcome, count in counts.items())]
             text += [f"- {t['outcome']}: `{t['test']}`: {t['reason']}" for t in tests if t["outcome"] != "passed"]
-        for figures in (line["figures"] for line in lines if "figures" in line):
-            shown = {name: f"{value:.4g}" if isinstance(value, float) else value for name, value in figures.items()}
-            text += ["- " + ", ".join(f"{name}: {value}" for name, value in shown.items() if value is not None)]
+        for name, figures in self.figures(stage).items():
+            shown = {key: f"{value:.4g}" if isinstance(value, float) else value for key, value in figures.items()}
+            text += [
+                f"- **{name}**: " + ", ".join(f"{key} {value}" for key, value in shown.items() if value is not None)
+            ]
         return "\n".join(text)
 
 
@@ -79,8 +81,8 @@ def set_up(options: argparse.Namespace, scratch: Path) -> None:
     if missing := [name for name in NEEDED if importlib.util.find_spec(name) is None]:
         if not (wheels := sorted(options.wheels.glob("*.whl"))):
             sys.exit(f"{missing[0]} is missing. Run `make gpu-wheels` where there is a network, and bring its folder.")
-        install = ["pip", "install", "--quiet", "--no-index", "--no-deps", "--target", scratch / "site", *wheels]
-        subprocess.run([sys.executable, "-m", *install], check=True)
+        install = ["pip", "install", "--quiet", "--no-index", "--no-deps", "--no-compile", "--target", scratch / "site"]
+        subprocess.run([sys.executable, "-m", *install, *wheels], check=True)
         paths.append(str(scratch / "site"))
     sys.path[:0] = paths
     os.environ.update(PYTHONPATH=os.pathsep.join(paths), HF_HUB_OFFLINE="1", TRUESTEP_TEST_DEVICE=options.device)
@@ -90,46 +92,64 @@ def set_up(options: argparse.Namespace, scratch: Path) -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
-def run_tests(stage: str, options: argparse.Namespace, results: Results, seconds: float) -> bool:
-    earlier = [path for paths in STAGES.values() for path in paths or () if stage == "rest" and path != "tests"]
+def run_tests(stage: str, options: argparse.Namespace, results: Results, seconds: float) -> str:
+    """Those that have no result yet."""
     command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "--tb=short", "-p", "no:cacheprovider"]
     # The other files may import what this machine lacks.
-    unmarked = [path for path in ROOT.glob("tests/**/test_*.py") if "mark.gpu" not in path.read_text(encoding="utf-8")]
-    command += [*STAGES[stage], *(f"--ignore={path}" for path in (*earlier, *unmarked))]
+    command += [str(path) for path in sorted(ROOT.glob("tests/*/test_*.py")) if "mark.gpu" in path.read_text("utf-8")]
     command += ["--results", str(results.path), "--stage", stage]
-    # A test starts up to three ranks. Each of Inductor's pools would else take all cores.
-    command += ["--sample"] if options.small else ["-n", str(min(max(len(os.sched_getaffinity(0)) // 2, 2), 8))]
-    environment = os.environ | {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    if options.small or stage == "sample":
+        command += ["--sample", "1" if options.small else str(SAMPLE)]
+    if not options.small:  # a test starts up to three ranks, which mostly wait
+        command += ["-n", str(min(max(len(os.sched_getaffinity(0)) * 3 // 4, 2), 12)), "--maxschedchunk", "1"]
+        seconds = min(seconds, SAMPLE_SECONDS) if stage == "sample" else seconds
+    environment = os.environ | {"TORCHINDUCTOR_COMPILE_THREADS": "1"}  # each of its pools would take all cores
     with (results.folder / "log.txt").open("a") as log:
         tests = subprocess.Popen(command, cwd=ROOT, env=environment, stdout=log, stderr=log, start_new_session=True)
     try:
-        return tests.wait(seconds) == 0
+        has_broken = tests.wait(seconds) not in (0, 5)  # 5 says that none was left
+    except subprocess.TimeoutExpired:
+        if stage == "tests" or not results.lines(stage):
+            return UNFINISHED
+        has_broken = False  # the sample is smaller then, and `tests` runs the others
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(tests.pid, signal.SIGKILL)
+    return "failed" if has_broken or results.failed_tests(stage) else "passed"
 
 
-def run_benchmark(stage: str, options: argparse.Namespace, results: Results, seconds: float) -> bool:
+def run_benchmark(stage: str, options: argparse.Namespace, results: Results, seconds: float) -> str:
+    """The contenders that have no figures yet."""
     from benchmarks import gpu
 
     with tempfile.TemporaryDirectory() as folder, (results.folder / "log.txt").open("a", buffering=1) as log:
-        for figures in gpu.compare(stage, Path(folder), options.small, seconds, log):
-            results.add(stage, figures=figures)
-    return "error" not in figures  # the last are the verdict
+        for name, figures in gpu.compare(stage, Path(folder), options.small, seconds, log, results.figures(stage)):
+            results.add(stage, name=name, figures=figures)
+    found = results.figures(stage)
+    if any(name not in found for name in gpu.CONTENDERS[stage]):
+        return UNFINISHED
+    return "failed" if gpu.has_failed(found) else "passed"
 
 
-def main() -> int:
+def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR")
+    parser.add_argument("--out", type=Path, default=ROOT / "runs/gpu-check", metavar="DIR")
     parser.add_argument("--stages", nargs="+", choices=STAGES, default=list(STAGES))
+    parser.add_argument("--seconds", type=float, default=530, help="For this call. inf runs everything.")
+    parser.add_argument("--retry", action="store_true", help="Also run again what has failed.")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--small", action="store_true", help="A rehearsal: tiny models, and one test of each file.")
     parser.add_argument("--wheels", type=Path, default=ROOT / "wheels", help="Used if the machine lacks a package.")
-    parser.add_argument("--seconds", type=float, default=float("inf"), help="For all stages together.")
-    options = parser.parse_args()
+    return parser.parse_args()
+
+
+def main() -> int:
+    options = parse()
     deadline = time.monotonic() + options.seconds
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the tests' processes are ended too
-    results, failed = Results(options.out.resolve()), []
+    results = Results(options.out.resolve())
+    if options.retry:
+        results.forget_failures()
     with tempfile.TemporaryDirectory() as scratch:
         set_up(options, Path(scratch))
         from benchmarks import gpu
@@ -137,25 +157,28 @@ def main() -> int:
         machine = gpu.describe_machine()
         if options.device == "cuda" and not machine["gpus"]:
             sys.exit("torch sees no GPU here. To rehearse without one, give --device cpu --small.")
-        results.add("machine", status="started")
-        results.add("machine", status="rehearsal" if options.small else options.device, figures=machine)
+        kind = "rehearsal" if options.small else options.device
+        if results.status("machine") not in (UNFINISHED, kind) or results.figures("machine") not in (
+            {},
+            {kind: machine},
+        ):
+            sys.exit(f"{options.out} holds the results of another machine, or of a rehearsal. Give another --out.")
+        results.add("machine", status=kind, name=kind, figures=machine)
         for stage in options.stages:
-            results.add(stage, status="started")
-            started = time.monotonic()
+            if results.status(stage) != UNFINISHED or (started := time.monotonic()) > deadline - 45:
+                continue
             try:
-                if (seconds := min(STAGE_SECONDS, deadline - started)) < 30:
-                    raise subprocess.TimeoutExpired(stage, seconds)
-                run = run_tests if STAGES[stage] else run_benchmark
-                status = "passed" if run(stage, options, results, seconds) else "failed"
-            except subprocess.TimeoutExpired:
-                status = "out of time"
+                run = run_tests if stage in ("sample", "tests") else run_benchmark
+                status = run(stage, options, results, min(deadline - started, 10**6))
             except Exception:
                 traceback.print_exc()
                 status = "failed"
             results.add(stage, status=status, seconds=round(time.monotonic() - started))
             print(results.section(stage), end="\n\n", flush=True)
-            failed += [stage] * (status != "passed")
-    print(f"Failed: {', '.join(failed)}. The log is in {options.out}." if failed else "Every stage passed.")
+    failed = [stage for stage in options.stages if results.status(stage) == "failed" or results.failed_tests(stage)]
+    left = [stage for stage in options.stages if results.status(stage) == UNFINISHED]
+    print(f"Failed: {', '.join(failed)}. The log is in {options.out}." if failed else "Nothing has failed.")
+    print(f"To go on with {', '.join(left)}, run this again." if left else "Every stage has run.")
     return bool(failed)
 
 

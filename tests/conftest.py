@@ -1,6 +1,8 @@
 import itertools
 import json
 import os
+import random
+import sys
 import tempfile
 from pathlib import Path
 
@@ -44,11 +46,11 @@ def pytest_runtest_setup(item):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--sample", action="store_true", help="Run only the first chosen test of each file.")
+    parser.addoption("--sample", type=int, help="Run only so many of each file's chosen tests.")
     parser.addoption(
         "--quick", action="store_true", help="Run the cheap files whole, and the first test of most others."
     )
-    parser.addoption("--results", help="Append each test's outcome to this file, as a JSON line.")
+    parser.addoption("--results", help="Append each test's outcome to this file as a JSON line. Skip those in it.")
     parser.addoption("--stage", help="The name that those lines carry.")
 
 
@@ -88,8 +90,16 @@ def pytest_collection_modifyitems(config, items):
             for name, tests in files
             for item in itertools.islice(tests, next((n for start, n in QUICK.items() if name.startswith(start)), 1))
         ]
-    if config.getoption("sample"):
-        items[:] = reversed({item.path: item for item in reversed(items)}.values())
+    if path := config.getoption("results"):
+        # The files take turns, so that a run that is cut off has tried some of everything.
+        files = [list(tests) for _, tests in itertools.groupby(items, lambda item: item.path)]
+        files = [random.Random(0).sample(tests, len(tests))[: config.getoption("sample")] for tests in files]
+        done = config.workerinput["done"] if hasattr(config, "workerinput") else tests_done(path)
+        items[:] = [item for turn in itertools.zip_longest(*files) for item in turn if item and item.nodeid not in done]
+
+
+def tests_done(path):
+    return [line["test"] for line in map(json.loads, Path(path).read_text().splitlines()) if "test" in line]
 
 
 def pytest_configure(config):
@@ -99,12 +109,19 @@ def pytest_configure(config):
 
 class ResultLines:
     def __init__(self, path, stage):
-        self.path, self.stage = Path(path), stage
+        self.path, self.stage, self.done = Path(path), stage, tests_done(path)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node):
+        node.workerinput["done"] = self.done  # every worker has to collect the same tests
 
     def pytest_runtest_logreport(self, report):
         if report.when == "call" or not report.passed:
             crash = getattr(report.longrepr, "reprcrash", None)
             reason = report.longrepr[2] if report.skipped else crash.message if crash else report.longreprtext
             line = {"test": report.nodeid, "outcome": report.outcome, "reason": reason.partition("\n")[0][:300]}
+            line["duration"] = round(report.duration, 1)
+            if report.failed:  # pytest itself tells only at the end, which a run that is cut off never reaches
+                print(f"\n=== {report.nodeid}\n{report.longreprtext[-12000:]}", file=sys.__stdout__, flush=True)
             with self.path.open("a") as file:
                 file.write(json.dumps({"stage": self.stage, **line}) + "\n")
