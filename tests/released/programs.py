@@ -1,6 +1,7 @@
 """The jobs behind the frozen runs. They use released names only, and must never change."""
 
 import csv
+import json
 from pathlib import Path
 
 import deepspeed
@@ -9,6 +10,7 @@ import transformers
 from torch import nn
 
 import truestep
+import truestep.hf
 from truestep.cli.main import main
 
 COMMON = "--global_batch_size 4 --learning_rate 0.003 --adam_epsilon 1e-4 --weight_decay 0.1 --warmup_steps 2"
@@ -18,8 +20,17 @@ COMMANDS = {
     "--eval_steps 2 --metric_for_best_model loss --load_best_model_at_end",
     "chat-lora": "--model_name_or_path llama --train_file chat.jsonl --validation_file chat.jsonl --lora_r 2",
     "causal-lm": "--model_name_or_path llama --train_file text.txt --max_seq_length 16 --lr_scheduler_type cosine",
+    "dpo": "--model_name_or_path llama --train_file pairs.jsonl --validation_file pairs.jsonl --eval_steps 4",
+    "tagging": "--model_name_or_path bert --train_file tags.jsonl --validation_file tags.jsonl",
+    "embeddings": "--model_name_or_path bert --train_file anchors.jsonl --per_device_train_batch_size 2",
+    "qlora": "--model_name_or_path wide-llama --train_file prompts.jsonl --lora_r 1 --load_in_4bit",
+    "muon": "--model_name_or_path llama --train_file prompts.jsonl --optim muon --zero_stage 2",
+    "shared-prefixes": "--model_name_or_path llama --train_file prompts.jsonl --micro_batch_tokens 48",
+    # Its prompts share a prefix too, which dropout keeps from being computed once.
+    "dropout": "--model_name_or_path llama --train_file prompts.jsonl --lora_r 2 --lora_dropout 0.3",
 }
 RANKS = {"classifier": 2, "early-stopping": 2, "chat-lora": 1, "causal-lm": 1, "deepspeed-trial": 2}
+RANKS |= {"muon": 2} | dict.fromkeys(["dpo", "tagging", "embeddings", "qlora", "shared-prefixes", "dropout", "trainer-script"], 1)
 
 
 class Reviews(truestep.Trial):
@@ -96,8 +107,24 @@ class Sines(truestep.DeepSpeedTrial):
         return {"loss": self.loss(dataloader_iter)}
 
 
+def trainer_script(output_dir):
+    steps = {"max_steps": 8, "per_device_train_batch_size": 4, "eval_strategy": "steps", "eval_steps": 4}
+    recipe = {"learning_rate": 0.003, "adam_epsilon": 1e-4, "weight_decay": 0.1, "warmup_steps": 2}
+    args = transformers.TrainingArguments(output_dir, logging_steps=2, save_total_limit=1, use_cpu=True, **steps | recipe)
+    tokenizer = transformers.AutoTokenizer.from_pretrained("bert")
+    model = transformers.AutoModelForSequenceClassification.from_pretrained("bert")
+    lines = map(json.loads, Path("anchors.jsonl").read_text().splitlines())
+    rows = [dict(tokenizer(line["anchor"]), label=index % 3) for index, line in enumerate(lines)]
+    trainer = truestep.hf.Trainer(model, args, train_dataset=rows, eval_dataset=rows, processing_class=tokenizer)
+    trainer.train(resume_from_checkpoint=any(Path(output_dir).glob("checkpoint-*")))
+    trainer.save_model()
+    return 0
+
+
 def run(name, output_dir):
     """On each rank, in the folder of the inputs."""
+    if name == "trainer-script":
+        return trainer_script(output_dir)
     if name in COMMANDS:
         return main(["train", *COMMON.split(), *COMMANDS[name].split(), "--output_dir", output_dir])
     options = {"validation_period": truestep.Batch(1), "reporting_period": truestep.Batch(1), "save_total_limit": 1}

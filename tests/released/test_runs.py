@@ -16,14 +16,17 @@ from tests.support.jobs import read_json, read_lines
 from tests.support.ranks import run_ranks
 from truestep.cli.main import main
 
-RELEASES = [path.parent for path in Path(__file__).parent.glob("*/api.json")]
-MEASURED = ("seconds", "bytes")
+RUNS = {path.parent.name: path.parents[1] for path in sorted(Path(__file__).parent.glob("*/*/stopped"))}  # and their releases
+MEASURED = ("seconds", "bytes", "runtime", "per_second")
+BASES = {"chat-lora": "llama", "dropout": "llama", "qlora": "wide-llama"}  # of the adapters
+CLASSIFIERS = dict.fromkeys(["classifier", "early-stopping", "trainer-script"], "ForSequenceClassification")
+HEADS = CLASSIFIERS | {"tagging": "ForTokenClassification", "embeddings": ""}  # others are language models
 jobs = pytest.mark.parametrize("name", programs.RANKS)
 
 
-@pytest.fixture(params=RELEASES, ids=lambda path: path.name)
-def release(request, tmp_path):
-    return shutil.copytree(request.param, tmp_path / "release")
+@pytest.fixture
+def release(name, tmp_path):
+    return shutil.copytree(RUNS[name], tmp_path / "release")
 
 
 def run_in(folder, name, output_dir):
@@ -36,8 +39,8 @@ def weights(folder):
     return load_file(file)
 
 
-def files(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+def files(folder, without):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name not in without}
 
 
 @jobs
@@ -55,9 +58,11 @@ def test_a_stopped_run_resumes_to_the_recorded_end(release, name):
 
 @jobs
 def test_a_finished_run_is_known_for_one_and_left_alone(release, name):
-    before = files(release / name / "finished")
+    # A script's Trainer records each call, and saves when it is told to.
+    rewritten = ("run.json", "compile.json", "training_args.bin") if name == "trainer-script" else ()
+    before = files(release / name / "finished", rewritten)
     assert set(run_ranks(programs.RANKS[name], run_in, release, name, f"{name}/finished")) == {0}
-    assert files(release / name / "finished") == before
+    assert files(release / name / "finished", rewritten) == before
 
 
 @jobs
@@ -66,11 +71,11 @@ def test_a_checkpoint_exports_the_recorded_model(release, name):
     step = read_json(run / "run.json")["final_step"]
     assert main(["export", str(run / f"checkpoint-{step}"), "--output_dir", str(exported)]) == 0
     torch.testing.assert_close(weights(exported), weights(run), rtol=0, atol=0)
-    if name == "chat-lora":
-        model = peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained(release / "llama"), exported)
+    if name in BASES:
+        model = peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained(release / BASES[name]), exported)
         torch.testing.assert_close(peft.get_peft_model_state_dict(model), weights(run), rtol=0, atol=0)
     elif name != "deepspeed-trial":
-        auto = transformers.AutoModelForCausalLM if name == "causal-lm" else transformers.AutoModelForSequenceClassification
+        auto = getattr(transformers, f"AutoModel{HEADS.get(name, 'ForCausalLM')}")
         assert not auto.from_pretrained(exported, output_loading_info=True)[1]["missing_keys"]
 
 
