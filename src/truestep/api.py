@@ -122,6 +122,10 @@ def process_settings(state: LoopState) -> Iterator[None]:
             stack.enter_context(allowing_tf32(tf32))
         if device.type == "cpu" and state.layout.mixed_precision == "bf16" and not cpu_has("bf16"):
             stack.enter_context(multiplying_bf16_in_fp32())
+        if state.layout.mixed_precision != "no" and "transformers" in sys.modules:
+            from truestep.models.internals import experts_under_autocast
+
+            stack.enter_context(experts_under_autocast())
         yield
 
 

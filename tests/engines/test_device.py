@@ -9,12 +9,14 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support import toy
-from tests.support.jobs import always_sharded
+from tests.support.jobs import always_sharded, read_steps
 from tests.support.ranks import ON_CUDA, run_ranks
 from tests.support.reference import assert_same_weights
 from tests.support.toy import ToyTrial, figures, final_weights, fit
 from truestep import Batch
+from truestep.engines.device_traits import TRAITS
 from truestep.engines.memory import free_host_memory
+from truestep.engines.zero import config
 from truestep.loop.context import state_of
 from truestep.loop.steps.planned import PlannedSteps, step_source
 
@@ -114,18 +116,55 @@ class InTurn(ToyTrial):
 
 
 class Ahead(InTurn):
-    pass
+    def __init__(self, context):
+        super().__init__(context)
+        TRAITS["cpu"] = TRAITS["cpu"]._replace(loads_ahead=True)
 
 
-step_source.register(Ahead, lambda trial, context: PlannedSteps(trial, state_of(context), loads_ahead=True))
+class BreaksAhead(Ahead):
+    def collate(self, examples):
+        assert not self.result, "a broken row"
+        return super().collate(examples)
+
+
+step_source.register(Ahead, lambda trial, context: PlannedSteps(trial, state_of(context), may_load_ahead=True))
 
 
 def test_the_next_window_is_built_before_the_optimizer_is_waited_for_and_nothing_changes(tmp_path):
     assert run_ranks(1, fit, tmp_path / "plain", steps=5, trial=InTurn) == [["load", "step"] * 5]
-    for steps, new in ((3, 3), (5, 2)):  # across an epoch's end, and a resume
-        assert run_ranks(1, fit, tmp_path / "ahead", steps=steps, trial=Ahead) == [["load"] + ["load", "step"] * new]
+    # An epoch has two steps. Nothing is loaded ahead past its end, where a callback may change the data, or the run's.
+    for steps, order in ((3, "load load step step load step"), (5, "load step load step")):
+        assert run_ranks(1, fit, tmp_path / "ahead", steps=steps, trial=Ahead) == [order.split()]
     assert_same_weights(final_weights(tmp_path / "ahead"), final_weights(tmp_path / "plain"), tolerance=0)
     assert figures(tmp_path / "ahead") == figures(tmp_path / "plain")
+
+
+def test_an_error_in_the_next_window_does_not_cost_this_step(tmp_path):
+    with pytest.raises(AssertionError, match="a broken row"):
+        run_ranks(1, fit, tmp_path, steps=2, trial=BreaksAhead)
+    assert [line["step"] for line in read_steps(tmp_path)] == [1]
+
+
+class WatchesGathers(ToyTrial):
+    """Its result is whether all of the second block was on its way when the first began, in the last step."""
+
+    def __init__(self, context):
+        TRAITS["cpu"], config.PREFETCHED, config.LIVE = TRAITS["cuda"], 1, 1  # DeepSpeed's defaults are below a block
+        self.examples, self.noisy = toy.make_examples(8), False
+        self.blocks = context.wrap(toy.Net, toy.two_groups).model.blocks
+        self.blocks[0].register_forward_pre_hook(self.note)
+
+    def eval_data(self):
+        return None
+
+    def note(self, *_):
+        self.result = all(each.ds_status.name != "NOT_AVAILABLE" for each in self.blocks[1].parameters())
+
+
+@pytest.mark.parametrize("stated", [{}, {"stage3_prefetch_bucket_size": 1}])
+def test_zero_3_gathers_the_whole_next_block_ahead_unless_told_otherwise(tmp_path, stated):
+    layout = {"deepspeed": always_sharded(3, stage3_max_reuse_distance=0, **stated)}
+    assert run_ranks(2, fit, tmp_path, layout, steps=4, trial=WatchesGathers) == [not stated] * 2
 
 
 def fit_with_a_slow_disk(folder):

@@ -10,7 +10,10 @@ from torch.utils._pytree import tree_leaves
 
 import truestep
 from tests.inference.test_engine import load, prompts
-from truestep.inference.decoding import cache, decoder
+from tests.support.ranks import ON_CUDA
+from truestep.engines.device_traits import TRAITS
+from truestep.inference.decoding import cache, graphs
+from truestep.inference.decoding.sampling import Request, Sampler
 
 pytestmark = pytest.mark.gpu
 
@@ -54,8 +57,7 @@ def counts(monkeypatch):
     """Of recordings and replays."""
     counts = collections.Counter()
     if not torch.cuda.is_available():
-        for module in (cache, decoder):
-            monkeypatch.setattr(module, "has_static_shapes", lambda _: True)
+        monkeypatch.setitem(TRAITS, "cpu", TRAITS["cuda"])
         monkeypatch.setattr(torch.cuda, "CUDAGraph", CpuGraph)
         monkeypatch.setattr(torch.cuda, "graph", lambda graph, *_, **__: Operators(lambda *call: graph.append(call)))
         monkeypatch.setattr("truestep.inference.decoding.graphs._stream_of", lambda _: None)
@@ -85,6 +87,19 @@ def test_replayed_steps_equal_transformers_as_rows_end_and_keys_grow(tiny_model,
     assert torch.equal(engine.generate(**inputs, **options), reference.generate(**inputs, **options))
     assert 3 <= counts["graph"] <= 6  # keys of 32, 64 and all
     assert counts["replay"] >= 45
+
+
+def test_the_penalty_and_the_least_length_take_all_rows_at_once_and_do_not_wait():
+    device, calls = "cuda" if ON_CUDA else "cpu", []
+    sampler = Sampler(frozenset([1, 2]), repetition_penalty=2.0, min_new_tokens=1)
+    for copies in (1, 5):
+        requests = [Request(0, [3], 9), Request(1, [0, 4], 9, tokens=[4, 1])] * copies
+        logits = torch.tensor([[-8.0, 2, 3, 4, 6]] * len(requests), device=device)
+        calls.append([])
+        with graphs._host_waits_refused() if ON_CUDA else Operators(lambda function, *_: calls[-1].append(function)):
+            sampler._discourage(requests, logits)
+        assert logits.tolist() == [[-8, -torch.inf, -torch.inf, 2, 6], [-16, 1, 3, 4, 3]] * copies
+    assert calls[0] == calls[1]
 
 
 def test_a_model_that_waits_for_the_device_is_not_recorded(tiny_model, counts, capsys):

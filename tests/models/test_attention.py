@@ -168,6 +168,7 @@ class Calls(TorchDispatchMode):
         (90, torch.bfloat16, 256, {"window": 4}, "varlen_attn"),
         (86, torch.float16, 256, {}, "varlen_attn"),
         (90, torch.bfloat16, 64, {"dropout": 0.1}, "_flash_attention_forward"),
+        (90, torch.bfloat16, 64, {"causal": False}, "_flash_attention_forward"),  # `varlen_attn` would take cuDNN
         (86, torch.bfloat16, 256, {"dropout": 0.1}, "searchsorted"),
         (90, torch.float32, 64, {"dropout": 0.1}, "searchsorted"),
         (90, torch.float32, 128, {"window": 4}, "searchsorted"),
@@ -183,7 +184,7 @@ def test_which_kernel_a_gpu_takes_and_that_none_loops_or_waits(monkeypatch, gpu,
     for lengths in (LENGTHS, LENGTHS * 5):
         inputs = heads(2, width, dtype, sum(lengths), "meta")
         with Calls() as calls:
-            results = with_gradients(packed(inputs, Rules(0.1, True, **extra), lengths=lengths), inputs)
+            results = with_gradients(packed(inputs, Rules(0.1, True)._replace(**extra), lengths=lengths), inputs)
         assert [result.shape for result in results] == [tensor.shape for tensor in [inputs[0], *inputs]]
         assert any(kernel in name for name in calls.names), calls.names
         counts.append(len(calls.names))

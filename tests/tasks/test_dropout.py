@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+import xxhash
 
 from tests.support.jobs import always_sharded, flags, read_json, read_steps, train
 from tests.support.models import text_rows, token_rows, write_rows
@@ -146,6 +147,33 @@ def test_masks_have_their_rate_and_are_independent(rate):
     for products in (values @ values.T, values.T @ values):
         assert (products[~np.eye(1024, dtype=bool)] / 32).std().item() == pytest.approx(1, abs=0.03)
     assert sigmas(values[::2, ::2] * values[1::2, ::2] * values[::2, 1::2] * values[1::2, 1::2]) < 4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", [None, "inductor"])
+def test_the_masks_are_as_defined_and_only_their_keys_are_saved(backend):
+    """Against NumPy's products. The two calls share a site, so their order decides their masks."""
+    device, tokens, width, saved = torch.device("cuda" if ON_CUDA else "cpu"), 300, 200, []
+    keys = token_keys([7], [tokens])
+    keys[:4] = [2**31 - 1, 1 - 2**31, 0x7FFF8001, -0x7FFF8001]  # the halves' extremes
+    seeds = (xxhash.xxh3_64_intdigest(f"a {call}".encode()) >> 1 for call in (1, 2))
+    channels = (np.random.SFC64(seed).random_raw(width).astype(np.int32) | 1 for seed in seeds)
+    first, second = (
+        keys[:, None] * own >= rate * 2**32 - 2**31 for own, rate in zip(channels, (0.3, 0.5), strict=True)
+    )
+    expected = torch.from_numpy((first + 1) * second).to(device, torch.bfloat16)
+
+    def twice(input):
+        return dropout(dropout(input, "a", 0.3) * 0.7 + input, "a", 0.5) / 2
+
+    function = torch.compile(twice, backend=backend, dynamic=True, fullgraph=True) if backend else twice
+    input = torch.ones_like(expected, requires_grad=True)
+    noting = torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each)
+    with drawing(Draws([torch.from_numpy(keys).to(device)])), noting:
+        output = function(input)
+    for found in (output, *torch.autograd.grad(output.sum(), input)):
+        assert torch.equal(found.round(), expected)
+    assert sum(each.nbytes for each in saved) <= 2 * 4 * (tokens + width) + 64
 
 
 def _train_as_first_released(argv):

@@ -1,5 +1,7 @@
 """A mixture of experts' balancing loss, against transformers' own formula on all of a step's tokens."""
 
+import functools
+
 import pytest
 import torch
 import transformers
@@ -7,7 +9,7 @@ from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_fun
 
 from tests.support.jobs import always_sharded, flags, read_steps, train, try_train
 from tests.support.models import ARCHITECTURES, token_rows, write_rows
-from tests.support.ranks import run_ranks
+from tests.support.ranks import ON_CUDA, run_ranks
 from tests.support.reference import OPTIMIZERS, assert_same_weights
 from truestep.cli.main import main
 
@@ -15,6 +17,11 @@ from truestep.cli.main import main
 EXPERTS = ARCHITECTURES["mixtral"] | {"num_local_experts": 12, "num_experts_per_tok": 2}
 QWEN = {"num_experts": 12, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}
 ROWS, BATCH, STEPS, WEIGHT = token_rows(9, longest=12), 4, 3, 0.5
+COMPILED_BF16 = {
+    "mixed_precision": "bf16",
+    "compile": "inductor" if ON_CUDA else "aot_eager",
+    "gradient_checkpointing": True,
+}
 
 
 def reference(folder):
@@ -73,3 +80,37 @@ def test_verify_takes_the_balance_too(job, tiny_model):
 def test_the_flag_is_refused_for_a_model_without_routers(job, tiny_model):
     code, output = try_train(**job, model_name_or_path=tiny_model("llama"), router_aux_loss_coef=WEIGHT)
     assert code == 2 and "LlamaForCausalLM has no routers" in output
+
+
+def products_of_experts(argv, folder):
+    """The types that the experts compute in, under the command and under a script."""
+    from tests.hf import scripts
+
+    own, seen = torch.nn.functional.grouped_mm, []
+
+    def noting(input, weight, **options):
+        seen[-1].add(weight.dtype)
+        return own(input, weight, **options)
+
+    torch.nn.functional.grouped_mm = noting
+    seen.append(set())
+    assert main(["train", *argv]) == 0
+    seen.append(set())
+    make = functools.partial(scripts.causal, architecture="mixtral")
+    trainer, script = scripts.build("truestep", make, folder, folder / "script", bf16=True, max_steps=1)
+    trainer.train()
+    seen.append(set())
+    with torch.autocast(script.model.device.type, torch.bfloat16):  # afterwards, transformers is as it was
+        script.model(torch.ones(1, 99, dtype=torch.long, device=script.model.device))
+    return seen
+
+
+@pytest.mark.gpu
+def test_experts_with_fp32_weights_compute_in_the_runs_precision(tmp_path, tiny_model, job):
+    folder = tiny_model("mixtral", num_local_experts=12, output_router_logits=True, router_aux_loss_coef=WEIGHT)
+    argv = flags(**job, model_name_or_path=folder, mixed_precision="bf16", compile="off", report_to="none")
+    assert run_ranks(1, products_of_experts, argv, tmp_path) == [[{torch.bfloat16}, {torch.bfloat16}, {torch.float32}]]
+    expected = [line["loss"] for line in reference(folder)[1]]
+    assert [line["loss"] for line in read_steps(job["output_dir"])] == pytest.approx(expected, rel=2e-2)
+    train(**job | {"output_dir": tmp_path / "compiled"}, model_name_or_path=folder, **COMPILED_BF16)
+    assert [line["loss"] for line in read_steps(tmp_path / "compiled")] == pytest.approx(expected, rel=2e-2)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from truestep.engines.device_traits import traits_of
 from truestep.engines.internals import divide_each_, norm_of_each
 from truestep.engines.state import local
 
@@ -40,7 +41,7 @@ def _dense_gradients(parameters: list[nn.Parameter]) -> list[Tensor]:
 
 def _squared_norm(gradients: list[Tensor]) -> Tensor:
     is_narrow = gradients[0].dtype == torch.bfloat16
-    if gradients[0].is_cuda:
+    if traits_of(gradients[0].device.type).norms_by_foreach:
         return torch.stack(norm_of_each(gradients, 2, torch.float32 if is_narrow else None)).double().square().sum()
     # On a CPU, BLAS is faster than `norm`, and loses less to rounding in a large tensor.
     flats = (each.reshape(-1) for each in gradients)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from truestep.config.layout import Layout
+from truestep.engines.device_traits import traits_of
 from truestep.engines.internals import cpu_has
 from truestep.errors import UsageError
 
@@ -38,7 +39,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def to_device(value: Any, device: torch.device) -> Any:
     """Tensors, and objects with a `to` method, at any depth of mappings, lists and tuples."""
-    if device.type == "cpu":
+    if not traits_of(device.type).copies_batches:
         return value
     if isinstance(value, torch.Tensor):
         return value.to(device, non_blocking=True)

@@ -14,6 +14,7 @@ from transformers.trainer_utils import has_length
 from truestep.checkpoint.reader import Checkpoint
 from truestep.data.batching.plan import Limits
 from truestep.data.batching.window import UNNAMED, Window
+from truestep.engines.device_traits import traits_of
 from truestep.engines.internals import BatchNorm
 from truestep.errors import UsageError
 from truestep.hf import batches, internals
@@ -47,7 +48,8 @@ class ScriptTrial(Trial):
             with rehearsal(trainer) as go_to:
                 go_to(0.5)
                 self.whole_loss = fastest_loss(self._engine, self.whole_loss.loss, self.findings.padded.inputs)
-        if args.device.type == "cpu" or self.whole_loss.packs:  # on a CPU it is the faster one in any case
+        # Where attention has no fused dropout, truestep's is the faster one in any case.
+        if self.whole_loss.packs or not traits_of(args.device.type).fuses_attention_dropout:
             use_example_dropout(trainer.model)
             self._engine.cleanup.callback(use_torch_dropout, trainer.model)
         self.whole_loss.check_masks(self._engine)
@@ -87,8 +89,7 @@ class ScriptSteps(PlannedSteps):
     leaves_results = announces_batch = False
 
     def __init__(self, trainer: Any, trial: ScriptTrial, context: Context, ignore_keys: Any) -> None:
-        on_gpu = context.device.type == "cuda"
-        super().__init__(trial, state_of(context), pads=not trial.whole_loss.packs, loads_ahead=on_gpu)
+        super().__init__(trial, state_of(context), pads=not trial.whole_loss.packs, may_load_ahead=True)
         self._trainer, self.trial, self._ignore_keys = trainer, trial, ignore_keys
         self.evaluates = trainer.eval_dataset is not None
 

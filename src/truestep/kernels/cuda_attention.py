@@ -66,7 +66,8 @@ def flash(
     left = rules.window - 1  # -1 is no limit
     right = 0 if rules.causal else left
     arguments = (query, key, value, bounds if query_bounds is None else query_bounds, bounds, longest, longest)
-    if rules.dropout:
+    # `varlen_attn` has no dropout, and from torch 2.14 on gives cuDNN the calls in which every token sees every other.
+    if rules.dropout or not (rules.causal or rules.window):
         reach = {"window_size_left": left, "window_size_right": right} if rules.window else {}
         return flash_attention(*arguments, rules.dropout, rules.causal, False, scale=rules.scale, **reach)[0]
     shared = {"enable_gqa": True} if _SHARED_HEADS and key.shape[1] != query.shape[1] else {}

@@ -8,15 +8,18 @@ has been called in the forward pass, so blocks can share a graph, and a compiler
 import collections
 import contextlib
 import functools
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
 import xxhash
 from torch import Tensor
 
-from truestep.engines.internals import in_backward_pass
+from truestep.engines.device_traits import traits_of
+from truestep.engines.internals import FakeTensor, in_backward_pass
 
 ATTENTION = "attention"  # the site of all attention weights, whichever kernel computes them
 
@@ -67,7 +70,7 @@ def take_keys(site: str, rows: int, device: torch.device, tokens: Tensor | None 
             _taken[ticket] = keys, xxhash.xxh3_64_intdigest(f"{site} {draws.calls[site]}".encode()) >> 1
             return _taken[ticket]
         draws.has_unknown_rows = True
-    return _random_keys(ticket, rows).to(device), 0
+    return _random_keys(ticket, rows, device), 0
 
 
 def channel_keys(seed: int, count: int, device: torch.device) -> Tensor:
@@ -77,11 +80,13 @@ def channel_keys(seed: int, count: int, device: torch.device) -> Tensor:
 
 @functools.lru_cache(maxsize=4096)
 def _channel_keys(seed: int, count: int, device: torch.device) -> Tensor:
-    return _random_keys(seed, count).to(device)
+    with torch.inference_mode(False):  # a later call may save them for its backward pass
+        return _random_keys(seed, count, device)
 
 
-def _random_keys(seed: int, count: int) -> Tensor:
-    return torch.from_numpy(np.random.SFC64(seed).random_raw(count).astype(np.int32) | 1)
+def _random_keys(seed: int, count: int, device: torch.device) -> Tensor:
+    keys = torch.from_numpy(np.random.SFC64(seed).random_raw(count).astype(np.int32) | 1)
+    return keys.to(device, non_blocking=True)  # which does not wait for a GPU's work
 
 
 def token_keys(seeds: list[int], lengths: list[int]) -> np.ndarray:
@@ -103,22 +108,73 @@ def attention_keys(seed: int, heads: int, places: int, device: torch.device) -> 
     return channel_keys(seed, places * heads, device).view(places, heads)
 
 
-@torch.library.custom_op("truestep::kept", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,))
-def _kept(like: Tensor, site: str, rate: float, tokens: Tensor | None, places: Tensor | None) -> Tensor:
+def _keys_of(
+    shape: Sequence[int], device: torch.device, site: str, tokens: Tensor | None, places: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The keys of a call's rows, and those of its channels: for attention as [1 or rows, heads, keys]."""
     if site != ATTENTION:
-        keys, seed = take_keys(site, like.shape[:-1].numel(), like.device)
-        products = keys.view(*like.shape[:-1], 1) * channel_keys(seed, like.shape[-1], like.device)
-        return (products >= threshold(rate)).view(torch.uint8)
-    rows, heads, queries, width = like.shape
-    keys, seed = take_keys(site, rows * queries, like.device, tokens)
-    channels = attention_keys(seed, heads, width, like.device)
-    channels = (channels[None] if places is None else channels[places]).mT.contiguous()  # [rows, heads, width]
-    return (keys.view(rows, 1, queries, 1) * channels[:, :, None] >= threshold(rate)).view(torch.uint8)
+        keys, seed = take_keys(site, math.prod(shape[:-1]), device)
+        return keys, channel_keys(seed, shape[-1], device)
+    rows, heads, queries, width = shape
+    keys, seed = take_keys(site, rows * queries, device, tokens)
+    channels = attention_keys(seed, heads, width, device)
+    return keys, (channels[None] if places is None else channels[places]).mT.contiguous()
 
 
-@_kept.register_fake
-def _(like: Tensor, *_: object) -> Tensor:
-    return like.new_empty(like.shape, dtype=torch.uint8)
+def _joined_keys(after: Tensor, shape: Sequence[int], *rest: Any) -> Tensor:
+    """Both in one new tensor, as a compiled graph may overwrite what an operator returns."""
+    return torch.cat([keys.flatten() for keys in _keys_of(shape, after.device, *rest)])
+
+
+def _empty_keys(after: Tensor, shape: Sequence[int], site: str, _: Any, places: Tensor | None) -> Tensor:
+    return after.new_empty(sum(map(math.prod, _key_shapes(shape, site, places))), dtype=torch.int32)
+
+
+def _key_shapes(shape: Sequence[int], site: str, places: Tensor | None) -> tuple[list[int], list[int]]:
+    """In which the rows' and the channels' keys multiply to `shape`."""
+    if site != ATTENTION:
+        return [*shape[:-1], 1], [shape[-1]]
+    return [shape[0], 1, shape[2], 1], [1 if places is None else shape[0], shape[1], 1, shape[3]]
+
+
+# Only the keys come from an operator, so a compiler fuses the mask into its neighbours, and saves the keys alone.
+# It is no `custom_op`, whose checks cost more than its work.
+torch.library.define(
+    "truestep::dropout_keys",
+    "(Tensor after, SymInt[] shape, str site, Tensor? tokens, Tensor? places) -> Tensor",
+    tags=(torch.Tag.nondeterministic_seeded, torch.Tag.cudagraph_unsafe),
+)
+torch.library.impl("truestep::dropout_keys", "default", _joined_keys)
+torch.library.register_fake("truestep::dropout_keys", _empty_keys)
+
+
+def _kept_by_halves(rows: Tensor, channels: Tensor, rate: float) -> Tensor:
+    """`rows * channels >= threshold(rate)` for generated C++, where an overflow is undefined and 64 bits are slow."""
+
+    def halves(keys: Tensor) -> tuple[Tensor, Tensor]:
+        low = ((keys & 0xFFFF) ^ 0x8000) - 0x8000  # signed and odd, so that two products add up to less than 2**31
+        return (keys >> 16) - (low >> 15), low
+
+    (row_high, row_low), (channel_high, channel_low) = halves(rows), halves(channels)
+    least_high, least_low = divmod(threshold(rate) + 2**31, 2**16)
+    low = row_low * channel_low
+    high = (((row_high * channel_low + row_low * channel_high) & 0xFFFF) + (low >> 16) + 0x8000) & 0xFFFF
+    return high + (((low & 0xFFFF) - least_low) >> 16) >= least_high
+
+
+class _Redrawn(torch.autograd.Function):
+    """Eager dropout in three kernels, which saves the keys alone. Its backward pass is the same dropout."""
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, rows: Tensor, channels: Tensor, rate: float) -> Tensor:
+        ctx.save_for_backward(rows, channels)
+        ctx.rate = rate
+        # That operator multiplies by a mask and a scale in one kernel, and does not round the scale to 16 bits.
+        return torch.ops.aten.native_dropout_backward(input, rows * channels >= threshold(rate), 1 / (1 - rate))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        return _Redrawn.apply(gradient, *ctx.saved_tensors, ctx.rate), None, None, None
 
 
 def dropout(
@@ -129,7 +185,18 @@ def dropout(
     Where a row has several, `tokens` says which token each query is, and `places` [rows, keys] where in its example
     each key lies.
     """
-    kept = _kept(input.detach(), site, rate, tokens, places)
-    if input.dtype == torch.float32 and input.is_cpu:
-        return input * (kept.float() * (1 / (1 - rate)))
-    return torch.ops.aten.native_dropout_backward(input, kept.bool(), 1 / (1 - rate))  # one kernel, with a wide scale
+    of_rows, of_channels = _key_shapes(input.shape, site, places)
+    if torch.compiler.is_compiling() or isinstance(input, FakeTensor):
+        # Calls of one site stay in their order by reading one element. The whole input would have to be written out.
+        after = input.detach()[(slice(1),) * input.dim()].isnan()
+        keys, count = torch.ops.truestep.dropout_keys(after, input.shape, site, tokens, places), math.prod(of_rows)
+        rows, channels = keys[:count], keys[count:]
+    else:
+        rows, channels = _keys_of(input.shape, input.device, site, tokens, places)
+    rows, channels = rows.view(of_rows), channels.view(of_channels)
+    if torch.compiler.is_compiling():
+        kept = _kept_by_halves(rows, channels, rate) if input.is_cpu else rows * channels >= threshold(rate)
+        return torch.where(kept, input * (1 / (1 - rate)), 0)
+    if input.dtype != torch.float32 or traits_of(input.device.type).redraws_dropout_masks:
+        return _Redrawn.apply(input, rows, channels, rate)
+    return input * ((rows * channels >= threshold(rate)).view(torch.uint8).float() * (1 / (1 - rate)))

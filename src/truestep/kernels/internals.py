@@ -6,4 +6,4 @@ import torch
 cpu_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 cpu_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 softmax_backward = torch._softmax_backward_data
-flash_attention = torch.ops.aten._flash_attention_forward  # `varlen_attn` has no dropout
+flash_attention = torch.ops.aten._flash_attention_forward  # the kernel behind `varlen_attn`, with dropout too

@@ -19,7 +19,7 @@ class Shape:
     pad_id: int
     max_length: int  # no example is longer. It is the same in every batch, so that it causes no recompile
     first_position: int = 0
-    on_gpu: bool = False
+    in_rows: bool = False  # a pack comes with `attention_rows`, for a GPU's kernels
     native_attention: bool = False  # a compiled kernel is ready: short_attention.py, or FlexAttention on a GPU
 
 
@@ -57,4 +57,4 @@ def model_inputs(examples: Sequence[Example], shape: Shape) -> dict[str, Any]:
     inputs["cu_seq_lens_q"] = torch.tensor([*starts_of(examples, shape), sum(lengths)], dtype=torch.int32)
     inputs["max_length_q"] = max(shape.max_length, *lengths)
     inputs["native_attention"] = shape.native_attention
-    return inputs | {"attention_rows": lay_in_rows(lengths)} if shape.on_gpu else inputs
+    return inputs | {"attention_rows": lay_in_rows(lengths)} if shape.in_rows else inputs

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from truestep.compile.blocks import BlockForward
 from truestep.data.batching.seeds import keeping_generators, seed_generators
+from truestep.engines.device_traits import traits_of
 from truestep.kernels.dropout import ATTENTION, Draws, drawing, dropout
 
 
@@ -115,7 +116,7 @@ def _attention(
     is_causal: bool = False, scale: float | None = None, enable_gqa: bool = False,
 ) -> Tensor | None:  # fmt: skip
     """What torch does on a CPU in any case. A GPU keeps its fused kernel, with that one's masks."""
-    if not 0 < dropout_p < 1 or not query.is_cpu or query.dim() != 4:
+    if not 0 < dropout_p < 1 or traits_of(query.device.type).fuses_attention_dropout or query.dim() != 4:
         return None
     if enable_gqa:
         key, value = (tensor.repeat_interleave(query.shape[1] // tensor.shape[1], 1) for tensor in (key, value))

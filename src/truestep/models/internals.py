@@ -8,6 +8,7 @@ from typing import Any
 from unittest import mock
 
 import safetensors
+import torch
 import transformers
 
 
@@ -91,6 +92,23 @@ def sharded_loading(deepspeed_config: dict[str, Any] | None) -> Iterator[None]:
     finally:
         del switch
         integration.unset_hf_deepspeed_config()
+
+
+@contextlib.contextmanager
+def experts_under_autocast() -> Iterator[None]:
+    """Autocast leaves out `grouped_mm`, so experts with fp32 weights would compute in fp32, and on a GPU one by one."""
+    from transformers.integrations import moe
+
+    own = moe._grouped_mm
+
+    def grouped_mm(input: torch.Tensor, weight: torch.Tensor, offs: torch.Tensor) -> torch.Tensor:
+        kind, is_aligned = weight.device.type, not (weight.shape[1] % 8 or weight.shape[2] % 8)  # to 16 bytes
+        if weight.dtype == torch.float32 and is_aligned and torch.is_autocast_enabled(kind):
+            weight = weight.to(torch.get_autocast_dtype(kind))
+        return own(input, weight, offs)  # which gives the input the weight's type
+
+    with mock.patch.object(moe, "_grouped_mm", grouped_mm):
+        yield
 
 
 @contextlib.contextmanager

@@ -68,11 +68,11 @@ class ForwardPath(abc.ABC):
     def fit_attention(self, compiler: Compiler, device: torch.device, dtype: torch.dtype) -> list[str]:
         """Once the path is chosen: builds the kernel that applies, if the run may compile. Returns notices."""
         config, may_compile = self.model.config.get_text_config(), compiler.backend == "inductor"
-        if self.shape.packed and device.type == "cuda" and getattr(config, "attn_logit_softcapping", None):
+        if self.shape.packed and self.shape.in_rows and getattr(config, "attn_logit_softcapping", None):
             width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
             is_built = may_compile and not getattr(config, "attention_dropout", 0) and flex_builds(width, dtype, device)
             lack = "with a soft cap it needs FlexAttention, which is compiled, and has no dropout"
-        elif self.shape.packed and device.type == "cpu" and may_compile and dtype == torch.float32:
+        elif self.shape.packed and not self.shape.in_rows and may_compile and dtype == torch.float32:
             is_built, lack = short_attention.is_built(), f"it needs {NEEDS}"
         else:
             return []

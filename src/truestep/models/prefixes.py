@@ -84,4 +84,4 @@ def _inputs(path: ForwardPath, batch: Batch, sequences: list[np.ndarray], tree: 
         "cu_seq_lens_q": torch.tensor([0, *itertools.accumulate(tree.lengths)], dtype=torch.int32),
         "tree": index,
     }
-    return inputs | {"attention_rows": lay_in_rows(tree.lengths)} if path.shape.on_gpu else inputs
+    return inputs | {"attention_rows": lay_in_rows(tree.lengths)} if path.shape.in_rows else inputs

@@ -12,6 +12,7 @@ from torch import Tensor
 from truestep.compile.blocks import find_blocks
 from truestep.compile.compiler import Compiler
 from truestep.data.example import Example
+from truestep.engines.device_traits import traits_of
 from truestep.engines.hardware import to_device
 from truestep.models.attention import observed_calls
 from truestep.models.internals import can_replace_attention
@@ -78,7 +79,7 @@ def choose_path(
     path: ForwardPath, run: RunModel, compiler: Compiler, device: torch.device, dtype: torch.dtype, *, packing: bool
 ) -> list[str]:
     """Switches `path` to the fastest way that passes, and returns notices on what did not."""
-    path.shape = dataclasses.replace(path.shape, on_gpu=device.type == "cuda")
+    path.shape = dataclasses.replace(path.shape, in_rows=traits_of(device.type).attends_in_rows)
     with compiler.paused():
         _choose(probe := Probe(path, run, device, dtype), packing)
     return probe.notices + path.fit_attention(compiler, device, dtype)
@@ -98,7 +99,8 @@ def check_masks(path: ForwardPath, run: RunModel, compiler: Compiler, device: to
         path.masks.belong_to_examples = False
     if path.masks.belong_to_examples:
         return []
-    example = ", such as the dropout masks of a GPU's fused attention," if device.type == "cuda" else ""
+    is_fused = traits_of(device.type).fuses_attention_dropout
+    example = ", such as the dropout masks of a GPU's fused attention," if is_fused else ""
     return [f"Some of {type(path.model).__name__}'s random draws{example} depend on the layout."]
 
 

@@ -166,9 +166,7 @@ class ModelSteps(PlannedSteps):
     _trial: ModelTrial
 
     def __init__(self, trial: ModelTrial, context: Context) -> None:
-        super().__init__(
-            trial, state_of(context), pads=not trial.path.shape.packed, loads_ahead=context.device.type == "cuda"
-        )
+        super().__init__(trial, state_of(context), pads=not trial.path.shape.packed, may_load_ahead=True)
         self._data, self._has_dropout = trial.data, trial.path.masks.is_random
 
     def train_step(self, step: int) -> dict[str, Any]:
@@ -192,7 +190,7 @@ class ModelSteps(PlannedSteps):
         if not trial.shares_prefixes:
             return plain
         has_cap = getattr(trial.path.model.config.get_text_config(), "attn_logit_softcapping", None)
-        if plain.limits.tokens and (trial.path.shape.on_gpu or has_cap):
+        if plain.limits.tokens and (trial.path.shape.in_rows or has_cap):
             limits = dataclasses.replace(plain.limits, unshared_tokens=_UNSHARED_TOKENS * plain.limits.tokens)
             plain = dataclasses.replace(plain, limits=limits)
         return TreeLoader(**vars(plain), path=trial.path, sums_tokens=trial.sums_tokens, trains=True)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from truestep.config.layout import Layout
+from truestep.engines.device_traits import traits_of
 from truestep.errors import UsageError
 
 # DeepSpeed's defaults hide a GPU's latency behind large buffers. On a CPU each buffer costs a pass over memory, and
@@ -16,17 +17,28 @@ STAGE_3_ON_CPU = {
     "reduce_bucket_size": 2**22,
     "sub_group_size": 2**22,
 }
+# DeepSpeed's defaults, in elements: what it gathers ahead at a time, and what it lets be gathered in all.
+PREFETCHED, LIVE = 5 * 10**7, 10**9
 
 
-def deepspeed_config(layout: Layout, *, max_grad_norm: float = 0.0, hidden_size: int = 1024) -> dict[str, Any]:
+def deepspeed_config(
+    layout: Layout, *, max_grad_norm: float = 0.0, hidden_size: int = 1024, block_size: int = 0
+) -> dict[str, Any]:
+    """`block_size` counts the elements of the model's largest block."""
     assert not isinstance(layout.deepspeed, str), "resolution has read the file"
     config = copy.deepcopy(layout.deepspeed or {})
     zero = config.setdefault("zero_optimization", {})
     zero["stage"] = layout.zero_stage
     offloads = {"optimizer": layout.offload_optimizer_device, "param": layout.offload_param_device}
     is_plain_stage_3 = layout.zero_stage == 3 and not layout.deepspeed and set(offloads.values()) == {"none"}
-    if is_plain_stage_3 and not torch.cuda.is_available():
+    overlaps = traits_of("cuda" if torch.cuda.is_available() else "cpu").overlaps_gathers
+    if is_plain_stage_3 and not overlaps:
         zero.update(STAGE_3_ON_CPU)
+    if layout.zero_stage == 3 and overlaps:
+        # A block starts only when all of its weights are there, so the whole next one must fit beside this one.
+        if zero.get("stage3_prefetch_bucket_size", "auto") == "auto":
+            zero["stage3_prefetch_bucket_size"] = max(PREFETCHED, block_size)
+        zero.setdefault("stage3_max_live_parameters", max(LIVE, 2 * block_size))
     # Hugging Face's rules for "auto".
     sizes = {
         "reduce_bucket_size": hidden_size**2,

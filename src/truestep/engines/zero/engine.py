@@ -41,7 +41,10 @@ class ZeroEngine(Engine):
             self._gather_by_block()
             move_buffers(self.model, runtime.ranks.device)
         unrounded = self._cast_weights()
-        config = deepspeed_config(runtime.layout, max_grad_norm=runtime.max_grad_norm, hidden_size=self._width())
+        block_size = max((sum(full_shape(p).numel() for p in block.parameters()) for block in self.blocks), default=0)
+        config = deepspeed_config(
+            runtime.layout, max_grad_norm=runtime.max_grad_norm, hidden_size=self._width(), block_size=block_size
+        )
         if runtime.ranks.device.type == "cpu":
             _drop_cuda_options(config["zero_optimization"], runtime.notify)
         is_lean = self.optimizer is not None and not runtime.layout.master_weights

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.nn.attention import sdpa_kernel
 
 from truestep.data.batching.tree import LEAST_SHARED, common_length
+from truestep.engines.device_traits import traits_of
 from truestep.kernels.cuda_attention import WITHOUT_CUDNN, lay_in_rows
 from truestep.models.attention import objections, packed_attention
 
@@ -31,8 +32,9 @@ class Unsupported(Exception):
     """The model asks its attention for something that the cache cannot do."""
 
 
-def has_static_shapes(device: torch.device) -> bool:
-    return device.type == "cuda"
+def on_device(values: Any, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
+    """`torch.tensor(values, device=device)` would wait for a GPU to finish its work."""
+    return torch.as_tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)
 
 
 def rounded_up(count: int, least: int, most: int) -> int:
@@ -45,7 +47,7 @@ class SlotCache:
 
     def __init__(self, slots: int, capacity: int, device: torch.device) -> None:
         self.slots, self.capacity, self.device = slots, capacity, device
-        self.static_shapes = has_static_shapes(device)
+        self.static_shapes = traits_of(device.type).decodes_in_fixed_shapes
         # Keys and values, [slots, heads, capacity, width]. A layer's first call tells its heads and width.
         self.layers: list[tuple[Tensor, Tensor]] = []
         self.prompts: dict[int, np.ndarray] = {}  # what each slot starts with, also after its row has left
@@ -71,14 +73,15 @@ class Step:
         """`held` counts the cached tokens of each running row. `joining` has the positions that each new row needs."""
         self._cache, self._running, self._joining, prompts = cache, len(held), joining, list(map(len, joining))
         self._reach, self._longest_prompt = cache.reach(max(held, default=0) + 1), max(prompts, default=0)
-        self._rows = lay_in_rows(prompts).to(cache.device) if prompts and cache.static_shapes else None
+        in_rows = traits_of(cache.device.type).attends_in_rows
+        self._rows = lay_in_rows(prompts).to(cache.device, non_blocking=True) if prompts and in_rows else None
         places = list(enumerate(held))
         places += [(slot, at) for slot, positions in enumerate(joining, len(held)) for at in positions]
-        self._slots, self.positions = torch.tensor(list(zip(*places, strict=True)), device=cache.device)
+        self._slots, self.positions = on_device(list(zip(*places, strict=True)), cache.device)
         bounds = list(itertools.accumulate(prompts, initial=0))
-        self._bounds = torch.tensor(bounds, dtype=torch.int32, device=cache.device)
+        self._bounds = on_device(bounds, cache.device, torch.int32)
         last = [*range(len(held)), *(len(held) + end - 1 for end in bounds[1:])]
-        self.last_tokens = torch.tensor(last, device=cache.device)
+        self.last_tokens = on_device(last, cache.device)
         self._biases: dict[tuple[int, torch.dtype], Tensor] = {}
         self.layers_run = 0
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from truestep.data.batching.tree import LEAST_SHARED, common_length
-from truestep.inference.decoding.cache import CACHED, SlotCache, Step, Unsupported, has_static_shapes
+from truestep.inference.decoding.cache import CACHED, SlotCache, Step, Unsupported, on_device
 from truestep.inference.decoding.graphs import DecodeGraphs
 from truestep.inference.decoding.sampling import Request, Sampler
 from truestep.inference.decoding.sources import padded_sources, search
@@ -40,7 +40,7 @@ class SlotDecoder:
     def steps(self, requests: Iterable[Request], sampler: Sampler, slots: int, capacity: int) -> Iterator[DecodeStep]:
         cache, waiting = SlotCache(slots, capacity, self.device), _Queue(requests)
         running: list[Request] = []
-        graphs = DecodeGraphs(cache, self._logits, self._notify) if has_static_shapes(self.device) else None
+        graphs = DecodeGraphs(cache, self._logits, self._notify) if cache.static_shapes else None
         while (joining := waiting.admit(cache, len(running))) or running:
             ids, held = [request.tokens[-1] for request in running], [request.length - 1 for request in running]
             if graphs and self.variant and not joining:
@@ -48,7 +48,7 @@ class SlotDecoder:
             else:
                 ids += [token for request, cached in joining for token in request.prompt[cached:]]
                 step = Step(cache, held, [range(cached, request.length) for request, cached in joining])
-                logits = self._logits(torch.tensor(ids, device=self.device), step)
+                logits = self._logits(on_device(ids, self.device), step)
             running += [request for request, _ in joining]
             sampler.advance(running, logits)
             finished = [request for request in running if request.finished]
@@ -62,7 +62,7 @@ class SlotDecoder:
 
     def idle_step(self) -> None:
         """A forward pass for no row. With sharded weights, a rank that is done must go on lending its shards."""
-        self._logits(torch.tensor([0], device=self.device), Step(SlotCache(1, 1, self.device), [], [range(1)]))
+        self._logits(on_device([0], self.device), Step(SlotCache(1, 1, self.device), [], [range(1)]))
 
     def _logits(self, ids: Tensor, step: Step) -> Tensor:
         """[rows, vocabulary], after each row's last token."""
@@ -158,12 +158,12 @@ def _complete(generate: Callable[..., Any], inputs: dict[str, Any], batch: list[
 
     def choose(_: Tensor, scores: Tensor) -> Tensor:
         if live := [row for row, request in enumerate(batch) if not request.finished]:
-            sampler.advance([batch[row] for row in live], scores[live].float())
-        chosen = torch.tensor([[request.tokens[-1]] for request in batch], device=device)
+            sampler.advance([batch[row] for row in live], scores[on_device(live, device)].float())
+        chosen = on_device([[request.tokens[-1]] for request in batch], device)
         return torch.full_like(scores, -torch.inf).scatter_(1, chosen, 0)
 
     def finished(*_: Any, **__: Any) -> Tensor:
-        return torch.tensor([request.finished for request in batch], device=device)
+        return on_device([request.finished for request in batch], device, torch.bool)
 
     generate(
         **inputs,

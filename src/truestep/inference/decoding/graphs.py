@@ -43,7 +43,7 @@ class DecodeGraphs:
         shape = (inputs.shape[1], self._cache.reach(max(held) + 1), variant)
         if shape not in self._recordings:
             self._seen[shape] += 1
-            step, inputs = Step(self._cache, [*held, *spare], []), inputs.to(self._cache.device)
+            step, inputs = Step(self._cache, [*held, *spare], []), inputs.to(self._cache.device, non_blocking=True)
             step.positions = inputs[1]
             if self._seen[shape] == _EAGER_STEPS and not self._needs_host:
                 return self._watched(inputs[0], step)[: len(ids)]

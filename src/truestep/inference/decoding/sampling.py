@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers.generation import logits_process
 
+from truestep.inference.decoding.cache import on_device
 from truestep.models.internals import default_generation_settings
 
 # The settings of transformers' `generate` that are followed here, or that do not change its tokens.
@@ -65,8 +66,7 @@ class Sampler:
 
     def advance(self, requests: Sequence[Request], logits: Tensor) -> None:
         """Gives each row its next token. `logits` is [rows, vocabulary], and is overwritten."""
-        for request, scores in zip(requests, logits, strict=True):
-            self._discourage(request, scores)
+        self._discourage(requests, logits)
         tokens = (self._with_noise(requests, logits) if self.temperature else logits).argmax(-1).tolist()
         for request, token, scores in zip(requests, tokens, logits, strict=True):
             request.tokens.append(token)
@@ -74,13 +74,18 @@ class Sampler:
             if self.watch and self.watch(request, scores):
                 request.finished = True
 
-    def _discourage(self, request: Request, scores: Tensor) -> None:
+    def _discourage(self, requests: Sequence[Request], logits: Tensor) -> None:
+        """All rows at once, and without waiting for a GPU."""
         if self.repetition_penalty != 1:
-            seen = torch.tensor([request.prompt + request.tokens], device=scores.device)
+            longest = max(request.length for request in requests)
+            # A row is padded with its own first token, as a token that occurs again is not penalised again.
+            seen = np.array([row.prompt[:1] * (longest - row.length) + row.prompt + row.tokens for row in requests])
             penalise = logits_process.RepetitionPenaltyLogitsProcessor(float(self.repetition_penalty))
-            scores.copy_(penalise(seen, scores[None])[0])
-        for token in self.end_tokens if len(request.tokens) < self.min_new_tokens else ():
-            scores[token].fill_(-torch.inf)  # a list of indices would wait for the GPU
+            logits.copy_(penalise(on_device(seen, logits.device), logits))
+        if any(is_short := [len(request.tokens) < self.min_new_tokens for request in requests]):
+            must_go_on = on_device(is_short, logits.device, torch.bool)
+            for token in self.end_tokens:
+                logits[:, token].masked_fill_(must_go_on, -torch.inf)
 
     def _with_noise(self, requests: Sequence[Request], logits: Tensor) -> Tensor:
         """The largest score plus Gumbel noise is a sample, and one that rounding all but never changes."""

@@ -18,6 +18,7 @@ from truestep.data.batching.seeds import seed_generators
 from truestep.data.batching.window import Window
 from truestep.data.store.mixture import Mixture
 from truestep.engines.base import Engine
+from truestep.engines.device_traits import traits_of
 from truestep.engines.hardware import is_out_of_memory
 from truestep.engines.runtime import Update
 from truestep.errors import RestartNeeded, TrialError, TruestepError, UsageError
@@ -49,10 +50,12 @@ def _(trial: Trial, context: Context) -> StepSource:
 class PlannedSteps(StepSource):
     announces_batch = True  # where it follows from the layout
 
-    def __init__(self, trial: Trial, state: LoopState, *, pads: bool = True, loads_ahead: bool = False) -> None:
-        """`pads`: a micro-batch costs its longest example in every row. `loads_ahead`: no step changes the data."""
+    def __init__(self, trial: Trial, state: LoopState, *, pads: bool = True, may_load_ahead: bool = False) -> None:
+        """`pads`: a micro-batch costs its longest example in every row. `may_load_ahead`: no step changes the data."""
         self._trial, self._state, self._runtime = trial, state, state.runtime
-        self._pads, self._loads_ahead = pads, loads_ahead
+        self._pads, self._traits = pads, traits_of(state.ranks.device.type)
+        if may_load_ahead and self._traits.loads_ahead:
+            self._runtime.while_device_works = self._load_ahead
         seed_generators(state.recipe.seed, "eval_data")
         self._eval_data = _checked(trial.eval_data(), "eval_data")
         self.evaluates = self._eval_data is not None
@@ -180,8 +183,11 @@ class PlannedSteps(StepSource):
         limits = Limits(layout.per_device_train_batch_size, min_parts=layout.gradient_accumulation_steps or 1)
         loader = self._loader(self._train_data, self.global_batch_size, limits, shuffle=self._state.recipe.shuffle)
         self._windows = Windows(loader, self._runtime.ranks, "train_data", epoch, position)
-        if self._loads_ahead:
-            self._runtime.while_device_works = self._windows.load_ahead
+
+    def _load_ahead(self) -> None:
+        """Not past the run's end: a trial need not be able to collate a window that no step takes."""
+        if self._windows and self._state.steps_left > 1:
+            self._windows.load_ahead()
 
     def _evaluation_loader(self, data: Any, one_batch: bool) -> ShareLoader:
         layout, ranks = self._state.layout, self._runtime.ranks
@@ -196,7 +202,8 @@ class PlannedSteps(StepSource):
     def _loader(self, data: Any, batch_size: int, limits: Limits, *, shuffle: bool) -> ShareLoader:
         layout, ranks = self._state.layout, self._runtime.ranks
         tokens = layout.micro_batch_tokens if self._has_lengths(data) else None
-        if tokens is None and self._has_lengths(data) and (limits.examples is None or ranks.device.type == "cpu"):
+        is_stated = limits.examples is not None and self._traits.fills_stated_batches
+        if tokens is None and self._has_lengths(data) and not is_stated:
             tokens = DEFAULT_MICRO_BATCH_TOKENS[ranks.device.type]
         tokens = min(filter(None, (tokens, limits.tokens, self._token_cap)), default=None)
         return ShareLoader(

@@ -4,6 +4,9 @@ import collections
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+import torch
+
+from truestep.data.batching.seeds import keeping_generators
 from truestep.data.batching.window import MicroBatch, Window
 from truestep.engines.hardware import to_device
 from truestep.engines.ranks import Ranks
@@ -30,18 +33,24 @@ class Windows:
         self.largest = 0  # see Share
         self._ranks, self._method = ranks, method
         self._shares: Iterator[Share] | None = None
-        self._ahead: Share | None = None
+        self._ahead: Share | Exception | None = None
 
-    def load_ahead(self) -> Share:
-        """This rank's share of the next window."""
-        if self._shares is None:
-            self._shares = self.loader.shares(self.epoch, self.position)
-        # A rank's own stream may end before the others'.
-        self._ahead = self._ahead or next(self._shares, None) or Share()
-        return self._ahead
+    def load_ahead(self) -> None:
+        """Loads this rank's share of the next window, and leaves the step in progress as it would be without that.
+
+        An epoch's first window is not loaded ahead, as a callback may change the data between epochs.
+        """
+        if self._shares is not None and self._ahead is None:
+            try:
+                with keeping_generators(torch.device("cpu")):
+                    self._ahead = self._load()
+            except Exception as error:  # it is the next step's, which may never come
+                self._ahead = error
 
     def next(self, step: int) -> Window:
-        share, self._ahead = self.load_ahead(), None
+        share, self._ahead = self._ahead or self._load(), None
+        if isinstance(share, Exception):
+            raise share
         examples = sum(micro_batch.examples for micro_batch in share.micro_batches)
         tokens = share.tokens, share.computed_tokens or share.tokens
         own = _ShareTotals(share.weights, examples, *tokens, len(share.micro_batches), share.ends_epoch, share.digest)
@@ -64,6 +73,11 @@ class Windows:
 
     def close(self) -> None:
         self._shares = self._ahead = None
+
+    def _load(self) -> Share:
+        if self._shares is None:
+            self._shares = self.loader.shares(self.epoch, self.position)
+        return next(self._shares, None) or Share()  # a rank's own stream may end before the others'
 
     def _check(self, summaries: list[_ShareTotals]) -> None:
         if len({summary.digest for summary in summaries}) > 1:

@@ -13,6 +13,7 @@ import transformers
 from torch import Tensor, nn
 from torch.nn.attention import sdpa_kernel
 
+from truestep.engines.device_traits import traits_of
 from truestep.kernels.cuda_attention import WITHOUT_CUDNN, lay_in_rows
 from truestep.kernels.dropout import ATTENTION
 from truestep.kernels.dropout import dropout as drop
@@ -73,7 +74,7 @@ def folded_attention(
     visible = visible.tril() if module.is_causal else visible
     bias = torch.where(visible, query.new_zeros(()) if position_bias is None else position_bias.to(dtype), -torch.inf)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    if dropout and kind == "cpu":  # where torch has no fused kernel
+    if dropout and not traits_of(kind).fuses_attention_dropout:
         weights = ((query * scale) @ key.mT + bias).softmax(-1)
         output = drop(weights, ATTENTION, dropout, queries.tokens, keys.positions) @ value
     else:
