@@ -1,5 +1,7 @@
 """Packs, the chunked head and the start-up check, against transformers and plain PyTorch."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
@@ -45,6 +47,29 @@ def test_the_chunked_head_equals_cross_entropy_on_full_logits(monkeypatch, rule,
     expected = cross_entropy(1.5 * (logits / 1.5).tanh() if rule.softcap else logits, targets, reduction="sum")
     inputs = [hidden, head.weight, head.bias]
     torch.testing.assert_close(with_gradients(head(hidden, targets, rule), inputs), with_gradients(expected, inputs))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rule", [lm_head.LogitRule(), lm_head.LogitRule(0.5, 1.5, smoothing=0.1)])
+def test_the_compiled_head_equals_it_too_with_one_graph_for_all_lengths(monkeypatch, rule):
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    monkeypatch.setitem(lm_head._CHUNK_LOGITS, device.type, 16 * 200)
+    monkeypatch.setattr(lm_head, "_LEAST_COMPILED", 0)
+    compiler = Compiler(Layout(compile="inductor" if device.type == "cuda" else "aot_eager"), device, print)
+    torch.manual_seed(0)
+    head = lm_head.ChunkedHead(8, 200, device=device)
+    for tokens in (45, 23):
+        hidden = torch.randn(tokens, 8, device=device, requires_grad=True)
+        targets, inputs = torch.randint(200, (tokens,), device=device), [hidden, head.weight, head.bias]
+        logits = head(hidden) * rule.scale
+        logits = 1.5 * (logits / 1.5).tanh() if rule.softcap else logits
+        expected = cross_entropy(logits, targets, reduction="sum", label_smoothing=rule.smoothing)
+        with torch.autocast(device.type, torch.bfloat16):
+            loss = head(hidden, targets, dataclasses.replace(rule, compiler=compiler))
+        for found, right in zip(with_gradients(loss, inputs), with_gradients(expected, inputs), strict=True):
+            assert (found - right).norm() <= 1e-2 * right.norm()
+    compiler.close()
+    assert (compiler.report()["graphs"], compiler.report()["graph_breaks"]) == (1, 0)
 
 
 @pytest.mark.gpu

@@ -15,6 +15,7 @@ class Traits(NamedTuple):
     attends_in_rows: bool = False  # a pack comes with the layout that the kernels of `cuda_attention` take
     fuses_attention_dropout: bool = False  # torch's attention kernel draws the masks of its weights itself
     redraws_dropout_masks: bool = False  # the backward pass computes a mask again, which saves its memory
+    compiles_head: bool = False  # the passes over a chunk of logits are fused, as they are bound by memory
     norms_by_foreach: bool = False  # one kernel takes the norm of many gradients
     overlaps_gathers: bool = False  # ZeRO-3 gathers the next block's weights while it computes
     decodes_in_fixed_shapes: bool = False  # few shapes occur, as kernels and graphs are prepared for each

@@ -1,13 +1,17 @@
 """The language-model head and its loss in one pass, a chunk of tokens at a time: full logits never exist."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from truestep.compile.compiler import Compiler
+
 _CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**27}
+_LEAST_COMPILED = 2**22  # logits in a chunk. Fewer do not repay compiling
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,7 @@ class LogitRule:
     softcap: float | None = None
     smoothing: float = 0.0  # of the labels
     device_type: str | None = None  # whose chunks to take, if not those of the tensors' own
+    compiler: Compiler | None = None  # fuses the passes over a chunk's logits, while the run compiles
 
     @classmethod
     def of(cls, config: Any) -> "LogitRule":
@@ -49,53 +54,72 @@ class ChunkedHead(nn.Linear):
             return _SummedLoss.apply(input, self.weight, self.bias, targets, counts, rule, dtype, trains)
 
 
-class _Chunks:
-    """One pass over the tokens. It adds up the gradients of `hidden`, `weight` and `bias` that are `needed`."""
+def _score(rule: LogitRule, logits: Tensor, targets: Tensor, factors: Tensor | None) -> tuple[Tensor, Any]:
+    """Each token's score and, with `factors`, the logits' gradient of the loss `-(scores * factors).sum()`.
 
-    def __init__(
-        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, rule: LogitRule, dtype: torch.dtype,
-        needed: Sequence[bool] = (False, False, False),
-    ) -> None:  # fmt: skip
-        self.rule, self.dtype, self.wide = rule, dtype, torch.promote_types(dtype, torch.float32)
-        self.gradients = [
-            torch.zeros_like(tensor, dtype=self.wide) if tensor is not None and is_needed else None
-            for tensor, is_needed in zip((hidden, weight, bias), needed, strict=False)
-        ]
-        self.hidden, self.weight, self.bias = (
-            hidden.to(dtype),
-            weight.to(dtype),
-            bias if bias is None else bias.to(dtype),
-        )
-        chunks = max(
-            1, -(-len(hidden) * len(weight) // _CHUNK_LOGITS.get(rule.device_type or hidden.device.type, 2**24))
-        )
-        self.size = max(1, -(-len(hidden) // chunks))
-        self._softcap = rule.softcap if any(needed) else None
-        self._slope: Tensor | None = None
+    `logits` is [chunk, vocabulary] and is overwritten. The other tensors are [chunk, 1].
+    """
+    wide = rule.apply_(logits.to(torch.promote_types(logits.dtype, torch.float32)))
+    slope = 1 - (wide / rule.softcap).square_() if rule.softcap and factors is not None else None
+    is_compiled = torch.compiler.is_compiling()
+    log_probabilities = wide.log_softmax(-1) if is_compiled else torch.log_softmax(wide, -1, out=wide)
+    chosen = log_probabilities.gather(1, targets)
+    scores = chosen.lerp(log_probabilities.mean(1, keepdim=True), rule.smoothing) if rule.smoothing else chosen
+    if factors is None:
+        return scores, None
+    d_logits, d_chosen = log_probabilities.exp_(), chosen.expm1() + rule.smoothing
+    if is_compiled:  # a scatter would have the fp32 values written out
+        d_logits = torch.where(torch.arange(logits.shape[1], device=logits.device) == targets, d_chosen, d_logits)
+    else:
+        d_logits.scatter_(1, targets, d_chosen)
+    if rule.smoothing:
+        d_logits -= rule.smoothing / logits.shape[1]
+    if slope is not None:
+        d_logits *= slope
+    return scores, d_logits.mul_(factors * rule.scale).to(logits.dtype)
 
-    def __iter__(self) -> Iterator[tuple[slice, Tensor]]:
-        """Each chunk's rows, and their log-probabilities as [chunk, vocabulary]."""
-        for rows in (slice(start, start + self.size) for start in range(0, len(self.hidden), self.size)):
-            logits = self.rule.apply_(nn.functional.linear(self.hidden[rows], self.weight, self.bias).to(self.wide))
-            self._slope = 1 - (logits / self._softcap).square_() if self._softcap else None
-            yield rows, torch.log_softmax(logits, -1, out=logits)
 
-    def add_gradients(self, rows: slice, d_logits: Tensor, boost: Tensor | None = None) -> None:
-        """Of the current chunk. All but the bias's come out `boost` times too large."""
-        d_hidden, d_weight, d_bias = self.gradients
-        if self._slope is not None:
-            d_logits *= self._slope
-        if self.rule.scale != 1:
-            d_logits *= self.rule.scale
+def _pass(
+    inputs: Sequence[Any], targets: Tensor, rule: LogitRule, dtype: torch.dtype,
+    factors: Tensor | None = None, needed: Sequence[bool] = (False, False, False),
+) -> tuple[Tensor, list[Tensor | None]]:  # fmt: skip
+    """Every token's score, and those gradients of the `inputs` (hidden states, weight, bias) that are `needed`."""
+    wide = torch.promote_types(dtype, torch.float32)
+    d_hidden, d_weight, d_bias = gradients = [
+        torch.zeros_like(tensor, dtype=wide) if tensor is not None and is_needed else None
+        for tensor, is_needed in zip(inputs, needed, strict=False)
+    ]
+    hidden, weight, bias = inputs[0].to(dtype), inputs[1].to(dtype), None if inputs[2] is None else inputs[2].to(dtype)
+    scores, size = hidden.new_empty(len(hidden), dtype=wide), _chunk_size(hidden, weight, rule)
+    compiles = factors is not None and size * len(weight) >= _LEAST_COMPILED
+    score = functools.partial(rule.compiler.call, _score) if rule.compiler and compiles else _score
+    for rows in (slice(start, start + size) for start in range(0, len(hidden), size)):
+        # Copies, as a compiled graph is specific to where a view lies in its tensor.
+        own = targets[rows, None].clone(), None if factors is None else factors[rows, None].clone()
+        scores[rows, None], d_logits = score(rule, nn.functional.linear(hidden[rows], weight, bias), *own)
         if d_bias is not None:
-            d_bias += d_logits.sum(0)
-        d_logits = (d_logits if boost is None else d_logits.mul_(boost)).to(self.dtype)
+            d_bias += d_logits.sum(0, dtype=wide)
         if d_hidden is not None:
-            d_hidden[rows] = d_logits @ self.weight
-        if d_weight is not None and self.dtype == self.wide:
-            d_weight.addmm_(d_logits.T, self.hidden[rows])
-        elif d_weight is not None:
-            d_weight += d_logits.T @ self.hidden[rows]
+            d_hidden[rows] = d_logits @ weight
+        if d_weight is not None:
+            _add_product(d_weight, d_logits.T, hidden[rows])
+        del d_logits  # before the next chunk's logits are made
+    return scores, gradients
+
+
+def _chunk_size(hidden: Tensor, weight: Tensor, rule: LogitRule) -> int:
+    most = _CHUNK_LOGITS.get(rule.device_type or hidden.device.type, 2**24)
+    chunks = max(1, -(-len(hidden) * len(weight) // most))
+    return max(1, -(-len(hidden) // chunks))
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if left.dtype == total.dtype:
+        total.addmm_(left, right)
+    elif total.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False):  # cuBLAS then adds up in fp32
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    else:
+        total += left @ right
 
 
 class _SummedLoss(torch.autograd.Function):
@@ -106,30 +130,18 @@ class _SummedLoss(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, counts: Tensor | None,
         rule: LogitRule, dtype: torch.dtype, trains: bool,
     ) -> Tensor:  # fmt: skip
-        chunks = _Chunks(hidden, weight, bias, rule, dtype, [trains and needed for needed in ctx.needs_input_grad])
-        ctx.gradients, total, boost = chunks.gradients, hidden.new_zeros((), dtype=chunks.wide), None
+        factors = torch.ones_like(targets, dtype=torch.float32) if counts is None else counts.float()
+        ctx.boost, needed = 1.0, [trains and needed for needed in ctx.needs_input_grad]
         if trains and dtype == torch.float16 and len(hidden):
-            boost = _fp16_boost(chunks.hidden, chunks.weight, chunks.size) / abs(rule.scale)
-            boost = boost if counts is None else boost / counts.max()
-        for rows, log_probabilities in chunks:
-            chosen = log_probabilities.gather(1, wanted_ids := targets[rows, None])
-            scores = chosen.lerp(log_probabilities.mean(1, keepdim=True), rule.smoothing) if rule.smoothing else chosen
-            total -= (scores if counts is None else scores * counts[rows, None]).sum()
-            if not trains:
-                continue
-            d_logits = log_probabilities.exp_().scatter_(1, wanted_ids, chosen.expm1() + rule.smoothing)
-            if rule.smoothing:
-                d_logits -= rule.smoothing / len(weight)
-            chunks.add_gradients(rows, d_logits if counts is None else d_logits.mul_(counts[rows, None]), boost)
-        for gradient in chunks.gradients[:2]:
-            if gradient is not None and boost is not None:
-                gradient /= boost
-        return total
+            ctx.boost = _fp16_boost(hidden, weight, _chunk_size(hidden, weight, rule)) / abs(rule.scale) / factors.max()
+        boosted = factors * ctx.boost if trains else None
+        scores, ctx.gradients = _pass((hidden, weight, bias), targets, rule, dtype, boosted, needed)
+        return -(scores * factors).sum()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         stored, ctx.gradients = ctx.gradients, None
-        return *(None if tensor is None else tensor.mul_(gradient) for tensor in stored), *[None] * 5
+        return *(None if tensor is None else tensor.mul_(gradient / ctx.boost) for tensor in stored), *[None] * 5
 
 
 class _LogProbabilities(torch.autograd.Function):
@@ -141,21 +153,13 @@ class _LogProbabilities(torch.autograd.Function):
         rule: LogitRule, dtype: torch.dtype,
     ) -> Tensor:  # fmt: skip
         ctx.save_for_backward(hidden, weight, bias, targets)
-        ctx.rule, ctx.dtype, chunks = rule, dtype, _Chunks(hidden, weight, bias, rule, dtype)
-        found = hidden.new_empty(len(hidden), dtype=chunks.wide)
-        for rows, log_probabilities in chunks:
-            found[rows] = log_probabilities.gather(1, targets[rows, None])[:, 0]
-        return found
+        ctx.rule, ctx.dtype = replace(rule, smoothing=0.0), dtype
+        return _pass((hidden, weight, bias), targets, ctx.rule, dtype)[0]
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets = ctx.saved_tensors
-        chunks = _Chunks(hidden, weight, bias, ctx.rule, ctx.dtype, ctx.needs_input_grad)
-        for rows, log_probabilities in chunks:
-            chosen = log_probabilities.gather(1, wanted_ids := targets[rows, None])
-            d_logits = log_probabilities.exp_().scatter_(1, wanted_ids, chosen.expm1())
-            chunks.add_gradients(rows, d_logits.mul_(-gradient[rows, None]))  # which has fp16's loss scale in it
-        return *chunks.gradients, None, None, None
+        *inputs, targets = ctx.saved_tensors  # `gradient` has fp16's loss scale in it
+        return *_pass(inputs, targets, ctx.rule, ctx.dtype, -gradient, ctx.needs_input_grad)[1], None, None, None
 
 
 def _fp16_boost(hidden: Tensor, weight: Tensor, size: int) -> Tensor:

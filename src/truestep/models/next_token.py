@@ -1,5 +1,6 @@
 """The forward paths of a model that predicts each next token."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,7 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from truestep.compile.compiler import Compiler
 from truestep.data.example import IGNORED, Example
+from truestep.engines.device_traits import traits_of
 from truestep.errors import UsageError
 from truestep.kernels.lm_head import ChunkedHead, LogitRule
 from truestep.models.batches import lay_out
@@ -67,6 +70,11 @@ class NextTokenPath(ForwardPath):
             return ["chunked"], "chunked"
         probe.notices.append(f"{name} has a head of an unusual kind, so its full logits are computed.")
         return ["own"], "own"
+
+    def fit_kernels(self, compiler: Compiler, device: torch.device, dtype: torch.dtype) -> list[str]:
+        if traits_of(device.type).compiles_head:
+            self.rule = dataclasses.replace(self.rule, compiler=compiler)
+        return super().fit_kernels(compiler, device, dtype)
 
     def _take_shortcut(self) -> list[Any]:
         if self.shortcut == "chunked":

@@ -65,7 +65,7 @@ class ForwardPath(abc.ABC):
         """Returns the hooks that it has registered."""
         return []
 
-    def fit_attention(self, compiler: Compiler, device: torch.device, dtype: torch.dtype) -> list[str]:
+    def fit_kernels(self, compiler: Compiler, device: torch.device, dtype: torch.dtype) -> list[str]:
         """Once the path is chosen: builds the kernel that applies, if the run may compile. Returns notices."""
         config, may_compile = self.model.config.get_text_config(), compiler.backend == "inductor"
         if self.shape.packed and self.shape.in_rows and getattr(config, "attn_logit_softcapping", None):

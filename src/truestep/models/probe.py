@@ -82,7 +82,7 @@ def choose_path(
     path.shape = dataclasses.replace(path.shape, in_rows=traits_of(device.type).attends_in_rows)
     with compiler.paused():
         _choose(probe := Probe(path, run, device, dtype), packing)
-    return probe.notices + path.fit_attention(compiler, device, dtype)
+    return probe.notices + path.fit_kernels(compiler, device, dtype)
 
 
 def check_masks(path: ForwardPath, run: RunModel, compiler: Compiler, device: torch.device) -> list[str]:
