@@ -11,11 +11,24 @@ from pathlib import Path
 
 from jobs import DATA, SMOL
 
+from truestep.launch.internals import NO_MALLOC_CACHES
+
 TRUESTEP = [sys.executable, "-m", "truestep"]
-GSM8K, MRPC = f"--train_file {DATA}/gsm8k/test.jsonl", f"--train_file {DATA}/mrpc/train.tsv --task_name mrpc"
-MODELS = {SMOL: f"{GSM8K} --global_batch_size 4", "distilbert/distilgpt2": f"{GSM8K} --global_batch_size 8"}
-MODELS["bert-base-cased"] = f"{MRPC} --global_batch_size 16"
-LAYOUTS = ["", "--lora_r 16", "--gradient_checkpointing", "--zero_stage 3 --num_processes 2"]
+GSM8K = f"--train_file {DATA}/gsm8k/test.jsonl"
+JOB = f"--model_name_or_path {SMOL} {GSM8K} --max_seq_length 128 --micro_batch_tokens 128 --max_steps 3 --compile off"
+OFFLOAD = "--offload_optimizer_device cpu"
+CASES = {  # the ranks, and the flags
+    "Lean": (1, "--master_weights false --optim adamw_8bit"),
+    "QLoRA": (1, "--lora_r 16 --load_in_4bit"),
+    "DDP": (2, ""),
+    "FSDP": (2, "--engine fsdp"),
+    "ZeRO-1": (2, "--zero_stage 1"),
+    "ZeRO-2": (2, "--zero_stage 2"),
+    "ZeRO-3": (2, "--zero_stage 3"),
+    "ZeRO-2, offload": (2, f"--zero_stage 2 {OFFLOAD}"),
+    "ZeRO-3, offload": (2, f"--zero_stage 3 {OFFLOAD} --offload_param_device cpu"),
+}
+PARTS = ("weights", "gradients", "optimizer_state", "activations", "other", "peak")
 LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 49152}
 LLAMA_1B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": True}
 LLAMA_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "vocab_size": 128256}
@@ -27,16 +40,26 @@ def run(*words):
 
 
 def plan(options):
-    print("| Model | Flags | Planned GB | Measured GB | Ratio |\n|---|---|---|---|---|")
-    for model in (name for name in MODELS if options.model in name):
-        for layout in options.layouts or LAYOUTS:
-            flags = f"--model_name_or_path {model} {MODELS[model]} {layout} --max_steps 3 --use_cpu".split()
-            planned = json.loads(run(*TRUESTEP, "plan", *flags, "--json"))
-            with tempfile.TemporaryDirectory() as folder:
-                run(*TRUESTEP, "train", *flags, "--output_dir", folder)
-                peak = json.loads(Path(folder, "metrics.jsonl").read_text().splitlines()[-1])["peak_memory_bytes"]
-            figures = f"{planned['peak_bytes'] / 1e9:.2f} | {peak / 1e9:.2f} | {planned['peak_bytes'] / peak:.2f}"
-            print(f"| {model} | {layout} | {figures} |", flush=True)
+    print("| Planned / measured, MB | Weights | Gradients | State | Activations, buffers | The rest | Peak | Ratio |")
+    print("|---" * 8 + "|")
+    for name in options.cases:
+        ranks, own = CASES[name]
+        rows = f"--global_batch_size {2 * ranks} --max_train_samples {2 * ranks}"
+        flags = f"{JOB} {rows} --bf16 --use_cpu --num_processes {ranks} {own}".split()
+        planned, measured = json.loads(run(*TRUESTEP, "plan", *flags, "--json")), measure(flags, ranks)
+        cells = [f"{planned[f'{part}_bytes'] / 1e6:,.0f} / {measured[part] / 1e6:,.0f}" for part in PARTS]
+        print(f"| {name} | {' | '.join(cells)} | {planned['peak_bytes'] / measured['peak']:.2f} |", flush=True)
+        each = sum(measured[part] for part in PARTS[:3]) / planned["parameters"]
+        print(f"{name}: a rank's weights, gradients and state take {each:.2f} bytes a parameter.", file=sys.stderr)
+
+
+def measure(flags, ranks):
+    """With glibc set up as the command sets it up."""
+    launcher = [*TRUESTEP, "launch", "--num_processes", ranks, "--cpu"] if ranks > 1 else [sys.executable]
+    script = ["env", f"GLIBC_TUNABLES={NO_MALLOC_CACHES}", *launcher, Path(__file__).with_name("memory_parts.py")]
+    with tempfile.TemporaryDirectory() as folder:
+        output = run(*script, *flags, "--report_to", "none", "--output_dir", folder)
+    return json.loads(next(line for line in output.splitlines() if line.startswith("{")))
 
 
 def wait(options):
@@ -120,8 +143,8 @@ if __name__ == "__main__":
     parts = {"plan": plan, "wait": wait, "large": large, "rank": rank, "merge": merge}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts, help="plan, wait, or large, which starts the other two.")
-    parser.add_argument("--model", default="", help="Part of a model's name, for plan.")
-    parser.add_argument("--layouts", nargs="*", help="Flags in place of the part's own, each as one word.")
+    parser.add_argument("--cases", nargs="*", choices=CASES, default=list(CASES), help="For plan: only these rows.")
+    parser.add_argument("--layouts", nargs="*", help="For wait: flags in place of its own, each as one word.")
     parser.add_argument("--folder", help=argparse.SUPPRESS)
     options = parser.parse_args()
     parts[options.part](options)

@@ -12,7 +12,8 @@ from truestep.cli.output import print_json, stdout_reserved
 from truestep.config.fields import Settings, setting
 from truestep.errors import UsageError
 
-_PARTS = {name: name.replace("_", " ") for name in ("weights", "gradients", "optimizer_state", "activations")}
+_ROWS = {name: name.replace("_", " ") for name in ("weights", "gradients", "optimizer_state")}
+_ROWS |= {"activations": "activations, buffers", "other": "the rest", "peak": "a rank's peak", "offloaded": "offloaded"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -65,15 +66,19 @@ def _show(found: dict[str, Any]) -> None:
     print(f"{found['task']} on {ranks} rank{'s' * (ranks > 1)} ({found['device']}, {precision}).")
     print(f"{found['trained_parameters']:,} of {found['parameters']:,} parameters are trained.")
     print(f"{found['steps']:,} steps, {found['tokens']:,} tokens. A checkpoint takes {size('checkpoint_bytes')}.\n")
-    offloaded = {"offloaded": "offloaded"} if found["offloaded_bytes"] else {}
-    for name, label in (_PARTS | {"other": "the rest", "peak": "a rank's peak"} | offloaded).items():
-        print(f"  {label:<16}{size(name + '_bytes'):>12}")
+    columns = {"": "as given"} | ({"_with_flags": "with the flags"} if found.get("fits") else {})
+    if len(columns) > 1:
+        print(" " * 22 + "".join(f"{title:>16}" for title in columns.values()))
+    for name, label in _ROWS.items():
+        if name != "offloaded" or any(found[f"{name}_bytes{suffix}"] for suffix in columns):
+            print(f"  {label:<20}" + "".join(f"{size(f'{name}_bytes{suffix}'):>16}" for suffix in columns))
     if "fits" not in found:
         return
     print(f"\nAs given, it {'fits' if found['fits_as_given'] else 'does not fit'} {size('device_memory_bytes')}.")
     if found["fits"]:
-        host = f", and {size('offloaded_bytes_with_flags')} on the host" if found["offloaded_bytes_with_flags"] else ""
-        print(f"The fastest layout that does takes {size('peak_bytes_with_flags')}{host}: {found['flags']}")
+        print(f"The fastest layout that does takes {size('peak_bytes_with_flags')}: {found['flags']}")
+        if found["changes_rounding"]:
+            print("Those flags keep some numbers in fewer bits, so the result differs a little.")
     else:
         print("No layout does with this many ranks.")
     if found["suggestion"]:

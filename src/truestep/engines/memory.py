@@ -1,6 +1,8 @@
-"""How much of the host's memory this process may still take."""
+"""How much of the host's memory this process may take."""
 
 import contextlib
+import math
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,10 +17,19 @@ _CGROUPS = {
 
 def free_host_memory(root: Path = Path("/")) -> int:
     """In bytes. SLURM and containers kill a job at its cgroup's limit, however much the host has free."""
-    return min([psutil.virtual_memory().available, *_room_in_cgroups(root)])
+    return min([psutil.virtual_memory().available, *(limit - used for limit, used in _cgroups(root))])
 
 
-def _room_in_cgroups(root: Path) -> Iterator[int]:
+def host_capacity(ranks_here: int, root: Path = Path("/")) -> float:
+    """The bytes that not all of this host's ranks can exceed at once, even if every other process ends."""
+    if sys.platform != "linux":  # swap grows on demand there
+        return math.inf
+    limits = [limit for limit, _ in _cgroups(root)]  # not divided, as each rank may have a cgroup of its own
+    return min([psutil.virtual_memory().total / ranks_here, *limits]) + psutil.swap_memory().total
+
+
+def _cgroups(root: Path) -> Iterator[tuple[int, int]]:
+    """The limit and the use of each that holds this process."""
     own = root / "proc/self/cgroup"
     for line in own.read_text().splitlines() if own.exists() else ():
         _, controllers, path = line.split(":", 2)
@@ -29,4 +40,4 @@ def _room_in_cgroups(root: Path) -> Iterator[int]:
         for folder in (root / mount / level for level in (group, *group.parents)):
             with contextlib.suppress(OSError, ValueError):  # a level that is hidden, or whose limit is "max"
                 stats = dict(entry.split() for entry in (folder / "memory.stat").read_text().splitlines())
-                yield int((folder / limit).read_text()) - int((folder / usage).read_text()) + int(stats.get(cache, 0))
+                yield int((folder / limit).read_text()), int((folder / usage).read_text()) - int(stats.get(cache, 0))

@@ -21,6 +21,7 @@ from truestep.engines.internals import (
 )
 
 _COMPARISONS = (torch.ops.aten.equal.default, torch.ops.aten.allclose.default)
+_PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default)
 
 
 def with_fake_tensors(model: nn.Module) -> nn.Module:
@@ -42,8 +43,10 @@ def with_fake_tensors(model: nn.Module) -> nn.Module:
 class LiveBytes(TorchDispatchMode):
     """Counts the tensors that are made meanwhile. Every fake value is one, and every comparison of them holds."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, widens_products: bool = False) -> None:
+        """`widens_products`: the real step is going to run under `multiplying_bf16_in_fp32`."""
         super().__init__()
+        self._widens_products = widens_products
         self.live = self.gradients = 0  # the parameters' gradients are among the live bytes
         self.peak = self.peak_without_gradients = 0
         self._known: set[int] = set()
@@ -68,8 +71,11 @@ class LiveBytes(TorchDispatchMode):
         for tensor in [result] if isinstance(result, Tensor) else tree_leaves(result):
             if isinstance(tensor, Tensor):
                 self._note(tensor, tensor.untyped_storage().nbytes())
-        self.peak = max(self.peak, self.live)
-        self.peak_without_gradients = max(self.peak_without_gradients, self.live - self.gradients)
+        most = self.live
+        if self._widens_products and function in _PRODUCTS and result.dtype == torch.bfloat16:
+            most += max(4 * sum(each.numel() for each in args) + result.nbytes, 2 * result.nbytes)
+        self.peak = max(self.peak, most)
+        self.peak_without_gradients = max(self.peak_without_gradients, most - self.gradients)
         return result
 
     def _note(self, tensor: Tensor, size: int) -> None:

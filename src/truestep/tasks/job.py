@@ -92,7 +92,7 @@ def build_trial(job: Job, context: Context) -> ModelTrial:
     state.description |= {group: groups[group] for group in ("model", "data", "run")}
     with state.display.waiting(f"loading {name}"):
         if job.run.do_train:
-            fit_memory(job, start, data, state)
+            fit_memory(job, start, data, state, resumes=resumed is not None)
         trial = data.trial_class(context, job, start, data, resumed)
         trial.shares_prefixes = state.description["shares_prefixes"] = trial.choose_sharing(state)
     context.notice(_headline(context, trial))

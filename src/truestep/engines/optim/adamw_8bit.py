@@ -10,6 +10,7 @@ from truestep.engines.optim.update_rules import OneByOne, Parameters
 from truestep.errors import require_extra
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
+MIN_8BIT_SIZE = 4096
 _BLOCK = 256  # elements that share a scale
 # A CPU's kernel makes several fp32 copies of what it is given, and a GPU's counts in 32 bits.
 _CHUNK_ELEMENTS = {"cpu": 2**20, "cuda": 2**30}
@@ -25,7 +26,7 @@ class AdamW8bit(OneByOne):
         betas: tuple[float, float],
         eps: float,
         weight_decay: float,
-        min_8bit_size: int = 4096,
+        min_8bit_size: int = MIN_8BIT_SIZE,
     ) -> None:
         require_extra("8bit", ["bitsandbytes"], "--optim adamw_8bit")
         adam = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}

@@ -1,17 +1,22 @@
-"""A rank's peak memory: a traced step, and what each engine keeps of the model's state."""
+"""A rank's peak memory: a traced step, what its engine keeps, and what the process takes beside tensors."""
 
+import copy
 import dataclasses
 from dataclasses import dataclass
+from typing import Self
 
 import psutil
 
-from truestep.config.job import Job
+from truestep.config.job import Job, ModelSettings
 from truestep.config.layout import Layout
+from truestep.engines.device_traits import traits_of
 from truestep.engines.hardware import DTYPES
 from truestep.loop.steps.planned import DEFAULT_MICRO_BATCH_TOKENS
-from truestep.models.large.quantized import method_of
+from truestep.models.large.quantized import has_4_bits, method_of
 from truestep.models.starting_point import StartingPoint
-from truestep.tasks.memory.trace import Sizes, StepBytes, Trace
+from truestep.tasks.memory.footprint import Footprint
+from truestep.tasks.memory.sizes import bytes_in_8_bits, is_quantized
+from truestep.tasks.memory.trace import StepBytes, Trace
 from truestep.tasks.model import is_in_4bit
 from truestep.tasks.prepare import PreparedData
 
@@ -19,9 +24,12 @@ CUDA_CONTEXT = 750e6  # with the libraries' workspaces
 _SLACK = {"cuda": 0.05, "cpu": 0.1}  # what an allocator cannot reuse, of the tensors that come and go
 _FIRST_USE = 100e6  # on a CPU: the code and buffers that the first step touches
 _DEEPSPEED = 100e6  # its import
+# glibc seldom reuses the hole that a large temporary leaves. Measured, in fp32 copies of the largest parameter.
+_HOLES_IN_16_BITS, _HOLES_WITHOUT_MASTERS = 1.5, 6
 _NF4_BYTES = 0.5 + 4 / 64  # and a scale for each block of 64
-_ZERO_LIVE = 1e9  # DeepSpeed keeps up to this many parameters gathered
 _FEWEST_TOKENS = 128
+_NO_STEP = StepBytes(0, 0, 0, accumulates=False)
+PARTS = ("weights", "gradients", "optimizer_state", "activations", "other")
 
 
 @dataclass(frozen=True)
@@ -31,94 +39,110 @@ class Estimate:
     weights: int
     gradients: int
     optimizer_state: int
-    activations: int
+    activations: int  # and whatever else is there only for a moment: what the peak adds to the three above
     other: int
     offloaded: int  # in the host's memory or on NVMe, beside all that
+    mapped: int  # among `other`: pages of the model's files, which the kernel drops when memory is short
     micro_batch_tokens: int | None
     heaviest_tokens: int
 
     @property
     def parts(self) -> dict[str, int]:
-        return {
-            name: getattr(self, name) for name in ("weights", "gradients", "optimizer_state", "activations", "other")
-        }
+        return {name: getattr(self, name) for name in PARTS}
 
     @property
     def peak(self) -> int:
         return sum(self.parts.values())
+
+    @property
+    def needed(self) -> int:
+        return self.peak - self.mapped
 
 
 class Estimator:
     """For one recipe, on any layout whose precision is resolved."""
 
     def __init__(self, job: Job, start: StartingPoint, data: PreparedData, device_type: str) -> None:
-        self._job, self._start, self._data, self._device_type = job, start, data, device_type
-        self._is_quantized = is_in_4bit(job, start) or method_of(start.config) is not None
-        self._traces: dict[tuple[bool, bool], Trace] = {}
+        self.job, self.start, self._data, self.device_type = job, start, data, device_type
+        self._traces: dict[tuple[str, bool, bool], Trace] = {}
         self._idle = CUDA_CONTEXT if device_type == "cuda" else psutil.Process().memory_info().rss + _FIRST_USE
+        self._is_in_8_bits = False
+
+    def in_8_bits(self) -> Self:
+        """The same job with `--optim adamw_8bit`. It shares the traces, which the optimizer does not change."""
+        other = copy.copy(self)
+        other._is_in_8_bits = True
+        return other
+
+    def for_model(self, model: ModelSettings) -> Self:
+        other = copy.copy(self)
+        other.job, other._traces = dataclasses.replace(self.job, model=model), {}
+        return other
 
     def trace(self, layout: Layout) -> Trace:
-        casts = layout.engine != "torch" and layout.mixed_precision != "no"
-        if (key := (casts, layout.gradient_checkpointing)) not in self._traces:
-            self._traces[key] = Trace(self._job, self._start, self._data, layout, self._device_type, casts=casts)
+        is_cast = layout.engine == "deepspeed" or (layout.engine == "fsdp" and not is_quantized(self.job, self.start))
+        casts = not layout.master_weights or (is_cast and layout.mixed_precision != "no")
+        if (key := (layout.mixed_precision, casts, layout.gradient_checkpointing)) not in self._traces:
+            self._traces[key] = Trace(self.job, self.start, self._data, layout, self.device_type, casts=casts)
         return self._traces[key]
 
     def within(self, layout: Layout, memory: float) -> Estimate:
         """With the largest micro-batches that fit, unless the layout says how large they are, or none do."""
         found = first = self.estimate(layout, self._default_tokens(layout))
-        if layout.micro_batch_tokens or self.without_activations(layout).peak > memory:
+        if layout.micro_batch_tokens or self.without_activations(layout).needed > memory:
             return first
         tokens = 1 << (first.heaviest_tokens - 1).bit_length()
-        while found.peak > memory and (tokens := tokens // 2) >= _FEWEST_TOKENS:
+        while found.needed > memory and (tokens := tokens // 2) >= _FEWEST_TOKENS:
             if (smaller := self.estimate(layout, tokens)).heaviest_tokens < found.heaviest_tokens:
                 found = smaller
         return found
 
     def estimate(self, layout: Layout, micro_batch_tokens: int | None) -> Estimate:
-        trace = self.trace(layout)
-        return self._on_engine(layout, trace.sizes, trace.step(micro_batch_tokens), micro_batch_tokens)
+        steps = self.trace(layout).steps_of(micro_batch_tokens)
+        found = max((self._with(layout, step) for step in steps), key=lambda each: each.peak)
+        heaviest = max(step.tokens for step in steps)
+        return dataclasses.replace(found, micro_batch_tokens=micro_batch_tokens, heaviest_tokens=heaviest)
 
     def without_activations(self, layout: Layout) -> Estimate:
-        """From any trace that there is, so it is quick."""
-        trace = next(iter(self._traces.values()), None) or self.trace(layout)
-        step = dataclasses.replace(trace.any_step(), activations=0, with_gradients=0)
-        return self._on_engine(layout, trace.sizes, step, None)
+        """It traces no step, so it is quick."""
+        return self._with(layout, _NO_STEP)
+
+    def least(self, layout: Layout) -> float:
+        """What no run on this layout can do without. It traces no step."""
+        # A CPU may page frozen weights in from their files, and files that are quantized may hold them in any width.
+        counts_frozen = self.device_type == "cuda" and method_of(self.start.config) is None
+        return self._footprint(layout).least(counts_frozen=counts_frozen)
 
     def checkpoint_bytes(self, layout: Layout) -> int:
-        trace = self.trace(layout)
-        frozen = 0 if trace.is_adapter else trace.sizes.frozen
-        return 4 * (trace.sizes.trained + frozen) + trace.any_step().optimizer_state
+        footprint = self._footprint(layout)
+        stored = footprint.sizes.whole.trained if footprint.sizes.is_adapter else footprint.sizes.whole.total
+        return (4 if layout.master_weights else 2) * stored + footprint.optimizer.state
 
     def _default_tokens(self, layout: Layout) -> int | None:
-        is_unlimited = layout.per_device_train_batch_size and self._device_type == "cuda"
-        return layout.micro_batch_tokens or (None if is_unlimited else DEFAULT_MICRO_BATCH_TOKENS[self._device_type])
+        is_unlimited = layout.per_device_train_batch_size and traits_of(self.device_type).fills_stated_batches
+        return layout.micro_batch_tokens or (None if is_unlimited else DEFAULT_MICRO_BATCH_TOKENS[self.device_type])
 
-    def _on_engine(self, layout: Layout, sizes: Sizes, step: StepBytes, tokens: int | None) -> Estimate:
-        ranks, stage, width = layout.num_processes or 1, layout.zero_stage or 0, DTYPES[layout.mixed_precision].itemsize
-        total, whole = sizes.trained + sizes.frozen, 4.0 * sizes.trained  # whole: the trained ones in fp32
-        frozen, activations, offloaded = float(width * sizes.frozen), float(step.activations), 0.0
-        if self._is_quantized:  # a layer's matrix is unpacked while it is in use
-            frozen += (_NF4_BYTES - width) * sizes.frozen_linear + width * sizes.largest
-        state, buffers, idle = step.optimizer_state / ranks, step.optimizer_work / ranks, self._idle
-        if layout.engine == "fsdp":
-            gathered: float = sizes.outside_blocks + 2 * sizes.block
-            weights, gradients = (whole + frozen) / ranks + width * gathered, whole / ranks
-            # A group is gathered into one buffer, and its gradients are copied into another to be reduced.
-            buffers += max(sizes.outside_blocks, sizes.block) * (width + (width + 4) * sizes.trained / total)
-        elif stage == 0:
-            weights, gradients, state = whole + frozen, whole * (2 if ranks > 1 else 1), step.optimizer_state  # buckets
-            activations, buffers = max(step.with_gradients - whole, step.optimizer_work, 0), 0
-        else:
-            low, masters = width * sizes.trained + frozen, whole / ranks
-            gradients = whole + masters if stage == 1 else masters * (2 if stage == 2 else 1)
-            if stage == 3:
-                gathered = total if total < _ZERO_LIVE else _ZERO_LIVE + sizes.outside_blocks + sizes.block
-                is_away = layout.offload_param_device != "none"
-                low, offloaded = width * gathered + (not is_away) * low / ranks, is_away * low / ranks
-            if layout.offload_optimizer_device != "none" and self._device_type == "cuda":
-                offloaded += 2 * masters + state
-                gradients, masters, state = gradients if stage == 1 else 0, 0, 0
-            weights, idle = low + masters, idle + _DEEPSPEED * (self._device_type == "cpu")
-            buffers += 4 * max(sizes.outside_blocks, sizes.block) * sizes.trained / total  # gradients on their way
-        other = idle + buffers + _SLACK[self._device_type] * (activations + gradients)
-        return Estimate(*map(round, (weights, gradients, state, activations, other, offloaded)), tokens, step.tokens)  # type: ignore[call-arg]
+    def _footprint(self, layout: Layout) -> Footprint:
+        """Any trace will do, as all have the same parameters."""
+        trace, config = next(iter(self._traces.values()), None) or self.trace(layout), self.start.config
+        optimizer = bytes_in_8_bits(trace.sizes.trained_shapes) if self._is_in_8_bits else trace.optimizer
+        method = method_of(config) or ""
+        has_8_bits = "fp8" in method or (method == "bitsandbytes" and not has_4_bits(config))
+        width = None if not is_quantized(self.job, self.start) else 1.0 if has_8_bits else _NF4_BYTES
+        return Footprint(layout, trace.sizes, optimizer, self.device_type, width)
+
+    def _with(self, layout: Layout, step: StepBytes) -> Estimate:
+        footprint = self._footprint(layout)
+        held, sizes, mapped = footprint.of(step), footprint.sizes, 0
+        other = self._idle + _SLACK[self.device_type] * held.at_peak
+        if self.device_type == "cpu":
+            dtype = DTYPES[layout.mixed_precision]
+            holes = _HOLES_IN_16_BITS * (dtype.itemsize == 2) if layout.master_weights else _HOLES_WITHOUT_MASTERS
+            if is_in_4bit(self.job, self.start) and self.start.config.dtype == dtype and layout.engine == "torch":
+                mapped = dtype.itemsize * sizes.whole.frozen_linear  # the weights that stay whole keep their files open
+            has_flat_masters = layout.zero_stage in (1, 2) or layout.offload_optimizer_device != "none"
+            if has_flat_masters and dtype.itemsize == 2 and layout.master_weights:
+                other += 4 * sizes.whole.total  # measured: DeepSpeed's set-up leaves holes of about one fp32 model
+            other += _DEEPSPEED * (layout.engine == "deepspeed") + holes * 4 * sizes.largest + mapped
+        parts = held.weights, held.gradients, held.optimizer_state, held.at_peak - held.gradients, other
+        return Estimate(*map(round, (*parts, held.offloaded, mapped)), None, step.tokens)  # type: ignore[call-arg]

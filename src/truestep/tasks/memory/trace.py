@@ -8,14 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from truestep.api import LIBRARIES
 from truestep.config.job import Job
 from truestep.config.layout import NO_ZERO, Layout
 from truestep.data.batching.window import Role, Window
-from truestep.engines.internals import tree_leaves
+from truestep.engines.internals import cpu_has, tree_leaves
 from truestep.engines.plain import TorchEngine
 from truestep.engines.ranks import NoOtherRanks
 from truestep.engines.tracing import LiveBytes, Repeats
@@ -28,21 +27,10 @@ from truestep.loop.steps.planned import step_source
 from truestep.loop.trial import TRAINED_ENGINES
 from truestep.models.attention import calls_so_far
 from truestep.models.starting_point import StartingPoint
+from truestep.tasks.memory.sizes import OptimizerBytes, is_quantized, optimizer_bytes, sizes_of
 from truestep.tasks.prepare import PreparedData
 
 _SCANNED_EXAMPLES = 20_000
-
-
-@dataclass(frozen=True)
-class Sizes:
-    """Of the whole model, in elements."""
-
-    trained: int
-    frozen: int
-    frozen_linear: int  # what 4 bits apply to
-    largest: int  # of the matrices among those
-    block: int  # the largest one's, trained or not
-    outside_blocks: int
 
 
 @dataclass(frozen=True)
@@ -50,8 +38,7 @@ class StepBytes:
     tokens: int  # in the heaviest micro-batch
     activations: int
     with_gradients: int  # the most that activations and whole gradients come to at one time
-    optimizer_state: int
-    optimizer_work: int  # what its step takes for a moment
+    accumulates: bool  # the step has several micro-batches
 
 
 class Trace:
@@ -60,10 +47,11 @@ class Trace:
     def __init__(
         self, job: Job, start: StartingPoint, data: PreparedData, layout: Layout, device_type: str, *, casts: bool
     ) -> None:
-        self._memory, self._taken = LiveBytes(), dict[Any, StepBytes]()
-        self._optimizer: tuple[int, int] | None = None
+        widens = device_type == "cpu" and not cpu_has("bf16")
+        self._memory, self._taken = LiveBytes(widens_products=widens), dict[Any, StepBytes]()
         batch = job.recipe.global_batch_size or layout.implied_batch_size
-        alone = dataclasses.replace(layout, **NO_ZERO, engine="torch", compile="off", dataloader_num_workers=0)
+        alone = dataclasses.replace(layout, **NO_ZERO, engine="torch", master_weights=True)
+        alone = dataclasses.replace(alone, compile="off", dataloader_num_workers=0)
         alone = dataclasses.replace(alone, mixed_precision=layout.mixed_precision.replace("fp16", "bf16"))  # type: ignore[arg-type]
         ranks, display = NoOtherRanks(), Display(None)
         folder = RunFolder(Path(), ranks, display.notice, overwrite=True)  # which nothing reads or writes
@@ -83,10 +71,13 @@ class Trace:
         epochs = job.recipe.num_train_epochs or 0
         self.steps: int = job.recipe.max_steps or math.ceil(round(epochs * source.steps_per_epoch, 6))
         self._windows = list(itertools.islice(self._loader.window_rows(self.steps), max(_SCANNED_EXAMPLES // batch, 1)))
-        self.sizes, self.is_adapter = (
-            _sizes(trial.engine.model, trial.engine.blocks),
-            hasattr(trial.engine.model, "peft_config"),
-        )
+        engine: Any = trial.engine
+        self.sizes = sizes_of(engine.model, engine.blocks, engine.optimizer)
+        self.optimizer: OptimizerBytes = engine.optimizer_bytes
+        if device_type == "cuda" and is_quantized(job, start):
+            # Under CUDA's autocast, adapters on 4-bit layers share their input. Elsewhere each keeps a copy of its own.
+            for layer in (each for each in engine.model.modules() if hasattr(each, "cast_input_dtype_enabled")):
+                layer.cast_input_dtype_enabled = False
 
     @property
     def tokens(self) -> int:
@@ -94,80 +85,59 @@ class Trace:
         scanned = sum(int(self._loader.data.lengths[rows].sum()) for rows in self._windows)
         return round(scanned * self.steps / len(self._windows))
 
-    def any_step(self) -> StepBytes:
-        return next(iter(self._taken.values()), None) or self.step(1)
+    def steps_of(self, micro_batch_tokens: int | None) -> list[StepBytes]:
+        """The heaviest step of one micro-batch, and the heaviest of several, where the run has such steps.
 
-    def step(self, micro_batch_tokens: int | None) -> StepBytes:
+        In the second kind the activations come on top of the gradients, so it may hold more with fewer tokens.
+        """
         limits = dataclasses.replace(self._loader.limits, tokens=micro_batch_tokens)
         loader, lengths = dataclasses.replace(self._loader, limits=limits), self._loader.data.lengths
-
-        def heaviest(rows: list[int]) -> tuple[int, int]:
+        unseen = [[int(lengths.argmax()), *self._windows[0][1:]]] if self.steps > len(self._windows) else []
+        heaviest: dict[bool, tuple[tuple[int, int], list[int]]] = {}
+        for rows in (*self._windows, *unseen):
             parts = loader.assign(own := lengths[rows].tolist(), alone=False)
             sizes = [[own[position] for position in part] for part in parts]
-            return max(max(each) * len(each) if limits.padded else sum(each) for each in sizes), len(parts)
+            key = max(max(each) * len(each) if limits.padded else sum(each) for each in sizes), len(parts)
+            heaviest[len(parts) > 1] = max(heaviest.get(len(parts) > 1, (key, rows)), (key, rows))
+        for key, rows in heaviest.values():
+            if key not in self._taken:
+                self._taken[key] = self._take(loader, rows, key[0])
+        return [self._taken[key] for key, _ in heaviest.values()]
 
-        unseen = [[int(lengths.argmax()), *self._windows[0][1:]]] if self.steps > len(self._windows) else []
-        rows = max([*self._windows, *unseen], key=heaviest)
-        if (key := heaviest(rows)) not in self._taken:
-            share = loader.share(lengths[rows].tolist(), lambda place: loader.data[rows[place]], (0, 1), alone=False)
-            batches = share.micro_batches
-            if all(each.role == Role.EXAMPLES for each in batches):  # from the second on, gradients are there already
-                batches = sorted(batches, key=lambda each: _elements(each.batch))[-2:]
-            self._taken[key] = self._take(Window(1, 0, batches, share.weights, len(rows), share.tokens), key[0])
-        return self._taken[key]
-
-    def _take(self, window: Window, tokens: int) -> StepBytes:
+    def _take(self, loader: Any, rows: list[int], tokens: int) -> StepBytes:
+        lengths = loader.data.lengths[rows].tolist()
+        share = loader.share(lengths, lambda place: loader.data[rows[place]], (0, 1), alone=False)
+        batches = share.micro_batches
+        if all(each.role == Role.EXAMPLES for each in batches):  # from the second on, gradients are there already
+            batches = sorted(batches, key=lambda each: _elements(each.batch))[-2:]
         memory, engine, before = self._memory, self._trial.engine, self._memory.live
         memory.restart()
         token = TRAINED_ENGINES.set([engine])
         try:
             with memory:
-                self._trial.train_step(window)
-                found = memory.peak_without_gradients - before, memory.peak - before
-                self._optimizer = self._optimizer or _optimizer_bytes(engine, memory)
+                self._trial.train_step(Window(1, 0, batches, share.weights, len(rows), share.tokens))
         finally:
             TRAINED_ENGINES.reset(token)
             OPEN.clear()
             engine.model.zero_grad()
-        return StepBytes(tokens, *found, *self._optimizer)
+        return StepBytes(tokens, memory.peak_without_gradients - before, memory.peak - before, len(batches) > 1)
 
 
 def _engine(memory: LiveBytes, casts: bool) -> type[TorchEngine]:
     class TracedEngine(TorchEngine):
         def _distribute(self) -> None:
             self._ddp = None
-            for parameter in self.trained if casts else ():
-                parameter.data = parameter.data.to(self.runtime.dtype)
             memory.watch(self.model)
+            self.optimizer_bytes = optimizer_bytes(self.optimizer, memory)  # every engine steps in fp32
+            for parameter in self.model.parameters() if casts else ():
+                if parameter.is_floating_point():
+                    parameter.data = parameter.data.to(self.runtime.dtype)
             Repeats(self.model, self.blocks, memory, calls_so_far)  # the start-up check counts attention's calls
 
         def _apply_gradients(self) -> float:
             return 1.0
 
     return TracedEngine
-
-
-def _optimizer_bytes(engine: Any, memory: LiveBytes) -> tuple[int, int]:
-    """Its state, which is in fp32 on every engine, and what a step takes beside that."""
-    for parameter in engine.trained:
-        parameter.grad = torch.empty_like(parameter)
-    memory.restart()
-    engine.optimizer.step()
-    state = [each for each in tree_leaves(list(engine.optimizer.state.values())) if isinstance(each, Tensor)]
-    return 4 * sum(each.numel() for each in state), memory.peak - memory.live
-
-
-def _sizes(model: nn.Module, blocks: list[nn.Module]) -> Sizes:
-    def count(parameters: Any) -> int:
-        return sum(each.numel() for each in parameters)
-
-    layers = (each for block in blocks for each in block.modules() if type(each).__name__ in ("Linear", "Conv1D"))
-    linear = [layer.weight.numel() for layer in layers if not layer.weight.requires_grad]  # type: ignore[operator]
-    total, trained = count(model.parameters()), count(each for each in model.parameters() if each.requires_grad)
-    in_blocks = [count(block.parameters()) for block in blocks]
-    return Sizes(
-        trained, total - trained, sum(linear), max(linear, default=0), max(in_blocks, default=0), total - sum(in_blocks)
-    )
 
 
 def _elements(batch: Any) -> int:
