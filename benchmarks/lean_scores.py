@@ -45,7 +45,10 @@ def main():
         start = eval_loss("--do_train", "false")
         print(f"At the start: {start:.4f}. bf16's spacing at the median weight: {spacing:.2e}", flush=True)
         # Adam moves a weight by at most about the rate.
-        for title, rate in (("The default rate", []), ("A tenth of the spacing", ["--learning_rate", f"{spacing / 10}"])):
+        for title, rate in (
+            ("The default rate", []),
+            ("A tenth of the spacing", ["--learning_rate", f"{spacing / 10}"]),
+        ):
             plain, lean = eval_loss(*rate), eval_loss(*rate, *LEAN)
             ratios = f"ends at {lean / plain:.4f} of it, and falls {(start - lean) / (start - plain):.4f} as far"
             print(f"{title}: fp32 {plain:.4f}. Lean {lean:.4f}, which {ratios}", flush=True)

@@ -1,6 +1,7 @@
 """`--checkpoint_url`, against moto's S3 server on loopback, behind a gate that can fail or hold a request."""
 
 import contextlib
+import itertools
 import logging
 import os
 import shutil
@@ -155,8 +156,8 @@ def test_hosts_need_no_shared_disk_and_the_store_follows_the_limit(tmp_path, sto
 def test_a_failing_store_costs_nothing_shows_no_secret_and_catches_up(tmp_path, store, job, unbroken):
     job = job | {"checkpoint_url": store.url, "output_dir": tmp_path}
     store.gate = lambda method, path: "checkpoint-" in path and method == "PUT" and f"{KEY} with {SECRET} may not"
-    output = train(**job)
-    assert "could not upload" in output and "*** with *** may not" in output and "is behind" in output
+    code, output = try_train(**job)
+    assert code == 1 and "could not upload" in output and "*** with *** may not" in output and "is behind" in output
     assert_same_run(tmp_path, unbroken)
     written = output.encode() + b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
     assert KEY.encode() not in written and SECRET.encode() not in written and not store.checkpoints()
@@ -190,12 +191,61 @@ def test_a_folder_serves_as_a_store_and_is_guarded_like_one(tmp_path, job, unbro
 
     other = job | {"learning_rate": 0.1, "max_steps": 1}
     train(**other | {"checkpoint_url": None}, output_dir=tmp_path / "other")
-    code, output = try_train(**other, output_dir=tmp_path / "other")
-    assert code == 2 and "holds another run" in output and len(list(kept.glob("checkpoint-*"))) == 4
-    assert "Removing the earlier checkpoints" in train(
-        **other, output_dir=tmp_path / "other", overwrite_output_dir=True
-    )
+    stored = contents(kept)
+    for folder, overwrites, cause in (
+        ("other", False, "holds another run"),
+        ("other", True, "holds another run"),
+        ("empty", False, "choose another --checkpoint_url"),
+        ("empty", True, "holds another run"),  # although the folder now has a copy of that run
+    ):
+        code, output = try_train(**other, output_dir=tmp_path / folder, overwrite_output_dir=overwrites)
+        assert code == 2 and cause in output and "overwrite_output_dir" not in output, output
+        assert contents(kept) == stored
+    assert len(read_steps(tmp_path / "other")) == 1
+    output = train(**other, output_dir=tmp_path / "second", overwrite_output_dir=True)
+    assert "Removing the earlier checkpoints" in output
     assert [path.name for path in kept.glob("checkpoint-*")] == ["checkpoint-1"]
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def stopping_after(step, argv):
+    from truestep.loop.hooks import Timing
+
+    timed = Timing.after_step
+
+    def after_step(self, metrics):
+        timed(self, metrics)
+        if metrics["step"] == step:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    Timing.after_step = after_step
+    return main(argv)
+
+
+def test_a_run_that_has_gone_back_does_not_take_up_what_it_left(tmp_path, job, unbroken):
+    job, run = job | {"checkpoint_url": tmp_path / "kept"}, tmp_path / "run"
+    train(**job, output_dir=run)
+    back = job | {"output_dir": run, "resume_from_checkpoint": run / "checkpoint-2"}
+    assert run_ranks(1, stopping_after, 5, words(**back)) == [128 + signal.SIGTERM]
+    shutil.copytree(tmp_path / "kept", tmp_path / "copy")
+    assert f"Resuming from {run}/checkpoint-5" in (output := train(**back)) and "Downloading" not in output
+    assert_same_run(run, unbroken)
+    assert "copy/checkpoint-5." in train(**job | {"checkpoint_url": tmp_path / "copy"}, output_dir=tmp_path / "empty")
+    assert_same_run(tmp_path / "empty", unbroken)
+
+
+def test_a_listing_that_fails_is_not_taken_for_an_empty_store(tmp_path, store, job):
+    job = job | {"checkpoint_url": store.url, "save_total_limit": 1}
+    train(**job, output_dir=tmp_path / "first")
+    listings = itertools.count(1)
+    store.gate = lambda method, path: (
+        method == "GET" and path == f"/{store.bucket}" and next(listings) % 5 == 1 and "no"
+    )
+    output = train(**job, output_dir=tmp_path / "second")
+    assert "already finished" in output and store.checkpoints() == [8]
 
 
 def test_a_store_that_cannot_be_asked_stops_a_run_from_starting_afresh(tmp_path, store, job):

@@ -1,12 +1,15 @@
-"""Checkpoints in a store that fsspec reaches. One counts only once its marker is gone, so it is whole or invisible."""
+"""Checkpoints in a store that fsspec reaches. One counts only once its marker is gone, so it is whole or invisible.
+
+A request that fails raises an error. It is never taken to mean that something is absent.
+"""
 
 import contextlib
 import json
 import re
 import shutil
-import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
@@ -18,11 +21,19 @@ from truestep.errors import CheckpointError, TruestepError, UsageError
 
 # In a checkpoint that is being uploaded or removed. It lists the files, so that no others are ever removed.
 _MARKER = ".partial"
+_ABANDONED = ".abandoned"  # in a checkpoint that the run has gone back from. It is neither resumed nor pruned
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 
 
 class StoreError(CheckpointError):
     """Its message holds no credential."""
+
+
+class Listing(NamedTuple):
+    """Checkpoints' steps, oldest first."""
+
+    whole: list[int]
+    partial: list[int]  # what a kill has left of an upload or a removal
 
 
 class Remote:
@@ -41,38 +52,42 @@ class Remote:
         self._root = root.rstrip("/")
         self.local = Path(self._root) if isinstance(self._files, LocalFileSystem) else None
 
-    def check_writable(self) -> None:
+    def listing(self) -> Listing:
         with self._explained():
-            probe = f".{uuid.uuid4().hex}{_MARKER}"
-            self._write(probe, b"")
-            self._remove(probe)
-
-    def steps(self) -> list[int]:
-        """Of the whole checkpoints, oldest first."""
-        with self._explained():
-            return sorted(
-                step for step, names in self._listing().items() if format.MANIFEST in names and _MARKER not in names
-            )
+            self._files.invalidate_cache()
+            folders = (re.fullmatch(r"checkpoint-(0|[1-9]\d*)", name) for name in self._names(""))
+            found = {int(folder[1]): self._names(folder[0]) for folder in folders if folder}
+        kinds = {step: names & {format.MANIFEST, _MARKER, _ABANDONED} for step, names in sorted(found.items())}
+        whole = [step for step, kind in kinds.items() if kind == {format.MANIFEST}]
+        return Listing(whole, [step for step, kind in kinds.items() if _MARKER in kind])
 
     def read(self, name: str) -> bytes | None:
         with self._explained(), contextlib.suppress(FileNotFoundError):
             return self._files.cat_file(self._path(name))
         return None
 
-    def write(self, contents: Mapping[str, bytes]) -> None:
+    def write(self, name: str, content: bytes) -> None:
+        """A reader finds the old content or the new. An object store sees to that, and a file system needs a rename."""
         with self._explained():
-            for name, content in contents.items():
-                self._write(name, content)
+            if self.local:
+                self._files.pipe_file(aside := self._with_parents(f"{name}.new"), content)
+                Path(aside).replace(self._path(name))
+            else:
+                self._files.pipe_file(self._with_parents(name), content)
 
-    def upload(self, checkpoint: Checkpoint, on_progress: Callable[[], None]) -> None:
+    def remove_file(self, name: str) -> None:
+        with self._explained(), contextlib.suppress(FileNotFoundError):
+            self._files.rm_file(self._path(name))
+
+    def upload(self, checkpoint: Checkpoint, before_each_file: Callable[[], None]) -> None:
         folder = checkpoint.path.name
-        with self._explained():
-            self._remove_checkpoint(folder)  # a damaged or half-uploaded one, which another layout may have written
-            self._write(f"{folder}/{_MARKER}", json.dumps({"files": list(checkpoint.files)}).encode())
-            for name in (*checkpoint.files, format.MANIFEST):
+        self.remove(checkpoint.step)  # a damaged or half-uploaded one, which another layout may have written
+        self.write(f"{folder}/{_MARKER}", json.dumps({"files": list(checkpoint.files)}).encode())
+        for name in (*checkpoint.files, format.MANIFEST):
+            before_each_file()
+            with self._explained():
                 self._files.put_file(str(checkpoint.path / name), self._with_parents(f"{folder}/{name}"))
-                on_progress()
-            self._remove(f"{folder}/{_MARKER}")
+        self.remove_file(f"{folder}/{_MARKER}")
 
     def download(self, step: int, run: Path) -> None:
         """Into the run's folder, where it appears once it has passed its checksums."""
@@ -95,42 +110,33 @@ class Remote:
         finally:
             shutil.rmtree(aside, ignore_errors=True)
 
-    def keep_only(self, steps: list[int]) -> None:
-        """Also removes what a kill has left of an upload."""
-        with self._explained():
-            for step in self._listing().keys() - steps:
-                self._remove_checkpoint(format.folder_name(step))
+    def abandon(self, step: int) -> None:
+        self.write(f"{format.folder_name(step)}/{_ABANDONED}", b"")
 
-    def _remove_checkpoint(self, folder: str) -> None:
+    def remove(self, step: int) -> None:
+        folder = format.folder_name(step)
         marker = f"{folder}/{_MARKER}"
         if (listed := self.read(marker)) is None:
             if (listed := self.read(f"{folder}/{format.MANIFEST}")) is None:
                 return
-            self._write(marker, listed)
+            self.write(marker, listed)
         names: list[str] = []
         with contextlib.suppress(ValueError, KeyError, TypeError):  # a torn list
             names = [name for name in json.loads(listed)["files"] if ".." not in Path(name).parts]
-        for name in (format.MANIFEST, *names, _MARKER):
-            self._remove(f"{folder}/{name}")
+        for name in (format.MANIFEST, *names, _ABANDONED, _MARKER):
+            self.remove_file(f"{folder}/{name}")
         if self.local:  # only a file system keeps empty folders
             for path in [*sorted((self.local / folder).rglob("*"), reverse=True), self.local / folder]:
                 with contextlib.suppress(OSError):
                     path.rmdir()
 
-    def _listing(self) -> dict[int, set[str]]:
-        self._files.invalidate_cache()
-        found: dict[int, set[str]] = {}
-        for path in self._files.find(self._root, maxdepth=2):
-            if match := re.fullmatch(r"/checkpoint-(0|[1-9]\d*)/([^/]+)", path.removeprefix(self._root)):
-                found.setdefault(int(match[1]), set()).add(match[2])
-        return found
-
-    def _write(self, name: str, content: bytes) -> None:
-        self._files.pipe_file(self._with_parents(name), content)
-
-    def _remove(self, name: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            self._files.rm_file(self._path(name))
+    def _names(self, folder: str) -> set[str]:
+        """fsspec's `find` and `walk` would take a listing that fails for an empty one."""
+        try:
+            paths = self._files.ls(self._path(folder).rstrip("/"), detail=False)
+        except FileNotFoundError:
+            return set()
+        return {path.rstrip("/").rpartition("/")[2] for path in paths}
 
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}"

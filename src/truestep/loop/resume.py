@@ -14,6 +14,7 @@ from truestep.errors import TrialError, UsageError
 from truestep.launch.environment import is_restart
 from truestep.loop.options import FitOptions
 from truestep.loop.progress import Progress
+from truestep.loop.record.own_files import DOWNLOADED
 from truestep.loop.state import LoopState
 from truestep.loop.steps.source import StepSource
 
@@ -99,9 +100,11 @@ def check_same_run(stored: Checkpoint, state: LoopState, source: StepSource) -> 
         if old.get(name) != new.get(name)
     ]
     if changes:
+        others = "choose another --output_dir, or start afresh with --overwrite_output_dir"
+        if state.folder.record.get(DOWNLOADED):
+            others = "or leave the store to the run that it holds: choose another --checkpoint_url and --output_dir"
         raise UsageError(
-            f"Cannot resume {stored.path}, which would then be another run: {'; '.join(changes)}. "
-            "Undo that, choose another --output_dir, or start afresh with --overwrite_output_dir."
+            f"Cannot resume {stored.path}, which would then be another run: {'; '.join(changes)}. Undo that, {others}."
         )
     _check_length(stored, state)
     if corrections:

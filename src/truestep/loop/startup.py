@@ -1,6 +1,7 @@
 """What a run settles before its first step: its length, and its record in the folder."""
 
 import dataclasses
+import functools
 import math
 import platform
 from importlib import metadata
@@ -15,7 +16,7 @@ from truestep.config.units import Batch
 from truestep.errors import TrialError, UsageError
 from truestep.loop.final_model import model_names
 from truestep.loop.options import FitOptions
-from truestep.loop.record.own_files import EVAL_RESULTS, PROFILES, move_aside
+from truestep.loop.record.own_files import EVAL_RESULTS, PROFILES
 from truestep.loop.state import LoopState
 from truestep.loop.steps.source import StepSource
 from truestep.version import VERSION
@@ -71,7 +72,7 @@ def _run_length(state: LoopState, source: StepSource, options: FitOptions) -> tu
 
 
 def begin(state: LoopState, source: StepSource, stored: Checkpoint | None, options: FitOptions) -> None:
-    """Takes over the folder. Checkpoints past the one resumed, damaged or from an abandoned future, are ignored."""
+    """Takes over the folder."""
     folder, asked = state.folder, options.latest_checkpoint
     record: dict[str, Any] = {
         "status": "running",
@@ -89,9 +90,7 @@ def begin(state: LoopState, source: StepSource, stored: Checkpoint | None, optio
     folder.will_write += [EVAL_RESULTS] * (source.evaluates and source.leaves_results)
     folder.will_write += [PROFILES] * options.profiling_enabled
     record["trackers"] = {} if afresh else folder.record.get("trackers", {})
-    folder.begin(record, lambda: model_names(state, source.engines) if source.leaves_results else (), afresh=afresh)
-    later = [path for step, path in folder.checkpoints().items() if step > state.step]
-    for notice in folder.on_chief(lambda: move_aside(later)):
-        state.notice(notice)
+    names = functools.partial(model_names, state, source.engines) if source.leaves_results else tuple
+    folder.begin(record, names, state.step, afresh=afresh)
     if folder.uploads:
         folder.uploads.begin(options.save_total_limit)

@@ -71,30 +71,30 @@ class RunFolder:
     @contextlib.contextmanager
     def _uploading(self, url: str, patience: float) -> Iterator[None]:
         def fetch() -> None:
-            self.uploads = Uploads(url, self.path, self._notify, patience)
+            self.uploads = stack.enter_context(contextlib.closing(Uploads(url, self.path, self._notify, patience)))
             self.uploads.fetch(overwrite=self.overwrite)
-
-        def finish(go_on: Callable[[bool], bool]) -> None:
-            if self.uploads:
-                self.uploads.finish(go_on)
-            while not self.uploads and go_on(False):
-                pass
 
         def any_waits(waits: bool) -> bool:
             return bool(self._ranks.max([waits])[0])
 
-        self.on_chief(fetch)
-        try:
-            yield
-        except Exception as error:
-            if isinstance(error, Interrupted) or self._ranks.size == 1:  # after another error, a rank may be gone
-                finish(any_waits)
-            raise
-        else:
-            finish(any_waits)
-        finally:
-            if self.uploads:
-                self.uploads.close()
+        def finish() -> str | None:
+            """Returns the complaint if the store is still behind."""
+            complaint = self.uploads.finish(any_waits) if self.uploads else None
+            while not self.uploads and any_waits(False):
+                pass
+            return self._ranks.broadcast(complaint)
+
+        with contextlib.ExitStack() as stack:
+            self.on_chief(fetch)
+            try:
+                yield
+            except Exception as error:
+                # After another error, a rank may be gone.
+                if (isinstance(error, Interrupted) or self._ranks.size == 1) and (complaint := finish()):
+                    self._notify(f"Warning: {complaint}")
+                raise
+            if complaint := finish():
+                raise CheckpointError(complaint)
 
     def opened(self, path: Path) -> Checkpoint:
         """The chief's checkpoint, for every rank to read. Other hosts borrow a copy, until the next one or the end."""
@@ -128,8 +128,17 @@ class RunFolder:
     def checkpoints(self) -> dict[int, Path]:
         return self.on_chief(lambda: format.list_checkpoints(self.path))
 
-    def begin(self, record: dict[str, Any], model_names: Callable[[], Collection[str]], *, afresh: bool) -> None:
-        """From here on the folder is this run's. `model_names` gives the files that its final model will have."""
+    def begin(
+        self, record: dict[str, Any], model_names: Callable[[], Collection[str]], step: int, *, afresh: bool
+    ) -> None:
+        """From here on the folder is this run's, which goes on from `step`.
+
+        `model_names` gives the files that its final model will have. Checkpoints past `step` are set aside: they are
+        damaged, or the user has gone back from them.
+        """
+
+        def later() -> list[Path]:
+            return [path for own, path in format.list_checkpoints(self.path).items() if own > step]
 
         def prepare() -> dict[str, Any]:
             own_checkpoints = format.own_checkpoints(self.path).values()
@@ -148,6 +157,9 @@ class RunFolder:
                 )
             names = [RECORD, *self.will_write, *(model_names() if any(self.path.iterdir()) else ())]
             self._make_room(files, names, may_move=self.overwrite or bool(own_checkpoints))
+            if self.uploads:
+                goes_back = any(path in own_checkpoints for path in later())
+                self.uploads.take_over(record, step, overwrites=afresh and self.overwrite, goes_back=goes_back)
             files.remove_half_written()
             files.remove(RESULTS)  # they were an earlier final model's
             kept = files.others
@@ -156,10 +168,12 @@ class RunFolder:
                 files.remove([*(name for name in files.others if name not in kept), *files.model])
             for checkpoint in own_checkpoints if afresh and self.overwrite else ():
                 remove(checkpoint)
-            if self.uploads and afresh and self.overwrite:
-                self.uploads.clear()
             (self.path / LOGS).mkdir(exist_ok=True)
             own = {"files": sorted({*kept, *self.will_write}), "model_files": [] if afresh else files.model}
+            if abandoned := later():
+                # With `resumed_from` in the record, the same command would go on from the newest checkpoint.
+                self.write(RECORD, record | own | {"resumed_from": None})
+                self._say(move_aside(abandoned))
             self.write(RECORD, record | own)
             return record | own
 

@@ -13,6 +13,7 @@ from truestep.checkpoint.files import set_aside
 from truestep.errors import UsageError
 
 RECORD = "run.json"
+DOWNLOADED = "downloaded"  # true in a record that came from a store, until its run has gone on in this folder
 METRICS = "metrics.jsonl"
 EVENTS = "events.jsonl"
 EVAL_RESULTS = "eval_results.json"

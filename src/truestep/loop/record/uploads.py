@@ -1,5 +1,10 @@
-"""`--checkpoint_url`: the chief keeps a copy of the run in a store, and brings it back to an empty folder."""
+"""`--checkpoint_url`: the chief keeps a copy of the run in a store, and brings it back to an empty folder.
 
+docs/large-models.md states the protocol. In short: only the holder of the lease changes the store, only once the store
+is known to hold this run, and it removes only what it has seen there.
+"""
+
+import contextlib
 import json
 import threading
 import time
@@ -9,13 +14,15 @@ from typing import Any, TypeVar
 
 from truestep.checkpoint import format
 from truestep.checkpoint.codec import decode
-from truestep.checkpoint.files import set_aside
+from truestep.checkpoint.files import replace_text, set_aside, write_json
+from truestep.checkpoint.lease import Lease
 from truestep.checkpoint.reader import Checkpoint, Damaged
 from truestep.checkpoint.remote import Remote, StoreError
 from truestep.checkpoint.retention import beyond_limit, remove
-from truestep.config.recipe import LENGTH_FIELDS
+from truestep.config.as_json import as_json
+from truestep.config.recipe import LENGTH_FIELDS, Recipe
 from truestep.errors import UsageError
-from truestep.loop.record.own_files import EVENTS, METRICS, RECORD, RESULTS, SAMPLES, read_record
+from truestep.loop.record.own_files import DOWNLOADED, EVENTS, METRICS, RECORD, RESULTS, SAMPLES, read_record
 
 T = TypeVar("T")
 _SMALL_FILES = (METRICS, EVENTS, SAMPLES, *RESULTS, RECORD)
@@ -29,46 +36,53 @@ class Uploads:
         self._remote, self._folder, self._notify, self._patience = Remote(url), folder, notify, patience
         if self._remote.local and self._remote.local.resolve() == folder.resolve():
             raise UsageError("--checkpoint_url is the run's own folder. Name another place.")
+        self._lease = Lease(self._remote, folder)
+        self._own_runs: list[Any] = []  # the store may hold these, or none
+        self._start = -1  # the step that the run goes on from
+        self._damaged: set[int] = set()  # in the store
+        self._refusal: UsageError | None = None  # why the store may no longer be changed
         self._limit: int | None = None
         self._current: int | None = None  # the step that is going up, which must stay on the disk meanwhile
         self._spared: set[Path] = set()  # to be removed after that
-        self._lock = threading.Lock()
+        self._lock, self._changing = threading.Lock(), threading.Lock()  # for the disk, and for the store
         self._pending: set[int] = set()
         self._best: dict[int, int | None] = {}  # the best step that each checkpoint names
         self._asked, self._done, self._failures, self._last_progress = 0, 0, 0, 0.0
-        self._is_checked = self._is_closed = self._has_begun = False
+        self._has_answered = self._is_checked = self._is_closed = self._has_begun = False
         self._wake = threading.Event()
 
     # Before the run.
 
     def fetch(self, *, overwrite: bool) -> None:
-        """Gets the store's newest checkpoint, unless the folder is as far."""
-        remote, own = self._remote, format.own_checkpoints(self._folder)
+        """Takes the lease, and gets the store's newest checkpoint, unless the folder is as far."""
         try:
-            self._retried(remote.check_writable)
+            self._retried(lambda: self._lease.take(self._notify))
             if not overwrite:
-                self._retried(lambda: self._fetch(max(own, default=-1)))
+                self._retried(self._fetch)
+            self._has_answered = True
         except StoreError as error:
-            if overwrite or not own:  # the store may hold days of this run
-                raise UsageError(
-                    f"Cannot use --checkpoint_url {remote.name}: {error}. Check the bucket and the credentials."
-                ) from None
-            self._notify(f"Warning: {remote.name} failed: {error}. The run resumes from its own folder.")
+            if overwrite or not format.own_checkpoints(self._folder):  # the store may hold days of this run
+                raise self._unusable(error) from None
+            self._notify(f"Warning: {self._remote.name} failed: {error}. The run resumes from its own folder.")
+        self._own_runs = [_run_of(read_record(self._folder))]
+        self._start = max(format.own_checkpoints(self._folder), default=-1)
 
-    def _fetch(self, newest_own: int) -> None:
-        remote, steps, damage = self._remote, self._remote.steps(), []
-        self._check_same_run()
-        later = [step for step in reversed(steps) if step > newest_own and not self._path(step).exists()]
+    def _fetch(self) -> None:
+        remote, steps, damage = self._remote, self._remote.listing().whole, []
+        if steps and "recipe" in (ours := read_record(self._folder)):
+            self._check_holds([_run_of(ours), None])
+        newest_own = max(format.own_checkpoints(self._folder), default=-1)
+        if later := [step for step in reversed(steps) if step > newest_own and not self._path(step).exists()]:
+            self._fetch_small_files()  # first: a folder that has a checkpoint is taken to have its metrics too
         for step in later:
             self._notify(f"Downloading {remote.name}/{format.folder_name(step)}.")
             try:
                 remote.download(step, self._folder)
+                break
             except Damaged as error:
                 damage.append(str(error))
+                self._damaged.add(step)
                 self._notify(f"Skipping a checkpoint. {error}")
-                continue
-            self._fetch_small_files()
-            break
         own = format.own_checkpoints(self._folder)
         if damage and not own:
             raise UsageError(
@@ -79,19 +93,82 @@ class Uploads:
             remote.download(best, self._folder)
 
     def _fetch_small_files(self) -> None:
-        own = {RECORD, *record["files"]} if "files" in (record := read_record(self._folder)) else set()
-        for name in _SMALL_FILES:
-            if (content := self._remote.read(name)) is not None:
-                if name not in own and (self._folder / name).exists():
-                    self._notify(f"{name} is now {set_aside(self._folder / name).name}.")
-                (self._folder / name).write_bytes(content)
+        if not (theirs := self._stored_record()):
+            return
+        ours = read_record(self._folder)
+        names = [name for name in _SMALL_FILES if name != RECORD and name in theirs.get("files", _SMALL_FILES)]
+        contents = {name: content for name in names if (content := self._remote.read(name)) is not None}
+        for name in {RECORD, *contents} - ({RECORD, *ours["files"]} if "files" in ours else set()):
+            if (self._folder / name).exists():
+                self._notify(f"{name} is now {set_aside(self._folder / name).name}.")
+        write_json(self._folder / RECORD, theirs | {DOWNLOADED: ours.get(DOWNLOADED, "recipe" not in ours)})
+        for name, content in contents.items():
+            replace_text(self._folder / name, content.decode(errors="replace"))
 
-    def _check_same_run(self) -> None:
-        ours, theirs = read_record(self._folder), self._remote.read(RECORD)
-        if "recipe" in ours and theirs and self._remote.steps() and _run_of(ours) != _run_of(json.loads(theirs)):
+    def take_over(self, record: Mapping[str, Any], step: int, *, overwrites: bool, goes_back: bool) -> None:
+        """Before the folder changes for the run of `record`, which goes on from `step`."""
+        before = read_record(self._folder)
+        # To have downloaded a run does not make it this folder's to remove.
+        self._own_runs = [_run_of(record), *([] if overwrites and before.get(DOWNLOADED) else [_run_of(before)])]
+        self._start, self._is_checked, must_answer = step, False, overwrites or goes_back
+        try:
+            if self._has_answered or must_answer:
+                with self._changing:
+                    self._retried(lambda: self._reconcile(overwrites=overwrites, goes_back=goes_back))
+        except StoreError as error:
+            if must_answer:  # or the next start would download what this one has left behind
+                raise self._unusable(error) from None
+
+    def _reconcile(self, *, overwrites: bool = False, goes_back: bool = False) -> None:
+        """Leaves the store with no checkpoint but those that lead up to the run's start."""
+        remote = self._remote
+        self._lease.take(self._notify)
+        self._lease.check()
+        if steps := remote.listing().whole:
+            self._check_holds([run for run in self._own_runs if run] + ([] if overwrites else [None]))
+        left = steps if overwrites else [step for step in steps if step > self._start]
+        if not (overwrites or goes_back or self._damaged.issuperset(left)):
             raise UsageError(
-                f"{self._remote.name} holds another run than {self._folder} does. Choose another --checkpoint_url."
+                f"{remote.name} has reached step {left[-1]}, which is further than where this run began. "
+                "Give another --checkpoint_url to keep this run, or another --output_dir to go on from there."
             )
+        if left and overwrites:
+            self._notify(f"Removing the earlier checkpoints in {remote.name}, as the run starts afresh.")
+        elif left:
+            names = ", ".join(map(format.folder_name, left))
+            self._notify(f"In {remote.name}, {names} will no longer be resumed. Delete what you do not need.")
+        for step in left:  # the newest last, so that a kill leaves the store where it was
+            self._lease.check()
+            remote.remove(step) if overwrites else remote.abandon(step)
+        if not overwrites:
+            self._pending |= {
+                step
+                for step, path in format.own_checkpoints(self._folder).items()
+                if step <= self._start and not (step in steps and self._is_stored(path))
+            }
+        self._is_checked = True
+
+    def _is_stored(self, checkpoint: Path) -> bool:
+        with contextlib.suppress(FileNotFoundError):  # it has just been pruned
+            own = (checkpoint / format.MANIFEST).read_bytes()
+            return self._remote.read(f"{checkpoint.name}/{format.MANIFEST}") == own
+        return True
+
+    def _stored_record(self) -> dict[str, Any]:
+        with contextlib.suppress(ValueError):
+            return json.loads(self._remote.read(RECORD) or b"{}")
+        return {}
+
+    def _check_holds(self, runs: list[Any]) -> None:
+        if _run_of(self._stored_record()) not in runs:
+            raise UsageError(
+                f"{self._remote.name} holds another run. Choose another --checkpoint_url, or empty that one yourself."
+            )
+
+    def _unusable(self, error: StoreError) -> UsageError:
+        return UsageError(
+            f"Cannot use --checkpoint_url {self._remote.name}: {error}. Check the bucket and the credentials."
+        )
 
     def _retried(self, action: Callable[[], T]) -> T:
         for attempt in range(_ATTEMPTS - 1):
@@ -104,14 +181,9 @@ class Uploads:
 
     # During the run.
 
-    def clear(self) -> None:
-        if self._retried(self._remote.steps):
-            self._notify(f"Removing the earlier checkpoints in {self._remote.name}, as the run starts afresh.")
-        self._retried(lambda: self._remote.keep_only([]))
-
     def begin(self, limit: int | None) -> None:
         """Once the folder is known to hold this run. What the store lacks of it goes up first."""
-        self._limit, self._is_checked = limit, False
+        self._limit = limit
         if not self._has_begun:
             self._has_begun = True
             threading.Thread(target=self._work, name="upload", daemon=True).start()
@@ -147,7 +219,12 @@ class Uploads:
                 return
             asked = self._asked
             try:
-                self._catch_up()
+                with self._changing:
+                    self._catch_up()
+            except UsageError as error:
+                self._refusal = error
+                self._notify(f"Warning: nothing more is uploaded. {error}")
+                return
             except Exception as error:  # nothing here may end the run
                 self._failures += 1
                 self._notify(
@@ -162,16 +239,16 @@ class Uploads:
     def _catch_up(self) -> None:
         remote = self._remote
         if not self._is_checked:
-            self._check_same_run()
-            self._pending |= format.own_checkpoints(self._folder).keys() - remote.steps()
-            self._is_checked = True
+            self._reconcile()
         while True:
             with self._lock:
                 self._current = step = self._next()
             try:
-                remote.write(self._small_files())  # first, so that the store's lines reach as far as its checkpoints
+                self._lease.check()
+                for name, content in self._small_files().items():  # first, so that the metrics reach the checkpoint
+                    remote.write(name, content)
                 if step is not None:
-                    remote.upload(Checkpoint(self._path(step)), self._note_progress)
+                    remote.upload(Checkpoint(self._path(step)), self._before_each_file)
                     self._pending.discard(step)
             finally:
                 self._current = None
@@ -191,17 +268,19 @@ class Uploads:
 
     def _prune(self) -> None:
         """What the folder still needs, such as the last checkpoint with a good step after it, the store keeps too."""
-        if steps := self._remote.steps():
-            kept = {*format.own_checkpoints(self._folder), steps[-1], self._best.get(steps[-1])}
-            surplus = beyond_limit(steps, self._limit, kept)
-            self._remote.keep_only([step for step in steps if step not in surplus])
+        steps, partial = self._remote.listing()
+        kept = {*format.own_checkpoints(self._folder), *steps[-1:], *map(self._best.get, steps[-1:])}
+        for step in (*partial, *beyond_limit(steps, self._limit, kept)):
+            self._lease.check()
+            self._remote.remove(step)
 
     def _small_files(self) -> dict[str, bytes]:
         own = {RECORD, *read_record(self._folder).get("files", ())}
         paths = (self._folder / name for name in _SMALL_FILES if name in own)
         return {path.name: path.read_bytes() for path in paths if path.exists()}
 
-    def _note_progress(self) -> None:
+    def _before_each_file(self) -> None:
+        self._lease.check()
         self._last_progress = time.monotonic()
 
     def _path(self, step: int) -> Path:
@@ -209,34 +288,33 @@ class Uploads:
 
     # After the run.
 
-    def finish(self, go_on: Callable[[bool], bool]) -> None:
-        """Waits for the store. `go_on` tells the other ranks whether to wait too."""
+    def finish(self, go_on: Callable[[bool], bool]) -> str | None:
+        """Waits for the store, and complains if it stays behind. `go_on` tells the other ranks whether to wait too."""
         failures = self._failures
-        self._note_progress()
+        self._last_progress = time.monotonic()
         if self._has_begun:
             self.update()
         if self._pending:
             self._notify(f"Waiting for the upload to {self._remote.name}.")
 
+        def is_behind() -> bool:
+            return self._has_begun and self._done < self._asked
+
         def is_worth_waiting() -> bool:
             is_stalled = time.monotonic() - self._last_progress > self._patience
-            return (
-                self._has_begun
-                and self._done < self._asked
-                and self._failures < failures + _ATTEMPTS
-                and not is_stalled
-            )
+            return is_behind() and self._failures < failures + _ATTEMPTS and not (is_stalled or self._refusal)
 
         while go_on(is_worth_waiting()):
             time.sleep(0.1)
-        if self._has_begun and self._done < self._asked:
-            self._notify(
-                f"Warning: {self._remote.name} is behind {self._folder}. Run the same command to upload the rest."
-            )
+        if not is_behind():
+            return None
+        advice = self._refusal or "Run the same command to upload the rest."
+        return f"{self._remote.name} is behind {self._folder}, which has the whole run. {advice}"
 
     def close(self) -> None:
         self._is_closed = True
         self._wake.set()
+        self._lease.release()
 
 
 def _best_of(checkpoint: Path) -> int | None:
@@ -247,5 +325,9 @@ def _best_of(checkpoint: Path) -> int | None:
 
 
 def _run_of(record: Mapping[str, Any]) -> Any:
-    recipe = {name: value for name, value in record.get("recipe", {}).items() if name not in LENGTH_FIELDS}
-    return recipe, record.get("identity")
+    """What tells one run from another. None for a record of no run."""
+    if "recipe" not in record:
+        return None
+    stated = as_json(Recipe()) | record["recipe"]  # an older release's record lacks the newer settings
+    recipe = {name: value for name, value in stated.items() if name not in LENGTH_FIELDS}
+    return json.loads(json.dumps([recipe, record.get("identity")]))
