@@ -245,7 +245,8 @@ def test_a_listing_that_fails_is_not_taken_for_an_empty_store(tmp_path, store, j
         method == "GET" and path == f"/{store.bucket}" and next(listings) % 5 == 1 and "no"
     )
     output = train(**job, output_dir=tmp_path / "second")
-    assert "already finished" in output and store.checkpoints() == [8]
+    store.gate = lambda method, path: None
+    assert "Trying again" in output and "already finished" in output and store.checkpoints() == [8]
 
 
 def test_a_store_that_cannot_be_asked_stops_a_run_from_starting_afresh(tmp_path, store, job):

@@ -1,5 +1,7 @@
 """Plans for windows that share prefixes."""
 
+import cProfile
+import pstats
 import random
 
 import numpy as np
@@ -66,3 +68,12 @@ def test_ranks_get_whole_subtrees_unless_dividing_one_pays():
 def test_a_start_of_fewer_than_32_tokens_is_not_shared():
     assert planned([[1] * 31 + [n, n] for n in range(2, 6)]) is None
     assert planned([[1] * 32 + [n, n] for n in range(2, 6)]) is not None
+
+
+def test_the_work_of_planning_grows_with_the_rows_and_not_with_their_square():
+    def calls(rows):
+        with cProfile.Profile() as profile:
+            planned([[5] * 40 + [row] * (10 + row % 50) for row in range(rows)], ranks=2, tokens=150)
+        return pstats.Stats(profile).total_calls
+
+    assert calls(800) < 5 * calls(200)

@@ -1,6 +1,7 @@
 """A run does not end well with a wrong model, or without saying why it ended."""
 
 import functools
+import signal
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from tests.support.reference import assert_same_weights
 from tests.support.toy import ToyTrial, final_weights, fit
 from truestep import Batch, EarlyStopping
 from truestep.cli.main import main
-from truestep.errors import TruestepError, UsageError
+from truestep.errors import Interrupted, TruestepError, UsageError
 from truestep.loop.options import is_greater_better
 
 IN_ORDER = {"shuffle": False}
@@ -157,3 +158,39 @@ def test_a_factorys_writes_hold_under_zero3(tmp_path, tiny_model, write):
     assert outcome.error is None, outcome.output
     assert_same_weights(*outcome.value, tolerance=0)
     assert ("whole before sharding" in outcome.output) == (write != "none")
+
+
+class SignalledInTheLastEvaluation(Scored):
+    def __init__(self, context, signals):
+        super().__init__(context)
+        self.signals = signals
+
+    def loss(self, model, batch):
+        if self.signals and self.context.step == 3 and not model.training:
+            signal.raise_signal(signal.SIGTERM)
+        return super().loss(model, batch)
+
+
+def stop_resume_and_repeat(folder):
+    options = {"steps": 3, "validation_period": Batch(1), "save_total_limit": 1, "trial": SignalledInTheLastEvaluation}
+    options |= {"metric_for_best_model": "accuracy", "load_best_model_at_end": True}
+    with pytest.raises(Interrupted):
+        fit(folder, {"per_device_eval_batch_size": 1}, trial_options={"signals": True}, **options)
+    return [fit(folder, trial_options={"signals": False}, **options) for _ in range(2)]
+
+
+def test_a_run_that_was_stopped_in_its_last_evaluation_is_known_as_finished_afterwards(tmp_path):
+    ((resumed, repeated),) = run_ranks(1, stop_resume_and_repeat, tmp_path)
+    assert resumed == repeated and resumed["eval_accuracy"] == 3 / 49
+    assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-3"]
+
+
+class SignalInTheLastSave(truestep.Callback):
+    def on_checkpoint(self, context, path):
+        signal.raise_signal(signal.SIGTERM)
+
+
+def test_a_signal_in_the_final_save_ends_the_program_with_the_model_written(tmp_path):
+    with pytest.raises(Interrupted, match="after the last step"):
+        run_ranks(1, fit, tmp_path, steps=2, callbacks=[SignalInTheLastSave()], checkpoint_policy="none")
+    assert read_json(tmp_path / "run.json")["status"] == "finished" and final_weights(tmp_path)

@@ -115,6 +115,17 @@ def test_the_pooling_is_the_models_own_and_both_libraries_give_the_same_vectors(
     assert vectors[run].shape[1] == 24 * len(modes) and not torch.allclose(vectors[run], vectors[start], atol=1e-4)
 
 
+def test_a_model_keeps_its_own_limit_on_a_texts_length(tmp_path, tiny_model):
+    parts, start, run = library().sentence_transformer.modules, tmp_path / "start", tmp_path / "run"
+    modules = [parts.Transformer(str(tiny_model("bert", head=False)), max_seq_length=6), parts.Pooling(24)]
+    library().SentenceTransformer(modules=modules, device="cpu").save(str(start), create_model_card=False)
+    data = write_rows(tmp_path / "rows.jsonl", TRIPLETS)
+    train(train_file=data, model_name_or_path=start, output_dir=run, learning_rate=1e-12, max_steps=1)
+    long = [" ".join(f"w{number}" for number in range(30))]
+    before, after = (library().SentenceTransformer(str(each), device="cpu").encode(long) for each in (start, run))
+    assert after == pytest.approx(before, abs=1e-6)
+
+
 def test_verify_agrees_and_a_run_resumes_on_another_layout(tmp_path, tiny_model):
     job = {
         "model_name_or_path": tiny_model("bert", head=False),

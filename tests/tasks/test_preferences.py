@@ -40,6 +40,10 @@ def test_the_chunked_head_gives_each_tokens_log_probability(monkeypatch, rule, t
     torch.testing.assert_close(with_gradients(found, inputs), with_gradients(expected, inputs), **limits)
 
 
+def with_margins(rows):
+    return [row | {"margin": number / 2} for number, row in enumerate(rows)]
+
+
 def trls_steps(folder, output_dir, loss_type):
     import datasets
     import trl
@@ -54,6 +58,7 @@ def trls_steps(folder, output_dir, loss_type):
     options |= {"per_device_train_batch_size": 6, "max_steps": 3, "logging_steps": 1, "save_strategy": "no"}
     options |= {"bf16": False, "use_cpu": True, "gradient_checkpointing": False, "report_to": "none"}
     rows = [{name: text if name == "prompt" else f" {text} " for name, text in row.items()} for row in ROWS]
+    rows = with_margins(rows) if loss_type == "reward" else rows
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     if loss_type == "simpo":  # which would put one before each prompt
         tokenizer.bos_token = None
@@ -72,7 +77,8 @@ def test_a_run_takes_trls_steps(tmp_path, tiny_model, loss_type):
     (expected,) = run_ranks(1, trls_steps, folder, tmp_path / "trl", loss_type)
     job = {"task": "reward"} if loss_type == "reward" else {"loss_type": loss_type, "beta": 0.2}
     job |= {"optim": "sgd", "learning_rate": 0.02, "max_grad_norm": 0, "lr_scheduler_type": "constant"}
-    job |= {"train_file": write_rows(tmp_path / "rows.jsonl", ROWS), "global_batch_size": 6, "max_steps": 3}
+    rows = with_margins(ROWS) if loss_type == "reward" else ROWS
+    job |= {"train_file": write_rows(tmp_path / "rows.jsonl", rows), "global_batch_size": 6, "max_steps": 3}
     train(**job, model_name_or_path=folder, per_device_train_batch_size=4, output_dir=tmp_path / "run")
     margin = ("margin", "margin") if loss_type == "reward" else ("reward_margin", "rewards/margins")
     for ours, theirs in [("loss", "loss"), ("grad_norm", "grad_norm"), margin]:

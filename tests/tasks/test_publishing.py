@@ -43,11 +43,13 @@ def test_the_card_tells_the_run_and_users_text_stays_text(job, tmp_path):
     metadata, tags, code = rendered(run)
     assert metadata == {"library_name": "transformers", "tags": ["truestep"], "truestep_mixed_precision": "no"}
     assert tags == {"h1", "h2", "ul", "li", "p", "code", "pre"}
-    assert {str(data), str(job["model_name_or_path"]), *(label.replace("\n", r"\n") for label in LABELS)} <= set(code)
+    assert str(tmp_path.parent) not in (run / "README.md").read_text()
+    assert {data.name, job["model_name_or_path"].name, *(label.replace("\n", r"\n") for label in LABELS)} <= set(code)
     scores = read_json(run / "eval_results.json") | read_json(run / "test_results.json") | {"learning_rate": 0.02}
     assert {name: float(code[code.index(name) + 1]) for name in scores} == pytest.approx(scores, rel=1e-5)
     command = shlex.split(next(text for text in code if text.startswith("truestep train")))
-    assert command == read_json(run / "run.json")["command"] and "hf_madeup" not in (run / "README.md").read_text()
+    typed = read_json(run / "run.json")["command"]
+    assert command == [word.rpartition("/")[2] for word in typed] and "hf_madeup" not in (run / "README.md").read_text()
 
     shutil.copytree(run / "checkpoint-2", tmp_path / "moved")
     for name, source in {"final": run, "early": run / "checkpoint-1", "alone": tmp_path / "moved"}.items():
@@ -98,7 +100,7 @@ def test_an_upload_from_its_check_to_its_retry(job, hub, tmp_path):
     hub.push(2, "cannot name a repository", **job, token="writer", hub_model_id="a/b/c")
     hub.private = False
     hub.push(2, "a token with write access", **job, token="reader", hub_model_id="me/run")
-    job |= {"token": "writer", "hub_private_repo": True}
+    job |= {"token": "writer"}
     hub.push(2, "exists and is public", **job)
     assert not run.exists()
 
@@ -126,3 +128,8 @@ def test_an_upload_from_its_check_to_its_retry(job, hub, tmp_path):
     hub.push(0, "me/run keeps its own README.md", **job | {"max_steps": 3})
     assert hub.files["README.md"] == edited
     assert hub.files["model.safetensors"] == (run / "model.safetensors").read_bytes() != model["model.safetensors"]
+
+    hub.private, hub.files = None, {}
+    hub.push(0, "uploaded to", **job | {"output_dir": tmp_path / "adapter"}, lora_r=1, hub_private_repo=False)
+    assert not hub.private and "adapter_config.json" in hub.files
+    assert [name for name, content in hub.files.items() if bytes(tmp_path.parent) in content] == []

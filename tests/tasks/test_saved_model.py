@@ -159,12 +159,11 @@ def test_an_adapter_and_its_merge_give_the_runs_loss(tmp_path, job, architecture
     assert_final_loss(load(merged(run)[0], classifier=False), run)
 
 
-def test_a_changed_base_model_is_announced(tmp_path, job):
+def test_a_changed_base_model_is_refused(tmp_path, job):
     train(**job, model_name_or_path=(base := save_model(tmp_path / "base", "llama")), lora_r=2)
-    question = {"model_name_or_path": job["output_dir"], "prompt": "w1", "max_new_tokens": 1, "compile": "off"}
-    assert "has changed" not in command("generate", **question)[1]
     save_model(base, "llama", initializer_range=0.2)
-    assert "has changed since" in command("generate", **question)[1] and "has changed" in merged(job["output_dir"])[1]
+    export = ["export", str(job["output_dir"]), "--merge", "--output_dir", str(tmp_path / "merged")]
+    assert run_ranks(1, main, export) == [2] and not (tmp_path / "merged").exists()
 
 
 @pytest.mark.gpu

@@ -106,8 +106,9 @@ def _show(job: Job, stated: Stated, as_json: bool) -> None:
     groups = job.as_dicts()
     origins = {name: stated.origins.get(name, "the default") for values in groups.values() for name in values}
     for values in groups.values():
-        for name in (name for name in values if values[name] in (None, (), []) and derived.get(name) is not None):
-            values[name], origins[name] = derived[name], "the job"
+        for name in (name for name in values if derived.get(name) not in (None, values[name])):
+            if values[name] in (None, (), []) or name == "learning_rate":
+                values[name], origins[name] = derived[name], "the job"
     if as_json:
         print_json({**groups, "origins": origins, "notices": stated.notices})
         return

@@ -94,6 +94,7 @@ class Reading(ReaderSettings):
     named_columns: tuple[str, ...] = ()
     is_table: bool | None = None  # or plain text
     has_word_lines: bool | None = False  # as CoNLL does. None leaves it to the file
+    keeps_parts_apart: bool = True  # where a folder or a column holds training and test rows together
 
     @classmethod
     def of(cls, flags: ReaderSettings, named: Iterable[str | None] = (), is_table: bool | None = None) -> Self:
@@ -119,7 +120,9 @@ class DataSettings(ReaderSettings):
     dataset_config_name: str | None = setting(None, "Its configuration.")
     task_name: str | None = setting(None, "A GLUE task, such as mrpc.")
     text_columns: tuple[str, ...] = setting((), "The text's column, or two for a pair: names or 0-based positions.")
-    max_seq_length: Count | None = setting(None, "Tokens in an example at most. Default: the model's limit, to 1024.")
+    max_seq_length: Count | None = setting(
+        None, "Tokens in an example at most. Default: the model's limit. Outside sft, dpo and reward, at most 1024."
+    )
     max_train_samples: Count | None = setting(None, "Use only the first so many training examples.")
     max_eval_samples: Count | None = setting(None, "Use only the first so many evaluation examples.")
 
@@ -175,7 +178,7 @@ class RunSettings(Settings):
     profile: bool = setting(False, "Write a torch profiler trace of a few steps.")
     push_to_hub: bool = setting(False, "Upload the final model and its card, and nothing else.")
     hub_model_id: str | None = setting(None, "The repository for that. Default: the run's folder's name.")
-    hub_private_repo: bool | None = setting(None, "Make a new repository private. Default: as the account does.")
+    hub_private_repo: bool | None = setting(None, "false uploads to a public repository. Default: a private one.")
 
     def _check(self) -> None:
         if self.checkpoint_url and not self.do_train:
@@ -232,6 +235,7 @@ class Job:
     run: RunSettings = field(default_factory=RunSettings)
     task_flags: dict[str, Any] = field(default_factory=dict)  # --task, and every task's own
     command: tuple[str, ...] = ()  # its words, without secrets
+    states_rate: bool = True  # else the task's own learning rate replaces the recipe's default
     settings_files: tuple[str, ...] = ()  # that it was read from
     # What a caller in Python gives as objects.
     sources: dict[str, Any] = field(default_factory=dict)  # of rows, by the names that `data` has among its files

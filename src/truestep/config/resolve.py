@@ -38,6 +38,7 @@ def resolve_job(stated: Stated, world_size: int | None, config_file: str | None 
         layout=stated.build(Layout),
         run=stated.build(RunSettings),
         task_flags=task_flags(stated),
+        states_rate="learning_rate" in stated,
         settings_files=files,
     )
 

@@ -73,7 +73,7 @@ class ModelSource:
         dtype = dtype or torch.float32
         kind = kind or self.kind
         if self._adapter is not None and self._adapter.is_over_quantized:
-            return self._adapter.unmerged(self._notify, kind, dtype=dtype, device=device)
+            return self._adapter.unmerged(kind, dtype=dtype, device=device)
         if self._adapter is not None:
             return cast(self._adapter.merged(self._notify, kind), dtype)
         options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": self._trust, "revision": self._revision}
@@ -117,9 +117,8 @@ def open_model(
 
 
 def fingerprint(model: Any) -> str:
-    """Tells one model from another, wherever it came from, by a sample of each weight."""
+    """Tells one model from another, wherever it came from, by all of its weights."""
     digest = xxhash.xxh3_64(str(model.dtype).encode())
     for parameter in model.parameters():
-        values = parameter.detach().flatten()
-        digest.update(values[:: max(len(values) // 251, 1)].float().cpu().numpy().tobytes())
+        digest.update(parameter.data.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()

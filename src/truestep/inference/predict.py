@@ -22,7 +22,7 @@ from truestep.inference.output import Result
 from truestep.inference.predictor import Predictor
 from truestep.inference.rendering import Renderer
 from truestep.inference.settings import EngineSettings, FileSettings, PredictSettings
-from truestep.models.loading import resolve_max_length
+from truestep.models.loading import longest_readable, resolve_max_length
 from truestep.models.probe import choose_path
 
 _WINDOW_ROWS = 1024  # sorted by length together
@@ -54,7 +54,9 @@ def predict(
             raise empty(table.name)
         for notice in [*table.notices, f"{table.name}: predicting from {listing(predictor.schema.inputs)}."]:
             notify(notice)
-        max_length = resolve_max_length(settings.max_seq_length or predictor.max_seq_length, config, tokenizer)
+        stated = settings.max_seq_length or predictor.max_seq_length
+        is_whole = kind.keeps_rows_whole and not stated
+        max_length = longest_readable(config, tokenizer) if is_whole else resolve_max_length(stated, config, tokenizer)
         encoder = kind.encoder_class(tokenizer, max_length, config.get_text_config().vocab_size, tally)
         renderer = Renderer(Path(files.output_file), table.columns, predictor.columns, notify)
         model, device = job.load_model(), job.ranks.device

@@ -1,13 +1,15 @@
 """The part of the loop's state that checkpoints hold."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 from truestep.checkpoint.codec import decode
 from truestep.checkpoint.reader import Checkpoint
 from truestep.loop.options import FitOptions, is_greater_better
+
+FINAL_PROGRESS = "final_progress"  # in a finished run's record
 
 
 @dataclass
@@ -27,6 +29,12 @@ class Progress:
     def of(cls, stored: Checkpoint) -> Self:
         saved = decode(stored.state["loop"])
         return cls(**{"good_step": stored.step - saved["skipped_in_a_row"]} | saved)
+
+    @classmethod
+    def at_the_end(cls, stored: Checkpoint, record: Mapping[str, Any]) -> Self:
+        """With the last evaluation, which the last checkpoint lacks if a signal had that saved first."""
+        is_later = FINAL_PROGRESS in record and record["finished"]["step"] == stored.step
+        return cls(**decode(record[FINAL_PROGRESS])) if is_later else cls.of(stored)
 
     def forget_evaluations(self, *, due: bool) -> None:
         self.evaluation_due, self.evaluated_step, self.evaluation = due, None, {}

@@ -1,6 +1,7 @@
 """The loop. It counts steps, and between them reports, evaluates, saves and stops."""
 
 import contextlib
+import dataclasses
 import math
 import signal
 from collections.abc import Iterator, Sequence
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from truestep.checkpoint import format
-from truestep.checkpoint.codec import decode
+from truestep.checkpoint.codec import decode, encode
 from truestep.checkpoint.reader import Checkpoint
 from truestep.config.as_json import finite_or_null
 from truestep.config.fields import local_path
@@ -20,7 +21,7 @@ from truestep.loop.checkpoints import CheckpointManager
 from truestep.loop.context import Context, state_of
 from truestep.loop.means import period_summary
 from truestep.loop.options import FitOptions
-from truestep.loop.progress import Progress
+from truestep.loop.progress import FINAL_PROGRESS, Progress
 from truestep.loop.record.metrics_log import MetricsLog
 from truestep.loop.record.own_files import EVAL_RESULTS
 from truestep.loop.record.trackers import open_trackers
@@ -81,7 +82,7 @@ class Run:
                 f"The run in {folder.path} is finished, and {self._evaluation_change} since. To score its model on "
                 "other data, give --do_train false. To train again, choose another --output_dir."
             )
-        state.step, state.progress = stored.step, Progress.of(stored)
+        state.step, state.progress = stored.step, Progress.at_the_end(stored, folder.record)
         if self.options.load_best_model_at_end and state.progress.best_step not in (None, folder.record["final_step"]):
             best = format.folder_name(state.progress.best_step or 0)
             raise UsageError(f"The run in {folder.path} finished without loading its best model. Export its {best}.")
@@ -246,6 +247,11 @@ class Run:
             )
         final_model.write_model(state, final)
         self._close_record(final.step)
+        if number := int(state.ranks.max([signals.received()])[0]):
+            stopped = f"Stopped by {signal.Signals(number).name} after the last step"
+            raise Interrupted(
+                f"{stopped}. The model is in {state.folder.path}. Run the same command to finish.", number
+            )
 
     def _last_checkpoint(self) -> Checkpoint:
         """With its state read, for ranks that do not see it."""
@@ -261,6 +267,8 @@ class Run:
             if self.results and self.source.evaluates:
                 state.folder.write(EVAL_RESULTS, finite_or_null(self.results))
             finished = {"step": state.step, "length": [state.total_steps, self._total_epochs]}
+            if (last := self.checkpoints.path(state.step)).exists() and Progress.of(Checkpoint(last)).evaluation_due:
+                state.folder.record[FINAL_PROGRESS] = encode(dataclasses.asdict(state.progress), "the loop")
             state.folder.update_record(status="finished", finished=finished, final_step=final_step)
             return state.folder.record
 

@@ -19,6 +19,7 @@ from truestep.models.large import quantized
 from truestep.models.large.streaming import keeping_own_rows
 from truestep.models.origin import commit_of, file_at
 
+_NO_LIMIT = 2**24  # more tokens than a row can have characters
 DEFAULT_MAX_LENGTH = 1024
 
 
@@ -95,6 +96,11 @@ def position_limit(config: Any) -> int | None:
     return positions - ((config.pad_token_id or 0) + 1 if offset else 0)
 
 
+def longest_readable(config: Any, tokenizer: Any) -> int:
+    """By the model's positions, or by its tokenizer where it has none, as a recurrent one does not."""
+    return position_limit(config) or min(tokenizer.model_max_length, _NO_LIMIT)
+
+
 def resolve_max_length(requested: int | None, config: Any, tokenizer: Any) -> int:
     limit = position_limit(config)
     if requested is None:
@@ -160,7 +166,7 @@ def load_model(
                 revision=revision,
                 ignore_mismatched_sizes=kind.sized_by_labels,
                 output_loading_info=True,
-                **quantized.loading_options(config, in_4bit=in_4bit, dtype=dtype, device=device),
+                **quantized.loading_options(config, kind, in_4bit=in_4bit, dtype=dtype, device=device),
             )
         if tokens > known:
             _add_tokens(model, known, tokens)

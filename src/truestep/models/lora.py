@@ -13,6 +13,7 @@ from torch import nn
 from truestep.config.job import ModelSettings
 from truestep.data.batching.seeds import seed_generators
 from truestep.data.store.cache import file_digest
+from truestep.engines.state import full_shape
 from truestep.errors import UsageError
 from truestep.models import loading
 from truestep.models.adapters import BASE_CONFIG, BASE_FINGERPRINT, adapter_in
@@ -47,6 +48,11 @@ def add_adapters(
     modules = [name for name, _ in model.named_modules()]
     if unknown := [each for each in whole if not any(name.endswith(each) for name in modules)]:
         raise UsageError(f"--lora_modules_to_save names {unknown[0]}, and {type(model).__name__} has no such module.")
+    packed = [name for name, each in model.named_parameters() if not each.is_floating_point()]
+    if refused := [own for own in whole for name in packed if f".{own}." in f".{name}"]:
+        raise UsageError(
+            f"{refused[0]} is quantized, and cannot be trained whole. Drop it from --lora_modules_to_save."
+        )
     ends = (model.get_input_embeddings(), model.get_output_embeddings())
     tables = [name for name, module in model.named_modules() if module in ends]
     if new_tokens and any(name.endswith((*settings.lora_target_modules, *whole)) for name in tables):
@@ -90,7 +96,8 @@ def _targets(model: Any, settings: ModelSettings, stated: bool, notify: Callable
         notify("The Mamba layers' out_proj gets no adapter, as their fused kernel would pass it by.")
         excluded += [name for name in linear if name.endswith(".out_proj")]
     targets: Any = "all-linear"
-    if settings.lora_dropout and any(p.ndim == 3 for name, p in model.named_parameters() if ".experts." in name):
+    experts = (each for name, each in model.named_parameters() if ".experts." in name)
+    if settings.lora_dropout and any(len(full_shape(each)) == 3 for each in experts):
         notify("The experts get no adapters, as peft has no dropout for them. To adapt them, drop --lora_dropout.")
         head = model.get_output_embeddings()
         targets = [name for name, module in linear.items() if module is not head and not _in_head(f"{name}.")]
@@ -149,6 +156,11 @@ class Adapter:
         return [file_digest(str(path)) for path in sorted(Path(self._place).glob("adapter_model.*"))]
 
     @property
+    def content(self) -> list[str]:
+        """Of its weights and its settings."""
+        return [*self.fingerprint, file_digest(str(Path(self._place, "adapter_config.json")))]
+
+    @property
     def copies_weights(self) -> bool:
         """Of its base, which then cannot be loaded straight into shards."""
         return any(
@@ -178,12 +190,15 @@ class Adapter:
                     f"--{flag} differs from the adapter {self.folder}, which has {own}. Drop it. {MERGE_FIRST}"
                 )
 
-    def on(self, model: Any, notify: Callable[[str], None], *, trains: bool = False) -> Any:
+    def on(self, model: Any, *, trains: bool = False) -> Any:
         """The loaded base `model`, with this adapter."""
         import peft
 
-        if self._fingerprint not in (None, weights_fingerprint(self.base, self.revision)):
-            notify(f"Warning: {self.base} has changed since this adapter was trained on it, so its results differ.")
+        if (stored := self._fingerprint) and stored != weights_fingerprint(self.base, self.revision, like=stored):
+            raise UsageError(
+                f"{self.base} has changed since this adapter was trained on it, so its results would differ. "
+                f"Restore it. To go on all the same, remove {BASE_FINGERPRINT} from the adapter's {BASE_CONFIG}."
+            )
         if (self.folder / "generation_config.json").exists():
             model.generation_config = transformers.GenerationConfig.from_pretrained(self.folder)
         return peft.PeftModel.from_pretrained(model, self._place, is_trainable=trains, torch_device="cpu")
@@ -194,11 +209,11 @@ class Adapter:
 
         return peft.get_peft_model(model, dataclasses.replace(self._own, inference_mode=False))
 
-    def unmerged(self, notify: Callable[[str], None], kind: ModelKind | None, **placement: Any) -> Any:
+    def unmerged(self, kind: ModelKind | None, **placement: Any) -> Any:
         """The model as it was trained over quantized weights, which a merge would round again."""
         options: dict[str, Any] = {"trust_remote_code": self._trust, "revision": self.revision, "in_4bit": self.in_4bit}
         model, _ = loading.load_model(self.base, self.config, kind or self.kind, **options, **placement)
-        return self.on(model, notify).get_base_model().eval()
+        return self.on(model).get_base_model().eval()
 
     def merged(self, notify: Callable[[str], None], kind: ModelKind | None = None) -> Any:
         """The plain model, in fp32."""
@@ -208,7 +223,7 @@ class Adapter:
             notify(f"{self.base} is quantized, so the adapter is merged into its dequantized weights.")
             with loading.explained("model", self.base):
                 model = model.dequantize().float()
-        adapted = self.on(model, notify)
+        adapted = self.on(model)
         tied = _untie(adapted)
         model = adapted.merge_and_unload()
         inputs, outputs = model.get_input_embeddings(), model.get_output_embeddings()

@@ -1,12 +1,15 @@
 """Where a loaded model came from: its files, its commit on the Hub, and a fingerprint of its weights."""
 
 import contextlib
+import functools
 import json
 from pathlib import Path
 from typing import Any
 
 import transformers
 import xxhash
+
+from truestep.data.store.cache import digest, file_digest
 
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
 
@@ -29,21 +32,39 @@ def revision_of(model: Any) -> str | None:
     return getattr(model, "truestep_commit", None)
 
 
-def weights_fingerprint(name: str, revision: str | None = None) -> str | None:
-    """Tells one model's files from another's wherever they lie, from a sample of their bytes."""
+def weights_fingerprint(name: str, revision: str | None = None, *, like: str | None = None) -> str | None:
+    """Tells one model's files from another's wherever they lie, by all of their bytes.
+
+    `like` is a stored fingerprint to compare it with. A short one is of a sample, which is then taken again.
+    """
     if (path := file_at(name, "config.json", revision, download=False)) is None:
         return None
     files = next(filter(None, (sorted(path.parent.glob(pattern)) for pattern in _WEIGHT_FILES)), [])
     config = json.loads(path.read_bytes())
     config.pop("transformers_version", None)
-    digest = xxhash.xxh3_64(json.dumps(config, sort_keys=True).encode())
+    if like is not None and len(like) == 16:
+        return _of_a_sample(config, files)
+    if not files and (index := path.with_name("model.safetensors.index.json")).exists():
+        files = sorted({path.with_name(file) for file in json.loads(index.read_bytes())["weight_map"].values()})
+    stats = {str(file): file.stat() for file in (*files, *sorted(path.parent.glob("*.py")))}
+    return digest([config, *(_content(file, stat.st_ino, stat.st_ctime_ns) for file, stat in stats.items())])
+
+
+@functools.cache
+def _content(file: str, *version: int) -> str:
+    """A run asks several times, and reads each `version` of a file once."""
+    return file_digest(file)
+
+
+def _of_a_sample(config: dict[str, Any], files: list[Path]) -> str:
+    sample = xxhash.xxh3_64(json.dumps(config, sort_keys=True).encode())
     for path in files:
         size = path.stat().st_size
         with path.open("rb") as file:
             for offset in range(0, size, max(size // 256, 2**14)):
                 file.seek(offset)
-                digest.update(file.read(2**14))
-    return digest.hexdigest()
+                sample.update(file.read(2**14))
+    return sample.hexdigest()
 
 
 def stored_vocabulary(name: str, revision: str | None) -> int | None:

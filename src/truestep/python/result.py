@@ -52,4 +52,4 @@ def _load(start: Any, job: Job) -> Any:
     else:
         own_class = getattr(transformers, (config.architectures or [""])[0], transformers.AutoModel)
         model = own_class.from_pretrained(start.name, dtype=dtype, **options)
-    return (adapter.on(model, lambda _: None) if adapter else model).eval()
+    return (adapter.on(model) if adapter else model).eval()

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 from truestep.config.job import DataSettings, TaskSettings
+from truestep.config.recipe import Recipe
 from truestep.data.columns import Schema
 from truestep.data.example import IGNORED, Example
 from truestep.data.readers.table import Table, Tally
@@ -41,6 +42,8 @@ class Task(abc.ABC):
     reads_word_lines: ClassVar[bool] = False  # CoNLL's
     encoder_class: ClassVar[type[Encoder]] = Encoder  # what `examples` gets
     shares_prefixes: ClassVar[bool] = False  # in a causal model
+    keeps_rows_whole: ClassVar[bool] = False  # unless a length is stated, up to the model's own limit
+    learning_rate: ClassVar[float] = Recipe.learning_rate  # unless one is stated
     surveys_together: ClassVar[bool] = False  # its facts come from all training files
     # As "module:Class", since they import torch.
     trial: ClassVar[str]  # a ModelTrial
@@ -50,6 +53,9 @@ class Task(abc.ABC):
         self.data, self.is_named = data, flags.get("task") == self.name
         self.config: Any = None  # the model's, once one is named
         self._resumes = flags.get("resumes", False)  # no flag of the user's
+        self.has_former_defaults = flags.get(
+            "former_defaults", False
+        )  # nor this: the run began under c76a528 or before
         own = vars(self.settings_class())
         self.settings: Any = self.settings_class.from_flags({name: flags[name] for name in flags if name in own})
 

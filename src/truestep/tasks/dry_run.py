@@ -37,7 +37,8 @@ def derived_settings(job: Job, display: Display) -> tuple[dict[str, Any], list[s
         builder = split_builder(Candidates(data, job.task_flags), start, progress)
         prepared = builder.prepare(run.do_train, job.recipe.seed)
     first = prepared.splits[0]
-    values |= {"task": prepared.task.name, "max_seq_length": builder.max_length, "do_eval": prepared.eval is not None}
+    values |= {"task": prepared.task.name, "max_seq_length": prepared.max_length, "do_eval": prepared.eval is not None}
+    values |= {} if job.states_rate else {"learning_rate": prepared.task.learning_rate}
     values |= {"file_format": first.report["outline"]["format"], "tokenizer_name": model.model_name_or_path}
     values |= prepared.task.column_flags(first.schema)
     if job.layout.per_device_train_batch_size is None:

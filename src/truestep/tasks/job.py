@@ -82,6 +82,8 @@ def build_trial(job: Job, context: Context) -> ModelTrial:
         start = starting_point(job.model, job.loaded, job.tokenizer)
     day = (resumed or {}).get(DAY) or context.distributed.broadcast(datetime.date.today().isoformat())
     data = prepare_data(job, start, day, resumed, state.display)
+    if not (job.states_rate or data.task.has_former_defaults):
+        state.recipe = dataclasses.replace(state.recipe, learning_rate=data.task.learning_rate)
     if data.chat_template:
         start.tokenizer.chat_template = data.chat_template
     state.description |= {

@@ -8,16 +8,19 @@ from typing import Any
 from truestep.config.job import NO_EVALUATION_DATA, Job
 from truestep.errors import UsageError
 from truestep.loop.record.display import Display
-from truestep.models.loading import resolve_max_length
+from truestep.models.loading import longest_readable, resolve_max_length
 from truestep.models.starting_point import StartingPoint
 from truestep.tasks.prepare import PreparedData, SplitBuilder
 from truestep.tasks.registry import Candidates
 from truestep.tasks.survey import OnProgress
 
+DEFAULTS = "the edition of the defaults"  # in a run's identity, unless it began before the first change to them
 
-def split_builder(candidates: Candidates, start: StartingPoint, progress: OnProgress, *day: str) -> SplitBuilder:
+
+def split_builder(candidates: Candidates, start: StartingPoint, progress: OnProgress, **day: str) -> SplitBuilder:
     max_length = resolve_max_length(candidates.data.max_seq_length, start.config, start.tokenizer)
-    return SplitBuilder(candidates, start.tokenizer, start.config, max_length, progress, *day)
+    limit = None if candidates.data.max_seq_length else longest_readable(start.config, start.tokenizer)
+    return SplitBuilder(candidates, start.tokenizer, start.config, max_length, progress, model_limit=limit, **day)
 
 
 def prepare_data(
@@ -25,10 +28,11 @@ def prepare_data(
 ) -> PreparedData:
     """`resumed` is the identity of the run that goes on, if one does."""
     run = job.run
+    task_flags = job.task_flags | ({"former_defaults": True} if resumed and DEFAULTS not in resumed else {})
 
     def prepare(**flags: Any) -> PreparedData:
         with display.stages("data") as progress:
-            builder = split_builder(Candidates(job.data, job.task_flags | flags), start, progress, day)
+            builder = split_builder(Candidates(job.data, task_flags | flags), start, progress, day=day)
             return builder.prepare(run.do_train, job.recipe.seed, job.sources)
 
     def prepare_for(task: str | None) -> PreparedData:

@@ -21,6 +21,7 @@ from truestep.models.origin import weights_fingerprint
 from truestep.models.starting_point import StartingPoint
 from truestep.tasks.prepare import PreparedData
 
+_WEIGHTS = "model_name_or_path's content"
 _TEXT_PART = "training only the text model"
 _FIRST_LORA_FLAGS = ("lora_r", "lora_alpha", "lora_dropout", "lora_target_modules")  # in every run's identity
 
@@ -73,7 +74,7 @@ def load_for(
         )
     with torch.device("meta") if state.weightless else contextlib.nullcontext():
         if adapter:
-            model = adapter.shape_on(model) if state.weightless else adapter.on(model, notify, trains=job.run.do_train)
+            model = adapter.shape_on(model) if state.weightless else adapter.on(model, trains=job.run.do_train)
         elif is_adapted:
             rows = range(0) if state.weightless else new_tokens
             model = lora.add_adapters(model, settings, new, rows, state.recipe.seed, kind, notify)
@@ -82,7 +83,9 @@ def load_for(
         return with_fake_tensors(model), {}
     if "own_rows" in sharding:
         setattr(model, OWN_ROWS, True)
-    identity: dict[str, Any] = {"model_name_or_path's content": weights_fingerprint(start.name, start.revision)}
+    identity: dict[str, Any] = {
+        _WEIGHTS: weights_fingerprint(start.name, start.revision, like=(resumed or {}).get(_WEIGHTS))
+    }
     flags = [] if adapter else [*_FIRST_LORA_FLAGS, *lora.stated_lora_flags(settings)]
     identity |= {flag: getattr(settings, flag) for flag in flags}
     identity |= {"the adapter's content": adapter.fingerprint} if adapter else {}

@@ -1,6 +1,7 @@
 """From the data settings to the examples that a job trains on, evaluates on and tests on."""
 
 import dataclasses
+import functools
 import pkgutil
 import re
 from collections.abc import Mapping, Sequence
@@ -38,6 +39,10 @@ class PreparedData:
     def facts(self) -> dict[str, Any]:
         """What the task's survey found."""
         return self.splits[0].report["facts"]
+
+    @property
+    def max_length(self) -> int:
+        return self.splits[0].report["max_length"]
 
     @property
     def trial_class(self) -> Any:
@@ -101,11 +106,13 @@ class SplitBuilder(SplitTokenizer):
         for split in (*validation, *test) if train else ():
             if count := also_in(split, train):
                 notices.append(about(split.name, overlap_note(count, len(split.store), "example")))
+        task = self.candidates[splits[0].report["task"]]
+        names = functools.partial(_names, may_collide=task.has_former_defaults)
         return PreparedData(
-            task=self.candidates[splits[0].report["task"]],
-            train=join(_names(train), kept) if need_train else None,
-            eval=join(_names(validation or train if evaluated else []), evaluated),
-            test=join(_names(test), _whole(test)),
+            task=task,
+            train=join(names(train), kept) if need_train else None,
+            eval=join(names(validation or train if evaluated else []), evaluated),
+            test=join(names(test), _whole(test)),
             splits=splits,
             held_out=held,
             notices=notices,
@@ -147,7 +154,9 @@ def _whole(splits: Sequence[Split]) -> list[Part]:
     return [Part.whole(split.store) for split in splits]
 
 
-def _names(splits: Sequence[Split]) -> list[str]:
+def _names(splits: Sequence[Split], may_collide: bool) -> list[str]:
     """For metrics: each file's stem, with its number where those are alike."""
     stems = [re.sub(r"\W+", "_", Path(split.name).name.partition(".")[0]).strip("_") or "file" for split in splits]
-    return [stem if stems.count(stem) == 1 else f"{stem}_{number}" for number, stem in enumerate(stems, 1)]
+    names = [stem if stems.count(stem) == 1 else f"{stem}_{number}" for number, stem in enumerate(stems, 1)]
+    is_clear = may_collide or len(set(names)) == len(names)  # a name that occurs twice would lose a file
+    return names if is_clear else [f"{stem}_{number}" for number, stem in enumerate(stems, 1)]

@@ -71,7 +71,8 @@ class Candidates:
             is_table = False
         reading = Reading.of(self.data, [*self.data.text_columns, *named], is_table)
         wanted = {task.reads_word_lines for task in self.tasks}
-        return dataclasses.replace(reading, has_word_lines=wanted.pop() if len(wanted) == 1 else None)
+        has_word_lines, keeps_apart = wanted.pop() if len(wanted) == 1 else None, not self.tasks[0].has_former_defaults
+        return dataclasses.replace(reading, has_word_lines=has_word_lines, keeps_parts_apart=keeps_apart)
 
     def choose(self, table: Table) -> tuple[Task, Schema]:
         try:

@@ -64,6 +64,7 @@ class SplitTokenizer:
     max_length: int
     progress: OnProgress | None = None
     day: str = dataclasses.field(default_factory=lambda: datetime.date.today().isoformat())
+    model_limit: int | None = None  # takes the place of `max_length` for a task that keeps rows whole
 
     def __post_init__(self) -> None:
         options = {name: value for name, value in vars(self.candidates.data).items() if name not in _NOT_IN_KEY}
@@ -74,16 +75,8 @@ class SplitTokenizer:
         self._vocab_size = max(getattr(self.config.get_text_config(), "vocab_size", None) or 0, len(self.tokenizer))
         code = [Path(__file__).parent, *(Path(inspect.getfile(type(task))).parent for task in self.candidates.tasks)]
         self.written_day = fix_day(self.tokenizer, self.day)
-        model = [
-            self.written_day,
-            self.config.is_encoder_decoder,
-            cache.tokenizer_digest(self.tokenizer),
-            self._vocab_size,
-            self.config.architectures,
-            self.config.id2label,
-            getattr(self.config, "problem_type", None),
-        ]
-        self._key = [cache.code_digest(code), model, options, self.max_length]
+        model = [self.written_day, cache.tokenizer_digest(self.tokenizer), cache.config_digest(self.config)]
+        self._key = [cache.code_digest(code), model, options, self.max_length, self.model_limit]
 
     def build(
         self, source: Source, limit: int | None, training: bool, like: Split | None, others: Sequence[Source] = ()
@@ -115,11 +108,13 @@ class SplitTokenizer:
         facts = like.report["facts"] if like else None
         scan = Scan(table, schema, limit, training, facts, self.config, self.progress, scans)
         survey, tally = task.survey(scan), table.new_tally()
-        encoder = task.encoder_class(self.tokenizer, self.max_length, self._vocab_size, tally)
+        keeps_whole = task.keeps_rows_whole and not task.has_former_defaults
+        max_length = self.model_limit if keeps_whole and self.model_limit else self.max_length
+        encoder = task.encoder_class(self.tokenizer, max_length, self._vocab_size, tally)
         former = write_store(folder, itertools.islice(task.examples(scan, survey, encoder), limit), task.weight)
         store = TokenStore(folder)
         if not store.total_weight:
-            cause = f"Every row is cut off before its answer, at {self.max_length:,} tokens. {self._longer(encoder)}"
+            cause = f"Every row is cut off before its answer, at {max_length:,} tokens. {self._longer(encoder)}"
             if encoder.truncated < len(store):
                 cause = (
                     "Rows need an assistant's turn that is not marked to be left out, a completion, "
@@ -129,7 +124,7 @@ class SplitTokenizer:
         notes = [] if like and like.schema == schema else [schema.describe(task.name, table)]
         notes += survey.notes + encoder.notes() + tally.notes()
         if encoder.share_cut_off > _MUCH_CUT_OFF:
-            share = f"{encoder.share_cut_off:.0%} of the text to learn from is cut off at {self.max_length:,} tokens"
+            share = f"{encoder.share_cut_off:.0%} of the text to learn from is cut off at {max_length:,} tokens"
             notes.append(f"Warning: {share}. {self._longer(encoder)}")
         if len(store) == limit:
             notes.append(f"only the first {plural(limit, 'example')} used, as asked.")
@@ -139,6 +134,7 @@ class SplitTokenizer:
             "schema": dataclasses.asdict(schema),
             "facts": survey.facts,
             "outline": survey.outline(table) | {"lengths": _percentiles(encoder.full_lengths)} | counts,
+            "max_length": max_length,
             "chat_template": encoder.supplied_template,
             "end_tokens": encoder.end_tokens,
             "former_fingerprint": None if encoder.corrections is None else former,
@@ -151,7 +147,7 @@ class SplitTokenizer:
         figures = (
             f"The rows have {lengths['min']:,} to {lengths['max']:,} tokens, and half have over {lengths['p50']:,}."
         )
-        most = f" {lengths['p90']} keeps nine in ten." if self.max_length < lengths["p90"] < lengths["max"] else ""
+        most = f" {lengths['p90']} keeps nine in ten." if encoder.max_length < lengths["p90"] < lengths["max"] else ""
         limit = getattr(self.config.get_text_config(), "max_position_embeddings", None) or lengths["max"]
         beyond = f" But the model has only {limit:,} positions." if limit < lengths["max"] else ""
         return f"{figures} --max_seq_length {lengths['max']} keeps them whole.{most}{beyond}"

@@ -71,7 +71,7 @@ def summarize_tokens(builder: SplitBuilder, seed: int) -> Summary:
     stretches = data.task.shown_text(shown, data.facts, builder.tokenizer)
     segments = [{"text": text, "labelled": labelled} for text, labelled in stretches]
     example = {"segments": segments, "label": data.task.shown_target(shown, data.facts)}
-    summary = {"task": data.task.name, "regression": False, **outlines[0], "max_seq_length": builder.max_length}
+    summary = {"task": data.task.name, "regression": False, **outlines[0], "max_seq_length": data.max_length}
     summary |= {"example": example, "notices": data.notices}
     if data.task.shares_prefixes and data.train is not None:
         summary["shared_prefixes"] = {str(size): saved_share(data.train, size, seed) for size in _BATCHES}

@@ -32,6 +32,7 @@ from truestep.models.paths import ForwardPath
 from truestep.models.prefixes import run_prefix
 from truestep.models.probe import check_masks, choose_path, skips_layers
 from truestep.models.starting_point import StartingPoint
+from truestep.tasks.job_data import DEFAULTS
 from truestep.tasks.model import load_for
 from truestep.tasks.prefixes import TreeLoader, objection_to_sharing
 from truestep.tasks.prepare import PreparedData
@@ -120,7 +121,8 @@ class ModelTrial(Trial, abc.ABC):
     def identity(self) -> Mapping[str, Any]:
         """Stored with each run, so a key is never renamed, and a new one is None wherever older runs lack it."""
         assert self.data.train is not None
-        own = {"task": self.data.task.name, _CONTENT: self.data.train.fingerprint}
+        own: dict[str, Any] = {"task": self.data.task.name, _CONTENT: self.data.train.fingerprint}
+        own |= {} if self.data.task.has_former_defaults else {DEFAULTS: 2}
         return own | self._identity | ({DAY: self.data.day} if self.data.day else {})
 
     def objection_to_sharing(self) -> str | None:

@@ -54,10 +54,11 @@ def export(
 
 def _card(checkpoint: Checkpoint, is_adapter: bool) -> bytes:
     """With this checkpoint's own scores, which may not be the final model's."""
-    run, progress, state = checkpoint.path.resolve().parent, Progress.of(checkpoint), checkpoint.state
+    run, state = checkpoint.path.resolve().parent, checkpoint.state
     record = read_record(run)
     if record.get("identity") != state["identity"]:  # it has been moved
         record = {}
+    progress = Progress.at_the_end(checkpoint, record)
     scores = progress.evaluation if progress.evaluated_step == checkpoint.step else {}
     if record.get("final_step") == checkpoint.step:
         scores = scores | scores_on_test_file(run, record)

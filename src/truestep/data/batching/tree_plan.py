@@ -7,6 +7,8 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from truestep.data.batching.plan import Limits
 from truestep.data.batching.tree import LEAST_SHARED, sort_by_tokens, trunk_of
 from truestep.data.batching.window import Role
@@ -79,8 +81,9 @@ class _Forest:
         for run in runs:
             while run:
                 load, rank = heapq.heappop(lightest)
-                costs = (self.cost(run[: count + 1]) for count in range(len(run)))
-                if not (count := bisect.bisect_right(list(costs), capacity - load)):
+                # The cost of a run's start is `_totals` at its end, less what is fixed by where it begins.
+                most = capacity - load + self._totals[run.start] - self.shared[run.start]
+                if not (count := bisect.bisect_right(self._totals, most, run.start + 1, run.stop + 1) - run.start - 1):
                     return []
                 filled[rank].append(run[:count])
                 heapq.heappush(lightest, (load + self.cost(run[:count]), rank))
@@ -123,16 +126,17 @@ class _Cutter:
     def _packed(self, runs: list[range], start: int) -> list[list[int]]:
         """The largest first, each into the first micro-batch that has room."""
         parts: list[list[int]] = []
-        sizes: list[tuple[int, ...]] = []
+        room = np.repeat(np.array(self._limits, float)[:, None], len(runs), axis=1)  # [limits, micro-batches]
+        first_with_room: dict[tuple[int, ...], int] = {}  # for each size. Room only shrinks, so a search goes on there
         for run in sorted(runs, key=self._window.cost, reverse=True):
             size = self._size(run, start)
-            joined = [tuple(map(sum, zip(size, other, strict=True))) for other in sizes]
-            if (index := next((n for n, total in enumerate(joined) if self._parts(total) == 1), None)) is None:
-                parts.append(list(run))
-                sizes.append(size)
-            else:
-                parts[index] += run
-                sizes[index] = joined[index]
+            first, needed = first_with_room.get(size, 0), np.array(size)[:, None]
+            fits = np.append((room[:, first : len(parts)] >= needed).all(axis=0), True)
+            index = first_with_room[size] = first + int(fits.argmax())
+            if index == len(parts):
+                parts.append([])
+            parts[index] += run
+            room[:, index] -= size
         return parts
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from truestep.data.readers import names
 from truestep.data.readers.decoding import TextFile
-from truestep.data.readers.table import Row, Table, Tally, empty, excerpt, fold, plural
+from truestep.data.readers.table import MAX_ROW_CHARACTERS, Row, Table, Tally, empty, excerpt, fold, plural, too_long
 
 SPAN_TAG = re.compile(r"[Oo]|[BIESLUMbieslum][-_]\S+|[BI]")
 _CONLLU = ["id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"]
@@ -99,7 +99,7 @@ def read_conll(file: TextFile) -> Table:
 
     def read(tally: Tally) -> Iterator[Row]:
         sentence: list[list[str]] = []
-        start = 0
+        start = characters = 0
         for number, line in enumerate(itertools.chain(file.lines(), [""]), 1):
             cells, here = _cells(line), Row({}, file.path, number)
             if not line.strip() or cells[0] == _DOCUMENT:
@@ -117,7 +117,9 @@ def read_conll(file: TextFile) -> Table:
                     "Give each word the same columns, start a comment with #, and end a sentence with a blank line."
                 )
             elif not shape.is_numbered or cells[0].isdecimal() or not _NUMBER.fullmatch(cells[0]):
-                start = start if sentence else number
+                start, characters = (start, characters + len(line)) if sentence else (number, len(line))
+                if characters > MAX_ROW_CHARACTERS:
+                    raise too_long(file.path, start, "End each sentence with a blank line.")
                 sentence.append(cells)
 
     return Table(file.path, "conll", list(columns), read)

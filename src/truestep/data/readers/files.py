@@ -46,10 +46,14 @@ _APPLIES_TO = {
 READER_SETTINGS = ("file_format", *_APPLIES_TO)
 
 
-def open_table(path: str | os.PathLike[str], settings: Reading | None = None) -> Table:
-    """`settings` can settle what would be detected, and the columns that it names help to find the header."""
+def open_table(path: str | os.PathLike[str], settings: Reading | None = None, only: list[str] | None = None) -> Table:
+    """`settings` can settle what would be detected, and the columns that it names help to find the header.
+
+    `only` chooses among a folder's or a glob's files.
+    """
     name = os.fspath(path)
-    files, passed_over = find_files(name)
+    found, others = find_files(name)
+    files, passed_over = only or found, [file for file in found if only and file not in only] + others
     tables = [_open_file(file, settings or Reading()) for file in files]
     if files == [name]:
         return tables[0]
@@ -209,8 +213,6 @@ def _join(name: str, tables: list[Table]) -> Table:
 
     files = [Path(table.name).name for table in tables]
     notes = [f"read {plural(len(files), 'file')}: {listing(files, 8)}."]
-    if all(any(re.match(split, file, re.IGNORECASE) for file in files) for split in ("train", "test|dev|val")):
-        notes.append("training and evaluation files are read together. To keep them apart, name one, or a glob.")
     sources: dict[str, list[str]] = {}
     for file, table in zip(files, tables, strict=True):
         for note in table.notes:

@@ -30,7 +30,7 @@ SOURCE_PAIRS = (
     *(("article", "abstract"), *((text, "summary") for text in ("document", "article", "dialogue", "text"))),
 )
 MEDIA = ("image", "images", "image_path", "audio", "audios", "audio_path", "video", "videos", "video_path")
-METADATA = ("id", "idx", "index", "url", "source", "meta", "metadata", "timestamp", "date", "title")
+METADATA = ("id", "idx", "index", "url", "source", "meta", "metadata", "timestamp", "date", "title", "split")
 
 KNOWN = frozenset(
     (*TEXTS, *LABELS, *PROMPTS, *COMPLETIONS, *CONTEXTS, *CONVERSATIONS, "chosen", "anchor", "id", "idx", "input_ids")

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from truestep.config.job import DataSettings, Reading
+from truestep.data.readers import held_apart
 from truestep.data.readers.files import READER_SETTINGS, find_files, named_format, open_table
 from truestep.data.readers.table import Row, Table, Tally, listing
 from truestep.errors import UsageError
@@ -42,9 +43,10 @@ def find_sources(
         raise UsageError("--train_file and --dataset_name both name the training data. Give one of them.")
     holds_out = settings.validation_split_percentage and not settings.validation_file
     need_train = need_train or bool(holds_out)
+    named = {"train": settings.train_file if need_train else (), "validation": settings.validation_file}
     train, evaluation, test = (
-        [(in_memory or {}).get(name) or _file_source(name, reading) for name in names or ()]
-        for names in (settings.train_file if need_train else (), settings.validation_file, settings.test_file)
+        [(in_memory or {}).get(name) or _file_source(name, reading, use) for name in names or ()]
+        for use, names in (named | {"test": settings.test_file}).items()
     )
     from_hub = (settings.dataset_name or settings.task_name) and not settings.train_file
     if settings.dataset_config_name and not from_hub:
@@ -62,13 +64,22 @@ def find_sources(
         raise UsageError("There is no training data. Give --train_file, --dataset_name or --task_name.")
     if not train + evaluation + test:
         raise UsageError("There is no evaluation data. Give --validation_file, or a data set with such a split.")
-    return Sources(train, evaluation, test)
+    by_use = zip(Sources._fields, (train, evaluation, test), strict=True)
+    return Sources(
+        *([_rows_for(use, each) if reading.keeps_parts_apart else each for each in own] for use, own in by_use)
+    )
 
 
-def _file_source(name: str, reading: Reading) -> Source:
-    files, passed_over = find_files(name)
-    identity = [named_format(name)] if files == [name] else [Path(file).name for file in files + passed_over]
-    return Source(name, files, identity, functools.partial(open_table, name, reading))
+def _file_source(name: str, reading: Reading, use: str) -> Source:
+    found, passed_over = find_files(name)
+    files = held_apart.files_for(use, found) if reading.keeps_parts_apart else found
+    identity = [named_format(name)] if files == [name] else [Path(file).name for file in found + passed_over]
+    return Source(name, files, identity, functools.partial(open_table, name, reading, files))
+
+
+def _rows_for(use: str, source: Source) -> Source:
+    identity = [*source.identity, use]
+    return Source(source.name, source.files, identity, lambda: held_apart.rows_for(use, source.open()))
 
 
 def _load_splits(settings: DataSettings) -> tuple[str, dict[str, Any]]:

@@ -4,9 +4,11 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import shutil
 import weakref
 from collections.abc import Callable, Iterable
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,10 @@ from truestep.errors import UsageError
 
 REPORT = "report.json"
 CHECKSUM = "checksum"
+# A tokenizer's attributes that tell where it came from or what it has warned of, and those that hold the others.
+_INCIDENTAL = re.compile(
+    r".*(_file|_path|_dir)|is_local|local_files_only|files_loaded|init_kwargs|deprecation_warnings"
+)
 
 
 def digest(value: Any) -> str:
@@ -49,12 +55,28 @@ def tokenizer_digest(tokenizer: Any) -> str:
         rules = json.loads(backend.to_str()) | {"truncation": None, "padding": None}
     else:
         rules = tokenizer.get_vocab()
-    names = ("chat_template", "special_tokens_map", "truncation_side", "model_input_names", "split_special_tokens")
+    # Every plain setting counts, whatever its name, such as a translation's languages.
+    settings = [
+        {name: value for name, value in own.items() if _is_plain(value) and not _INCIDENTAL.fullmatch(name)}
+        for own in (tokenizer.init_kwargs, vars(tokenizer))
+    ]
+    files = [tokenizer.init_kwargs.get(name) for name in tokenizer.vocab_files_names] if backend is None else []
+    settings.append({"files": [file_digest(file) for file in files if isinstance(file, str) and Path(file).is_file()]})
     behaviour = tokenizer("A test:  déjà vu,\n1234 中文.")["input_ids"]
-    remembered = {name: value for name, value in tokenizer.init_kwargs.items() if name.startswith("truestep_")}
-    return digest(
-        [type(tokenizer).__name__, rules, behaviour, remembered, [getattr(tokenizer, name, None) for name in names]]
-    )
+    versions = list(map(metadata.version, ("transformers", "tokenizers")))
+    named = [tokenizer.chat_template, tokenizer.special_tokens_map, tokenizer.model_input_names]
+    return digest([type(tokenizer).__name__, versions, rules, behaviour, settings, named])
+
+
+def config_digest(config: Any) -> str:
+    """Of a model's whole config, wherever it was loaded from."""
+    return digest({name: value for name, value in json.loads(config.to_json_string()).items() if name[0] != "_"})
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str | int | float | None)
 
 
 def cached(key: str, build: Callable[[Path], dict[str, Any]]) -> tuple[TokenStore, dict[str, Any]]:

@@ -9,6 +9,7 @@ import transformers
 from torch import nn
 
 from truestep.errors import UsageError
+from truestep.models.kinds import ModelKind
 
 
 def method_of(config: Any) -> str | None:
@@ -29,7 +30,9 @@ def _stated(config: Any) -> dict[str, Any]:
     return stated if isinstance(stated, dict) else stated.to_dict()
 
 
-def loading_options(config: Any, *, in_4bit: bool, dtype: torch.dtype, device: torch.device | None) -> dict[str, Any]:
+def loading_options(
+    config: Any, kind: ModelKind, *, in_4bit: bool, dtype: torch.dtype, device: torch.device | None
+) -> dict[str, Any]:
     """For `from_pretrained`."""
     if not (in_4bit or method_of(config) == "bitsandbytes"):
         return {}
@@ -39,6 +42,8 @@ def loading_options(config: Any, *, in_4bit: bool, dtype: torch.dtype, device: t
     if method_of(config):
         return options
     nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
+    if kind.sized_by_labels:  # such a head is trained whole, and transformers spares only its last parameter
+        nf4.llm_int8_skip_modules = ["classifier", "score"]
     return options | {"quantization_config": nf4}
 
 

@@ -68,11 +68,14 @@ def _several_labels(counts: Counter[str], separator: str) -> str | None:
     alone = {own[0] for own in parts.values() if len(own) == 1}
     joined = {text: own for text, own in parts.items() if len(own) > 1}
     numbers = {text: own for text, own in joined.items() if _is_number(text)}
-    lists = {
-        text
-        for text, own in joined.items()
-        if text not in numbers and (alone.issuperset(own) or (len(own) > 2 and all(map(str.isdecimal, own))))
-    }
+    # A tag may never stand alone. It then shows by going with several others. A comma is too common in names for that.
+    uses = Counter(part for own in set(map(frozenset, joined.values())) for part in own)
+    tags = alone | {part for part, count in uses.items() if count > 1 and separator in "|;"}
+
+    def is_list(own: list[str]) -> bool:
+        return (tags.issuperset(own) and not alone.isdisjoint(own)) or (len(own) > 2 and all(map(str.isdecimal, own)))
+
+    lists = {text for text, own in joined.items() if text not in numbers and is_list(own)}
     if numbers and (len(lists) > 1 or _are_ids(numbers, alone, counts)):
         lists |= numbers.keys()
     if separator == " " and len(lists) < 3:  # "pop rock" may well be a class beside "pop" and "rock"

@@ -44,6 +44,7 @@ class Dpo(PairTask):
     name = "dpo"
     needs = "--chosen_column and --rejected_column for preferences"
     settings_class = DpoSettings
+    learning_rate = 1e-6  # TRL's
     trial = "truestep.tasks.dpo.trial:DpoTrial"
 
     def match(self, table: Table) -> Match:

@@ -100,12 +100,6 @@ class Reference:
                 cache.cached(key, build)
 
 
-def files_digest(folder: str) -> list[str]:
-    """Of every byte of a model or an adapter: a sample could miss what tells two fine-tunes apart."""
-    patterns = ("*.safetensors", "*.bin", "*config.json", "*.py", "*/adapter_*")
-    return [cache.file_digest(str(path)) for pattern in patterns for path in sorted(Path(folder).glob(pattern))]
-
-
 def _read(key: str) -> Table | None:
     entry = cache.lookup(key)
     return codec.decode(entry[1]) if entry else None

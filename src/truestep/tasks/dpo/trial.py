@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import re
 from importlib import metadata
 from typing import Any
 
@@ -11,24 +12,31 @@ from torch import Tensor, nn
 
 from truestep.checkpoint.codec import decode
 from truestep.checkpoint.reader import Checkpoint
+from truestep.config.as_json import as_json
 from truestep.config.job import Job
 from truestep.data.batching.window import MicroBatch, Role
 from truestep.data.example import Example
+from truestep.data.store.cache import config_digest
 from truestep.engines.hardware import to_device
 from truestep.loop.context import Context, state_of
 from truestep.loop.steps.evaluation import evaluating
 from truestep.loop.steps.planned import step_source
 from truestep.models.kinds import LANGUAGE_MODEL
-from truestep.models.origin import commit_of
+from truestep.models.origin import weights_fingerprint
 from truestep.models.starting_point import StartingPoint
 from truestep.tasks.dpo.losses import PairLoss
 from truestep.tasks.dpo.path import AnswerPath
-from truestep.tasks.dpo.reference import Reference, files_digest
+from truestep.tasks.dpo.reference import Reference
 from truestep.tasks.pairs.sequences import answer_length, sequences_of
 from truestep.tasks.pairs.trial import PairTrial, evened
 from truestep.tasks.sft.trial import AnsweringTrial
 from truestep.tasks.trial import ModelSteps, own_logits
 from truestep.version import VERSION
+
+# These name files whose content counts instead, shape a new adapter that adds nothing, or do not reach the pass.
+_WITHOUT_EFFECT = re.compile(
+    r"model_name_or_path|tokenizer_name|lora_(r|alpha|dropout)|compile.*|ddp_timeout|dataloader.*"
+)
 
 
 class DpoTrial(PairTrial, AnsweringTrial):
@@ -86,17 +94,18 @@ class DpoTrial(PairTrial, AnsweringTrial):
             return self.engine.run(lambda _: self.path.answers(batch))
 
     def _key(self) -> Any:
+        """Every setting of the model and the layout counts, unless it is listed as unable to move the scores."""
         start, state = self._start, self._state
-        weights = commit_of(start.name, start.revision) or files_digest(start.name)
-        given = start.loaded and [start.loaded.fingerprint, start.config.to_json_string()]
-        adapter = start.adapter and not self._adapter_is_off and files_digest(str(start.adapter.folder))
+        given = start.loaded and start.loaded.fingerprint
+        files = [weights_fingerprint(start.name, start.revision), config_digest(start.config), given]
+        adapter = start.adapter and not self._adapter_is_off and start.adapter.content
         # New tokens get rows, and weights that the files lack are drawn from the seed.
         changes = [start.own_tokens, len(start.tokenizer), state.recipe.seed, hasattr(self.engine.model, "peft_config")]
-        layout = [state.ranks.device.type, state.layout.engine, state.layout.mixed_precision, state.layout.tf32]
-        layout += [] if state.layout.master_weights else ["bf16 weights"]
-        layout += [self.shares_prefixes]
+        flags = state.description["model"] | as_json(state.layout)
+        settings = {name: value for name, value in flags.items() if not _WITHOUT_EFFECT.fullmatch(name)}
+        in_effect = [state.ranks.device.type, self.shares_prefixes, self._identity.get("load_in_4bit")]
         versions = [VERSION, *map(metadata.version, ("torch", "transformers", "peft"))]
-        return [weights, given, adapter, changes, layout, versions]
+        return [files, adapter, changes, settings, in_effect, versions]
 
 
 class DpoSteps(ModelSteps):

@@ -40,7 +40,9 @@ class Embedding(Task):
         return Match()
 
     def schema(self, table: Table, like: Schema | None) -> Schema:
-        return choose_columns(table, self.data.text_columns, self.settings.score_column)
+        return choose_columns(
+            table, self.data.text_columns, self.settings.score_column, finds_marks=not self.has_former_defaults
+        )
 
     def records(self, table: Table, schema: Schema, tally: Tally) -> Iterator[Record]:
         return (read_row(row, schema, tally) for row in table)
@@ -53,10 +55,12 @@ class Embedding(Task):
     def column_flags(self, schema: Schema) -> dict[str, Any]:
         return super().column_flags(schema) | {"score_column": schema.target}
 
-    def shown_parts(self, example: Example) -> dict[str, Example]:
+    def shown_text(self, example: Example, facts: Mapping[str, Any], tokenizer: Any) -> list[tuple[str, bool]]:
         texts = sequences_of(example)
-        first = ["anchor", "positive"] if example.target is None else ["first", "second"]
-        return dict(zip([*first, *(f"negative {number}" for number in range(1, len(texts) - 1))], texts, strict=True))
+        roles = ["anchor", "positive"] if example.target is None else ["first", "second"]
+        roles += [f"negative {number}" for number in range(1, len(texts) - 1)]
+        parts = (f"({role})\n{tokenizer.decode(text.input_ids)}" for role, text in zip(roles, texts, strict=True))
+        return [("\n\n".join(parts), False)]
 
     def shown_target(self, example: Example, facts: Mapping[str, Any]) -> Any:
         return "the positive is the nearest of all in the step" if example.target is None else example.target

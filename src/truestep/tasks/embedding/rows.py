@@ -19,10 +19,10 @@ _SCORES = ("score", "similarity", "similarity_score", *names.SURE_LABELS)
 
 def holds_texts(table: Table, column: str) -> bool:
     values = columns.sample(table, column)
-    return any(_number(value) is None and str(value).lower() not in ("true", "false") for value in values)
+    return any(_number(value) is None for value in values)
 
 
-def choose_columns(table: Table, stated: Sequence[str], score: str | None) -> Schema:
+def choose_columns(table: Table, stated: Sequence[str], score: str | None, *, finds_marks: bool = True) -> Schema:
     score = score and columns.find_column(table, score, "score_column")
     anchor, positive = columns.named(table, ANCHORS), columns.named(table, POSITIVES)
     content = [column for column in columns.content_columns(table) if column != score]
@@ -43,9 +43,21 @@ def choose_columns(table: Table, stated: Sequence[str], score: str | None) -> Sc
     if score is None and len(texts) == 2 and texts != [anchor, positive]:
         numbers = [column for column in content if column not in texts and not holds_texts(table, column)]
         score = columns.named(table, _SCORES) or (numbers[0] if len(numbers) == 1 and numbers[0].isdecimal() else None)
+    if score is None and len(texts) == 2 and finds_marks:
+        score = _column_of_marks(table, [column for column in content if column not in texts])
     if score is not None and len(texts) > 2:
         raise UsageError(f"{table.name}: a score is for two texts, and there are {len(texts)}. Give --text_columns.")
     return Schema("related texts", tuple(texts), score)
+
+
+def _column_of_marks(table: Table, others: list[str]) -> str | None:
+    """A column that says yes or no of each pair. Without it, the pairs marked no would be learned as positives."""
+    marks = [column for column in others if not holds_texts(table, column)]
+    marks = [column for column in marks if {_number(row.values.get(column)) for row in table} - {None} == {0, 1}]
+    named = [column for column in marks if fold(column) in (*_SCORES, *names.LABELS)]
+    if len(found := named or marks) > 1:
+        raise UnclearTask(f"{table.name}: which of {listing(found)} says whether a pair matches? Give --score_column.")
+    return next(iter(found), None)
 
 
 def read_row(row: Row, schema: Schema, tally: Tally) -> Record:
@@ -76,5 +88,6 @@ def _texts_in(row: Row, column: str) -> list[str]:
 
 
 def _number(value: object) -> float | None:
-    text = str(value).strip()
+    if (text := str(value).strip().lower()) in ("true", "false"):
+        return float(text == "true")
     return parse_number(text, decimal_comma="," in text)

@@ -14,7 +14,7 @@ from truestep.config.job import Job
 from truestep.data.example import Example
 from truestep.errors import UsageError
 from truestep.loop.context import Context, state_of
-from truestep.models.loading import resolve_max_length
+from truestep.models.loading import longest_readable
 from truestep.models.starting_point import StartingPoint
 from truestep.tasks.embedding.losses import Rows, loss_of, scores_of
 from truestep.tasks.embedding.pooling import HEADLESS, Pooling, VectorPath
@@ -27,10 +27,11 @@ class EmbeddingTrial(ModelTrial):
     model_kind, path_class = HEADLESS, VectorPath
 
     def __init__(self, context: Context, job: Job, start: StartingPoint, data: PreparedData, *others: Any) -> None:
-        length = self._max_length = resolve_max_length(job.data.max_seq_length, start.config, start.tokenizer)
-        self._pooling = dataclasses.replace(
-            Pooling.of(start.config, start.revision) or Pooling(), max_seq_length=length
-        )
+        own = Pooling.of(start.config, start.revision) or Pooling()
+        # Without the flag, the model goes on reading as much of a text as sentence-transformers gave it before.
+        usual = min(longest_readable(start.config, start.tokenizer), start.tokenizer.model_max_length)
+        length = data.max_length if job.data.max_seq_length else own.max_seq_length or usual
+        self._pooling = dataclasses.replace(own, max_seq_length=length)
         self._scale = data.task.settings.similarity_scale
         if any(len({example.target is None for example in examples}) > 1 for examples in data.in_use):
             raise UsageError("Some of the files have scores and some do not, so their rows cannot be compared.")
@@ -49,7 +50,7 @@ class EmbeddingTrial(ModelTrial):
         self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
 
     def longest_sequence(self) -> int:
-        return min(super().longest_sequence(), self._max_length)
+        return min(super().longest_sequence(), self.data.max_length)
 
     def identity(self) -> Mapping[str, Any]:
         return {**super().identity(), "similarity_scale": self._scale}

@@ -28,7 +28,7 @@ class PairSettings(TaskSettings):
 
 class PairTask(Task):
     settings_class = PairSettings
-    shares_prefixes = True
+    shares_prefixes = keeps_rows_whole = True
 
     def schema(self, table: Table, like: Schema | None) -> Schema:
         own, texts = self.settings, self.data.text_columns

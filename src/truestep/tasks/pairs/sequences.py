@@ -1,5 +1,6 @@
 """A pair as one example: the chosen sequence and then the rejected one, each with the prompt."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -55,4 +56,4 @@ def pair_examples(records: Iterable[Record], encode: Encode, encoder: Encoder) -
         if lacks_answer or (cut and is_tie(pair) and record.content[0] != record.content[1]):
             encoder.count(f"left out, as the answers do not differ within {encoder.max_length:,} tokens", record.row)
         else:
-            yield pair
+            yield dataclasses.replace(pair, target=record.target)

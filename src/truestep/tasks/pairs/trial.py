@@ -9,9 +9,6 @@ from torch import Tensor, nn
 
 from truestep.config.job import Job
 from truestep.data.batching.window import Window
-from truestep.loop.context import Context
-from truestep.models.loading import resolve_max_length
-from truestep.models.starting_point import StartingPoint
 from truestep.tasks.pairs.sequences import is_tie
 from truestep.tasks.trial import ModelTrial
 
@@ -20,9 +17,8 @@ class PairTrial(ModelTrial):
     # For the share of pairs that are ranked right, their mean margin, and the chosen and rejected answers' rewards.
     figure_names: ClassVar[tuple[str, str, str, str]]
 
-    def __init__(self, context: Context, job: Job, start: StartingPoint, *arguments: Any) -> None:
-        self._max_length = resolve_max_length(job.data.max_seq_length, start.config, start.tokenizer)
-        super().__init__(context, job, start, *arguments)
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self._step_figures: dict[int, Tensor] = {}  # by the id of a micro-batch's batch
 
     def choose_dropout(self, job: Job) -> None:
@@ -35,7 +31,7 @@ class PairTrial(ModelTrial):
         """Each pair's loss, and its rewards as [pairs, 2]."""
 
     def longest_sequence(self) -> int:
-        return min(super().longest_sequence(), self._max_length)
+        return min(super().longest_sequence(), self.data.max_length)
 
     def collate(self, examples: list[Any]) -> Any:
         return super().collate(examples) | {"ties": torch.tensor(list(map(is_tie, examples)))}

@@ -2,10 +2,11 @@
 
 import contextlib
 import json
+import os
 import re
 import shlex
 from collections.abc import Iterable, Mapping
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import xxhash
@@ -25,14 +26,15 @@ _MOST_LABELS = 100
 
 def model_card(record: Mapping[str, Any], step: int, scores: Mapping[str, Any], *, is_adapter: bool) -> bytes:
     """A script's record, or a checkpoint's state, has only some of what is shown."""
+    record = _without_paths(record)
     model, data, precision = record.get("model", {}), record.get("data", {}), precision_in(record)
     base = record.get("base_model") or model.get("model_name_or_path")
     start, commit = model.get("model_name_or_path"), record.get("model_commit")
-    dataset = data.get("dataset_name") or ""
+    dataset = data.get("dataset_name")
     metadata = {
         "library_name": "peft" if is_adapter else "transformers" if base else None,
         "base_model": base if commit else None,  # the Hub refuses a card that names a folder here
-        "datasets": [dataset] if _HUB_NAME.fullmatch(dataset) and not Path(dataset).exists() else None,
+        "datasets": [dataset] if dataset in record["on_the_hub"] else None,
         "tags": ["truestep"],
         CARD_KEY: precision,
     }
@@ -62,6 +64,32 @@ def model_card(record: Mapping[str, Any], step: int, scores: Mapping[str, Any], 
         *(f"## {title}\n\n{text}" for title, text in sections.items() if text),
     ]
     return _sealed("".join(f"{part}\n\n" for part in parts).encode())
+
+
+def _without_paths(record: Mapping[str, Any]) -> dict[str, Any]:
+    """A card is for others, so a path or a URL shows only its last part. `on_the_hub` lists the names that stay."""
+    settings = {name: value for group in ("model", "data", "run") for name, value in record.get(group, {}).items()}
+    named = [settings.get(name) for name in ("tokenizer_name", "chat_template", "dataset_name", "hub_model_id")]
+    on_the_hub = [name for name in named if name and _HUB_NAME.fullmatch(name) and not os.path.lexists(name)]
+    on_the_hub += [record["base_model"]] if record.get("model_commit") else []
+
+    def shortened(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: shortened(each) for name, each in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(shortened, value))
+        if not isinstance(value, str) or "/" not in value or value in (*on_the_hub, settings.get("source_prefix")):
+            return value
+        flag, path = re.fullmatch(r"(--\w[\w-]*=)?(.*)", value, re.DOTALL).groups("")  # type: ignore[union-attr]
+        return flag + (path if path in on_the_hub else PurePosixPath(path).name or path)
+
+    shown = {name: shortened(record[name]) for name in ("model", "data", "base_model", "command") if name in record}
+    return {**record, **shown, "on_the_hub": on_the_hub}
+
+
+def facts_of(card: bytes) -> bytes:
+    """Its start, with the step and the scores."""
+    return card.partition(b"\n## Data\n")[0]
 
 
 def scores_on_test_file(run: Path, record: Mapping[str, Any]) -> dict[str, Any]:

@@ -19,7 +19,7 @@ _OF_A_MODEL = re.compile(
 _LOG_IN = "Give --token or set HF_TOKEN to a token with write access, or run `hf auth login`."
 
 
-def open_repository(name: str, private: bool | None) -> str:
+def open_repository(name: str, private: bool) -> str:
     """Makes it if need be, and checks that it can be written. Returns its full name."""
     try:
         huggingface_hub.utils.validate_repo_id(name)
@@ -37,13 +37,13 @@ def open_repository(name: str, private: bool | None) -> str:
         is_exposed = private and not api.model_info(name).private
     if is_exposed:
         raise UsageError(
-            f"--hub_private_repo is given, and {name} exists and is public. "
-            "Make it private on the Hub, or give another --hub_model_id."
+            f"{name} exists and is public. To publish there, give --hub_private_repo false. "
+            "Or make it private on the Hub, or give another --hub_model_id."
         )
     return name
 
 
-def upload(name: str, files: Mapping[str, Path], card: bytes, message: str, retry: str) -> list[str]:
+def upload(name: str, files: Mapping[str, Path | bytes], card: bytes, message: str, retry: str) -> list[str]:
     """In one commit, so the repository never holds a part of a model. Returns notices."""
     api, notices = huggingface_hub.HfApi(), []
     with _explained(f"Could not upload to {name}", retry, TruestepError):

@@ -1,5 +1,6 @@
 """What `truestep train` does with its final model: writes its card, and uploads both if asked to."""
 
+import json
 import os
 import threading
 from collections.abc import Callable, Mapping
@@ -15,7 +16,7 @@ from truestep.loop import signals
 from truestep.loop.state import LoopState
 from truestep.models.adapters import adapter_in
 from truestep.tasks.publishing import hub
-from truestep.tasks.publishing.card import CARD, is_card, is_unedited, model_card, scores_on_test_file
+from truestep.tasks.publishing.card import CARD, facts_of, is_card, is_unedited, model_card, scores_on_test_file
 
 
 class Publisher:
@@ -30,8 +31,14 @@ class Publisher:
             raise UsageError("--push_to_hub uploads what a run has trained. Add it to the command that trained.")
         if run.push_to_hub:
             name = run.hub_model_id or state.folder.path.resolve().name
-            self._repository = self._folder.on_chief(lambda: hub.open_repository(name, run.hub_private_repo))
-        self._folder.on_begin.append(lambda: self._folder.on_chief(self._remove_outdated_card))
+            is_private = run.hub_private_repo is not False
+            self._repository = self._folder.on_chief(lambda: hub.open_repository(name, is_private))
+        self._has_begun = False
+        self._folder.on_begin.append(self._on_begin)
+
+    def _on_begin(self) -> None:
+        self._has_begun = True
+        self._folder.on_chief(self._remove_outdated_card)
 
     def publish(self, results: Mapping[str, Any]) -> None:
         card, record = self._folder.on_chief(lambda: self._write_card(results)), self._folder.record
@@ -68,14 +75,15 @@ class Publisher:
             whose = "has been edited" if is_card(present) else "is not truestep's"
             self._state.notice(f"{self._path} {whose}, so it is kept. For a new model card, move it and run again.")
             return present if is_card(present) else card
-        if card != present and "command" in record:  # a run that the first release finished stays as it is
+        # A run that an earlier release finished stays as it is, unless it has new scores.
+        if "command" in record and (self._has_begun or facts_of(card) != facts_of(present)):
             replace_text(self._path, card.decode())
         return card
 
-    def _model_files(self) -> dict[str, Path]:
+    def _model_files(self) -> dict[str, Path | bytes]:
         files = self._folder.files
         paths = (path for top in files.find(files.model) for path in (top, *top.rglob("*")))
-        return {path.relative_to(self._folder.path).as_posix(): path for path in paths if path.is_file()}
+        return {path.relative_to(self._folder.path).as_posix(): _for_others(path) for path in paths if path.is_file()}
 
     def _wait_for(self, work: Callable[[], list[str]]) -> list[str] | None:
         """The chief works in a thread while the ranks keep meeting, so none times out, and a signal is heeded."""
@@ -96,3 +104,11 @@ class Publisher:
                 return on_chief(ranks, outcome.result)
             if number:
                 raise Interrupted(f"The upload was stopped. {self._retry}", int(number))
+
+
+def _for_others(path: Path) -> Path | bytes:
+    """An adapter's config names a base model that is a folder by its whole path, which stays on this machine."""
+    config = json.loads(path.read_bytes()) if path.name == "adapter_config.json" else {}
+    if not Path(base := config.get("base_model_name_or_path") or "").is_absolute():
+        return path
+    return json.dumps(config | {"base_model_name_or_path": Path(base).name}, indent=2).encode()

@@ -5,18 +5,22 @@ import functools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from truestep.data import columns
+from truestep.data.columns import Schema
 from truestep.data.example import Example
-from truestep.data.readers.table import Table
+from truestep.data.readers.table import Table, Tally, excerpt
 from truestep.data.text.encode import Encoder
 from truestep.data.text.messages import Conversation
 from truestep.data.text.records import Completion, Record
 from truestep.data.text.tokens import closes_texts
 from truestep.tasks.base import Match
+from truestep.tasks.classification.labels import parse_number
 from truestep.tasks.pairs import PairTask
 from truestep.tasks.pairs.sequences import pair_examples
 from truestep.tasks.survey import Scan, Survey
 
 LABELS = {0: "reward"}  # by which a saved model is known
+_MARGIN = "margin"  # TRL's column: by how much the chosen answer should win
 
 
 class Reward(PairTask):
@@ -28,12 +32,27 @@ class Reward(PairTask):
     def match(self, table: Table) -> Match:
         return Match()  # its rows are DPO's
 
+    def schema(self, table: Table, like: Schema | None) -> Schema:
+        schema, margin = super().schema(table, like), columns.named(table, [_MARGIN])
+        if margin is None or self.has_former_defaults:
+            return schema
+        return dataclasses.replace(schema, extras=schema.extras | {_MARGIN: margin})
+
+    def records(self, table: Table, schema: Schema, tally: Tally) -> Iterator[Record]:
+        for record in super().records(table, schema, tally):
+            if column := schema.extras.get(_MARGIN):
+                text = str(value := record.row.values.get(column)).strip()
+                if (margin := parse_number(text, decimal_comma="," in text)) is None:
+                    raise record.row.error(f"{excerpt(column)} holds {excerpt(value)}. Give a number, or 0 for none.")
+                record.target = float(margin)
+            yield record
+
     def examples(self, scan: Scan, survey: Survey, encoder: Encoder) -> Iterator[Example]:
         pairs = pair_examples(survey.records(), functools.partial(scored_sequences, encoder), encoder)
         return (dataclasses.replace(pair, labels=None) for pair in pairs)
 
     def shown_target(self, example: Example, facts: Mapping[str, Any]) -> Any:
-        return "the chosen one scores higher"
+        return "the chosen one scores higher" + (f", by a margin of {example.target:g}" if example.target else "")
 
 
 def scored_sequences(encoder: Encoder, records: Iterable[Record]) -> Iterator[Example]:

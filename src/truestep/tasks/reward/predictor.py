@@ -1,5 +1,6 @@
 """A reward model's rows for `truestep predict`: the reward of an answer, or of both in a pair."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -11,9 +12,10 @@ from truestep.data import columns
 from truestep.data.columns import Schema
 from truestep.data.example import Example
 from truestep.data.readers import names
-from truestep.data.readers.table import Row, Table, Tally
+from truestep.data.readers.table import Row, Table, Tally, excerpt, fold
 from truestep.data.text.encode import Encoder
-from truestep.data.text.records import Completion, Record, read_exchange, read_texts
+from truestep.data.text.messages import role_of
+from truestep.data.text.records import Completion, Record, read_exchange, read_json_cell, read_texts
 from truestep.errors import UsageError
 from truestep.inference.predictor import Predictor
 from truestep.inference.settings import PredictSettings
@@ -28,6 +30,7 @@ _ROUNDING = 1e-5  # two rewards this close are a tie
 
 class RewardPredictor(Predictor):
     model_kind, path_class = CLASSIFIER, RewardPath
+    keeps_rows_whole = True
 
     @classmethod
     def recognises(cls, config: Any) -> bool:
@@ -44,7 +47,18 @@ class RewardPredictor(Predictor):
             return Record(row, read_pair(row, self.schema, tally))
         if self.schema.kind == "documents":
             return Record(row, [Completion("", *read_texts(row, self.schema.inputs))])
+        if self.schema.kind == "conversations" and self.schema.target:
+            row = self._with_turns(row)
         return Record(row, [read_exchange(row, self.schema, tally)])
+
+    def _with_turns(self, row: Row) -> Row:
+        """The conversation as a list. The answer beside it takes the place of any that it ends with."""
+        column = self.schema.inputs[0]
+        turns = read_json_cell(row, column, row.values.get(column))
+        if not isinstance(turns, list) or not turns:
+            raise row.error(f"{excerpt(column)} holds {excerpt(turns)}, and no conversation. Fill it in.")
+        prompt = turns[:-1] if role_of(turns[-1]) == "assistant" else turns
+        return dataclasses.replace(row, values=row.values | {column: prompt})
 
     def examples(self, records: Iterable[Record], encoder: Encoder) -> Iterator[Example]:
         encoder.corrections = None
@@ -65,7 +79,11 @@ def _schema(table: Table, texts: tuple[str, ...]) -> Schema:
         return pair_schema(table)
     if not texts or (len(texts) == 1 and columns.holds_conversations(table, texts[0])):
         prompt, answer = columns.choose_prompt(table, None, texts), columns.named(table, names.COMPLETIONS)
+        if prompt and prompt.kind == "conversations" and answer and fold(answer) != "completion":  # generate's column
+            # Beside a conversation that has its answer, another column is the right answer, and not the one to score.
+            turns = [columns.as_list(value) for value in columns.sample(table, prompt.inputs[0])]
+            answer = answer if all(each and role_of(each[-1]) != "assistant" for each in turns) else None
         if prompt and (prompt.kind == "conversations" or answer):
-            return Schema(prompt.kind, prompt.inputs, answer if prompt.kind == "completions" else None, prompt.extras)
+            return dataclasses.replace(prompt, target=answer)
     first, *second = columns.choose_text_columns(table, texts)
     return Schema("completions", (first,), second[0]) if second else Schema("documents", (first,))

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
@@ -34,10 +35,13 @@ class RewardTrial(PairTrial):
         config.problem_type = "regression"  # or transformers' pipeline would apply a sigmoid
         set_padding(config, self.tokenizer)
 
+    def collate(self, examples: list[Any]) -> Any:
+        return super().collate(examples) | {"margins": torch.tensor([each.target or 0.0 for each in examples])}
+
     def compare(self, batch: Any) -> tuple[Tensor, Tensor]:
         rewards = evened(self.path.logits(batch), batch)
-        return -logsigmoid(rewards[:, 0] - rewards[:, 1]), rewards
+        return -logsigmoid(rewards[:, 0] - rewards[:, 1] - batch["margins"]), rewards
 
     def own_loss(self, model: Any, example: Example) -> Tensor:
         chosen, rejected = (own_logits(model, sequence)[0] for sequence in sequences_of(example))
-        return -logsigmoid(chosen - rejected)
+        return -logsigmoid(chosen - rejected - (example.target or 0))

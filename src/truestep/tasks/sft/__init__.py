@@ -35,7 +35,7 @@ class Sft(Task):
     settings_class = SftSettings
     trial = "truestep.tasks.sft.trial:SftTrial"
     weight = CausalLm.weight
-    shares_prefixes = True
+    shares_prefixes = keeps_rows_whole = True
 
     def match(self, table: Table) -> Match:
         found = self._answers_in(table)

@@ -88,7 +88,7 @@ def _reference_task(plan: Plan, trial: Any, context: Context) -> dict[str, Any]:
     _fit(trial, context)
     exported, trust = plan.root / "requested", plan.job.model.trust_remote_code
     if (adapter := adapter_in(exported) and Adapter(exported, trust)) and adapter.is_over_quantized:
-        reloaded = adapter.unmerged(context.notice, trial.model_kind, device=context.device)
+        reloaded = adapter.unmerged(trial.model_kind, device=context.device)
     elif adapter:
         reloaded = adapter.merged(context.notice, trial.model_kind)
     else:
