@@ -59,7 +59,7 @@ def test_a_stopped_run_resumes_to_the_recorded_end(release, name):
 @jobs
 def test_a_finished_run_is_known_for_one_and_left_alone(release, name):
     # A script's Trainer records each call, and saves when it is told to.
-    rewritten = ("run.json", "compile.json", "training_args.bin") if name == "trainer-script" else ()
+    rewritten = ("run.json", "events.jsonl", "compile.json", "training_args.bin") if name == "trainer-script" else ()
     before = files(release / name / "finished", rewritten)
     assert set(run_ranks(programs.RANKS[name], run_in, release, name, f"{name}/finished")) == {0}
     assert files(release / name / "finished", rewritten) == before

@@ -121,7 +121,7 @@ class DataSettings(ReaderSettings):
     task_name: str | None = setting(None, "A GLUE task, such as mrpc.")
     text_columns: tuple[str, ...] = setting((), "The text's column, or two for a pair: names or 0-based positions.")
     max_seq_length: Count | None = setting(
-        None, "Tokens in an example at most. Default: the model's limit. Outside sft, dpo and reward, at most 1024."
+        None, "Tokens in an example at most. Default: the model's limit. For rows without answers, at most 1024."
     )
     max_train_samples: Count | None = setting(None, "Use only the first so many training examples.")
     max_eval_samples: Count | None = setting(None, "Use only the first so many evaluation examples.")

@@ -25,7 +25,7 @@ class Recipe(Settings):
     global_batch_size: Count | None = setting(
         None, "Examples in one optimizer step. Default: per-device batch (8) x accumulation x processes."
     )
-    learning_rate: NonNegative = setting(5e-5, "The peak learning rate. For --task dpo the default is 1e-6.")
+    learning_rate: NonNegative = setting(5e-5, "The peak learning rate. A task may have a default of its own.")
     optim: Optimizer = setting(
         "adamw", "The optimizer. adamw_8bit needs the extra 8bit. muon leaves embeddings, heads and vectors to AdamW."
     )
