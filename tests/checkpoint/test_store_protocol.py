@@ -76,7 +76,7 @@ def start(folder, store, *, limit=None, back_to=None):
     with opened(folder, store) as own:
         own.fetch(overwrite=False)
         step = back_to or max(format.own_checkpoints(folder), default=0)
-        own.take_over(read_record(folder), step, overwrites=False, goes_back=bool(back_to))
+        own.take_over(read_record(folder) | {"resumed_from": back_to}, step, overwrites=False)
         if back_to:
             shutil.rmtree(folder / "checkpoint-4")
         own.begin(limit)
@@ -161,7 +161,7 @@ def test_a_store_that_turns_out_to_be_further_is_left_alone(tmp_path, runs, no_w
     with opened(place / "run", place / "store") as own:
         Flaky.gate = staticmethod(tmp_path.read_bytes)  # which fails
         own.fetch(overwrite=False)
-        own.take_over(read_record(place / "run"), 2, overwrites=False, goes_back=False)
+        own.take_over(read_record(place / "run"), 2, overwrites=False)
         Flaky.gate = staticmethod(lambda: None)
         own.begin(1)
         assert "has reached step 4" in own.finish(lambda waits: waits)
@@ -195,7 +195,7 @@ def test_a_run_that_has_lost_its_lease_changes_nothing(tmp_path, runs):
     (place / "run/run.json").write_text(json.dumps(read_record(place / "run") | {"status": "changed"}))
     with opened(place / "run", place / "store") as first, opened(place / "b", place / "store") as second:
         first.fetch(overwrite=False)
-        first.take_over(read_record(place / "run"), 4, overwrites=False, goes_back=False)
+        first.take_over(read_record(place / "run"), 4, overwrites=False)
         second.fetch(overwrite=False)  # which does not wait long enough to see a renewal
         first.begin(1)
         assert "Another run is using" in first.finish(lambda waits: waits)

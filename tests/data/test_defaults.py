@@ -33,6 +33,7 @@ def test_files_with_like_names_are_all_used(prepared, gpt, write):
     [
         ["train.jsonl", "dev.jsonl", "test.jsonl"],
         ["mine_Train-00.jsonl", "mine_VALIDATION-00.jsonl", "mine_test-00.jsonl"],
+        ["data.jsonl", "eval.jsonl", "testing.jsonl"],
         ["train/0.jsonl", "val/0.jsonl", "test/0.jsonl"],
     ],
 )
@@ -43,6 +44,20 @@ def test_a_folder_gives_each_use_its_own_files(prepared, gpt, write, tmp_path, n
         data = prepared(gpt, path, validation_file=path, test_file=path)
         assert [decoded(gpt, each) for each in (data.train, data.eval, data.test)] == [["cat"], ["dog"], ["mat"]]
         assert any("not read" in notice for notice in data.notices)
+
+
+def test_a_folder_of_held_out_files_is_not_trained_on(prepared, gpt, write, tmp_path):
+    for name in ("dev", "test"):
+        write(f"data/{name}.jsonl", texts("cat"))
+    with pytest.raises(UsageError, match="none for training"):
+        prepared(gpt, str(tmp_path / "data"))
+
+
+@pytest.mark.parametrize(("names", "documents"), [("training.md testing.md", 2), ("wiki.train.txt wiki.test.txt", 1)])
+def test_documents_are_parts_only_beside_one_called_train(prepared, gpt, write, tmp_path, names, documents):
+    for name in names.split():
+        write(f"data/{name}", "the cat")
+    assert len(prepared(gpt, str(tmp_path / "data")).train) == documents
 
 
 def test_a_column_gives_each_use_its_own_rows(prepared, gpt, write):

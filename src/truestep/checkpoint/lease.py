@@ -19,6 +19,7 @@ from truestep.errors import UsageError
 
 _FILE = ".lease"  # holds the run's place, the holder's id, and a count of its renewals
 RENEWAL_SECONDS, EXPIRY_SECONDS = 5.0, 20.0
+_RELEASE_SECONDS = 5.0
 
 
 class Lease:
@@ -27,7 +28,7 @@ class Lease:
         self._remote, self._renewals, self._is_taken = remote, 0, False
         place = socket.gethostname(), psutil.boot_time(), folder.stat().st_dev, folder.stat().st_ino
         self._place, self._id = xxhash.xxh3_64_hexdigest(repr(place).encode()), uuid.uuid4().hex
-        self._released, self._renewing = threading.Event(), threading.Lock()
+        self._released, self._renewing = threading.Event(), threading.RLock()
 
     def take(self, notify: Callable[[str], None]) -> None:
         if self._is_taken:
@@ -45,11 +46,17 @@ class Lease:
 
     def check(self) -> None:
         """Before each change to the store, since a run that was cut off from it for long may have been replaced."""
-        if self._read()[:2] != [self._place, self._id]:
-            raise self._refusal()
+        with self._renewing:  # some stores empty a file before they write it
+            if self._read()[:2] != [self._place, self._id]:
+                raise self._refusal()
 
     def release(self) -> None:
+        """A store that hangs does not hold up the run's end."""
         self._released.set()
+        (remover := threading.Thread(target=self._remove, daemon=True)).start()
+        remover.join(_RELEASE_SECONDS)
+
+    def _remove(self) -> None:
         with self._renewing, contextlib.suppress(StoreError, UsageError):  # the lease then expires, or is another's
             if self._is_taken:
                 self.check()

@@ -55,8 +55,11 @@ def predict(
         for notice in [*table.notices, f"{table.name}: predicting from {listing(predictor.schema.inputs)}."]:
             notify(notice)
         stated = settings.max_seq_length or predictor.max_seq_length
-        is_whole = kind.keeps_rows_whole and not stated
-        max_length = longest_readable(config, tokenizer) if is_whole else resolve_max_length(stated, config, tokenizer)
+        max_length = resolve_max_length(stated, config, tokenizer)
+        if kind.keeps_rows_whole and not stated:
+            # The start-up check costs as much as the longest row allowed, and a row has no more tokens than bytes.
+            longest = max(len(str(row.values).encode(errors="replace")) for row in table)
+            max_length = min(longest_readable(config, tokenizer), max_length + longest)
         encoder = kind.encoder_class(tokenizer, max_length, config.get_text_config().vocab_size, tally)
         renderer = Renderer(Path(files.output_file), table.columns, predictor.columns, notify)
         model, device = job.load_model(), job.ranks.device

@@ -46,7 +46,7 @@ def weights_fingerprint(name: str, revision: str | None = None, *, like: str | N
         return _of_a_sample(config, files)
     if not files and (index := path.with_name("model.safetensors.index.json")).exists():
         files = sorted({path.with_name(file) for file in json.loads(index.read_bytes())["weight_map"].values()})
-    stats = {str(file): file.stat() for file in (*files, *sorted(path.parent.glob("*.py")))}
+    stats = {str(file): file.stat() for file in files}
     return digest([config, *(_content(file, stat.st_ino, stat.st_ctime_ns) for file, stat in stats.items())])
 
 

@@ -72,7 +72,7 @@ def find_sources(
 
 def _file_source(name: str, reading: Reading, use: str) -> Source:
     found, passed_over = find_files(name)
-    files = held_apart.files_for(use, found) if reading.keeps_parts_apart else found
+    files = held_apart.files_for(use, name, found) if reading.keeps_parts_apart else found
     identity = [named_format(name)] if files == [name] else [Path(file).name for file in found + passed_over]
     return Source(name, files, identity, functools.partial(open_table, name, reading, files))
 

@@ -158,8 +158,7 @@ class RunFolder:
             names = [RECORD, *self.will_write, *(model_names() if any(self.path.iterdir()) else ())]
             self._make_room(files, names, may_move=self.overwrite or bool(own_checkpoints))
             if self.uploads:
-                goes_back = any(path in own_checkpoints for path in later())
-                self.uploads.take_over(record, step, overwrites=afresh and self.overwrite, goes_back=goes_back)
+                self.uploads.take_over(record, step, overwrites=afresh and self.overwrite)
             files.remove_half_written()
             files.remove(RESULTS)  # they were an earlier final model's
             kept = files.others

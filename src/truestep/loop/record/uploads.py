@@ -39,7 +39,7 @@ class Uploads:
         self._lease = Lease(self._remote, folder)
         self._own_runs: list[Any] = []  # the store may hold these, or none
         self._start = -1  # the step that the run goes on from
-        self._damaged: set[int] = set()  # in the store
+        self._damaged: set[int] = set()  # here or in the store, so that the run does not resume them
         self._refusal: UsageError | None = None  # why the store may no longer be changed
         self._limit: int | None = None
         self._current: int | None = None  # the step that is going up, which must stay on the disk meanwhile
@@ -105,9 +105,11 @@ class Uploads:
         for name, content in contents.items():
             replace_text(self._folder / name, content.decode(errors="replace"))
 
-    def take_over(self, record: Mapping[str, Any], step: int, *, overwrites: bool, goes_back: bool) -> None:
+    def take_over(self, record: Mapping[str, Any], step: int, *, overwrites: bool) -> None:
         """Before the folder changes for the run of `record`, which goes on from `step`."""
-        before = read_record(self._folder)
+        before, later = read_record(self._folder), {own for own in format.own_checkpoints(self._folder) if own > step}
+        goes_back = bool(later and record.get("resumed_from"))
+        self._damaged |= later  # or the user has gone back from them
         # To have downloaded a run does not make it this folder's to remove.
         self._own_runs = [_run_of(record), *([] if overwrites and before.get(DOWNLOADED) else [_run_of(before)])]
         self._start, self._is_checked, must_answer = step, False, overwrites or goes_back

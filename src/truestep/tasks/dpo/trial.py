@@ -5,6 +5,7 @@ import copy
 import functools
 import re
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,13 +17,13 @@ from truestep.config.as_json import as_json
 from truestep.config.job import Job
 from truestep.data.batching.window import MicroBatch, Role
 from truestep.data.example import Example
-from truestep.data.store.cache import config_digest
+from truestep.data.store.cache import config_digest, file_digest
 from truestep.engines.hardware import to_device
 from truestep.loop.context import Context, state_of
 from truestep.loop.steps.evaluation import evaluating
 from truestep.loop.steps.planned import step_source
 from truestep.models.kinds import LANGUAGE_MODEL
-from truestep.models.origin import weights_fingerprint
+from truestep.models.origin import commit_of, weights_fingerprint
 from truestep.models.starting_point import StartingPoint
 from truestep.tasks.dpo.losses import PairLoss
 from truestep.tasks.dpo.path import AnswerPath
@@ -98,6 +99,9 @@ class DpoTrial(PairTrial, AnsweringTrial):
         start, state = self._start, self._state
         given = start.loaded and start.loaded.fingerprint
         files = [weights_fingerprint(start.name, start.revision), config_digest(start.config), given]
+        code = commit_of(start.name, start.revision) or sorted(
+            map(file_digest, map(str, Path(start.name).glob("*.py")))
+        )
         adapter = start.adapter and not self._adapter_is_off and start.adapter.content
         # New tokens get rows, and weights that the files lack are drawn from the seed.
         changes = [start.own_tokens, len(start.tokenizer), state.recipe.seed, hasattr(self.engine.model, "peft_config")]
@@ -105,7 +109,7 @@ class DpoTrial(PairTrial, AnsweringTrial):
         settings = {name: value for name, value in flags.items() if not _WITHOUT_EFFECT.fullmatch(name)}
         in_effect = [state.ranks.device.type, self.shares_prefixes, self._identity.get("load_in_4bit")]
         versions = [VERSION, *map(metadata.version, ("torch", "transformers", "peft"))]
-        return [files, adapter, changes, settings, in_effect, versions]
+        return [files, code, adapter, changes, settings, in_effect, versions]
 
 
 class DpoSteps(ModelSteps):

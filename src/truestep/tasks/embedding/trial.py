@@ -30,7 +30,8 @@ class EmbeddingTrial(ModelTrial):
         own = Pooling.of(start.config, start.revision) or Pooling()
         # Without the flag, the model goes on reading as much of a text as sentence-transformers gave it before.
         usual = min(longest_readable(start.config, start.tokenizer), start.tokenizer.model_max_length)
-        length = data.max_length if job.data.max_seq_length else own.max_seq_length or usual
+        is_stated = job.data.max_seq_length or data.task.has_former_defaults
+        length = data.max_length if is_stated else own.max_seq_length or usual
         self._pooling = dataclasses.replace(own, max_seq_length=length)
         self._scale = data.task.settings.similarity_scale
         if any(len({example.target is None for example in examples}) > 1 for examples in data.in_use):
