@@ -1,18 +1,19 @@
 """One trainer on one job, which takes its steps when training.py says so: contenders.py JOB NAME FOLDER."""
 
-import dataclasses
 import json
 import os
 import resource
 import sys
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 import transformers
-from jobs import JOBS, MNIST
+from jobs import JOBS, MNIST, length
+from search import as_peer, micro_rows
 
 STEPS = 100_000  # never reached; a long run, so that `--compile auto` tries
 
@@ -65,7 +66,7 @@ def truestep(job, options, folder, turns):
         data[0].write_text("".join(json.dumps(row) + "\n" for row in rows))
     if "no_dropout" in options:  # of a BERT
         job.save_copy(folder / "model", hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
-        job, options = dataclasses.replace(job, model=folder / "model"), [n for n in options if n != "no_dropout"]
+        job, options = replace(job, model=folder / "model"), [n for n in options if n != "no_dropout"]
     flags = ["--model_name_or_path", job.model, "--train_file", *data, "--global_batch_size", job.batch]
     flags += ["--max_seq_length", 8192] if job.layers else []
     flags += ["--zero_stage", 3] if job.zero3_ranks else []
@@ -92,39 +93,27 @@ def batches(job, options):
     return job.rows(tokenizer), transformers.DataCollatorWithFlattening() if "flat" in options else padding(tokenizer)
 
 
-def hf(job, options, folder, turns):
-    from truestep.hf import Trainer
-
-    trainer(job, options, folder, turns, Trainer)
-
-
-def summing(library):
-    class Summing(library):
-        loss = 0.0
-
-        def training_step(self, *args, **kwargs):
-            self.loss += (loss := super().training_step(*args, **kwargs))
-            return loss
-
-        def pop_loss(self):
-            return vars(self).pop("loss")
-
-    return Summing
-
-
-def common_arguments(job, options, folder):
-    rows = job.batch // (job.zero3_ranks or 1)
-    micro = next((int(option.removeprefix("micro=")) for option in options if option.startswith("micro=")), rows)
+def arguments_of(job, options, folder):
+    zero3 = {
+        "zero_optimization": {"stage": 3, "reduce_bucket_size": 2**24, "stage3_prefetch_bucket_size": 2**24},
+        **dict.fromkeys(["train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"], "auto"),
+    }
+    if job.zero3_ranks:
+        start_deepspeed()
+    micro = micro_rows(options, job.batch)
     return {
         "output_dir": str(folder / "run"),
         "per_device_train_batch_size": micro,
-        "gradient_accumulation_steps": rows // micro,
+        "gradient_accumulation_steps": micro_rows([], job.batch) // micro,
         "max_steps": STEPS,
         "learning_rate": 5e-5,
         "optim": "adamw_torch_fused",
         "train_sampling_strategy": "sequential",
         "torch_compile": "compile" in options,
         "gradient_checkpointing": "checkpointing" in options,
+        "deepspeed": zero3 if job.zero3_ranks else None,
+        "ddp_backend": "gloo" if job.zero3_ranks else None,
+        "logging_steps": STEPS,
         "save_strategy": "no",
         "report_to": "none",
         "disable_tqdm": True,
@@ -132,56 +121,43 @@ def common_arguments(job, options, folder):
     }
 
 
-def trl(job, options, folder, turns):
-    import datasets
-    from trl import SFTConfig, SFTTrainer
-
+def train_peer(library, job, options, turns, flat, **given):
     class AfterStep(transformers.TrainerCallback):
         def on_step_end(self, *args, **kwargs):
             turns(built.pop_loss())
 
-    own = {"bf16": False, "use_cpu": True, "max_length": None, "padding_free": "flat" in options}
-    arguments = SFTConfig(**common_arguments(job, options, folder), **own, logging_steps=STEPS)
-    rows = datasets.Dataset.from_list(batches(job, options)[0])
-    built = summing(SFTTrainer)(load(job), arguments, train_dataset=rows, callbacks=[AfterStep()])
+    flat = flat if job.is_causal else None
+    peer = as_peer(library, options, turns, batch=job.batch, length=length, flat=flat, trial_rows=job.most_rows)
+    built = peer(load(job), **given, callbacks=[AfterStep()])
     built.train()
 
 
-def trainer(job, options, folder, turns, library=None):
-    """With truestep's Trainer as the `library`, the script is the same."""
+def trainer(job, options, folder, turns):
+    arguments, (rows, collate) = transformers.TrainingArguments(**arguments_of(job, options, folder)), batches(job, [])
+    given = {"args": arguments, "data_collator": collate, "train_dataset": rows}
+    train_peer(transformers.Trainer, job, options, turns, lambda _: transformers.DataCollatorWithFlattening(), **given)
 
-    class Stepped(summing(transformers.Trainer)):
-        def get_train_dataloader(self):
-            if not job.zero3_ranks:
-                return super().get_train_dataloader()
-            # Under DeepSpeed on a CPU, Trainer's own loader gave every rank the same rows.
-            size = job.batch // job.zero3_ranks
-            own = [row for index, row in enumerate(rows) if index // size % job.zero3_ranks == dist.get_rank()]
-            return torch.utils.data.DataLoader(own, size, collate_fn=collate)
+
+def trl(job, options, folder, turns):
+    import datasets
+    from trl import SFTConfig, SFTTrainer
+
+    arguments = SFTConfig(**arguments_of(job, options, folder), bf16=False, use_cpu=True, max_length=None)
+    given = {"args": arguments, "train_dataset": datasets.Dataset.from_list(batches(job, [])[0])}
+    train_peer(SFTTrainer, job, options, turns, partial(replace, padding_free=True), **given)
+
+
+def hf(job, options, folder, turns):
+    """A plain script for Trainer, with truestep's import."""
+    from truestep.hf import Trainer
 
     class AfterStep(transformers.TrainerCallback):
-        def on_step_end(self, *args, **kwargs):
-            if not library:
-                turns(built.pop_loss())
-
         def on_log(self, *args, logs, **kwargs):
             turns(logs["loss"])
 
-    zero3 = {
-        "zero_optimization": {"stage": 3, "reduce_bucket_size": 2**24, "stage3_prefetch_bucket_size": 2**24},
-        **dict.fromkeys(["train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"], "auto"),
-    }
-    if job.zero3_ranks:
-        start_deepspeed()
-    arguments = transformers.TrainingArguments(
-        **common_arguments(job, options, folder),
-        deepspeed=zero3 if job.zero3_ranks else None,
-        ddp_backend="gloo" if job.zero3_ranks else None,
-        logging_steps=1 if library else STEPS,
-    )
+    arguments = transformers.TrainingArguments(**arguments_of(job, options, folder) | {"logging_steps": 1})
     rows, collate = batches(job, options)
-    built = (library or Stepped)(load(job), arguments, collate, rows, callbacks=[AfterStep()])
-    built.train()
+    Trainer(load(job), arguments, collate, rows, callbacks=[AfterStep()]).train()
 
 
 def lightning(job, options, folder, turns):

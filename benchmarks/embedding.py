@@ -1,7 +1,8 @@
 """In-batch negatives on the CPU, in fp32: truestep against sentence-transformers' cached loss, taking turns.
 
-A contender is truestep:off|inductor[:FLAG=VALUE...], or cached:SETTING=N with a setting of that loss. The pairs are
-STS-B's, and dropout is off, so that the losses can be compared. With --scores, both train on its scored pairs.
+A contender is truestep:off|inductor[:FLAG=VALUE...], or cached, which first searches for its fastest mini-batch, unless
+it has :mini_batch_size=N or :mini_batch_num_tokens=N. The pairs are STS-B's, and dropout is off, so that the losses can
+be compared. With --scores, both train on its scored pairs.
 """
 
 import argparse
@@ -57,8 +58,7 @@ def speeds(root, options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    usual = ["cached:mini_batch_size=32", "truestep:inductor", "truestep:inductor:global_batch_size=64"]
-    parser.add_argument("contenders", nargs="*", default=usual)
+    parser.add_argument("contenders", nargs="*", default=["cached", "truestep:inductor"])
     parser.add_argument("--turns", type=int, default=3)
     parser.add_argument("--warm_up", type=int, default=1, help="Untimed steps.")
     parser.add_argument("--scores", action="store_true")

@@ -38,6 +38,11 @@ class Job:
     steps_a_turn: int
     zero3_ranks: int = 0
     layers: int = 0  # only the model's first ones
+    most_rows: int | None = None  # the largest micro-batch that a peer's search tries, where a whole one would not fit
+
+    @property
+    def is_causal(self):
+        return self.data.auto_class == "AutoModelForCausalLM"
 
     def rows(self, tokenizer):
         return self.data.rows(tokenizer)
@@ -45,6 +50,10 @@ class Job:
     def save_copy(self, folder, **changes):
         getattr(transformers, self.data.auto_class).from_pretrained(self.model, **changes).save_pretrained(folder)
         transformers.AutoTokenizer.from_pretrained(self.model).save_pretrained(folder)
+
+
+def length(row):
+    return len(row["input_ids"]) if "input_ids" in row else 197  # an image's patches, and its class token
 
 
 def mrpc(name, tokenizer):
@@ -145,7 +154,7 @@ SCITLDR = Data(
 )
 JOBS = {
     "smol": Job(SMOL, 8, GSM8K, 1),
-    "agent": Job(SMOL, 8, AGENT, 1, layers=4),
+    "agent": Job(SMOL, 8, AGENT, 1, layers=4, most_rows=2),
     "minilm": Job(MINILM, 16, MRPC, 5),
     "bert": Job("bert-base-cased", 16, MRPC, 1),
     "zero3": Job(SMOL, 8, GSM8K, 1, zero3_ranks=2),

@@ -1,8 +1,9 @@
 """DPO's speed and memory on the CPU, in fp32: truestep against TRL's DPOTrainer, taking turns on the same batches.
 
-A contender is truestep:off|inductor[:FLAG=VALUE...], or trl with any of :precompute (no second model), :compile,
-:checkpointing and :micro=N (pairs in a micro-batch). Every pair is new, as in a run of one epoch: where the reference
-is computed before the first step, each turn is charged its share of that time. Ratios are to the first one named.
+A contender is truestep:off|inductor[:FLAG=VALUE...], or trl, which first searches for its fastest micro-batch, unless
+it has any of :micro=N (pairs in a micro-batch), :balanced, :precompute (no second model), :compile and :checkpointing.
+Every pair is new, as in a run of one epoch: where the reference is computed before the first step, each turn is charged
+its share of that time. Ratios are to the first one named.
 """
 
 import argparse
@@ -14,8 +15,6 @@ from pathlib import Path
 from preference_jobs import BATCHES, read_rows
 from training import ratio, take_turns
 
-USUAL = ["trl:micro=2", "trl:precompute:micro=2:checkpointing", "truestep:off"]
-
 
 def answers_share(row):
     return len(json.dumps([row["chosen"], row["rejected"]])) / len(json.dumps(row))
@@ -24,7 +23,7 @@ def answers_share(row):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", choices=BATCHES)
-    parser.add_argument("contenders", nargs="*", default=USUAL)
+    parser.add_argument("contenders", nargs="*", default=["trl", "truestep:off"])
     parser.add_argument("--batch", type=int, help=f"Pairs in a step. Default: {BATCHES}.")
     parser.add_argument("--max_length", type=int, default=512)
     parser.add_argument("--long_prompts", action="store_true", help="Take the pairs that are mostly prompt.")
@@ -63,7 +62,6 @@ def show(job, contenders):
     for each in (each for each in contenders if each not in peers):
         computed = sum(each.found["computed_tokens"][-len(each.tokens) :])
         print(f"{each.name}: {sum(each.tokens) / computed:.2f} tokens a computed one")
-    print("Seconds:", json.dumps({each.name: [round(turn, 2) for turn in each.seconds] for each in contenders}))
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import torch
 import transformers
 from contenders import STEPS, Turns, truesteps_steps
 from preference_jobs import MODELS, TRL_OPTIONS, for_trl
+from search import as_peer, micro_rows
 
 RATE = 5e-6
 
@@ -40,27 +41,26 @@ def truestep(model, job, options, folder, found, after_step):
         after_step(metrics["loss"], metrics["tokens"])
 
 
+def length(pair):
+    return len(pair["prompt_ids"]) + max(len(pair["chosen_ids"]), len(pair["rejected_ids"]))
+
+
 def trl(model, job, options, folder, found, after_step):
     from trl import DPOConfig, DPOTrainer
 
-    step = {"loss": 0.0, "tokens": 0}
-
-    class Stepped(DPOTrainer):
+    class Counting(DPOTrainer):
+        tokens = 0
         _precompute_ref_logps = timed(DPOTrainer._precompute_ref_logps, found)
 
         def training_step(self, model, inputs, *args):
-            loss = super().training_step(model, inputs, *args)
-            step.update(loss=step["loss"] + loss.item(), tokens=step["tokens"] + int(inputs["attention_mask"].sum()))
-            return loss
+            self.tokens += int(inputs["attention_mask"].sum())
+            return super().training_step(model, inputs, *args)
 
     class AfterStep(transformers.TrainerCallback):
         def on_step_end(self, *args, **kwargs):
-            after_step(**step)
-            step.update(loss=0.0, tokens=0)
+            after_step(built.pop_loss(), vars(built).pop("tokens"))
 
-    micro = next(
-        (int(option.removeprefix("micro=")) for option in options if option.startswith("micro=")), job["batch"]
-    )
+    micro = micro_rows(options, job["batch"])
     arguments = DPOConfig(
         str(folder / "run"),
         model_init_kwargs={"dtype": torch.float32},
@@ -74,7 +74,9 @@ def trl(model, job, options, folder, found, after_step):
         **TRL_OPTIONS | {"gradient_checkpointing": "checkpointing" in options},
     )
     rows = for_trl(json.loads((folder.parent / "rows.json").read_text()))
-    Stepped(model, args=arguments, train_dataset=rows, callbacks=[AfterStep()]).train()
+    peer = as_peer(Counting, options, Turns(folder), batch=job["batch"], length=length, trial_rows=min(job["batch"], 8))
+    built = peer(model, args=arguments, train_dataset=rows, callbacks=[AfterStep()])
+    built.train()
 
 
 def main():
