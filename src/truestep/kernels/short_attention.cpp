@@ -6,7 +6,7 @@
 #include <cstring>
 #include <vector>
 
-typedef float Floats __attribute__((vector_size(32), aligned(4), may_alias));
+typedef float Floats __attribute__((vector_size(32), aligned(4)));
 typedef int32_t Ints __attribute__((vector_size(32)));
 typedef uint32_t Bits __attribute__((vector_size(32)));
 constexpr int LANES = 8, BLOCK = 2 * LANES;
@@ -66,6 +66,20 @@ static void multiply(Matrix a, Matrix b, Matrix c, int64_t rows, int64_t depth, 
     if (at < columns) all_rows<1, ADDS>(a, b.from(0, at), c.from(0, at), rows, depth);
 }
 
+// Interleaving the upper rows with the lower ones, three times over, transposes a square of 8.
+static inline void transpose(Floats (&rows)[LANES]) {
+#pragma GCC unroll 3
+    for (int round = 0; round < 3; round++) {
+        Floats mixed[LANES];
+        for (int i = 0; i < LANES / 2; i++) {
+            const Floats a = rows[i], b = rows[i + LANES / 2];
+            mixed[2 * i] = Floats{a[0], b[0], a[1], b[1], a[2], b[2], a[3], b[3]};
+            mixed[2 * i + 1] = Floats{a[4], b[4], a[5], b[5], a[6], b[6], a[7], b[7]};
+        }
+        for (int i = 0; i < LANES; i++) rows[i] = mixed[i];
+    }
+}
+
 // For x <= 0, as 2^n * e^r with |r| <= ln(2) / 2. Below -87, the result would be subnormal, and is 0.
 static inline Floats exponential(Floats x) {
     const Ints vanishes = x < -87.0f;
@@ -81,7 +95,7 @@ static inline Floats exponential(Floats x) {
 class Task {
     const Pack& pack;
     const int64_t start, length, head, width;
-    const Matrix key, value, weights, d_weights, turned;
+    const Matrix weights, d_weights, turned, key, value;  // in the scratch
     int64_t first, queries, first_key, keys;  // of the block in hand
     Bits query_keys[2] = {};
 
@@ -91,11 +105,22 @@ class Task {
 
     Matrix block_of(const Heads& tensor) const { return of(tensor, head).from(first); }
 
+    // Every block goes through all keys. In the pack their rows lie far apart, and crowd a few of the cache's sets.
+    void copy(Matrix source, Matrix target) const {
+        for (int64_t j = 0; j < length; j++)
+            for (int v = 0; v < width / LANES; v++) target.lanes(j, v) = source.lanes(j, v);
+    }
+
     // target = factor * others @ block.T, as [keys, BLOCK]
     void products(Matrix others, Matrix block, float factor, Matrix target) const {
-        if (queries < BLOCK) std::fill_n(turned.data, width * BLOCK, 0.0f);
-        for (int64_t i = 0; i < queries; i++)
-            for (int64_t d = 0; d < width; d++) turned.data[d * BLOCK + i] = factor * block.from(i).data[d];
+        for (int v = 0; v < 2; v++)
+            for (int d = 0; d < width / LANES; d++) {
+                Floats square[LANES];
+                for (int i = 0; i < LANES; i++)
+                    square[i] = v * LANES + i < queries ? factor * block.lanes(v * LANES + i, d) : Floats{};
+                transpose(square);
+                for (int i = 0; i < LANES; i++) turned.lanes(d * LANES + i, v) = square[i];
+            }
         multiply(others.from(first_key), turned, target, keys, width, BLOCK);
     }
 
@@ -131,8 +156,11 @@ class Task {
     Task(const Pack& pack, int64_t index, float* scratch)
         : pack(pack), start(pack.bounds[index / pack.heads]), length(pack.bounds[index / pack.heads + 1] - start),
           head(index % pack.heads), width(pack.width),
-          key(of(pack.key, head / pack.heads_a_key)), value(of(pack.value, head / pack.heads_a_key)),
-          weights{scratch, BLOCK}, d_weights(weights.from(length)), turned(d_weights.from(length)) {}
+          weights{scratch, BLOCK}, d_weights(weights.from(length)), turned(d_weights.from(length)),
+          key{turned.from(width).data, width}, value(key.from(length)) {
+        copy(of(pack.key, head / pack.heads_a_key), key);
+        copy(of(pack.value, head / pack.heads_a_key), value);
+    }
 
     void forward() {
         for (int64_t at = 0; at < length; at += BLOCK) {
@@ -145,9 +173,8 @@ class Task {
     }
 
     void backward() {
-        const Matrix d_key = of(pack.d_key, head), d_value = of(pack.d_value, head);
-        for (int64_t j = 0; j < length; j++)
-            for (Matrix sums : {d_key, d_value}) std::fill_n(sums.from(j).data, width, 0.0f);
+        const Matrix d_key = value.from(length), d_value = d_key.from(length);
+        std::fill_n(d_key.data, 2 * length * width, 0.0f);
         for (int64_t at = 0; at < length; at += BLOCK) {
             take_block(at);
             products(value, block_of(pack.d_output), 1, d_weights);
@@ -166,6 +193,8 @@ class Task {
             multiply<true>(d_weights, block_of(pack.query), d_key.from(first_key), keys, queries, width);
             multiply<true>(weights, block_of(pack.d_output), d_value.from(first_key), keys, queries, width);
         }
+        copy(d_key, of(pack.d_key, head));
+        copy(d_value, of(pack.d_value, head));
     }
 };
 
@@ -174,7 +203,7 @@ static void run(const Pack& pack, void (Task::*pass)()) {
     for (int64_t i = 0; i < pack.examples; i++) longest = std::max<int64_t>(longest, pack.bounds[i + 1] - pack.bounds[i]);
 #pragma omp parallel num_threads(pack.threads)
     {
-        std::vector<float> scratch((2 * longest + pack.width + 1) * BLOCK);
+        std::vector<float> scratch((2 * longest + pack.width + 1) * BLOCK + 4 * longest * pack.width);
         float* aligned = scratch.data() + (-(uintptr_t)scratch.data() % 64) / sizeof(float);
 #pragma omp for schedule(dynamic)
         for (int64_t index = 0; index < pack.examples * pack.heads; index++) (Task(pack, index, aligned).*pass)();

@@ -49,7 +49,8 @@ def packed_attention(
     assert cu_seq_lens_q is not None, "call a model that is set up for packs inside `own_attention`"
     kind = query.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else value.dtype
-    query, key, value = (tensor[0].transpose(0, 1).to(dtype) for tensor in (query, key, value))
+    # Not `tensor[0]`, whose backward pass copies the gradient.
+    query, key, value = (tensor.squeeze(0).transpose(0, 1).to(dtype) for tensor in (query, key, value))
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
     window = sliding_window if sliding_window and sliding_window < max_length_q else 0
