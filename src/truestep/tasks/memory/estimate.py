@@ -24,8 +24,8 @@ CUDA_CONTEXT = 750e6  # with the libraries' workspaces
 _SLACK = {"cuda": 0.05, "cpu": 0.1}  # what an allocator cannot reuse, of the tensors that come and go
 _FIRST_USE = 100e6  # on a CPU: the code and buffers that the first step touches
 _DEEPSPEED = 100e6  # its import
-# glibc seldom reuses the hole that a large temporary leaves. Measured, in fp32 copies of the largest parameter.
-_HOLES_IN_16_BITS, _HOLES_WITHOUT_MASTERS = 1.5, 6
+# glibc seldom reuses the hole that a large temporary leaves. Measured, in fp32 copies of the largest gradient.
+_HOLES_IN_16_BITS = {"torch": 1, "fsdp": 2, "deepspeed": 2}
 _NF4_BYTES = 0.5 + 4 / 64  # and a scale for each block of 64
 _FEWEST_TOKENS = 128
 _NO_STEP = StepBytes(0, 0, 0, accumulates=False)
@@ -137,12 +137,12 @@ class Estimator:
         other = self._idle + _SLACK[self.device_type] * held.at_peak
         if self.device_type == "cpu":
             dtype = DTYPES[layout.mixed_precision]
-            holes = _HOLES_IN_16_BITS * (dtype.itemsize == 2) if layout.master_weights else _HOLES_WITHOUT_MASTERS
+            holes = _HOLES_IN_16_BITS[layout.engine] * (dtype.itemsize == 2) * 4 * sizes.largest_trained
             if is_in_4bit(self.job, self.start) and self.start.config.dtype == dtype and layout.engine == "torch":
                 mapped = dtype.itemsize * sizes.whole.frozen_linear  # the weights that stay whole keep their files open
             has_flat_masters = layout.zero_stage in (1, 2) or layout.offload_optimizer_device != "none"
             if has_flat_masters and dtype.itemsize == 2 and layout.master_weights:
-                other += 4 * sizes.whole.total  # measured: DeepSpeed's set-up leaves holes of about one fp32 model
-            other += _DEEPSPEED * (layout.engine == "deepspeed") + holes * 4 * sizes.largest + mapped
+                holes += 4 * sizes.whole.total  # measured: DeepSpeed's set-up leaves holes of about one fp32 model
+            other += _DEEPSPEED * (layout.engine == "deepspeed") + holes + mapped
         parts = held.weights, held.gradients, held.optimizer_state, held.at_peak - held.gradients, other
         return Estimate(*map(round, (*parts, held.offloaded, mapped)), None, step.tokens)  # type: ignore[call-arg]

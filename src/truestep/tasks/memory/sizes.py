@@ -35,7 +35,6 @@ class Sizes:
     whole: Part
     block: Part  # the largest one
     outside_blocks: Part
-    largest: int  # of all parameters
     largest_linear: int  # of the frozen ones
     trained_shapes: list[torch.Size]  # in the optimizer's order
     is_adapter: bool
@@ -73,7 +72,6 @@ def sizes_of(model: nn.Module, blocks: list[nn.Module], optimizer: torch.optim.O
         whole=part(model.parameters()),
         block=max((part(block.parameters()) for block in blocks), key=lambda each: each.total, default=part([])),
         outside_blocks=part(set(model.parameters()) - in_blocks),
-        largest=max(each.numel() for each in model.parameters()),
         largest_linear=max((each.numel() for each in linear), default=0),
         trained_shapes=[parameter.shape for parameter in _stepped_by(optimizer)],
         is_adapter=hasattr(model, "peft_config"),
