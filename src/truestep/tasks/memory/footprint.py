@@ -8,7 +8,7 @@ from truestep.engines.device_traits import traits_of
 from truestep.engines.hardware import DTYPES
 from truestep.engines.optim.relay import ROUND_ELEMENTS
 from truestep.engines.zero.config import LIVE
-from truestep.tasks.memory.sizes import OptimizerBytes, Part, Sizes
+from truestep.tasks.memory.sizes import OptimizerBytes, ParameterCounts, Sizes
 from truestep.tasks.memory.trace import StepBytes
 
 _ZERO_SUB_GROUP = 1e9  # DeepSpeed's default, in elements
@@ -136,7 +136,7 @@ class Footprint:
         work = (8 + 2 * self._kept * (ranks > 1)) * in_round + optimizer.work
         return optimizer.state * max(loads) / trained, work
 
-    def _frozen(self, part: Part, width: int) -> float:
+    def _frozen(self, part: ParameterCounts, width: int) -> float:
         if self.quantized_width is None:
             return width * part.frozen
         return width * (part.frozen - part.frozen_linear) + self.quantized_width * part.frozen_linear

@@ -18,7 +18,7 @@ from truestep.tasks.model import is_in_4bit
 
 
 @dataclass(frozen=True)
-class Part:
+class ParameterCounts:
     """Of a model, in elements. A parameter counts once, however many modules hold it."""
 
     trained: int
@@ -32,9 +32,9 @@ class Part:
 
 @dataclass(frozen=True)
 class Sizes:
-    whole: Part
-    block: Part  # the largest one
-    outside_blocks: Part
+    whole: ParameterCounts
+    block: ParameterCounts  # the largest one
+    outside_blocks: ParameterCounts
     largest_linear: int  # of the frozen ones
     trained_shapes: list[torch.Size]  # in the optimizer's order
     is_adapter: bool
@@ -62,10 +62,12 @@ def sizes_of(model: nn.Module, blocks: list[nn.Module], optimizer: torch.optim.O
     layers = (each for block in blocks for each in block.modules() if type(each).__name__ in ("Linear", "Conv1D"))
     linear: set[Any] = {layer.weight for layer in layers if not layer.weight.requires_grad}
 
-    def part(parameters: Iterable[Tensor]) -> Part:
+    def part(parameters: Iterable[Tensor]) -> ParameterCounts:
         unique = set(parameters)
         frozen = {each for each in unique if not each.requires_grad}
-        return Part(*(sum(each.numel() for each in own) for own in (unique - frozen, frozen, frozen & linear)))
+        return ParameterCounts(
+            *(sum(each.numel() for each in own) for own in (unique - frozen, frozen, frozen & linear))
+        )
 
     in_blocks = {parameter for block in blocks for parameter in block.parameters()}
     return Sizes(
