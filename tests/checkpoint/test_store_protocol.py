@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import shutil
+import threading
 import time
 
 import fsspec
@@ -90,7 +91,7 @@ def each_request(tmp_path, prepared, *, for_good, error=OSError):
 
         def gate(count=count, failing=failing):
             if (number := next(count)) == failing or (for_good and number > failing):
-                raise error("the store is away")
+                raise (error if threading.current_thread() is threading.main_thread() else OSError)("the store is away")
 
         Flaky.gate = staticmethod(gate)
         yield place

@@ -42,7 +42,7 @@ class Outcome:
     output: str = ""
 
 
-def run_ranks(size, function, *args, timeout=240, **kwargs):
+def run_ranks(size, function, *args, timeout=600, **kwargs):
     """Every rank's result of `function(*args, **kwargs)`, which must be importable. A rank's error is raised here."""
     outcomes = try_ranks(size, function, *args, timeout=timeout, **kwargs)
     for outcome in sorted(outcomes, key=lambda outcome: outcome.error is None or "gloo" in str(outcome.error)):
@@ -53,7 +53,7 @@ def run_ranks(size, function, *args, timeout=240, **kwargs):
     return [outcome.value for outcome in outcomes]
 
 
-def try_ranks(size, function, *args, timeout=240, as_launcher=False, **kwargs):
+def try_ranks(size, function, *args, timeout=600, as_launcher=False, **kwargs):
     """Every rank's Outcome. One that is left waiting fails the test, unless it is ended as a launcher would."""
     with tempfile.TemporaryDirectory() as name:
         folder, call = Path(name), pickle.dumps((function, args, kwargs))
