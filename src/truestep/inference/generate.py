@@ -53,7 +53,7 @@ def _complete_file(
         job.display.notice(notice)
     renderer = Renderer(Path(files.output_file), table.columns, ["completion"], job.display.notice)
 
-    with job.load_model().decoding() as generator:
+    with job.load_model(writes_rows=True).decoding() as generator:
         completer = Completer(job, generator, text, settings, capacity, rows, settings.batch_size, settings.num_beams)
 
         def work(own: Iterator[tuple[int, Row]]) -> Iterator[list[Result]]:

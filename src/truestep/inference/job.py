@@ -79,10 +79,11 @@ class InferenceJob:
         self.tokens = 0
         self._seconds = 0.0
 
-    def load_model(self) -> PlacedModel:
+    def load_model(self, *, writes_rows: bool = False) -> PlacedModel:
         with self.display.waiting(f"loading {self.source.name}"):
             model = self.source.model(as_dtype(self.settings.dtype), self.ranks.device, self._kind)
-        self._fingerprint = fingerprint(model)
+        if writes_rows and self.ranks.is_chief:  # which reads every weight, and only an output's journal needs it
+            self._fingerprint = fingerprint(model)
         return PlacedModel(model, self.ranks.device, self.settings.tensor_parallel, self.compiler, self.display.notice)
 
     def time_step(self, seconds: float, size: int, steps_left: float, *, by_halves: bool = True) -> None:

@@ -62,7 +62,7 @@ def predict(
             max_length = min(longest_readable(config, tokenizer), max_length + longest)
         encoder = kind.encoder_class(tokenizer, max_length, config.get_text_config().vocab_size, tally)
         renderer = Renderer(Path(files.output_file), table.columns, predictor.columns, notify)
-        model, device = job.load_model(), job.ranks.device
+        model, device = job.load_model(writes_rows=True), job.ranks.device
 
         def work(own: Iterator[tuple[int, Row]]) -> Iterator[list[Result]]:
             while window := list(itertools.islice(own, _WINDOW_ROWS)):

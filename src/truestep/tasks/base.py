@@ -53,9 +53,8 @@ class Task(abc.ABC):
         self.data, self.is_named = data, flags.get("task") == self.name
         self.config: Any = None  # the model's, once one is named
         self._resumes = flags.get("resumes", False)  # no flag of the user's
-        self.has_former_defaults = flags.get(
-            "former_defaults", False
-        )  # nor this: the run began under c76a528 or before
+        # True for a stored run that began before the defaults in CHANGELOG.md changed. No user gives this flag.
+        self.has_former_defaults = flags.get("former_defaults", False)
         own = vars(self.settings_class())
         self.settings: Any = self.settings_class.from_flags({name: flags[name] for name in flags if name in own})
 

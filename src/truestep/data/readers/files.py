@@ -53,7 +53,8 @@ def open_table(path: str | os.PathLike[str], settings: Reading | None = None, on
     """
     name = os.fspath(path)
     found, others = find_files(name)
-    files, passed_over = only or found, [file for file in found if only and file not in only] + others
+    files = only or found
+    passed_over = sorted(set(found) - set(files), key=_natural_order) + others
     tables = [_open_file(file, settings or Reading()) for file in files]
     if files == [name]:
         return tables[0]

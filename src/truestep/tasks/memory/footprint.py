@@ -45,10 +45,9 @@ class Footprint:
     def least(self, *, counts_frozen: bool) -> float:
         """A sure lower bound of the fullest rank: what must be there together while the optimizer steps."""
         layout, trained, ranks = self.layout, self.sizes.whole.trained, self._ranks
-        is_sharded = layout.engine == "fsdp" or bool(layout.zero_stage)
         frozen = self._frozen(self.sizes.whole, self._width) * counts_frozen
         frozen /= ranks if layout.engine == "fsdp" or layout.zero_stage == 3 else 1
-        stepped = (2 * self._kept * trained + self.optimizer.state) / (ranks if is_sharded else 1)
+        stepped = (2 * self._kept * trained + self.optimizer.state) / (ranks if self._shards_optimizer else 1)
         return frozen * (layout.offload_param_device == "none") + stepped * (layout.offload_optimizer_device == "none")
 
     def _on_torch(self, step: StepBytes) -> Held:
@@ -125,8 +124,7 @@ class Footprint:
     def _optimizer_share(self, ranks: int) -> tuple[float, float]:
         """The fullest rank's state, and what its step takes for a moment, where so many ranks share the work."""
         optimizer, trained = self.optimizer, self.sizes.whole.trained
-        is_sharded = self.layout.engine == "fsdp" or bool(self.layout.zero_stage)
-        if self.layout.master_weights and (optimizer.is_elementwise or not is_sharded):
+        if self.layout.master_weights and (optimizer.is_elementwise or not self._shards_optimizer):
             return optimizer.state / ranks, optimizer.work / ranks
         loads = [0] * ranks  # the relay gives each whole parameter to the rank that has least
         for shape in self.sizes.trained_shapes:
@@ -144,6 +142,10 @@ class Footprint:
     @property
     def _ranks(self) -> int:
         return self.layout.num_processes or 1
+
+    @property
+    def _shards_optimizer(self) -> bool:
+        return self.layout.engine == "fsdp" or bool(self.layout.zero_stage)
 
     @property
     def _width(self) -> int:
