@@ -1,5 +1,7 @@
+import collections
 import itertools
 import json
+import math
 import os
 import random
 import sys
@@ -47,55 +49,37 @@ def pytest_runtest_setup(item):
 
 def pytest_addoption(parser):
     parser.addoption("--sample", type=int, help="Run only so many of each file's chosen tests.")
-    parser.addoption(
-        "--quick", action="store_true", help="Run the cheap files whole, and the first test of most others."
-    )
+    parser.addoption("--quick", action="store_true", help="Run only the tests that are marked quick.")
     parser.addoption("--results", help="Append each test's outcome to this file as a JSON line. Skip those in it.")
     parser.addoption("--stage", help="The name that those lines carry.")
 
 
-# Under --quick, how many of a file's tests run, by the start of its path. Others get one.
-QUICK = {
-    **dict.fromkeys(["data/test_templates", "data/test_growth", "data/test_public"], 2),
-    **dict.fromkeys(["tasks/test_publishing", "inference/test_hub", "engines/test_device", "test_tutorial"], 0),
-    **dict.fromkeys(["data/", "report/", "test_structure", "released/test_api", "config/test_flags"], 1000),
-    **dict.fromkeys(["config/test_schedules", "config/test_deepspeed", "models/test_fast"], 1000),
-    **dict.fromkeys(["test_gpu_check", "test_manual", "launch/test_existing", "launch/test_hosts"], 0),
-    **dict.fromkeys(["checkpoint/test_rank_faults", "models/test_short", "examples/"], 0),
-    **dict.fromkeys(
-        [
-            "tasks/test_lora",
-            "hf/test_same",
-            "hf/test_launchers",
-            "hf/test_resume",
-            "tasks/test_embedding",
-            "tasks/test_routers",
-            "tasks/test_prefixes",
-            "engines/test_whole",
-            "tasks/test_quantized",
-            "checkpoint/test_store",
-        ],
-        0,
-    ),
-    **dict.fromkeys(["python/test_notebook", "python/test_script", "tasks/test_multi_label"], 0),
-}
+def is_slow(item):
+    return item.get_closest_marker("slow") is not None
+
+
+def quick_cases(items):
+    """The tests that are marked `quick`. Where the mark gives a number of `cases`, only the first so many of those."""
+    seen = collections.Counter()
+    for item in items:
+        seen[item.function] += 1
+        if (mark := item.get_closest_marker("quick")) and seen[item.function] <= mark.kwargs.get("cases", math.inf):
+            yield item
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     if config.getoption("quick"):
-        files = itertools.groupby(items, lambda item: item.nodeid.removeprefix("tests/").partition("::")[0])
-        items[:] = [
-            item
-            for name, tests in files
-            for item in itertools.islice(tests, next((n for start, n in QUICK.items() if name.startswith(start)), 1))
-        ]
+        items[:] = quick_cases(items)
     if path := config.getoption("results"):
         # The files take turns, so that a run that is cut off has tried some of everything.
         files = [list(tests) for _, tests in itertools.groupby(items, lambda item: item.path)]
-        files = [random.Random(0).sample(tests, len(tests))[: config.getoption("sample")] for tests in files]
+        files = [sorted(random.Random(0).sample(tests, len(tests)), key=is_slow) for tests in files]
+        files = [tests[: config.getoption("sample")] for tests in files]
         done = config.workerinput["done"] if hasattr(config, "workerinput") else tests_done(path)
         items[:] = [item for turn in itertools.zip_longest(*files) for item in turn if item and item.nodeid not in done]
+    else:  # a slow test that started last would leave the other workers idle
+        items.sort(key=is_slow, reverse=True)
 
 
 def tests_done(path):

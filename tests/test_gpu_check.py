@@ -17,6 +17,7 @@ def check(folder, *flags):
     return subprocess.run(command, capture_output=True, text=True, cwd="/")
 
 
+@pytest.mark.slow
 def test_the_rehearsal_goes_through_every_stage(tmp_path):
     results = gpu_check.Results(tmp_path)
     results.add("llama", name="trainer:no_cudnn", figures=(earlier := {"tokens_per_second": 1.0, "peak_gb": 1.0}))

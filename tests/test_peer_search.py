@@ -10,6 +10,7 @@ import transformers
 from benchmarks import search
 
 
+@pytest.mark.quick
 def test_a_host_that_slows_down_does_not_favour_the_first_way(monkeypatch):
     clock, costs = SimpleNamespace(now=0.0), {"micro=1": (8, 0.5), "micro=2": (4, 0.8), "micro=4": (2, 1.5)}
 

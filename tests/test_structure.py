@@ -16,6 +16,8 @@ from tests.support.ranks import run_ranks
 from tests.support.toy import fit
 from truestep.tasks.registry import task_classes
 
+pytestmark = pytest.mark.quick
+
 PACKAGE = Path(truestep.__file__).parent
 SOURCES = {path.relative_to(PACKAGE): path.read_text() for path in PACKAGE.rglob("*.py")}
 

@@ -50,6 +50,7 @@ DAMAGES = {
 }
 
 
+@pytest.mark.quick(cases=1)
 @pytest.mark.parametrize("damage", DAMAGES)
 def test_a_damaged_checkpoint_is_named_and_skipped(tmp_path, damage):
     run_ranks(2, fit, tmp_path, ZERO2, steps=4, recipe=IN_ORDER, checkpoint_period=Batch(2))

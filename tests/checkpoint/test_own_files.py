@@ -38,6 +38,7 @@ def job(tmp_path, tiny_model):
     return {"model_name_or_path": tiny_model("llama"), "train_file": rows, "max_steps": 1, "output_dir": run}
 
 
+@pytest.mark.quick(cases=1)
 @pytest.mark.parametrize("elsewhere", [False, True])
 def test_a_finished_model_without_checkpoints_is_replaced_only_when_asked(tmp_path, elsewhere):
     run = tmp_path / "run"

@@ -41,6 +41,7 @@ def resume_each(root, folder, layout):
         fit(folder / source, layout, recipe=IN_ORDER, latest_checkpoint=root / source / "checkpoint-5")
 
 
+@pytest.mark.quick(cases=1)
 @pytest.mark.parametrize("target", LAYOUTS)
 def test_every_layout_resumes_every_other(tmp_path, stopped_runs, target):
     ranks, layout = LAYOUTS[target]
@@ -171,6 +172,7 @@ def test_the_shuffled_order_is_part_of_the_format():
 
 
 @pytest.mark.skipif(not Path("/usr/include/libaio.h").exists(), reason="NVMe offload needs libaio's headers")
+@pytest.mark.slow
 def test_nvme_offload_is_exact_and_resumes_both_ways(tmp_path):
     """The first use builds DeepSpeed's I/O op, which takes minutes."""
     sizes = {"offload_param": {"buffer_size": 2**19, "max_in_cpu": 0, "buffer_count": 8}}

@@ -41,6 +41,7 @@ def tuner(eager, compiled, steps=1000, stop_after=None, noise=lambda: 1):
     return compiler, modes
 
 
+@pytest.mark.quick(cases=1)
 @pytest.mark.parametrize("stop_after", [None, 2, 7, 18])
 @pytest.mark.parametrize(("compiled", "kept"), [(1.6, True), (2.1, False)])
 def test_auto_keeps_the_faster_also_across_a_resume(compiled, kept, stop_after):

@@ -12,6 +12,8 @@ from truestep.config.layout import Layout
 from truestep.config.resolve import resolve_for_script
 from truestep.errors import UsageError
 
+pytestmark = pytest.mark.quick
+
 ALL_AUTO = {
     "fp16": {"enabled": "auto", "loss_scale": 0},
     "bf16": {"enabled": "auto"},

@@ -20,6 +20,8 @@ from truestep.config.resolve import resolve_for_script
 from truestep.config.stated import Stated
 from truestep.errors import UsageError
 
+pytestmark = pytest.mark.quick
+
 
 def settings(job):
     groups = [group for group in dataclasses.asdict(job).values() if isinstance(group, dict)]

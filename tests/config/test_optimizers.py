@@ -41,6 +41,7 @@ def trained(model, optimizer):
     return [parameter.detach() for parameter in model.parameters()]
 
 
+@pytest.mark.quick
 def test_biases_and_norms_are_spared_by_type_and_name_and_frozen_weights_are_left_out():
     model = nn.ModuleDict({"a": nn.Linear(2, 2), "ln_1": nn.LayerNorm(2), "b": ScaleRMSNorm(), "c": nn.BatchNorm1d(2)})
     model.update({"normal": nn.Linear(2, 2, bias=False), "frozen": nn.Linear(2, 2).requires_grad_(False)})

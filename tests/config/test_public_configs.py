@@ -121,6 +121,7 @@ def train_reference(model, rows, config):
     return steps
 
 
+@pytest.mark.quick(cases=1)
 @pytest.mark.skipif(not CONFIGS, reason="needs the shared folder")
 @pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.stem)
 def test_it_takes_the_references_steps_or_says_why_not(path, tiny_model, tmp_path):

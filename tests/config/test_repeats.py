@@ -9,6 +9,7 @@ from truestep.cli import generate, launch
 from truestep.cli.main import main
 
 
+@pytest.mark.quick(cases=1)
 @pytest.mark.parametrize(
     ("flags", "name", "value", "notice"),
     [

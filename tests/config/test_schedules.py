@@ -7,6 +7,8 @@ from truestep.config.recipe import Recipe
 from truestep.engines.optim.schedules import build_schedule
 from truestep.errors import UsageError
 
+pytestmark = pytest.mark.quick
+
 TOTAL = 20
 CYCLE = {"cycle_min_lr": 0.01, "cycle_max_lr": 0.3, "cycle_first_step_size": 5}
 

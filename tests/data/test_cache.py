@@ -8,6 +8,8 @@ import pytest
 
 from truestep.errors import UsageError
 
+pytestmark = pytest.mark.quick
+
 ROWS = [{"text": "the cat, sat", "label": "a"}, {"text": "a dog", "label": "b"}]
 RANK = """
 import os, signal, sys, time

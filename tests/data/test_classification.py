@@ -2,6 +2,8 @@ import pytest
 
 from truestep.errors import UsageError
 
+pytestmark = pytest.mark.quick
+
 
 def labelled(*labels):
     return [{"text": f"row {number}", "label": label} for number, label in enumerate(labels)]

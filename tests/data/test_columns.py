@@ -7,6 +7,8 @@ from truestep.data.readers.files import open_table
 from truestep.data.readers.sources import find_sources
 from truestep.errors import UsageError
 
+pytestmark = pytest.mark.quick
+
 CHAT = [{"role": "user", "content": "hi"}]
 
 

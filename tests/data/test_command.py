@@ -8,6 +8,8 @@ import pytest
 
 from truestep.cli.data import run
 
+pytestmark = pytest.mark.quick
+
 WITHOUT_TORCH = "import sys; from truestep.cli.data import run; run(sys.argv[1:]); assert 'torch' not in sys.modules"
 
 

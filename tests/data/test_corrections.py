@@ -4,6 +4,8 @@ import pytest
 
 from tests.support.chat import SCHEMA, TOOLS, assistant, call, result, taught, template, tokenizer_for, user
 
+pytestmark = pytest.mark.quick
+
 PLAIN = [user("ASK1"), assistant("SAY1"), user("ASK2"), assistant("SAY2")]
 CALLED = [user("ASK1"), call("Oslo", words="WAIT"), result("Oslo"), *PLAIN[1:]]
 MARKED = [user("ASK1"), assistant("SAY1", loss=False), *PLAIN[2:]]

@@ -10,6 +10,8 @@ from truestep.errors import UsageError
 from truestep.inference.output import Output, Result
 from truestep.inference.settings import FileSettings
 
+pytestmark = pytest.mark.quick
+
 ROWS = [
     {"label": "sport", "text": "Late win; fans cheer, loudly"},
     {"label": "news", "text": 'It\'s a "quiet" day'},

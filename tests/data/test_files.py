@@ -15,6 +15,8 @@ from truestep.data.readers.files import open_table
 from truestep.data.readers.table import MAX_ROW_CHARACTERS
 from truestep.errors import UsageError
 
+pytestmark = pytest.mark.quick
+
 ROWS = [
     {"text": "Where is my café card", "label": "late"},
     {"text": "NA", "label": "fine"},

@@ -28,6 +28,7 @@ def count(monkeypatch):
     return count
 
 
+@pytest.mark.quick(cases=2)
 @pytest.mark.parametrize("style", ["gpt", "llama"])
 @pytest.mark.parametrize("text", [TEXT, "t" + "hecat" * 40_000], ids=["words", "one word"])
 @pytest.mark.parametrize("form", ["completion", "conversation", "turns"])

@@ -10,6 +10,8 @@ import pytest
 from truestep.cli.data import run
 from truestep.errors import UsageError
 
+pytestmark = pytest.mark.quick
+
 NAMES = ["anger", "fear", "joy"]
 SETS = [[2], [0, 1], [1], [], [0], [0, 1, 2], [1, 2]]
 TEXTS = [f"the cat {number}" for number in range(len(SETS))]

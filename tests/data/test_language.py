@@ -13,6 +13,8 @@ from truestep.data.text.prompts import PromptFormat
 from truestep.data.text.records import read_prompt
 from truestep.errors import UsageError
 
+pytestmark = pytest.mark.quick
+
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{{ '\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant{{ '\\n' }}{% endif %}"

@@ -12,6 +12,8 @@ from truestep.errors import UsageError
 from truestep.tasks.base import Task
 from truestep.tasks.prepare import SplitBuilder
 
+pytestmark = pytest.mark.quick
+
 CHAT = [{"role": "user", "content": "<image> why?"}, {"role": "assistant", "content": "yes"}]
 ALPACA = {"instruction": "why?", "output": "yes"}
 IDS = [str(number) for number in range(28)]

@@ -11,6 +11,8 @@ from tests.support.models import WORDS, make_tokenizer, write_rows
 from truestep.cli.main import main
 from truestep.errors import UsageError
 
+pytestmark = pytest.mark.quick
+
 
 def labelled(counts, start=0):
     """Sorted by label, and no two alike."""

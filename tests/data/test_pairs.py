@@ -11,6 +11,8 @@ from truestep.cli.data import run
 from truestep.errors import UsageError
 from truestep.tasks.pairs.sequences import sequences_of
 
+pytestmark = pytest.mark.quick
+
 GOOD, BAD, SYSTEM = "the cat sat", "the dog ran", {"role": "system", "content": "Be brief"}
 HISTORY = [SYSTEM, user("why?"), assistant("yes"), user("who?")]
 SHAREGPT = [

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 
+import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -11,6 +12,8 @@ from tests.support.data import candidates
 from truestep.data.readers.files import open_table
 from truestep.errors import UsageError
 from truestep.tasks.survey import Scan
+
+pytestmark = pytest.mark.quick
 
 seeded = settings(
     derandomize=True, database=None, deadline=None, max_examples=100, suppress_health_check=[*HealthCheck]

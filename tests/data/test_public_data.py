@@ -5,6 +5,7 @@ import pytest
 from truestep.data.readers.files import open_table
 
 
+@pytest.mark.quick(cases=2)
 @pytest.mark.parametrize(("name", "count"), [("train.tsv", 3668), ("dev.tsv", 408)])
 def test_mrpc_is_unaltered(shared_data, name, count):
     path = shared_data / "mrpc" / name

@@ -11,6 +11,8 @@ from truestep.errors import UsageError
 from truestep.tasks.prepare import SplitBuilder
 from truestep.tasks.seq2seq.examples import references, split
 
+pytestmark = pytest.mark.quick
+
 SOURCE, TARGET = "the cat sat. A dog ran.", "the cat ran"
 
 

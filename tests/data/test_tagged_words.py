@@ -13,6 +13,8 @@ from truestep.cli.data import run
 from truestep.errors import UsageError
 from truestep.tasks.token_classification.tags import TagSet
 
+pytestmark = pytest.mark.quick
+
 SENTENCES = [
     [("#", "O"), ("Ann", "B-PER"), ("Lee", "I-PER"), ("ran", "O"), ("#", "O"), (".", "O")],
     [("#Rome", "B-LOC"), ('"', "O"), ("1", "O"), (".", "O")],

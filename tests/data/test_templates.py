@@ -48,6 +48,7 @@ def conversation(messages, tools=None):
     return read_conversation(Row({}, "a", 1), messages, None, tools)
 
 
+@pytest.mark.quick(cases=2)
 @pytest.mark.parametrize("name", sorted(path.stem for path in TEMPLATES.glob("*.jinja")))
 def test_every_template_of_trl(name):
     tokenizer = tokenizer_for(source := template(name))

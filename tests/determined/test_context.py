@@ -59,6 +59,7 @@ def ask(folder):
         return context.get_initial_batch(), context.get_tensorboard_path()
 
 
+@pytest.mark.quick
 def test_the_context_answers(tmp_path):
     assert run_ranks(2, ask, tmp_path) == [(6, tmp_path / "tensorboard")] * 2
     found = [len(list(tmp_path.glob(f"tensorboard/{files}"))) for files in ("events.*", "rank-?/events.*", "*.json")]

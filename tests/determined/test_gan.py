@@ -81,6 +81,7 @@ class Unfrozen(GAN):
         return contextlib.nullcontext(self.discriminator)
 
 
+@pytest.mark.quick(cases=1)
 @pytest.mark.parametrize(("stage", "optimizer"), [(0, sgd), (1, sgd), (2, adam), (3, sgd)])
 def test_both_engines_equal_one_process_through_a_resume(tmp_path, stage, optimizer):
     run = {"stage": stage, "optimizer": optimizer}

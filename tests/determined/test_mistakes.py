@@ -117,6 +117,7 @@ def make_mistakes(folder):
     return len(MISTAKES)
 
 
+@pytest.mark.quick
 def test_both_ranks_raise_each_mistake(tmp_path):
     assert run_ranks(2, make_mistakes, tmp_path, timeout=120) == [len(MISTAKES)] * 2
 

@@ -56,6 +56,7 @@ class Pipeline(truestep.DeepSpeedTrial):
         return {"loss": truestep.Reducer.AVG, "calls": truestep.Reducer.SUM}
 
 
+@pytest.mark.quick(cases=1)
 @pytest.mark.parametrize("stage", [0, 1])
 def test_two_stages_with_clipping_equal_one_process(tmp_path, stage):
     """On stage 0, DeepSpeed alone would clip by the first stage's norm."""

@@ -82,6 +82,7 @@ NEEDS_FP16 = pytest.mark.skipif(not cpu_has("fp16") and not torch.cuda.is_availa
 WARMUP = {"type": "WarmupLR", "params": {"warmup_max_lr": 0.02, "warmup_num_steps": 8}}
 
 
+@pytest.mark.quick(cases=1)
 @pytest.mark.parametrize(
     "engine",
     [

@@ -32,6 +32,7 @@ class Manual(Regression):
         return {"loss": sum(step(dataloader_iter, epoch_idx, batch_idx) for _ in range(count)) / count}
 
 
+@pytest.mark.quick(cases=1)
 @pytest.mark.parametrize(("trial", "stage"), [(Regression, 0), (Regression, 2), (Regression, 3), (Manual, 1)])
 def test_two_ranks_take_the_steps_of_one_process(tmp_path, trial, stage):
     ranks = run_ranks(2, fit_all, (tmp_path, 7, {"trial": trial, "stage": stage}), keep="calls")

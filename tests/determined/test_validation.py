@@ -54,6 +54,7 @@ class Reducing(Regression):
         return {"reports": callback}
 
 
+@pytest.mark.quick(cases=1)
 @pytest.mark.parametrize("count", [5, 1])
 def test_each_example_counts_once_though_the_ranks_shares_differ(tmp_path, count):
     run = {"trial": Reducing, "stage": 3, "validation": count}

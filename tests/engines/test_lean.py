@@ -76,6 +76,7 @@ def stored_state(folder, step):
     return state
 
 
+@pytest.mark.quick(cases=1)
 @pytest.mark.parametrize(("optim", "changes"), [("adamw_8bit", LEAN), ("adagrad", LEAN), ("adamw_8bit", {})])
 def test_a_run_that_changes_its_layout_at_every_step_stores_what_one_process_does(tmp_path, optim, changes):
     # A CPU's kernels round otherwise than a GPU's, so offload is compared only where all is on the CPU.

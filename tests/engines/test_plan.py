@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -9,6 +10,7 @@ limits = st.builds(
 )
 
 
+@pytest.mark.quick
 @settings(derandomize=True, max_examples=400, deadline=None)
 @given(st.lists(st.integers(1, 200), max_size=40), st.integers(1, 5), limits, st.booleans())
 def test_a_plan_holds_each_example_once_within_the_limits(lengths, ranks, limits, lockstep):

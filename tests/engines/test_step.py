@@ -38,6 +38,7 @@ def assert_as_reference(folder, expected, tolerance=1e-5):
     assert_same_weights(final_weights(folder), weights, tolerance=tolerance)
 
 
+@pytest.mark.quick
 def test_accumulation_with_a_short_last_step(tmp_path):
     """10 examples on 2 ranks are 5 micro-batches of one. Accumulating 4 gives 2 steps, the second a true mean."""
     layouts = each_with(per_device_train_batch_size=1, gradient_accumulation_steps=4)

@@ -27,6 +27,7 @@ def computed(sequences, passes):
     return opened + sum(Tree.of([np.array(sequences[n]) for n in each.positions], each.start).tokens for each in packs)
 
 
+@pytest.mark.quick(cases=1)
 @pytest.mark.parametrize("seed", range(60))
 def test_a_plan_has_each_example_once_within_the_limits_and_under_its_own_prefixes(seed):
     draw = random.Random(seed)

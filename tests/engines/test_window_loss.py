@@ -65,6 +65,7 @@ def reference(steps):
 OPTIONS = {"trial": Contrastive, "recipe": {"global_batch_size": BATCH, "shuffle": False, "max_grad_norm": 0}}
 
 
+@pytest.mark.quick(cases=1)
 @pytest.mark.parametrize("size", [2, None], ids=["in parts", "at once"])
 def test_the_step_is_that_of_the_whole_batch_on_every_engine(tmp_path, size):
     layouts = each_with(per_device_train_batch_size=size, gradient_checkpointing=bool(size))

@@ -35,6 +35,7 @@ def all_scripts(folder, output, **arguments):
     return [scripts.run("truestep", make, folder, output / str(n), **arguments) for n, make in enumerate(makers)]
 
 
+@pytest.mark.quick
 def test_two_ranks_with_accumulation_end_as_one_process_does(tmp_path):
     expected = run_ranks(1, all_scripts, tmp_path, tmp_path / "one")[0]
     split = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}

@@ -182,6 +182,7 @@ def in_both(habit, folder):
     return [habit(Bench(library, folder)) for library in (transformers, truestep.hf)]
 
 
+@pytest.mark.quick(cases=1)
 @pytest.mark.parametrize("habit", HABITS, ids=lambda habit: habit.__name__)
 def test_it_goes_as_with_transformers(tmp_path, habit):
     theirs, ours = run_ranks(1, in_both, habit, tmp_path)[0]

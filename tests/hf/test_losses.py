@@ -142,6 +142,7 @@ def both(folder, name):
     return *told(make, folder, folder / "ours", **arguments | QUARTERS), theirs
 
 
+@pytest.mark.quick(cases=1)
 @pytest.mark.parametrize("name", CASES)
 def test_the_step_is_that_of_one_batch(tmp_path, name):
     ours, printed, theirs = run_ranks(1, both, tmp_path, name)[0]

@@ -94,6 +94,7 @@ def everything(library, folder):
     return outcome(trainer, script), history, events, state, (best, sorted(curves), list(metrics))
 
 
+@pytest.mark.quick
 def test_callbacks_state_logs_and_files_are_transformers(tmp_path):
     ours, theirs = in_both(everything, tmp_path)
     assert_same(ours[:2], theirs[:2])

@@ -60,6 +60,7 @@ def chat(folder, text, **settings):
     return code, answers.read_text(), errors
 
 
+@pytest.mark.quick(cases=1)
 @pytest.mark.gpu
 @pytest.mark.parametrize("architecture", ["mistral", "bloom"])
 def test_piped_lines_get_transformers_answers(tmp_path, architecture):

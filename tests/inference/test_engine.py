@@ -59,6 +59,7 @@ def assert_like_transformers(engine, folder, *, slots=True, forward=True):
                 assert torch.equal(call.result(), expected.sequences)
 
 
+@pytest.mark.quick(cases=1)
 @pytest.mark.parametrize(
     "name", ["llama", "qwen2", "mistral", "gemma2", "granite", "mixtral", "gpt2", "gpt_neox", "opt"]
 )

@@ -9,6 +9,7 @@ from torch import nn
 from truestep.kernels import few_rows
 
 
+@pytest.mark.quick(cases=1)
 @pytest.mark.parametrize("bias", [False, True])
 @torch.no_grad()
 def test_every_tile_shape_equals_torch(bias):

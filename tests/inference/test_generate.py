@@ -29,6 +29,7 @@ def completions(job):
     return [row["completion"] for row in rows]
 
 
+@pytest.mark.quick(cases=1)
 @pytest.mark.parametrize(
     ("name", "ranks", "settings"),
     [

@@ -75,6 +75,7 @@ def counts(monkeypatch):
     return counts
 
 
+@pytest.mark.quick(cases=1)
 @pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_neox"])
 def test_replayed_steps_equal_transformers_as_rows_end_and_keys_grow(tiny_model, counts, name):
     engine = truestep.init_inference(tiny_model(name))

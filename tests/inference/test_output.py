@@ -21,6 +21,7 @@ def stopped(tmp_path):
     return output.path
 
 
+@pytest.mark.quick
 def test_lines_cut_by_a_kill_are_mended_and_waiting_rows_are_kept(stopped):
     stopped.write_text("head\nzero\no")
     with journal_of(stopped).open("a") as journal:

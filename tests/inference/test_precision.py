@@ -32,6 +32,7 @@ def loaded(folder, dtype=None, device=GPU):
     return model.dtype, " ".join(notices)
 
 
+@pytest.mark.quick
 def test_a_gpu_gets_the_runs_precision_from_wherever_its_model_is(run, tmp_path, tiny_model, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
     exported = tmp_path / "exported"

@@ -27,6 +27,7 @@ def own_logits(folder):
     return torch.cat([model(**tokenizer(row["first"], row["second"], return_tensors="pt")).logits for row in ROWS])
 
 
+@pytest.mark.quick(cases=1)
 @pytest.mark.parametrize(
     ("name", "ranks", "settings"),
     [("bert", 1, {"compile": "aot_eager"}), ("llama", 2, {"batch_size": 5}), ("deberta-v2", 1, {})],

@@ -26,6 +26,7 @@ def job(tmp_path):
     return {"train_file": data, "validation_file": data, "sample_prompts": prompts, "max_steps": 2, "eval_steps": 1}
 
 
+@pytest.mark.quick(cases=1)
 @pytest.mark.parametrize(
     ("name", "layout"),
     [

@@ -17,6 +17,7 @@ def export(variables):
     os.environ.update(variable.split("=") for variable in variables.split())
 
 
+@pytest.mark.quick(cases=1)
 @pytest.mark.parametrize(
     ("variables", "placement", "address"),
     [

@@ -19,6 +19,7 @@ STOPS_TOGETHER = """
 """
 
 
+@pytest.mark.quick
 def test_an_error_ends_the_job_within_seconds_with_its_rank_and_no_process_left(start, script):
     job = start(*TWO, script("""
         Path(f"pid-child-{rank}").write_text(str(subprocess.Popen(["sleep", "600"]).pid))

@@ -24,6 +24,7 @@ def seen(rank):
     return json.loads(Path(f"seen-{rank}").read_text())
 
 
+@pytest.mark.quick
 def test_flags_become_accelerates_variables_and_the_rest_goes_to_the_script(start, script):
     os.environ["PATH"] = os.defpath
     os.environ.pop("OMP_NUM_THREADS", None)

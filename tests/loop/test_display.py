@@ -6,6 +6,7 @@ import pytest
 from truestep.loop.record.display import Display
 
 
+@pytest.mark.quick
 def test_the_speed_forgets_a_slow_start_and_is_not_fooled_by_a_short_step():
     stream = io.StringIO()
     display = Display(stream)

@@ -34,6 +34,7 @@ class Diverging(ToyTrial):
             self.engine.model.head.bias.data.fill_(torch.nan)
 
 
+@pytest.mark.quick(cases=1)
 @pytest.mark.parametrize(("steps", "evaluates"), [(8, False), (4, False), (3, True), (30, False)])
 def test_a_diverged_run_fails_and_keeps_its_last_good_checkpoint(tmp_path, steps, evaluates):
     options = {"trial": Diverging, "trial_options": {"evaluates": evaluates}, "recipe": IN_ORDER, "steps": steps}

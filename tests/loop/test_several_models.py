@@ -47,6 +47,7 @@ class Gan(truestep.Trial):
         self.generator.update(window, lambda model, batch: generator_loss(model, self.critic, *batch))
 
 
+@pytest.mark.quick(cases=1)
 @pytest.mark.parametrize("name", ENGINES)
 def test_a_gan_equals_the_reference_across_a_resume(tmp_path, name):
     for steps in (2, 4):

@@ -43,6 +43,7 @@ class Counted(ToyTrial):
         return {"highest": results["numbers"].max()}
 
 
+@pytest.mark.quick(cases=1)
 @pytest.mark.parametrize("layout", [{}, ZERO3, {"engine": "fsdp"}], ids=["ddp", "zero3", "fsdp"])
 @pytest.mark.parametrize("count", [7, 1])
 def test_evaluation_counts_each_example_once(tmp_path, layout, count):

@@ -71,6 +71,7 @@ def assert_close(found, expected, inputs, dtype):
     torch.testing.assert_close(*results, rtol=tolerance, atol=tolerance)
 
 
+@pytest.mark.quick(cases=1)
 @pytest.mark.gpu
 @ways
 @pytest.mark.parametrize(("shared", "width"), [(4, 8), (2, 64), (1, 256)])

@@ -21,6 +21,8 @@ from truestep.models.loading import load_config, load_model
 from truestep.models.next_token import NextTokenPath
 from truestep.models.probe import choose_path, tolerance
 
+pytestmark = pytest.mark.quick
+
 
 def test_dropout_of_unknown_rows_keeps_the_mean_and_follows_torchs_seed():
     dropout, ones = ExampleDropout(0.1), torch.ones(200_000)

@@ -47,6 +47,7 @@ def train(folder, path, layout):
         return trial.engine.state_dict(), trial.rows_seen, trial.logits_seen
 
 
+@pytest.mark.quick(cases=1)
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "layout", [{"compile": "aot_eager"}, {"zero_stage": 3, "gradient_checkpointing": True}], ids=str

@@ -13,6 +13,7 @@ from truestep.models.kinds import LANGUAGE_MODEL
 from truestep.tools.export import merge_adapter
 
 
+@pytest.mark.quick(cases=1)
 @pytest.mark.parametrize("architecture", ["llama", "mixtral", "gpt2"])
 def test_a_rank_holds_its_own_rows_and_no_others(tiny_model, architecture):
     folder = str(tiny_model(architecture))

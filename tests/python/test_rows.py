@@ -46,6 +46,7 @@ FORMS = {
 }
 
 
+@pytest.mark.quick(cases=1)
 @pytest.mark.parametrize("form", FORMS)
 def test_each_form_is_read_as_the_file_is(prepare, tmp_path, form):
     expected = prepare(write_rows(tmp_path / "rows.jsonl", ROWS))

@@ -66,6 +66,7 @@ def interrupted_then_twice(folder, flags):
     return seen.losses, result.metrics, model.state_dict()
 
 
+@pytest.mark.quick
 @pytest.mark.gpu
 def test_an_interrupt_saves_the_same_call_resumes_and_the_process_is_as_it_was(tiny_model, flags):
     folder = tiny_model("bert", labels=3)

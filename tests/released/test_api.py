@@ -8,6 +8,8 @@ import pytest
 from tests.released.surface import surface
 from tests.support.ranks import run_ranks
 
+pytestmark = pytest.mark.quick
+
 RECORDS = sorted(Path(__file__).parent.glob("*/api.json"))
 
 

@@ -40,6 +40,7 @@ def release(tmp_path):
     return shutil.copytree(RELEASE, tmp_path / "release")
 
 
+@pytest.mark.quick(cases=1)
 @pytest.mark.parametrize("name", RUNS)
 def test_the_run_resumes_with_a_notice_and_then_again(release, name):
     before = read_steps(run := release / "corrected" / name)

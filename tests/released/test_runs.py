@@ -43,6 +43,7 @@ def files(folder, without):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name not in without}
 
 
+@pytest.mark.quick(cases=1)
 @jobs
 def test_a_stopped_run_resumes_to_the_recorded_end(release, name):
     stopped, finished = release / name / "stopped", release / name / "finished"

@@ -16,6 +16,8 @@ from truestep.tools.report import tables
 from truestep.tools.report.charts import charts
 from truestep.tools.report.runs import read_runs
 
+pytestmark = pytest.mark.quick
+
 REAL_RUN = Path(__file__).parents[1] / "checkpoint" / "format-1"
 
 

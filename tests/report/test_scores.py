@@ -7,6 +7,8 @@ import pytest
 
 from tests.report.test_report import report, steps, write_run
 
+pytestmark = pytest.mark.quick
+
 
 def write_scored(folder, files, lines=None, **record):
     record = {"status": "finished", "final_step": 2, "total_steps": 2, "files": list(files)} | record

@@ -12,6 +12,8 @@ from tests.support.toy import SignalAt, figures, fit
 from truestep.errors import Interrupted, UsageError
 from truestep.loop.record.trackers import chosen_trackers
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture(autouse=True)
 def local_only(tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """A base model tuned on conversations, as transformers alone then loads it."""
 
+import pytest
 import transformers
 
 from tests.inference.commands import read_rows, run_command
@@ -8,6 +9,7 @@ from tests.support.jobs import train
 from tests.support.models import save_tiny_model, write_rows
 
 
+@pytest.mark.quick
 def test_it_is_given_its_tools_and_stops_after_its_answer(tmp_path):
     tokenizer, base, run = tokenizer_for(template("smollm2")), tmp_path / "base", tmp_path / "run"
     save_tiny_model(base, "llama", vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id)

@@ -67,6 +67,7 @@ def job(tmp_path, tiny_model):
     return settings | {"text_columns": ["first", "second"], "global_batch_size": 4, "max_steps": 2, "optim": "sgd"}
 
 
+@pytest.mark.quick
 def test_details_are_the_final_models_and_the_same_on_every_layout(tmp_path, job):
     names = ["ant", "bee", "cat", "dog"]
     seen, unseen = named(text_rows(16, 1, 4), names), named(text_rows(140, 2, 4), names)

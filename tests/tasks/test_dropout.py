@@ -52,6 +52,7 @@ def assert_same_runs(found, expected):
     assert_same_weights(ours, theirs)
 
 
+@pytest.mark.quick(cases=1)
 @pytest.mark.parametrize(
     ("name", "recipe", "layout"),
     [

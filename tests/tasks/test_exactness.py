@@ -78,6 +78,7 @@ def check(tmp_path, folder, *, classifier, optimizer, ranks=1, tolerance=1e-5, m
     return run, output
 
 
+@pytest.mark.quick(cases=1)
 @pytest.mark.parametrize("case", list(pairwise(FACTORS)), ids=lambda case: "-".join(map(str, case.values())))
 def test_every_layout_takes_the_references_steps(tmp_path, tiny_model, case):
     classifier = case["architecture"] == "bert"

@@ -64,6 +64,7 @@ def train_in_turn(settings, *lengths):
     return [main(["train", *flags(**settings, max_steps=steps)]) for steps in lengths]
 
 
+@pytest.mark.quick(cases=1)
 @pytest.mark.parametrize("task", task_classes())
 def test_a_task_stops_short_of_an_epoch_and_resumes_past_its_end(tmp_path, tiny_model, task):
     folder, rows = model_and_rows(task, tmp_path, tiny_model)

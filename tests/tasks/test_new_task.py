@@ -51,6 +51,7 @@ def job(tmp_path, tiny_model):
     return {"model_name_or_path": tiny_model("bert", labels=1), "train_file": tmp_path / "rows.csv"}
 
 
+@pytest.mark.quick
 def test_data_infers_it_and_its_flag_belongs_to_it(job):
     shown = json.loads(command("data", **job, json=True).splitlines()[-1])
     assert (shown["task"], shown["examples"], shown["example"]["label"]) == ("rating", 12, 0.2)

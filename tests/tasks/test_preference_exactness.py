@@ -69,6 +69,7 @@ class PairJob:
             assert steps[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
 
 
+@pytest.mark.quick(cases=1)
 @pytest.mark.parametrize(
     ("loss_type", "architecture", "ranks", "layout"),
     [

@@ -24,6 +24,7 @@ from truestep.tools.verify.plan import make_plan
 ROWS = pair_rows(6)
 
 
+@pytest.mark.quick(cases=1)
 @pytest.mark.gpu
 @pytest.mark.parametrize("rule", [lm_head.LogitRule(), lm_head.LogitRule(0.5, 1.5)])
 @pytest.mark.parametrize(("tokens", "dtype"), [(0, None), (11, None), (11, torch.bfloat16), (11, torch.float16)])

@@ -96,6 +96,7 @@ def assert_saved_alike(model, run, *, at=""):
     assert_same_weights(load_file(run / at / file.name), load_file(file), tolerance=1e-6)
 
 
+@pytest.mark.quick(cases=1)
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "gpt_neox", "opt", "mamba", "mixtral", "qwen3_moe", "phi3"])
 def test_the_folder_is_what_transformers_would_save(tmp_path, job, architecture):
     train(**job, model_name_or_path=save_model(tmp_path / "base", architecture))

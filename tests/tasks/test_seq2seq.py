@@ -50,6 +50,7 @@ def own_texts(folder, **options):
     return [tokenizer.decode(tokens, skip_special_tokens=True) for tokens in outputs]
 
 
+@pytest.mark.quick(cases=1)
 def test_the_scores_are_the_libraries_of_transformers_texts(run):
     texts = own_texts(run, max_length=9, num_beams=2 if load(run).config.model_type == "t5" else 1)
     scorer, results = rouge_scorer.RougeScorer(["rouge1", "rouge2", "rougeL"]), read_json(run / "eval_results.json")

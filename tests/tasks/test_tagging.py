@@ -32,6 +32,7 @@ def scores(predicted):
     }
 
 
+@pytest.mark.quick
 def test_the_scores_are_seqevals_of_the_saved_model(run, tmp_path):
     model, tokenizer = load(run), transformers.AutoTokenizer.from_pretrained(run)
     predicted = [[TAGS[tag] for tag in word_logits(model, tokenizer, row["tokens"]).argmax(-1)] for row in ROWS]

@@ -52,6 +52,7 @@ def model_and_rows(tmp_path, architecture, **changes):
     return folder, functools.partial(sentences, tags=tags)
 
 
+@pytest.mark.quick(cases=1)
 @pytest.mark.parametrize("case", CASES)
 def test_each_layout_takes_the_references_steps(tmp_path, case):
     assert_exact(tmp_path, *model_and_rows(tmp_path, case.partition("-")[0]), **CASES[case])

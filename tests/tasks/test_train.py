@@ -25,6 +25,7 @@ def job(tmp_path, tiny_model):
     }
 
 
+@pytest.mark.quick
 def test_a_run_leaves_the_designed_folder_and_prints_no_chatter(tmp_path, job):
     output = train(
         2, **job, validation_file=job["train_file"], eval_strategy="epoch", save_steps=4, report_to="tensorboard"

@@ -36,6 +36,7 @@ def loss_of(model, rows):
         )
 
 
+@pytest.mark.quick
 def test_one_command_holds_out_stops_early_keeps_the_best_and_tests(tmp_path, tiny_model):
     run, test_rows = tmp_path / "run", text_rows(9, seed=5)
     job = {"model_name_or_path": tiny_model("bert", labels=3), "text_columns": ["first", "second"], "output_dir": run}

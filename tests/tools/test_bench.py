@@ -13,6 +13,7 @@ from truestep.tools import worker
 from truestep.tools.bench import bench
 
 
+@pytest.mark.quick
 def test_each_layout_is_timed_on_the_same_work(tmp_path, tiny_model):
     rows = write_rows(tmp_path / "rows.jsonl", [{"input_ids": list(range(n, n + 40))} for n in range(4, 44)])
     job = flags(model_name_or_path=tiny_model("llama"), train_file=rows, compile="eager", global_batch_size=4)

@@ -57,6 +57,7 @@ def tokenized(letter, during=lambda: None):
     return cached(letter * 32, build)[0]
 
 
+@pytest.mark.quick
 def test_only_truesteps_own_is_counted_and_cleared(root, cache, capsys):
     assert cache("clear")["data"]["entries"] == 0 and not root.exists()
     tokenized("a")

@@ -47,6 +47,7 @@ def wide(tmp_path_factory):
     return {"model_name_or_path": folder, "train_file": rows, "global_batch_size": 2}
 
 
+@pytest.mark.quick
 def test_steps_tokens_and_the_checkpoint_are_the_runs(tmp_path, tiny_model):
     job = {"model_name_or_path": tiny_model("llama", hidden_size=192), "global_batch_size": 4, "num_train_epochs": 1.5}
     job["train_file"] = write_rows(tmp_path / "rows.jsonl", token_rows(13))
@@ -124,6 +125,7 @@ def test_other_tasks_and_architectures_are_traced(tmp_path, tiny_model, architec
     assert planned["optimizer_state_bytes"] > 0 and planned["gradients_bytes"] == 4 * planned["trained_parameters"]
 
 
+@pytest.mark.slow
 def test_an_8b_model_needs_adapters_on_one_card_and_shards_on_eight(large):
     one = plan(**large, device_memory="24GB", host_memory="32GB")
     assert one["parameters"] == 8_030_261_248 and one["peak_bytes"] > 16 * one["parameters"]

@@ -120,6 +120,7 @@ def job(tmp_path, tiny_model):
     return {"model_name_or_path": tiny_model("llama", dropout=0.1), "train_file": rows, "learning_rate": 1e-3}
 
 
+@pytest.mark.quick
 def test_a_model_with_code_of_its_own_agrees(tmp_path, job, monkeypatch):
     monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
     job["model_name_or_path"] = save_model_with_code(tmp_path / "base")
