@@ -155,14 +155,6 @@ def test_a_model_that_is_quantized_already_trains_alike(tmp_path, trained):
     torch.testing.assert_close(load(tmp_path / "m", classifier=False)(ids).logits, model(ids).logits, atol=1e-4, rtol=0)
 
 
-def test_a_merge_goes_into_the_unquantized_base(tmp_path, trained):
-    base, _, run, _, _ = trained
-    assert run_ranks(1, main, ["export", str(run), "--merge", "--output_dir", str(tmp_path)]) == [0]
-    expected = peft.PeftModel.from_pretrained(load(base, classifier=False), run).merge_and_unload()
-    assert_same_weights(load(tmp_path, classifier=False).state_dict(), expected.state_dict())
-    assert "quantization_config" not in read_json(tmp_path / "config.json")
-
-
 def test_generate_runs_the_model_as_it_was_trained(trained):
     base, _, run, _, model = trained
     tokenizer, prompt = transformers.AutoTokenizer.from_pretrained(base), "w5 w17 w2 w40"

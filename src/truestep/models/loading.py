@@ -135,12 +135,13 @@ def load_model(
     deepspeed_config: dict[str, Any] | None = None,
     own_rows: tuple[int, int] | None = None,
     in_4bit: bool = False,
+    quantization: dict[str, Any] | None = None,
     device: torch.device | None = None,
 ) -> tuple[Any, list[str]]:
     """The model, and the names of the weights that its files lack, which are initialised alike on every layout.
 
     `config` may have more tokens than the files do. `own_rows` is a rank and the number of ranks under FSDP. Only a
-    quantized model goes straight to the `device`.
+    quantized model goes straight to the `device`. `quantization` is a stored `quantization_config`, for plain files.
     """
     auto_class = _auto_class(name, kind, config)
     attention = exact_attention(config, attention)
@@ -166,7 +167,7 @@ def load_model(
                 revision=revision,
                 ignore_mismatched_sizes=kind.sized_by_labels,
                 output_loading_info=True,
-                **quantized.loading_options(config, kind, in_4bit=in_4bit, dtype=dtype, device=device),
+                **quantized.loading_options(config, kind, quantization, in_4bit=in_4bit, dtype=dtype, device=device),
             )
         if tokens > known:
             _add_tokens(model, known, tokens)

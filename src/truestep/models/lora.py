@@ -130,7 +130,7 @@ class Adapter:
         if not self.base:
             raise UsageError(f"The adapter in {folder} names no base model. Load it with peft.")
         self.config = loading.load_config(self.base, trust_remote_code, self.revision)
-        self._fingerprint, self.in_4bit = None, False  # it was trained over the base's weights in 4 bits
+        self._fingerprint = self._quantization = None  # the second says how its training quantized a plain base
         if (folder / BASE_CONFIG).exists():
             stored = json.loads((folder / BASE_CONFIG).read_bytes())
             self._fingerprint = stored.get(BASE_FINGERPRINT)
@@ -138,12 +138,13 @@ class Adapter:
             config_class = type(self.config) if is_alike else transformers.AutoConfig
             of_base = getattr(self.config, "quantization_config", None)
             self.config = config_class.from_pretrained(str(folder / BASE_CONFIG))
-            self.in_4bit = bool(vars(self.config).pop("quantization_config", None)) and not of_base
+            in_training = vars(self.config).pop("quantization_config", None)
+            self._quantization = None if of_base else in_training
             vars(self.config).update({"quantization_config": of_base} if of_base else {})
             vars(self.config).pop(BASE_FINGERPRINT, None)
         if (kind := BY_PEFT_TYPE.get(own.task_type) or kind_of(self.config)) is None:
             raise UsageError(f"The adapter in {folder} has no task_type, so its model's head is unknown. Use peft.")
-        self.kind = kind
+        self.kind, self.in_4bit = kind, bool(self._quantization)
         self.labels = dict(self.config.id2label)
 
     def tokenizer(self) -> Any:
@@ -209,20 +210,24 @@ class Adapter:
 
         return peft.get_peft_model(model, dataclasses.replace(self._own, inference_mode=False))
 
-    def unmerged(self, kind: ModelKind | None, **placement: Any) -> Any:
+    def _base_model(self, kind: ModelKind | None, dtype: torch.dtype, device: torch.device | None = None) -> Any:
+        """The weights that the adapter was trained over. Their 4-bit values depend on the type of the reading."""
+        options: dict[str, Any] = {"trust_remote_code": self._trust, "revision": self.revision, "device": device}
+        options |= {"quantization": self._quantization, "dtype": (self.in_4bit and self.config.dtype) or dtype}
+        return loading.load_model(self.base, self.config, kind or self.kind, **options)[0]
+
+    def unmerged(self, kind: ModelKind | None, device: torch.device, dtype: torch.dtype = torch.float32) -> Any:
         """The model as it was trained over quantized weights, which a merge would round again."""
-        options: dict[str, Any] = {"trust_remote_code": self._trust, "revision": self.revision, "in_4bit": self.in_4bit}
-        model, _ = loading.load_model(self.base, self.config, kind or self.kind, **options, **placement)
+        quantized.compute_in(model := self._base_model(kind, dtype, device), dtype)
         return self.on(model).get_base_model().eval()
 
     def merged(self, notify: Callable[[str], None], kind: ModelKind | None = None) -> Any:
         """The plain model, in fp32."""
-        options: dict[str, Any] = {"trust_remote_code": self._trust, "revision": self.revision}
-        model, _ = loading.load_model(self.base, self.config, kind or self.kind, **options)
+        model = self._base_model(kind, torch.float32)
         if getattr(model, "is_quantized", False):
-            notify(f"{self.base} is quantized, so the adapter is merged into its dequantized weights.")
+            notify(f"The adapter was trained over {self.base} quantized, so it is merged into the dequantized weights.")
             with loading.explained("model", self.base):
-                model = model.dequantize().float()
+                model = quantized.dequantized(model)
         adapted = self.on(model)
         tied = _untie(adapted)
         model = adapted.merge_and_unload()

@@ -7,7 +7,10 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
+from transformers.pytorch_utils import Conv1D
+from transformers.quantizers.auto import AutoQuantizationConfig
 
+from truestep.engines.four_bit import is_packed
 from truestep.errors import UsageError
 from truestep.models.kinds import ModelKind
 
@@ -31,16 +34,24 @@ def _stated(config: Any) -> dict[str, Any]:
 
 
 def loading_options(
-    config: Any, kind: ModelKind, *, in_4bit: bool, dtype: torch.dtype, device: torch.device | None
+    config: Any,
+    kind: ModelKind,
+    stored: dict[str, Any] | None,
+    *,
+    in_4bit: bool,
+    dtype: torch.dtype,
+    device: torch.device | None,
 ) -> dict[str, Any]:
     """For `from_pretrained`."""
-    if not (in_4bit or method_of(config) == "bitsandbytes"):
+    if not (in_4bit or stored or method_of(config) == "bitsandbytes"):
         return {}
     if importlib.util.find_spec("bitsandbytes") is None:
         raise UsageError("Quantized weights need an extra. In truestep's folder, run: pip install '.[4bit]'")
     options = {"device_map": {"": device or torch.device("cpu")}}
     if method_of(config):
         return options
+    if stored:
+        return options | {"quantization_config": AutoQuantizationConfig.from_dict(dict(stored))}
     nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
     if kind.sized_by_labels:  # such a head is trained whole, and transformers spares only its last parameter
         nf4.llm_int8_skip_modules = ["classifier", "score"]
@@ -59,3 +70,27 @@ def settle(model: Any, absent: Collection[str], dtype: torch.dtype) -> None:
             layer.compute_dtype, layer.compute_type_is_set = dtype, True
             # Or the first evaluation would repack the weights for a bf16 kernel that has no backward pass.
             layer.support_avx512bf16_for_cpu = False
+
+
+def compute_in(model: Any, dtype: torch.dtype) -> None:
+    """Casts a quantized model, which transformers refuses to do. The quantized values stay as they are."""
+    loaded, model.config.dtype = model.config.dtype, dtype
+    for parameter in model.parameters():
+        if is_packed(parameter):
+            parameter.quant_state.dtype = dtype
+        elif parameter.dtype == loaded:
+            parameter.data = parameter.data.to(dtype)
+    settle(model, (), dtype)
+
+
+def dequantized(model: Any) -> Any:
+    """In fp32. transformers leaves a linear layer where GPT-2 has a Conv1D, whose weight is stored transposed."""
+    transposed = [name for name, layer in model.named_modules() if getattr(layer, "source_cls", None) is Conv1D]
+    model = model.dequantize(torch.float32).float()
+    for name in transposed:
+        linear = model.get_submodule(name)
+        with torch.device("meta"):
+            layer = Conv1D(linear.out_features, linear.in_features)
+        layer.weight, layer.bias = nn.Parameter(linear.weight.T.contiguous()), linear.bias
+        model.set_submodule(name, layer)
+    return model
