@@ -1,6 +1,5 @@
 """A run does not end well with a wrong model, or without saying why it ended."""
 
-import functools
 import signal
 
 import pytest
@@ -54,32 +53,6 @@ def test_a_diverged_run_may_end_with_an_earlier_best_which_export_takes(tmp_path
     assert outcome.error is None and "Warning: The loss or its gradient was not finite" in outcome.output
     assert main(["export", str(tmp_path), "--output_dir", str(tmp_path / "model")]) == 0
     assert_same_weights(final_weights(tmp_path / "model"), toy.reference(2, scheduler=None)[0])
-
-
-class Reduced(ToyTrial):
-    def __init__(self, context, how):
-        super().__init__(context)
-        self.how, self.result = how, 0
-
-    def loss(self, model, batch):
-        self.result += model.training
-        logits, labels = model(batch["ids"]).flatten(0, 1), batch["labels"].flatten()
-        entropy = functools.partial(nn.functional.cross_entropy, logits, labels)
-        return {
-            "default": entropy,
-            "mean": lambda: entropy(reduction="none").mean().float(),
-            "added": lambda: entropy(reduction="sum") + nn.functional.mse_loss(logits, logits * 0),
-            "sum": lambda: entropy(reduction="sum"),
-            "scaled": lambda: entropy() * (labels != -100).sum(),
-            "rows": lambda: logits.square().mean(1).sum(),
-        }[self.how]()
-
-
-@pytest.mark.parametrize("how", ["default", "mean", "added", "sum", "scaled", "rows"])
-def test_a_mean_for_a_loss_is_warned_of(tmp_path, how):
-    (outcome,) = try_ranks(1, fit, tmp_path, steps=2, trial=Reduced, trial_options={"how": how})
-    assert ("seems to return a mean" in outcome.output) == (how in ("default", "mean", "added"))
-    assert outcome.value == 2
 
 
 class Scored(ToyTrial):

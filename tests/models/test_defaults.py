@@ -1,14 +1,19 @@
 """Without an option, a model is trained, scored and exported rightly, or the run is refused."""
 
+import functools
+
 import peft
 import pytest
 import torch
 import transformers
+from torch import nn
 
 import truestep
-from tests.support.jobs import read_json, train
+from tests.support import toy
+from tests.support.jobs import always_sharded, read_json, read_steps, train
 from tests.support.models import token_rows, write_rows
 from tests.support.ranks import run_ranks
+from tests.support.reference import assert_same_weights
 from truestep.cli.main import main
 
 IDS = torch.arange(4, 20)[None]
@@ -55,3 +60,63 @@ def test_a_merge_after_qlora_is_the_model_that_was_trained(tmp_path, tiny_model,
         torch.testing.assert_close(logits_of(merged), expected, atol=1e-4 if precision == "no" else 0.04, rtol=0)
         assert "quantization_config" not in read_json(tmp_path / "merged/config.json")
     torch.testing.assert_close(run_ranks(1, served_logits, run)[0], expected, atol=1e-4, rtol=0)
+
+
+class Reduced(toy.ToyTrial):
+    def __init__(self, context, how):
+        super().__init__(context)
+        self.how, self.calls = how, 0
+
+    def state_dict(self):
+        return {"calls": self.calls}
+
+    def load_state_dict(self, state):
+        self.calls = state["calls"]
+
+    def loss(self, model, batch):
+        self.calls += 1
+        model.shift = model.shift + 0.001 * self.calls * (self.how in ("sum", "scaled"))
+        logits, labels = model(batch["ids"]), batch["labels"]
+        entropy = functools.partial(nn.functional.cross_entropy, logits.flatten(0, 1), labels.flatten())
+        count, noise = (labels != -100).sum(), lambda: torch.rand(len(logits), 1, 1)
+        return {
+            "default": entropy,
+            "quotient": lambda: entropy(reduction="sum") / count,
+            "fraction": lambda: entropy(reduction="sum") * (1 / len(labels)),
+            "named": lambda: {"fit": entropy(reduction="sum"), "size": 0.1 * logits.square().mean()},
+            "random": lambda: (logits - noise()).square().mean(),
+            "penalty": lambda: torch.autograd.grad(entropy(), logits, create_graph=True)[0].square().mean(),
+            "sum": lambda: entropy(reduction="sum"),
+            "scaled": lambda: entropy() * count,
+            "rows": lambda: sum(row.square().mean() for row in logits),
+            "random rows": lambda: (logits - noise()).square().mean((1, 2)).sum(),
+        }[self.how]()
+
+    def train_step(self, window):
+        super().train_step(window)
+        return {"draw": torch.rand(()).item()}
+
+
+def refusals(folder, ways, layout=None):
+    found = []
+    for how in ways:
+        try:
+            toy.fit(folder / how, layout, steps=2, trial=Reduced, trial_options={"how": how})
+        except truestep.TrialError as error:
+            found += [how] * ("`loss` returns a mean" in str(error))
+    return found
+
+
+def test_a_mean_for_a_loss_is_refused_and_a_sum_runs_as_without_the_check(tmp_path):
+    means = ["default", "quotient", "fraction", "named", "random", "penalty"]
+    assert run_ranks(1, refusals, tmp_path, [*means, "sum", "scaled", "rows", "random rows"]) == [means]
+    assert_same_weights(toy.final_weights(tmp_path / "scaled"), toy.final_weights(tmp_path / "sum"))
+    assert toy.figures(tmp_path / "scaled", ["draw"]) == toy.figures(tmp_path / "sum", ["draw"])
+
+
+@pytest.mark.parametrize(
+    "layout", [{"deepspeed": always_sharded(3)}, {"engine": "fsdp", "per_device_train_batch_size": 1}]
+)
+def test_sharded_ranks_refuse_a_mean_together(tmp_path, layout):
+    assert run_ranks(2, refusals, tmp_path, ["default", "scaled"], layout) == [["default"]] * 2
+    assert len(read_steps(tmp_path / "scaled")) == 2

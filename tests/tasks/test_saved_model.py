@@ -317,9 +317,9 @@ class Classifying(truestep.Trial):
         return text_rows(8)
 
     def loss(self, model, batch):
-        return (
-            model(**self.tokenizer(batch["first"], padding=True, return_tensors="pt"), labels=batch["label"]).loss * 8
-        )
+        return model(
+            **self.tokenizer(batch["first"], padding=True, return_tensors="pt"), labels=batch["label"]
+        ).loss * len(batch["label"])
 
 
 @pytest.mark.parametrize("given", ["to wrap", "saved", "not"])

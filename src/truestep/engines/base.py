@@ -17,7 +17,7 @@ from truestep.data.batching.seeds import seed_generators, seed_of
 from truestep.data.batching.window import Role, Window
 from truestep.engines import internals
 from truestep.engines.lockstep import Lockstep
-from truestep.engines.losses import MEAN_WARNING, Losses, named_sums, share_of_mean
+from truestep.engines.losses import Losses, named_sums, share_of_mean
 from truestep.engines.optim import optimizer_setup
 from truestep.engines.optim.optimizer_setup import OptimizerSource
 from truestep.engines.optim.relay import OptimizerRelay
@@ -75,7 +75,6 @@ class Engine(abc.ABC):
         if self.relay:
             self.relay.attach(self.shards())
         self.replica = (runtime.ranks.rank, runtime.ranks.size)
-        self._has_seen_loss = False
         self._has_buffers = bool(buffers(model))
         runtime.trained += self.trained
         is_checked = self.needs_lockstep and runtime.ranks.size > 1
@@ -158,6 +157,8 @@ class Engine(abc.ABC):
             self.loss_scaler.restore(scale)
         self.advance_schedule()
         self._take_chiefs_buffers()
+        if self.runtime.sum_check:
+            self.runtime.sum_check.judge(self, window, loss, terms)
         update = Update(self.name, sum(terms.values()), terms, grad_norm, learning_rate, seconds)
         self.runtime.updates.append(update)
         return update
@@ -193,10 +194,8 @@ class Engine(abc.ABC):
                     runtime.run_prefix(micro_batch.batch, opens=False) if closes else loss(model, micro_batch.batch)
                 )
                 terms, rows = split_rows(result) if passes else (named_sums(result), {})
-                if not self._has_seen_loss:
-                    self._has_seen_loss = True
-                    if any(map(internals.is_mean, terms.values())):
-                        runtime.notify(MEAN_WARNING)
+                if runtime.sum_check:
+                    runtime.sum_check.note(self, loss, terms, micro_batch.examples)
                 # Engines average gradients over ranks, and the step needs their sum.
                 factor = ranks.size if micro_batch.examples or closes else 0
                 total: Any = sum(term * (factor * share_of_mean(name, window.weights)) for name, term in terms.items())

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses import FakeTensor as FakeTensor
 from torch._subclasses import FakeTensorMode as FakeTensorMode
+from torch.autograd.function import BackwardCFunction
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
@@ -110,13 +111,23 @@ def return_large_blocks(largest: int) -> None:
         libc.malloc_trim(0)  # what loading has left
 
 
-def is_mean(loss: Tensor) -> bool:
-    """Whether its last operations take a mean. A product may undo one, so the search ends there."""
-    nodes: list[Any] = [loss.grad_fn]
-    for node in nodes:
+def last_means(loss: Tensor) -> tuple[int, bool]:
+    """How many means the loss adds up as they are, and whether its last operations take any mean or quotient."""
+    nodes: list[tuple[Any, bool]] = [(loss.grad_fn, True)] if loss.grad_fn else []
+    seen, count, divides = set(), 0, False
+    for node, is_direct in nodes:
+        if node is None or node in seen:
+            continue
+        seen.add(node)
         name = type(node).__name__
-        if name.startswith("Mean") or getattr(node, "_saved_reduction", None) == 1:  # at::Reduction::Mean
-            return True
-        if re.match("AddB|Sub|Neg|ToCopy|View|Squeeze|Clone|Alias|(Register)?(Pre|Post)Backward", name):
-            nodes += [after for after, _ in node.next_functions if after not in nodes]
-    return False
+        is_mean = name.startswith("Mean") or getattr(node, "_saved_reduction", None) == 1  # at::Reduction::Mean
+        adds = bool(re.match("AddB|Sub|Neg|ToCopy|View|Squeeze|Clone|Alias|(Register)?(Pre|Post)Backward", name))
+        # Only a scalar's factor is read, as reading one inside a recomputed block would run the block again.
+        scales = name == "MulBackward0" and node.next_functions[0][0] and not node._input_metadata[0].shape
+        is_fraction = bool(scales and 0 < abs(node._saved_other) < 1)
+        is_opaque = not adds and isinstance(node, BackwardCFunction)  # a compiled or a fused loss
+        count += is_mean and is_direct
+        divides |= is_mean or is_fraction or is_opaque or name.startswith("Div")
+        if adds or re.match("MulB|Sum|Stack|Select|Sqrt", name):
+            nodes += [(after, is_direct and adds) for after, _ in node.next_functions]
+    return count, divides

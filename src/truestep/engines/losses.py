@@ -10,10 +10,6 @@ from truestep.data.batching.window import UNNAMED
 from truestep.errors import TrialError
 
 Losses = Tensor | Mapping[str, Tensor]
-MEAN_WARNING = (
-    "Warning: `loss` seems to return a mean, and then the gradient depends on the size of the micro-batches. "
-    'Return the sum (reduction="sum", or the mean times its count): truestep divides by the window\'s weight.'
-)
 
 
 def named_sums(result: Any) -> dict[str, Tensor]:

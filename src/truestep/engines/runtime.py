@@ -33,6 +33,7 @@ class Runtime:
     around_filler: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     # Opens or closes a prefix that several micro-batches share, as `run_prefix(batch, opens=...)`.
     run_prefix: Any = None
+    sum_check: Any = None  # during a step of a user's trial, what refuses a loss that is a mean
     last_progress: float = 0.0  # on the monotonic clock, for the watchdog
 
     def note_progress(self) -> None:

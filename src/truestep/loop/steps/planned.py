@@ -28,6 +28,7 @@ from truestep.loop.state import LoopState
 from truestep.loop.steps.evaluation import evaluate, evaluating
 from truestep.loop.steps.shares import ShareLoader, epoch_size, is_stream
 from truestep.loop.steps.source import StepSource
+from truestep.loop.steps.sum_check import SumCheck
 from truestep.loop.steps.windows import Windows
 from truestep.loop.trial import TRAINED_ENGINES, Trial
 
@@ -44,11 +45,14 @@ def step_source(trial: object, context: Context) -> StepSource:
 
 @step_source.register
 def _(trial: Trial, context: Context) -> StepSource:
-    return PlannedSteps(trial, state_of(context))
+    steps = PlannedSteps(trial, state := state_of(context))
+    steps.sum_check = SumCheck(trial, state)
+    return steps
 
 
 class PlannedSteps(StepSource):
     announces_batch = True  # where it follows from the layout
+    sum_check: SumCheck | None = None  # only a user's loss needs one
 
     def __init__(self, trial: Trial, state: LoopState, *, pads: bool = True, may_load_ahead: bool = False) -> None:
         """`pads`: a micro-batch costs its longest example in every row. `may_load_ahead`: no step changes the data."""
@@ -121,6 +125,8 @@ class PlannedSteps(StepSource):
             window = self._windows.next(step)
             data_seconds = time.perf_counter() - started
             seed_generators(self._runtime.seed, step, self._runtime.ranks.rank, device=self._state.ranks.device)
+            if check := self.sum_check:
+                check.spare, self._runtime.sum_check = self._windows.spare, check
             token = TRAINED_ENGINES.set(list(self.engines.values()))
             try:
                 returned = self._trial.train_step(window)
@@ -132,6 +138,7 @@ class PlannedSteps(StepSource):
                 return self._metrics(window, returned) | {"data_seconds": data_seconds}
             finally:
                 TRAINED_ENGINES.reset(token)
+                self._runtime.sum_check = None
             torch.cuda.empty_cache()  # out here, the error no longer holds the failed step's tensors
 
     def evaluate(self, *, one_batch: bool) -> dict[str, Any] | None:
@@ -157,7 +164,8 @@ class PlannedSteps(StepSource):
 
     def save(self, user_folder: Path) -> dict[str, Any]:
         assert self._windows is not None
-        return {"epoch": self._windows.epoch, "position": self._windows.position, "trial": self._trial.state_dict()}
+        own = {"epoch": self._windows.epoch, "position": self._windows.position, "trial": self._trial.state_dict()}
+        return own | ({"checks_sums": True} if self.sum_check else {})
 
     def load(self, stored: Checkpoint, state: dict[str, Any]) -> None:
         parts = {name: stored.engine(name) for name in self.engines}
@@ -166,6 +174,8 @@ class PlannedSteps(StepSource):
         for name, engine in self.engines.items():
             engine_state.restore(engine, parts[name])
         self._trial.load_state_dict(state["trial"])
+        if "checks_sums" not in state:  # a run that began before the check goes on with the loss that it had
+            self.sum_check = None
         self._seek(state["epoch"], state["position"])
 
     def undo_step(self) -> bool:

@@ -3,6 +3,7 @@
 import collections
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -31,6 +32,7 @@ class Windows:
     def __init__(self, loader: ShareLoader, ranks: Ranks, method: str, epoch: int = 0, position: int = 0) -> None:
         self.loader, self.epoch, self.position = loader, epoch, position
         self.largest = 0  # see Share
+        self.spare: list[Any] = []  # one example of the last window
         self._ranks, self._method = ranks, method
         self._shares: Iterator[Share] | None = None
         self._ahead: Share | Exception | None = None
@@ -93,6 +95,6 @@ class Windows:
 
     def _fillers(self, share: Share, summaries: list[_ShareTotals]) -> list[MicroBatch]:
         counts = [summary.micro_batches for summary in summaries]
-        spare = share.spare if min(counts) else next(filter(None, self._ranks.allgather(share.spare)))
+        self.spare = share.spare if min(counts) else next(filter(None, self._ranks.allgather(share.spare)))
         missing = (max(counts) if self.loader.lockstep else 1) - len(share.micro_batches)
-        return [MicroBatch(self.loader.trial.collate(spare), 0) for _ in range(missing)]
+        return [MicroBatch(self.loader.trial.collate(self.spare), 0) for _ in range(missing)]
