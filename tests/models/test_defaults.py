@@ -6,9 +6,11 @@ import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 from torch import nn
 
 import truestep
+from tests.determined import trials
 from tests.support import toy
 from tests.support.jobs import always_sharded, read_json, read_steps, train
 from tests.support.models import token_rows, write_rows
@@ -120,3 +122,25 @@ def test_a_mean_for_a_loss_is_refused_and_a_sum_runs_as_without_the_check(tmp_pa
 def test_sharded_ranks_refuse_a_mean_together(tmp_path, layout):
     assert run_ranks(2, refusals, tmp_path, ["default", "scaled"], layout) == [["default"]] * 2
     assert len(read_steps(tmp_path / "scaled")) == 2
+
+
+def decaying_adam(parameters):
+    return torch.optim.AdamW(parameters, lr=0.02, weight_decay=0.5)
+
+
+def fit_on_stage_0(folder):
+    trials.fit(folder, 2, optimizer=decaying_adam, micro=8, bf16={"enabled": True})
+
+
+def test_stage_0_in_bf16_takes_no_hidden_step(tmp_path):
+    run_ranks(1, fit_on_stage_0, tmp_path)
+    model, (_, inputs, targets) = trials.network().bfloat16(), trials.examples().tensors
+    masters = {name: each.detach().float() for name, each in model.named_parameters()}
+    optimizer = decaying_adam(masters.values())
+    for rows in (slice(8), slice(8, 16)):
+        loss = nn.functional.mse_loss(model(inputs[rows].bfloat16()).float(), targets[rows])
+        for master, gradient in zip(masters.values(), torch.autograd.grad(loss, list(model.parameters())), strict=True):
+            master.grad = gradient.float()
+        optimizer.step()
+        model.load_state_dict(masters)
+    torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), masters)

@@ -147,8 +147,7 @@ class AdoptedEngine:
             notify(f'DeepSpeed clips the gradient norm to {limit}: its config has no "gradient_clipping". 0 is off.')
         if engine.zero_optimization_stage() > 0:
             return
-        if engine.bfloat16_enabled() and not self.is_pipeline:
-            notify("Warning: in bf16 on ZeRO stage 0, DeepSpeed takes a hidden optimizer step first. Use stage 1.")
+        internals.undo_hidden_step(engine)
         if stages > 1 and limit and not (engine.bfloat16_enabled() or engine.fp16_enabled()):
             notify("Clipping by the norm over all pipeline stages. DeepSpeed's own would miss the later ones here.")
             engine.clip_fp32_gradients = self._clip_over_stages

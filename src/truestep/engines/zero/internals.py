@@ -129,6 +129,19 @@ def inner_optimizer(engine: Any) -> torch.optim.Optimizer:
     return getattr(engine.optimizer, "optimizer", engine.optimizer)
 
 
+def undo_hidden_step(engine: Any) -> None:
+    """In 16 bits on stage 0, DeepSpeed makes the optimizer's state by a step on zero gradients.
+
+    That step decays the master weights, and counts in Adam's bias correction.
+    """
+    if hasattr(engine.optimizer, "fp16_groups") and not engine.global_steps:
+        engine.optimizer.refresh_fp32_params()
+        inner_optimizer(engine).state.clear()
+        for group in inner_optimizer(engine).param_groups:
+            if group.get("step"):  # Apex's optimizers count here
+                group["step"] = 0
+
+
 def reduce_by_parameter(engine: Any) -> None:
     """Leaves ZeRO-3's leaf modules gathered whole, but has each gradient reduced when it is ready, as elsewhere.
 
