@@ -1,6 +1,8 @@
 """Without an option, a model is trained, scored and exported rightly, or the run is refused."""
 
 import functools
+import json
+import math
 
 import peft
 import pytest
@@ -12,8 +14,8 @@ from torch import nn
 import truestep
 from tests.determined import trials
 from tests.support import toy
-from tests.support.jobs import always_sharded, read_json, read_steps, train
-from tests.support.models import token_rows, write_rows
+from tests.support.jobs import always_sharded, flags, read_json, read_steps, train
+from tests.support.models import make_tokenizer, text_rows, token_rows, write_rows
 from tests.support.ranks import run_ranks
 from tests.support.reference import assert_same_weights
 from truestep.cli.main import main
@@ -144,3 +146,46 @@ def test_stage_0_in_bf16_takes_no_hidden_step(tmp_path):
         optimizer.step()
         model.load_state_dict(masters)
     torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), masters)
+
+
+def save_xlnet(folder, labels):
+    sizes = {"vocab_size": 97, "d_model": 16, "n_layer": 2, "n_head": 2, "d_inner": 24, "initializer_range": 0.3}
+    config = transformers.XLNetConfig(**sizes, dropout=0, summary_last_dropout=0, pad_token_id=0, num_labels=labels)
+    torch.manual_seed(0)
+    (model := transformers.XLNetForSequenceClassification(config)).save_pretrained(folder)
+    (tokenizer := make_tokenizer(encoder=True)).save_pretrained(folder)
+    return lambda *texts: model(**tokenizer(*texts, return_tensors="pt")).logits[0].detach()
+
+
+def test_xlnet_is_trained_scored_and_run_without_padding(tmp_path):
+    alone, rows = save_xlnet(tmp_path / "model", 3), text_rows(6)
+    file, logits = write_rows(tmp_path / "rows.jsonl", rows), torch.stack([alone(row["first"]) for row in rows])
+    job = {"model_name_or_path": tmp_path / "model", "text_columns": "first"}
+    train(
+        **job,
+        train_file=file,
+        validation_file=file,
+        global_batch_size=6,
+        max_steps=1,
+        learning_rate=0,
+        output_dir=tmp_path / "run",
+    )
+    losses = [read_steps(tmp_path / "run")[0]["loss"], read_json(tmp_path / "run/eval_results.json")["eval_loss"]]
+    expected = nn.functional.cross_entropy(logits, torch.tensor([row["label"] for row in rows])).item()
+    assert losses == pytest.approx([expected] * 2, rel=1e-5)
+    words = flags(**job, input_file=file, output_file=tmp_path / "out.jsonl", compile="off")
+    assert run_ranks(1, main, ["predict", *words]) == [0]
+    scores = [json.loads(line)["score"] for line in (tmp_path / "out.jsonl").read_text().splitlines()]
+    assert scores == pytest.approx(logits.softmax(1).amax(1).tolist(), rel=1e-4)
+
+
+@pytest.mark.parametrize("layout", [{"ranks": 1}, {"ranks": 2, "engine": "fsdp"}])
+def test_xlnet_takes_the_answers_of_a_pair_in_turn(tmp_path, layout):
+    alone = save_xlnet(tmp_path / "model", 1)
+    rows = [{"prompt": "w1 w2", "chosen": "w3 " * n + "w4", "rejected": f"w{n + 5}"} for n in (1, 4, 7)]
+    job = {"model_name_or_path": tmp_path / "model", "train_file": write_rows(tmp_path / "rows.jsonl", rows)}
+    train(**job, **layout, task="reward", global_batch_size=3, max_steps=1, output_dir=tmp_path / "run")
+    expected = (
+        sum(math.log1p((alone("w1 w2", row["rejected"]) - alone("w1 w2", row["chosen"])).exp()) for row in rows) / 3
+    )
+    assert read_steps(tmp_path / "run")[0]["loss"] == pytest.approx(expected, rel=1e-5)

@@ -71,8 +71,9 @@ def predict(
                 examples, owners = list(itertools.chain(*by_row)), [n for n, own in enumerate(by_row) for _ in own]
                 firsts = [0, *itertools.accumulate(map(len, by_row))]
                 tokens_a_row = sum(len(example.input_ids) for example in examples) / len(window)
+                most_rows = path.most_examples or settings.batch_size
                 outputs: dict[int, Tensor] = {}  # of the examples whose rows are unfinished
-                for batch in _batches(examples, _BATCH_TOKENS[device.type], settings.batch_size, path.shape.packed):
+                for batch in _batches(examples, _BATCH_TOKENS[device.type], most_rows, path.shape.packed):
                     started, chosen = time.perf_counter(), [examples[index] for index in batch]
                     logits = path.logits(to_device(path.collate(chosen), device)).cpu()
                     outputs.update(zip(batch, logits.split(list(map(predictor.logit_rows, chosen))), strict=True))

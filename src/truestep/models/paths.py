@@ -45,6 +45,7 @@ class ForwardPath(abc.ABC):
         self._hooks: list[Any] = self._rope.install()
         self.router_logits: Any = None
         self.masks = Masks()
+        self.most_examples: int | None = None  # in a batch. It is 1 for a model whose outputs change with padding
 
     @abc.abstractmethod
     def logits(self, batch: dict[str, Any]) -> Tensor:
@@ -107,11 +108,11 @@ class ForwardPath(abc.ABC):
         return {"inputs": inputs, "lengths": lengths, "dropout_keys": keys}
 
     def _forward(self, batch: dict[str, Any]) -> Tensor:
-        return self._call(self.model, batch).logits
+        return self._output(self.model, batch, "logits")
 
     def hidden_states(self, batch: dict[str, Any]) -> Tensor:
         """[rows x tokens, width]"""
-        hidden, tree = self._call(self.model.base_model, batch)[0].flatten(0, 1), batch["inputs"].get("tree")
+        hidden, tree = self._output(self.model.base_model, batch, 0).flatten(0, 1), batch["inputs"].get("tree")
         return hidden if tree is None else after_prefixes(hidden, _NO_LAYER, "outputs", tree.span, tree.positions)
 
     def head_loss(self, hidden: Tensor, batch: dict[str, Any]) -> Tensor:
@@ -125,6 +126,19 @@ class ForwardPath(abc.ABC):
     def keep_router_logits(self) -> None:
         """From now on, each forward pass leaves them in `router_logits`."""
         self._options["output_router_logits"] = True
+
+    def _output(self, module: Any, batch: dict[str, Any], key: int | str) -> Tensor:
+        """One example may have several rows, as a pair has. A model that padding would change gets them in turn."""
+        if not self.most_examples or len(lengths := batch["lengths"]) == 1:
+            return self._call(module, batch)[key]
+        outputs, keys = [], batch["dropout_keys"]
+        for row, length in enumerate(lengths):
+            inputs = {name: each[row : row + 1, :length] for name, each in batch["inputs"].items()}
+            own_keys = keys and [keys[0].view(len(lengths), -1)[row, :length], keys[1][row : row + 1]]
+            outputs.append(
+                self._call(module, {"inputs": inputs, "lengths": [length], "dropout_keys": own_keys})[key][0]
+            )
+        return torch.nn.utils.rnn.pad_sequence(outputs, batch_first=True)
 
     def _call(self, module: Any, batch: dict[str, Any]) -> Any:
         self._rope.lengths = batch["lengths"]

@@ -76,12 +76,22 @@ class Probe:
 
 
 def choose_path(
-    path: ForwardPath, run: RunModel, compiler: Compiler, device: torch.device, dtype: torch.dtype, *, packing: bool
+    path: ForwardPath,
+    run: RunModel,
+    compiler: Compiler,
+    device: torch.device,
+    dtype: torch.dtype,
+    *,
+    packing: bool,
+    makes_batches: bool = True,
 ) -> list[str]:
-    """Switches `path` to the fastest way that passes, and returns notices on what did not."""
+    """Switches `path` to the fastest way that passes, and returns notices on what did not.
+
+    `makes_batches`: the caller is truestep's own task, and so can obey the path's `most_examples`.
+    """
     path.shape = dataclasses.replace(path.shape, in_rows=traits_of(device.type).attends_in_rows)
     with compiler.paused():
-        _choose(probe := Probe(path, run, device, dtype), packing)
+        _choose(probe := Probe(path, run, device, dtype), packing, makes_batches)
     return probe.notices + path.fit_kernels(compiler, device, dtype)
 
 
@@ -116,7 +126,7 @@ def made_up_examples(path: ForwardPath, lengths: tuple[int, ...]) -> list[Exampl
     return [path.example_for_check(generator.choice(ordinary, max(min(n, shape.max_length), 2))) for n in lengths]
 
 
-def _choose(probe: Probe, packing: bool) -> None:
+def _choose(probe: Probe, packing: bool, makes_batches: bool) -> None:
     (for_packs, for_padding), name = probe.path.shortcuts(probe), type(probe.path.model).__name__
     if packing:
         objections = []
@@ -126,7 +136,12 @@ def _choose(probe: Probe, packing: bool) -> None:
             objections.append(objection)
         reason = objections[0] if objections else "its attention cannot be replaced"
         probe.notices.append(f"Not packing: {name} gives its own outputs only on padded batches, as {reason}.")
-    if probe.objection(for_padding, packed=False):
+    if not probe.objection(for_padding, packed=False):
+        return
+    if makes_batches:
+        probe.path.most_examples = 1
+        probe.notices.append(f"{name}'s outputs change with padding, so it runs on one example at a time.")
+    else:
         probe.notices.append(
             f"Warning: {name}'s outputs depend on the batch that an example is in, and so on the layout."
         )

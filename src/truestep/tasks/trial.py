@@ -68,10 +68,11 @@ class ModelTrial(Trial, abc.ABC):
         self.path = self.path_class(model, self.longest_sequence())
         factories = (context.recipe_optimizer, context.recipe_scheduler) if job.run.do_train else ()
         self.engine = context.wrap(model, *factories, tokenizer=self.tokenizer)
-        if self.engine.lockstep and not skips_layers(config):
-            self.engine.lockstep.trust_modules()
         self.choose_dropout(job)
         self._choose_path(state, trains=job.run.do_train)
+        # A model that takes an example's rows in turn runs more often on a rank whose example has more of them.
+        if self.engine.lockstep and not (skips_layers(config) or self.path.most_examples):
+            self.engine.lockstep.trust_modules()
         if getattr(config.get_text_config(), "output_router_logits", False) and not self.balances_experts:
             context.notice("Warning: the experts' balancing loss is left out. Only a language model's tasks have it.")
 
@@ -153,6 +154,7 @@ class ModelTrial(Trial, abc.ABC):
         layout, device, dtype = state.layout, state.ranks.device, state.runtime.dtype
         with evaluating([self.engine.model]):
             notices = choose_path(self.path, self._run, state.compiler, device, dtype, packing=layout.packing)
+        self.path.most_examples = state.ranks.broadcast(self.path.most_examples)
         notices += check_masks(self.path, self._run, state.compiler, device) if trains else []
         if layout.attn_implementation and self.path.shape.packed:
             notices.append(
@@ -188,6 +190,7 @@ class ModelSteps(PlannedSteps):
         return super().undo_step()
 
     def _loader(self, data: Any, batch_size: int, limits: Limits, *, shuffle: bool) -> ShareLoader:
+        limits = dataclasses.replace(limits, examples=self._trial.path.most_examples or limits.examples)
         trial, plain = self._trial, super()._loader(data, batch_size, limits, shuffle=shuffle)
         if not trial.shares_prefixes:
             return plain

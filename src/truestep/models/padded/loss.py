@@ -119,7 +119,9 @@ class _PackingCheck:
         if type(head := model.get_output_embeddings()) is nn.Linear:
             undo.callback(setattr, head, "__class__", nn.Linear)
         device, packing = runtime.ranks.device, runtime.layout.packing
-        for notice in choose_path(path, self._run, runtime.compiler, device, self._dtype, packing=packing):
+        for notice in choose_path(
+            path, self._run, runtime.compiler, device, self._dtype, packing=packing, makes_batches=False
+        ):
             runtime.notify(notice)
         fast = PackedLoss(self._loss, body := PackedBody(path))
         undo.callback(body.close)
