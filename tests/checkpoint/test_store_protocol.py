@@ -11,6 +11,7 @@ import fsspec
 import pytest
 from fsspec.implementations.local import LocalFileSystem
 
+import truestep
 from tests.support import toy
 from tests.support.jobs import read_steps
 from tests.support.ranks import run_ranks
@@ -202,3 +203,25 @@ def test_a_run_that_has_lost_its_lease_changes_nothing(tmp_path, runs):
         assert "Another run is using" in first.finish(lambda waits: waits)
     assert Remote(str(place / "store")).listing() == ([2], [])
     assert read_record(place / "store")["status"] == "finished"
+
+
+def resume(folder, store, **options):
+    """The steps that the run takes up to the sixth."""
+    settings = {"recipe": truestep.Recipe(global_batch_size=8), "layout": truestep.Layout(compile="off")}
+    with truestep.init(output_dir=folder, checkpoint_url=str(store), report_to="none", **settings) as context:
+        steps = truestep.Trainer(toy.ToyTrial(context), context).steps(truestep.Batch(6), **options)
+        return [context.step for _ in steps]
+
+
+@pytest.mark.parametrize(
+    ("damaged", "asked", "steps"),
+    [("4/engines/*/*", None, [5, 6]), ("4/manifest.json", None, [5, 6]), ("2/state.json", 2, [3, 4, 5, 6])],
+)
+def test_a_damaged_checkpoint_is_replaced_by_the_stores_copy(tmp_path, runs, damaged, asked, steps):
+    place = prepared(tmp_path, runs, "4", "4")
+    file = next(place.glob(f"run/checkpoint-{damaged}"))
+    good, options = file.read_bytes(), {"latest_checkpoint": asked and place / f"run/checkpoint-{asked}"}
+    file.unlink() if file.name == format.MANIFEST else file.write_bytes(good[:-1])
+    assert run_ranks(1, resume, place / "run", place / "store", **options) == [steps]
+    assert file.read_bytes() == good and (place / f"run/set-aside-checkpoint-{damaged[0]}").exists()
+    assert [line["step"] for line in read_steps(place / "run")] == [1, 2, 3, 4, 5, 6]

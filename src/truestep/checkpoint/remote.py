@@ -15,6 +15,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from truestep.checkpoint import format
+from truestep.checkpoint.files import set_aside
 from truestep.checkpoint.reader import Checkpoint, Damaged
 from truestep.config.urls import shown, without_credentials
 from truestep.errors import CheckpointError, TruestepError, UsageError
@@ -90,7 +91,7 @@ class Remote:
         self.remove_file(f"{folder}/{_MARKER}")
 
     def download(self, step: int, run: Path) -> None:
-        """Into the run's folder, where it appears once it has passed its checksums."""
+        """Into the run's folder, where it appears once it has passed its checksums. A damaged one is set aside then."""
         folder = format.folder_name(step)
         aside = run / f".{folder}.partial"
 
@@ -104,6 +105,8 @@ class Remote:
             for name in (checkpoint := Checkpoint(aside)).files:
                 get(name)
             checkpoint.check()
+            if (run / folder).exists():
+                set_aside(run / folder)
             aside.rename(run / folder)
         except Damaged as error:
             raise Damaged(f"{self.name}/{folder}", error.args[1]) from None

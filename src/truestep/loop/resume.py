@@ -37,6 +37,7 @@ def choose_checkpoint(state: LoopState, asked: Path | None) -> Checkpoint | None
                 "Choose another --output_dir, or give --overwrite_output_dir."
             )
         if not is_repeat:
+            folder.on_chief(lambda: folder.uploads.repair(source) if folder.uploads and is_own else None)
             paths = folder.on_chief(lambda: candidates(asked))
     return first_valid(paths, state.notice, state.ranks, folder.opened) if paths else None
 

@@ -5,6 +5,7 @@ is known to hold this run, and it removes only what it has seen there.
 """
 
 import contextlib
+import functools
 import json
 import threading
 import time
@@ -54,7 +55,7 @@ class Uploads:
     # Before the run.
 
     def fetch(self, *, overwrite: bool) -> None:
-        """Takes the lease, and gets the store's newest checkpoint, unless the folder is as far."""
+        """Takes the lease, and gets the store's newest checkpoint, unless the folder has a valid one as far."""
         try:
             self._retried(lambda: self._lease.take(self._notify))
             if not overwrite:
@@ -68,29 +69,49 @@ class Uploads:
         self._start = max(format.own_checkpoints(self._folder), default=-1)
 
     def _fetch(self) -> None:
-        remote, steps, damage = self._remote, self._remote.listing().whole, []
+        steps, damage = self._remote.listing().whole, []
         if steps and "recipe" in (ours := read_record(self._folder)):
             self._check_holds([_run_of(ours), None])
-        newest_own = max(format.own_checkpoints(self._folder), default=-1)
-        if later := [step for step in reversed(steps) if step > newest_own and not self._path(step).exists()]:
+        local, start = format.list_checkpoints(self._folder), None
+        if max(steps, default=-1) > max(format.own_checkpoints(self._folder), default=-1):
             self._fetch_small_files()  # first: a folder that has a checkpoint is taken to have its metrics too
-        for step in later:
-            self._notify(f"Downloading {remote.name}/{format.folder_name(step)}.")
+        for step in sorted({*steps, *local}, reverse=True) if steps else ():
             try:
-                remote.download(step, self._folder)
-                break
+                if self._get(step, steps):
+                    start = step
+                    break
             except Damaged as error:
                 damage.append(str(error))
                 self._damaged.add(step)
                 self._notify(f"Skipping a checkpoint. {error}")
-        own = format.own_checkpoints(self._folder)
-        if damage and not own:
+        if damage and not format.own_checkpoints(self._folder):
             raise UsageError(
                 f"There is no valid checkpoint. {' '.join(damage)} Start afresh with --overwrite_output_dir."
             )
-        best = _best_of(own[max(own)]) if own else None
-        if best is not None and best in steps and not self._path(best).exists():
-            remote.download(best, self._folder)
+        best = None if start is None else _best_of(self._path(start))
+        if best is not None and best != start:
+            with contextlib.suppress(Damaged) if best in local else contextlib.nullcontext():  # the run may not need it
+                self._get(best, steps)
+
+    def repair(self, checkpoint: Path) -> None:
+        """Replaces one of the folder's checkpoints by the store's copy, if it is damaged."""
+        for step, path in format.list_checkpoints(self._folder).items():
+            if path.name == checkpoint.name and self._has_answered:
+                self._retried(functools.partial(self._get, step, self._retried(self._remote.listing).whole))
+
+    def _get(self, step: int, stored: list[int]) -> bool:
+        """Whether the folder has a valid checkpoint of this step, after a download if it needs one."""
+        path, complaint = self._path(step), ""
+        if path.exists():
+            try:
+                Checkpoint(path).check()
+                return True
+            except (Damaged, UsageError) as error:  # a script's checkpoint without its manifest looks like Trainer's
+                complaint = f"{error} " if isinstance(error, Damaged) else ""
+        if step in stored:
+            self._notify(f"{complaint}Downloading {self._remote.name}/{path.name}.")
+            self._remote.download(step, self._folder)
+        return step in stored
 
     def _fetch_small_files(self) -> None:
         if not (theirs := self._stored_record()):
