@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.chat import SCHEMA, TOOLS, assistant, call, result, taught, template, tokenizer_for, user
+from truestep.errors import UsageError
 
 pytestmark = pytest.mark.quick
 
@@ -56,7 +57,7 @@ def rows_of(messages, tools):
 def test_the_released_fingerprint_is_kept_or_known(prepared, write, case):
     name, messages, tools, length, correction = CASES[case]
     tokenizer, path = tokenizer_for(name and template(name)), write("a.jsonl", rows_of(messages, tools))
-    for data in (prepared(tokenizer, path, max_length=length) for _ in ("built", "cached")):
+    for data in (prepared(tokenizer, path, max_length=length, former_defaults=True) for _ in ("built", "cached")):
         if correction:
             assert data.former_fingerprint == RELEASED[case] != data.train.fingerprint
             assert [correction in phrase for phrase in data.corrections] == [True]
@@ -94,6 +95,6 @@ def test_a_turn_can_be_marked_as_context(prepared, gpt, write, mark, is_learned)
     assert not any("weight" in notice for notice in data.notices)
 
 
-def test_a_weight_between_is_announced(prepared, gpt, write):
-    data = prepared(gpt, write("a.jsonl", [{"messages": [user("a"), assistant("b", loss_weight=0.5)]}]))
-    assert any("1 row with a turn whose weight is neither 0 nor 1, and counts as 1" in note for note in data.notices)
+def test_a_weight_between_is_refused(prepared, gpt, write):
+    with pytest.raises(UsageError, match=r"line 1: a turn has the weight 0\.5"):
+        prepared(gpt, write("a.jsonl", [{"messages": [user("a"), assistant("b", loss_weight=0.5)]}]))

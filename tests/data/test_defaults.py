@@ -1,9 +1,13 @@
 """With no flag, nothing in the data is lost, left stale, or trained on against its meaning."""
 
+import json
+
 import pytest
 import transformers
 
-from tests.support.data import candidates
+from tests.support.chat import TOOLS, assistant, taught, template, tokenizer_for, user
+from tests.support.data import candidates, table
+from tests.support.models import make_tokenizer
 from truestep.cli.data import run
 from truestep.data.columns import UnclearTask
 from truestep.data.readers import conll
@@ -146,3 +150,143 @@ def test_an_endless_sentence_is_refused_at_the_limit_of_a_row(prepared, bert, wr
     monkeypatch.setattr(conll, "MAX_ROW_CHARACTERS", 100)
     with pytest.raises(UsageError, match=r"line 4: the row is over the limit .* blank line"):
         prepared(bert, write("a.conll", "Ann\tB-PER\nsat\tO\n\n" + "the\tO\n" * 50 + "a broken line\t1\t2\n"))
+
+
+ASKED = {"role": "system", "content": "Be brief"}, user("Add\n\n1 and 2")
+ALPACA = {"system": "Be brief", "instruction": "Add", "input": "1 and 2", "output": "3"}
+
+
+def as_trained(tokenizer, messages, **options):
+    return tokenizer.apply_chat_template(list(messages), tokenize=False, **options)
+
+
+@pytest.mark.parametrize(
+    ("row", "flags", "messages"),
+    [
+        (ALPACA, {}, ASKED),
+        (ALPACA, {"prompt_column": "instruction", "completion_column": "output"}, ASKED),
+        ({"system_prompt": "Be brief", "question": "Add", "context": "1 and 2", "answer": "3"}, {}, ASKED),
+        ({"prompt": "Add", "completion": "3</s>"}, {}, [user("Add")]),
+        ({"prompt": json.dumps([user("Add")]), "completion": json.dumps([assistant("3")])}, {}, [user("Add")]),
+        (ALPACA | {"history": [["Hi", "Yes"]]}, {}, [ASKED[0], user("Hi"), assistant("Yes"), ASKED[1]]),
+        ({"messages": [user("Add")], "response": "3"}, {}, [user("Add")]),
+    ],
+)
+def test_all_of_a_prompt_goes_through_the_chat_template(prepared, write, row, flags, messages):
+    tokenizer = tokenizer_for(template("smollm2"))
+    (example,) = prepared(tokenizer, write("a.jsonl", [row]), **flags).train
+    assert tokenizer.decode(example.input_ids) == as_trained(tokenizer, [*messages, assistant("3")])
+    assert taught(tokenizer, example) == ["Yes<|im_end|>"] * ("history" in row) + ["3<|im_end|>"]
+
+
+@pytest.mark.parametrize("task", ["dpo", "reward"])
+def test_a_pairs_prompt_goes_through_the_chat_template(prepared, write, task):
+    tokenizer, row = tokenizer_for(template("qwen2_5")), {"prompt": "Add", "chosen": "3", "rejected": "4"}
+    for more, earlier in (({}, []), ({"history": [["Hi", "Yes"]], "tools": TOOLS}, [user("Hi"), assistant("Yes")])):
+        (pair,) = prepared(tokenizer, write("a.jsonl", [row | more]), task=task, max_length=9999).train
+        both = [as_trained(tokenizer, [*earlier, user("Add"), assistant(n)], tools=more.get("tools")) for n in "34"]
+        assert tokenizer.decode(pair.input_ids) == "".join(both)
+
+
+def test_a_prompt_stays_as_written_if_it_spells_the_template_or_the_flag_says_so(prepared, write):
+    tokenizer = tokenizer_for(template("smollm2"))
+    spelt = as_trained(tokenizer, [user("Add")], add_generation_prompt=True)
+    for prompt, flags in ((spelt, {}), ("Add\n", {"use_chat_template": False})):
+        data = prepared(tokenizer, write("a.jsonl", [{"prompt": prompt, "completion": "3"}]), **flags)
+        assert tokenizer.decode(data.train[0].input_ids) == f"{prompt}3</s>"
+        assert data.prompts_as_turns == (not flags)
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"messages": [user("a"), assistant("b")], "chat_template_kwargs": {"a": 1}}, "chat_template_kwargs"),
+        ({"prompt": "What is <image>?", "completion": "b", "images": ["https://example.org/1"]}, "images"),
+        ({"prompt": "a", "completion": " "}, "empty in every row"),
+    ],
+)
+def test_a_row_that_cannot_be_learned_as_it_is_meant_is_refused(prepared, gpt, write, row, cause):
+    with pytest.raises(UsageError, match=cause):
+        prepared(gpt, write("a.jsonl", [row]))
+
+
+def test_bad_and_empty_answers_are_not_learned(prepared, gpt, write):
+    answers = [("cat", True), ("dog", False), ("", True)]
+    rows = [{"prompt": "a", "completion": answer, "label": label} for answer, label in answers]
+    data = prepared(gpt, write("a.jsonl", rows), task="sft")
+    assert [taught(gpt, example) for example in data.train] == [["cat</s>"]]
+
+
+@pytest.mark.parametrize("mask", ["completion_mask", "assistant_masks"])
+@pytest.mark.parametrize("packing", [{"seq_lengths": [3, 2]}, {"position_ids": [0, 1, 2, 0, 1]}])
+def test_tokenized_rows_keep_their_masks_and_their_documents(prepared, gpt, write, mask, packing):
+    data = prepared(gpt, write("a.jsonl", [{"input_ids": [5, 6, 7, 8, 9], mask: [0, 0, 1, 0, 1], **packing}]))
+    assert [example.labels.tolist() for example in data.train] == [[-100, -100, 7], [-100, 9]]
+
+
+def test_text_that_the_tokenizer_cannot_spell_is_counted_and_refused_above_a_share(prepared, write):
+    tokenizer = make_tokenizer(encoder=True)
+    rows = [{"text": "w1 w2 w3 w4", "label": index % 2} for index in range(4)]
+    data = prepared(tokenizer, write("a.jsonl", [*rows, {"text": "w1 í", "label": 0}]))
+    assert any("1 row with text that the tokenizer cannot spell" in note and "line 5" in note for note in data.notices)
+    path = write("b.jsonl", [row | {"text": "w1 í { <"} for row in rows])
+    with pytest.raises(UsageError, match=r"50\.0% of the tokens are the unknown token <unk>, such as for .*'í'"):
+        prepared(tokenizer, path)
+    assert len(prepared(tokenizer, path, max_unknown_share=1).train) == 4
+
+
+def built(tokenizer, config, **flags):
+    start = StartingPoint("model", None, config, tokenizer, None, len(tokenizer))
+    return split_builder(candidates(**flags), start, None).prepare()
+
+
+def test_targets_that_the_model_could_never_write_are_refused(write):
+    rows = [{"source": "w1 " * 20, "target": "w2 " * 20 + "{"}] * 4
+    with pytest.raises(UsageError, match="in 4 of 4 targets"):
+        built(make_tokenizer(encoder=True), transformers.T5Config(), train_file=write("a.jsonl", rows))
+
+
+@pytest.mark.parametrize("text", ["text,score\n{}Total,9.5\n", "text;score\n{}\nGrand total:;9,5\nAverage;3,1\n"])
+def test_a_row_of_totals_is_left_out_and_named(write, text):
+    rows = "the cat,2.5\ntotal,3.0\nthe dog,4.0\n".replace(",", text[4]).replace(".", "," if ";" in text else ".")
+    found = table(write("a.csv", text.format(rows)))
+    assert [row.values["text"] for row in found] == ["the cat", "total", "the dog"]
+    assert any("left out as the table's total (line " in notice for notice in found.notices)
+
+
+def test_the_word_total_with_a_label_is_an_example(write):
+    assert len(list(table(write("a.csv", "text,label\ncat,0\ndog,1\ntotal,1\n")))) == 3
+
+
+@pytest.mark.parametrize("labels", [["4,27", "2", "8,20"], ["3,12", "1,4"], ["27,4", "3,12", "8", "2"]])
+def test_a_short_file_of_class_ids_does_not_pass_for_decimals(prepared, bert, write, labels):
+    path = write("a.tsv", "text\tlabel\n" + "".join(f"the cat\t{label}\n" for label in labels))
+    with pytest.raises(UsageError, match="probably lists several classes"):
+        prepared(bert, path)
+
+
+def test_a_further_file_may_have_other_column_names(prepared, gpt, write):
+    flags = {"prompt_column": "q", "completion_column": "a", "test_file": write("b.csv", "answer,question\ndog,the\n")}
+    assert taught(gpt, prepared(gpt, write("a.csv", "q,a\nthe,cat\n"), **flags).test[0]) == ["dog</s>"]
+    with pytest.raises(UsageError, match="has no column 'q'"):  # there, `answer` is not what is learned
+        prepared(gpt, write("a.csv", "q,a,answer\nthe,cat,no\n"), **flags)
+
+
+def test_a_folder_may_hold_rows_of_several_spellings(prepared, gpt, write, tmp_path):
+    write("data/a.jsonl", [{"messages": [user("a"), assistant("cat")]}])
+    write("data/b.jsonl", [{"instruction": "a", "output": "dog"}])
+    assert [taught(gpt, each) for each in prepared(gpt, str(tmp_path / "data")).train] == [["cat</s>"], ["dog</s>"]]
+
+
+def test_a_file_that_is_too_long_for_the_model_does_not_end_the_report(tiny_model, write, capsys):
+    files = [write(f"{n}.jsonl", [{"prompt": "w1 " * n, "completion": "w2"}]) for n in (300, 3)]
+    with pytest.raises(UsageError, match="The model has 256 positions") as refusal:
+        run([*files, "--model_name_or_path", str(tiny_model("llama"))])
+    assert "--max_seq_length" not in str(refusal.value) and f"{files[1]}\n  format" in capsys.readouterr().out
+
+
+def test_a_classifier_reads_as_much_as_the_model_can(write):
+    rows = [{"text": "w1 " * 1500, "label": label} for label in (0, 1)]
+    config = transformers.BertConfig(max_position_embeddings=4096)
+    data = built(make_tokenizer(encoder=True), config, train_file=write("a.jsonl", rows))
+    assert data.train.lengths.tolist() == [1502, 1502]

@@ -81,14 +81,18 @@ def chat(turns):
     return [user("Say yes"), assistant("yes")] * (turns // 2)
 
 
-def agent(turns):
-    steps = ((call(f"{step:04}", reasoning_content="so"), result(f"{step:04}")) for step in range(turns // 2 - 1))
+def agent(turns, reasoning="so"):
+    steps = ((call(f"{step:04}", reasoning_content=reasoning), result(f"{step:04}")) for step in range(turns // 2 - 1))
     return [user("Look"), *(turn for step in steps for turn in step), assistant("yes")]
+
+
+def hasty_agent(turns):
+    return agent(turns, reasoning=None)
 
 
 @pytest.mark.parametrize(
     ("name", "make", "turns"),
-    [("qwen3", chat, 1000), ("glm5", chat, 1000), ("qwen3", agent, 1000), ("llama3_1", agent, 1000)]
+    [("qwen3", chat, 1000), ("glm5", chat, 1000), ("qwen3", agent, 1000), ("llama3_1", hasty_agent, 1000)]
     + [(name, agent, 120) for name in ("gptoss", "gemma4", "gemma4_v5", "gemma4_v7")],  # themselves quadratic
 )
 def test_more_turns_take_no_more_renderings(prepared, write, count, name, make, turns):

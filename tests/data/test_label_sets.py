@@ -148,6 +148,7 @@ def test_evaluation_data_has_the_training_datas_labels(prepared, bert, write):
 
 
 def test_data_shows_the_labels(tiny_model, write, capsys):
-    run([write("a.jsonl", rows(*map(named, SETS[1:]))), "--model_name_or_path", str(tiny_model("bert"))])
+    path = write("a.jsonl", [row | {"text": "w1"} for row in rows(*map(named, SETS[1:]))])
+    run([path, "--model_name_or_path", str(tiny_model("bert"))])
     shown = capsys.readouterr().out
     assert all(part in shown for part in ("classification, multi-label", "fear (4)", "label: ['anger', 'fear']"))

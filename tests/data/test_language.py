@@ -138,8 +138,9 @@ def test_a_template_that_keeps_only_the_last_reasoning(prepared, make_tokenizer,
     ]
     data = prepared(tokenizer, write("a.jsonl", rows))
     assert taught(tokenizer, data.train[0]) == ["<think></think>no<|im_end|>"]  # all that follows the generation prompt
-    assert taught(tokenizer, data.train[1]) == ["no<|im_end|>", "<think>ah</think>yes<|im_end|>"]
-    assert any("1 row with an answer that the chat template shortens or rewrites (line 2)" in n for n in data.notices)
+    assert taught(tokenizer, data.train[1]) == ["<think>ah</think>yes<|im_end|>"]
+    assert taught(tokenizer, data.train[2]) == ["<think>so</think>no<|im_end|>"]
+    assert any("1 row split into several examples" in notice for notice in data.notices)
 
 
 def test_spellings_of_one_conversation_agree(prepared, gpt, write):
@@ -223,8 +224,11 @@ def test_tokenized_rows_are_taken_as_they_are(prepared, gpt, write):
         {"input_ids": [8, 9]},
         {"input_ids": [5, 6, 1], "labels": [5, 6, 1], "attention_mask": [1, 1, 0]},
     ]
-    examples = [(e.input_ids.tolist(), e.labels.tolist()) for e in prepared(gpt, write("a.jsonl", rows)).train]
+    data = prepared(gpt, path := write("a.jsonl", rows), task="causal-lm")
+    examples = [(each.input_ids.tolist(), each.labels.tolist()) for each in data.train]
     assert examples == [([5, 6, 7], [-100, 9, 7]), ([8, 9], [8, 9]), ([5, 6], [5, 6])]
+    with pytest.raises(UsageError, match="line 2: the row has no labels, though others have"):
+        prepared(gpt, path)
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from truestep.data.text.encode import Encoder
 from truestep.data.text.messages import read_conversation
 from truestep.data.text.prompts import PromptFormat
 from truestep.data.text.records import Record
+from truestep.errors import UsageError
 
 PLAIN = [user("ASK1"), assistant("SAY1"), user("ASK2"), assistant("SAY2")]
 REASONED = [
@@ -86,7 +87,12 @@ AS_TEXT = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</to
 @pytest.mark.parametrize(
     ("name", "messages", "answers", "ends"),
     [
-        ("qwen3_5_nothink", REASONED, ["SAY1<|im_end|>", "WHY2\n</think>\n\nSAY2<|im_end|>"], "<|im_end|>"),
+        (
+            "qwen3_5_nothink",
+            [*PLAIN[:2], *REASONED[2:]],
+            ["SAY1<|im_end|>", "WHY2\n</think>\n\nSAY2<|im_end|>"],
+            "<|im_end|>",
+        ),
         ("gemma4_v5", CALLED, [GEMMA_CALL, "SAY1<turn|>"], "<turn|><|tool_response>"),
         ("gemma4_v7", CALLED, [GEMMA_CALL, "SAY1<turn|>"], "<turn|><|tool_response>"),
         (
@@ -174,19 +180,24 @@ def test_a_template_that_needs_no_help_is_saved_as_it_is(prepared, write):
 
 
 @pytest.mark.parametrize(
-    ("name", "messages", "remark"),
+    ("name", "messages", "loss"),
     [
-        ("smollm2", REASONED[:2], "reasoning that the chat template drops"),
-        ("smollm2", [user("a"), assistant("b", thinking="so")], "reasoning that the chat template drops"),
-        ("qwen3", REASONED, "reasoning that the chat template drops"),
+        ("smollm2", REASONED[:2], "the reasoning"),
+        ("smollm2", [user("a"), assistant("b", thinking="so")], "the reasoning"),
+        ("qwen3", REASONED, None),
         ("qwen3", REASONED[:2], None),
-        ("gptoss", [user("a"), call("Oslo", "Rome")], "a tool call that the chat template drops"),
+        ("gptoss", [user("a"), call("Oslo", "Rome")], "a tool call"),
         ("qwen3", [user("a"), call("Oslo", "Rome")], None),
     ],
 )
-def test_what_a_template_drops_of_an_answer_is_counted(prepared, write, name, messages, remark):
-    notices = prepared(tokenizer_for(template(name)), write("a.jsonl", [{"messages": messages}])).notices
-    assert [remark in notice for notice in notices if "1 row with" in notice] == ([True] if remark else [])
+def test_all_of_an_answer_is_learned_or_the_row_is_refused(prepared, write, name, messages, loss):
+    tokenizer, path = tokenizer_for(template(name)), write("a.jsonl", [{"messages": messages}])
+    if loss:
+        with pytest.raises(UsageError, match=f"line 1: the tokenizer's chat template drops {loss} of turn 2"):
+            prepared(tokenizer, path)
+        return
+    learned = "".join(answer for example in prepared(tokenizer, path).train for answer in taught(tokenizer, example))
+    assert all(learned.count(word) == 1 for word in re.findall(r"(?:WHY|SAY)\d|(?<!0)Oslo|(?<!0)Rome", str(messages)))
 
 
 def test_an_ending_that_is_no_token_is_announced(prepared, write):

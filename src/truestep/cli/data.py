@@ -49,6 +49,8 @@ def run(argv: list[str]) -> int:
         encoding = sys.stdout.encoding or "utf-8"
         for line in _lines(summary):
             print(_printable(line).encode(encoding, "backslashreplace").decode(encoding))
+    if errors := summary.get("errors"):
+        raise UsageError("\n".join(errors))
     return 0
 
 

@@ -3,7 +3,9 @@
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
+
+import pydantic
 
 from truestep.config.as_json import as_json
 from truestep.config.fields import (
@@ -94,7 +96,7 @@ class Reading(ReaderSettings):
     named_columns: tuple[str, ...] = ()
     is_table: bool | None = None  # or plain text
     has_word_lines: bool | None = False  # as CoNLL does. None leaves it to the file
-    keeps_parts_apart: bool = True  # where a folder or a column holds training and test rows together
+    has_former_defaults: bool = False  # then test rows among the training data, and a row of totals, are examples
 
     @classmethod
     def of(cls, flags: ReaderSettings, named: Iterable[str | None] = (), is_table: bool | None = None) -> Self:
@@ -105,6 +107,15 @@ class Reading(ReaderSettings):
 @dataclass(frozen=True, kw_only=True)
 class TaskSettings(Settings):
     """A task's own flags subclass this. One that names a column ends in `_column`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TemplateSettings(TaskSettings):
+    """Prompts."""
+
+    use_chat_template: bool | None = setting(
+        None, "Put a prompt that is a text through the chat template. Default: if the model has one."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,7 +132,10 @@ class DataSettings(ReaderSettings):
     task_name: str | None = setting(None, "A GLUE task, such as mrpc.")
     text_columns: tuple[str, ...] = setting((), "The text's column, or two for a pair: names or 0-based positions.")
     max_seq_length: Count | None = setting(
-        None, "Tokens in an example at most. Default: the model's limit. For rows without answers, at most 1024."
+        None, "Tokens in an example at most. Default: the model's limit. For blocks and windows, at most 1024."
+    )
+    max_unknown_share: Annotated[float, pydantic.Field(ge=0, le=1)] | None = setting(
+        None, "Refuse training data with a larger share of unknown tokens, or of targets that have one. Default: 0.2."
     )
     max_train_samples: Count | None = setting(None, "Use only the first so many training examples.")
     max_eval_samples: Count | None = setting(None, "Use only the first so many evaluation examples.")

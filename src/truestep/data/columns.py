@@ -11,11 +11,16 @@ from typing import Any
 
 from truestep.data.readers import names
 from truestep.data.readers.table import Table, excerpt, fold, listing
+from truestep.data.text.messages import role_of
 from truestep.errors import UsageError
 
 
 class UnclearTask(UsageError):
     """The rows are readable, but do not say what to learn, or are meant for no task here."""
+
+
+class AbsentColumn(UsageError):
+    """A flag names a column that the table lacks."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +56,7 @@ def find_column(table: Table, name: str, flag: str) -> str:
             if (column := named(table, [fold(name)])) is not None:
                 return column
     close = difflib.get_close_matches(name, table.columns, 1)
-    raise UsageError(
+    raise AbsentColumn(
         f"{table.name} has no column {name!r}, which --{flag} names. Its columns are {listing(table.columns)}. "
         + (f"Did you mean {excerpt(close[0])}?" if close else "Give one of these, or its position from 0.")
         + table.hint
@@ -91,6 +96,12 @@ def holds_conversations(table: Table, text_column: str) -> bool:
     return any(map(_is_conversation, sample(table, find_column(table, text_column, "text_columns"))[:1]))
 
 
+def ends_unanswered(table: Table, column: str) -> bool:
+    """Whether a column's conversations all end before their answer."""
+    conversations = [as_list(value) for value in sample(table, column)]
+    return all(each and role_of(each[-1]) != "assistant" for each in conversations)
+
+
 def choose_text_columns(table: Table, stated: Sequence[str], label: str | None = None) -> tuple[str, ...]:
     """A text, or a pair of texts."""
     if len(stated) > 2:
@@ -124,7 +135,8 @@ def token_schema(table: Table, text_columns: Sequence[str], *, per_token: bool =
     label = choose_label_column(table, None, ())
     if per_token and not (label and holds_lists(table, label)):
         label = "labels"  # in JSON, a later row may have them
-    roles = ["attention_mask"] if per_token else ["attention_mask", "token_type_ids"]
+    own = [*names.LOSS_MASKS, "seq_lengths", "position_ids"] if per_token else ["token_type_ids"]
+    roles = ["attention_mask", *own]
     return Schema("tokens", (ids,), label, {role: named(table, [role]) or role for role in roles})
 
 
@@ -132,16 +144,21 @@ def choose_prompt(
     table: Table, stated: str | None = None, text_columns: Sequence[str] = (), *, converses: bool = True
 ) -> Schema | None:
     """What a language model is given: a prompt, or with `converses` a conversation. The schema has no target."""
-    extras = {role: named(table, [role]) or role for role in ("system", "tools")}
-    if stated is not None:
-        return Schema("completions", (find_column(table, stated, "prompt_column"),))
-    if converses and (conversation := _conversation_column(table, text_columns)) is not None:
+    extras, usual = prompt_extras(table), named(table, names.PROMPTS)
+    if stated is None and converses and (conversation := _conversation_column(table, text_columns)) is not None:
         return Schema("conversations", (conversation,), extras=extras)
-    if (prompt := named(table, names.PROMPTS)) is None:
+    if (prompt := usual if stated is None else find_column(table, stated, "prompt_column")) is None:
         return None
-    if fold(prompt) == "instruction":
-        extras["context"] = named(table, names.CONTEXTS) or "input"
+    if prompt == usual:  # a column of another name may already hold the context
+        contexts = [column for column in all_named(table, names.CONTEXTS) if column != prompt]
+        contexts += ["input"] * (fold(prompt) == "instruction")
+        extras |= {"context": contexts[0]} if contexts else {}
     return Schema("completions", (prompt,), extras=extras)
+
+
+def prompt_extras(table: Table) -> dict[str, str]:
+    """In JSON, a later row may be the first to have one of these."""
+    return {role: named(table, usual) or usual[0] for role, usual in names.PROMPT_EXTRAS.items()}
 
 
 def _conversation_column(table: Table, text_columns: Sequence[str]) -> str | None:

@@ -13,7 +13,7 @@ from truestep.inference.keyboard import Keyboard
 from truestep.inference.settings import ChatSettings, EngineSettings
 from truestep.inference.text import TextFormat, row_named
 from truestep.models.kinds import LANGUAGE_MODEL
-from truestep.models.loading import position_limit
+from truestep.models.positions import position_limit
 
 
 def chat(

@@ -22,7 +22,8 @@ from truestep.inference.output import Result
 from truestep.inference.predictor import Predictor
 from truestep.inference.rendering import Renderer
 from truestep.inference.settings import EngineSettings, FileSettings, PredictSettings
-from truestep.models.loading import longest_readable, resolve_max_length
+from truestep.inference.text import takes_prompts_as_turns
+from truestep.models.positions import longest_readable, resolve_max_length
 from truestep.models.probe import choose_path
 
 _WINDOW_ROWS = 1024  # sorted by length together
@@ -60,7 +61,8 @@ def predict(
             # The start-up check costs as much as the longest row allowed, and a row has no more tokens than bytes.
             longest = max(len(str(row.values).encode(errors="replace")) for row in table)
             max_length = min(longest_readable(config, tokenizer), max_length + longest)
-        encoder = kind.encoder_class(tokenizer, max_length, config.get_text_config().vocab_size, tally)
+        vocab_size, as_turns = config.get_text_config().vocab_size, takes_prompts_as_turns(tokenizer)
+        encoder = kind.encoder_class(tokenizer, max_length, vocab_size, tally, use_chat_template=as_turns)
         renderer = Renderer(Path(files.output_file), table.columns, predictor.columns, notify)
         model, device = job.load_model(writes_rows=True), job.ranks.device
 

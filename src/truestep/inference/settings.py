@@ -90,12 +90,16 @@ class GenerateSettings(SamplingSettings):
 
     prompt: str | None = setting(None, "One prompt, in place of --input_file. Its completion is printed as it comes.")
     prompt_column: str | None = setting(None, "The column of prompts or conversations. Default: by its name.")
-    chat: bool = setting(False, "Send each prompt as a user's turn, through the chat template. --system does too.")
+    chat: bool | None = setting(
+        None, "Send each prompt through the chat template, as --system does. Default: if truestep trained it so."
+    )
     batch_size: Count = setting(8, "Rows that a process completes side by side.")
     num_beams: Count | None = setting(None, "An encoder-decoder's beams. Default: the model's own, unless sampling.")
 
     def _check(self) -> None:
         super()._check()
+        if self.chat is False and self.system is not None:
+            raise UsageError("--system needs the chat template, and --chat is false. Drop one of them.")
         if self.temperature and (self.num_beams or 1) > 1:
             raise UsageError(
                 "--num_beams searches for the likeliest text, and --temperature samples. Drop one of them."

@@ -15,16 +15,28 @@ from truestep.data.text.encode import check_vocabulary, encode_texts
 from truestep.data.text.long_texts import clip_texts
 from truestep.data.text.messages import Conversation
 from truestep.data.text.prompts import PromptFormat
-from truestep.data.text.records import read_prompt
+from truestep.data.text.records import prompt_turns, read_prompt, with_prompt_as_turns
 from truestep.data.text.source_format import SourceFormat
 from truestep.data.text.template import TemplateRefusal
 from truestep.errors import UsageError
 from truestep.inference.decoding.sampling import Request, token_set
-from truestep.models.loading import position_limit, resolve_max_length, vocabulary_size
+from truestep.models.loading import vocabulary_size
+from truestep.models.positions import position_limit, resolve_max_length
 
 # In the tokenizer's config, so that it goes wherever the model does.
 _SEPARATOR = "truestep_prompt_separator"
+_AS_TURNS = "truestep_prompts_as_turns"
 _CONTEXT_TOKENS = 8
+
+
+def remember_template_use(tokenizer: Any, prompts_as_turns: bool) -> None:
+    """Notes whether training puts prompts through the chat template, so that inference can do the same."""
+    tokenizer.init_kwargs.pop(_AS_TURNS, None)
+    tokenizer.init_kwargs |= {_AS_TURNS: True} if prompts_as_turns else {}
+
+
+def takes_prompts_as_turns(tokenizer: Any) -> bool:
+    return _AS_TURNS in tokenizer.init_kwargs
 
 
 def remember_separator(tokenizer: Any, examples: Examples) -> None:
@@ -66,14 +78,15 @@ class TextFormat:
         config: Any,
         max_new_tokens: int,
         *,
-        chat: bool = False,
+        chat: bool | None = None,
         system: str | None = None,
         stop: Sequence[str] = (),
         continues: bool = True,
     ) -> None:
         """`continues` says that a completion is read as the rest of its prompt, and not as a text of its own."""
         self._system, self._continues = system, continues
-        self._tokenizer, self._format = tokenizer, PromptFormat(tokenizer)
+        self._tokenizer = tokenizer
+        self._format = PromptFormat(tokenizer, chat is None and takes_prompts_as_turns(tokenizer))
         self._max_new_tokens, self._chat, self._positions = max_new_tokens, chat, position_limit(config)
         self._vocab_size = vocabulary_size(config)
         self._separator = tokenizer.init_kwargs.get(_SEPARATOR, "")
@@ -100,7 +113,7 @@ class TextFormat:
     def request(self, index: int, row: Row, schema: Schema, tally: Tally) -> Request:
         if self.source:
             return self._source_request(index, row, self.source.read(row, schema, tally), self.source.prefix, tally)
-        prompt = read_prompt(row, schema)
+        prompt = read_prompt(with_prompt_as_turns(row, schema), schema)
         if isinstance(prompt, Conversation) and prompt.messages[-1]["role"] == "assistant":
             tally.add("whose last turn is the assistant's, which is written anew", row)
             kept = prompt.messages[:-1]
@@ -108,7 +121,9 @@ class TextFormat:
         texts = [prompt] if isinstance(prompt, str) else [message["content"] for message in prompt.messages]
         if not any(map(str.strip, texts)):
             raise row.error("the prompt is empty. Fill it in, or remove it.")
-        if isinstance(prompt, str) and (self._chat or self._system is not None):
+        if isinstance(prompt, str) and (turns := self._format.as_turns(prompt_turns(row, schema))):
+            prompt = Conversation(turns)
+        elif isinstance(prompt, str) and (self._chat or self._system is not None):
             prompt = Conversation([{"role": "user", "content": prompt}])
         if isinstance(prompt, Conversation) and self._system is not None:
             if prompt.messages[0]["role"] == "system":

@@ -58,6 +58,12 @@ class Task(abc.ABC):
         own = vars(self.settings_class())
         self.settings: Any = self.settings_class.from_flags({name: flags[name] for name in flags if name in own})
 
+    @property
+    def use_chat_template(self) -> bool | None:
+        """For a prompt that is a text. None uses the template if the tokenizer has one."""
+        stated = getattr(self.settings, "use_chat_template", False)
+        return bool(stated) if self.has_former_defaults else stated
+
     def trial_for(self, facts: Mapping[str, Any]) -> str:
         return self.trial
 

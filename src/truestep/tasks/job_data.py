@@ -8,7 +8,7 @@ from typing import Any
 from truestep.config.job import NO_EVALUATION_DATA, Job
 from truestep.errors import UsageError
 from truestep.loop.record.display import Display
-from truestep.models.loading import longest_readable, resolve_max_length
+from truestep.models.positions import longest_readable, resolve_max_length
 from truestep.models.starting_point import StartingPoint
 from truestep.tasks.prepare import PreparedData, SplitBuilder
 from truestep.tasks.registry import Candidates

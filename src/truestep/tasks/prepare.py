@@ -27,6 +27,7 @@ class PreparedData:
     eval: Examples | None
     test: Examples | None
     splits: list[Split]  # one for each source: the training data's first, then the validation and the test data's
+    test_splits: int
     held_out: list[int]  # of each training source's examples
     notices: list[str]
     day: str | None  # that the chat template writes as today's, if it does
@@ -52,6 +53,11 @@ class PreparedData:
     def chat_template(self) -> str | dict[str, str] | None:
         """To save, where the tokenizer's own would not write what is trained. The longest is the most adapted."""
         return max(filter(None, (split.report["chat_template"] for split in self.splits)), key=len, default=None)
+
+    @property
+    def prompts_as_turns(self) -> bool:
+        """Whether the model learns to answer prompts through its chat template, and none without."""
+        return not any(split.report["has_bare_prompts"] for split in self.splits[: len(self.held_out)])
 
     @property
     def end_tokens(self) -> list[int]:
@@ -114,6 +120,7 @@ class SplitBuilder(SplitTokenizer):
             eval=join(names(validation or train if evaluated else []), evaluated),
             test=join(names(test), _whole(test)),
             splits=splits,
+            test_splits=len(test),
             held_out=held,
             notices=notices,
             day=self.written_day if any(split.report["end_tokens"] for split in splits) else None,  # of conversations

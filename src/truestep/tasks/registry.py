@@ -3,12 +3,13 @@
 import dataclasses
 import functools
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from truestep.config.fields import setting
 from truestep.config.job import DataSettings, Reading, TaskSettings
-from truestep.data.columns import Schema, UnclearTask
+from truestep.data.columns import AbsentColumn, Schema, UnclearTask
+from truestep.data.readers import names
 from truestep.data.readers.table import Table, fold, listing
 from truestep.errors import UsageError
 from truestep.tasks.base import Task
@@ -37,8 +38,8 @@ def settings_groups() -> list[type[TaskSettings]]:
 
 
 @functools.cache
-def _choice(names: tuple[str, ...]) -> type[TaskSettings]:
-    field = ("task", Literal[names] | None, setting(None, "Default: inferred, where the columns leave no doubt."))
+def _choice(tasks: tuple[str, ...]) -> type[TaskSettings]:
+    field = ("task", Literal[tasks] | None, setting(None, "Default: inferred, where the columns leave no doubt."))
     options: dict[str, Any] = {"namespace": {"__doc__": "The task."}, "frozen": True, "kw_only": True}
     return dataclasses.make_dataclass("TaskChoice", [field], bases=(TaskSettings,), **options)
 
@@ -54,8 +55,8 @@ class Candidates:
         for flag in dict.fromkeys(flag for task in self._all for flag in task.stated_flags()):
             owners = [task for task in self._all if flag in task.stated_flags()]
             if not set(owners) & set(self.tasks):
-                names = " and ".join(task.name for task in owners)
-                raise UsageError(f"--{flag} is for {names}, and does not go with {because}. Drop one of them.")
+                tasks = " and ".join(task.name for task in owners)
+                raise UsageError(f"--{flag} is for {tasks}, and does not go with {because}. Drop one of them.")
             self.tasks, because = [task for task in self.tasks if task in owners], because or f"--{flag}"
 
     def __getitem__(self, name: str) -> Task:
@@ -71,8 +72,8 @@ class Candidates:
             is_table = False
         reading = Reading.of(self.data, [*self.data.text_columns, *named], is_table)
         wanted = {task.reads_word_lines for task in self.tasks}
-        has_word_lines, keeps_apart = wanted.pop() if len(wanted) == 1 else None, not self.tasks[0].has_former_defaults
-        return dataclasses.replace(reading, has_word_lines=has_word_lines, keeps_parts_apart=keeps_apart)
+        has_word_lines, is_former = wanted.pop() if len(wanted) == 1 else None, self.tasks[0].has_former_defaults
+        return dataclasses.replace(reading, has_word_lines=has_word_lines, has_former_defaults=is_former)
 
     def choose(self, table: Table) -> tuple[Task, Schema]:
         try:
@@ -85,12 +86,32 @@ class Candidates:
         self._check_fit(task, table, schema)
         return task, schema
 
-    def follow(self, task: Task, table: Table, like: Schema, *, training: bool) -> Schema:
-        """For a further file of the task."""
-        schema = checked_schema(task, table, like)
+    def follow(self, task: Task, table: Table, like: Schema, first: Sequence[str], training: bool = True) -> Schema:
+        """For a further file of the task. `like` is the first file's schema, and `first` are that file's columns."""
+        try:
+            schema = checked_schema(task, table, like)
+        except AbsentColumn as absent:
+            # The flags name the first file's columns, so this file's own are found by their usual names.
+            passed_over = set(map(fold, first)) - set(map(fold, like.columns))
+            try:
+                schema = checked_schema(self._without_absent_columns(task, table), table, like)
+            except UsageError:
+                schema = None
+            if schema is None or not passed_over.isdisjoint(map(fold, schema.columns)):
+                raise UsageError(
+                    f"{absent} The flags hold for every file, so rename its columns, or give positions."
+                ) from None
         if training:
             self._check_fit(task, table, schema)
         return schema
+
+    def _without_absent_columns(self, task: Task, table: Table) -> Task:
+        own = {*map(fold, table.columns), *map(str, range(len(table.columns)))}
+        absent = [flag for flag, name in self.flags.items() if flag.endswith("_column") and fold(name or "") not in own]
+        texts = self.data.text_columns if own.issuperset(map(fold, self.data.text_columns)) else ()
+        other = type(task)(dataclasses.replace(self.data, text_columns=texts), {**self.flags, **dict.fromkeys(absent)})
+        other.config = task.config
+        return other
 
     def _check_fit(self, task: Task, table: Table, schema: Schema) -> None:
         flagged = set(map(fold, self.reading.named_columns))
@@ -118,7 +139,21 @@ def checked_schema(task: Task, table: Table, like: Schema | None = None) -> Sche
         raise UsageError(
             f"{table.name}: one column has two roles among {listing(schema.columns)}. Name different ones."
         )
-    return schema
+    if schema.kind not in ("texts", "documents"):
+        schema = dataclasses.replace(schema, extras={r: c for r, c in schema.extras.items() if c not in schema.columns})
+    return _as_formerly_chosen(task, schema) if task.has_former_defaults else schema
+
+
+def _as_formerly_chosen(task: Task, schema: Schema) -> Schema:
+    """Without the columns that the releases up to c76a528 did not read."""
+    is_stated = getattr(task.settings, "prompt_column", None) is not None
+    unread = {"history", "template_options", "verdict", "seq_lengths", "position_ids", *names.LOSS_MASKS}
+    unread |= {role for role in ("system", "tools") if fold(schema.extras.get(role, role)) != role}
+    unread |= {"context"} if is_stated or fold(schema.inputs[0]) != "instruction" else set()
+    unread |= {"system", "tools"} if is_stated and schema.kind == "completions" else set()
+    return dataclasses.replace(
+        schema, extras={role: name for role, name in schema.extras.items() if role not in unread}
+    )
 
 
 def predictor_for(config: Any) -> Any:

@@ -19,7 +19,9 @@ from truestep.data.store import cache
 from truestep.data.store.token_store import TokenStore, write_store
 from truestep.data.text.encode import NO_LABELLED_TOKEN, Encoder
 from truestep.data.text.template import fix_day
+from truestep.data.text.unknown import MOST_UNKNOWN
 from truestep.errors import UsageError
+from truestep.models.positions import position_limit
 from truestep.tasks.registry import Candidates
 from truestep.tasks.survey import OnProgress, Scan
 
@@ -50,6 +52,10 @@ class Split:
         return Schema(**self.report["schema"] | {"inputs": tuple(self.report["schema"]["inputs"])})
 
     @property
+    def columns(self) -> list[str]:
+        return self.report["outline"]["columns"]
+
+    @property
     def notices(self) -> list[str]:
         return [about(self.name, note) for note in self.report["notes"]]
 
@@ -65,6 +71,7 @@ class SplitTokenizer:
     progress: OnProgress | None = None
     day: str = dataclasses.field(default_factory=lambda: datetime.date.today().isoformat())
     model_limit: int | None = None  # takes the place of `max_length` for a task that keeps rows whole
+    only_reports: bool = False  # a file that training would refuse is then tokenized too, for `truestep data`
 
     def __post_init__(self) -> None:
         options = {name: value for name, value in vars(self.candidates.data).items() if name not in _NOT_IN_KEY}
@@ -85,7 +92,7 @@ class SplitTokenizer:
         others = others if others and self.candidates.choose(source.open())[0].surveys_together else ()
         files = [file for each in (source, *others) for file in each.files]
         stamps, content = cache.file_stamps(files), list(map(cache.file_digest, files))
-        follows = like and [like.report[name] for name in ("task", "schema", "facts")]
+        follows = like and [like.columns, *(like.report[name] for name in ("task", "schema", "facts"))]
 
         def write(folder: Path) -> dict[str, Any]:
             report = self._write(folder, source.open(), limit, training, like, [each.open() for each in others])
@@ -94,7 +101,10 @@ class SplitTokenizer:
             return report
 
         key = cache.digest([self._key, content, source.identity, training, limit, follows])
-        return Split(source.name, *cache.cached(key, write))
+        split = Split(source.name, *cache.cached(key, write))
+        if split.report["refusal"] and not (self.only_reports and len(split.store)):
+            raise UsageError(split.report["refusal"])
+        return split
 
     def _write(
         self, folder: Path, table: Table, limit: int | None, training: bool, like: Split | None, others: list[Table]
@@ -103,16 +113,25 @@ class SplitTokenizer:
             task, schema = self.candidates.choose(table)
         else:
             task = self.candidates[like.report["task"]]
-            schema = self.candidates.follow(task, table, like.schema, training=training)
-        scans = [Scan(each, self.candidates.follow(task, each, schema, training=True), None, True) for each in others]
+            schema = self.candidates.follow(task, table, like.schema, like.columns, training)
+        scans = [Scan(each, self.candidates.follow(task, each, schema, table.columns), None, True) for each in others]
         facts = like.report["facts"] if like else None
         scan = Scan(table, schema, limit, training, facts, self.config, self.progress, scans)
         survey, tally = task.survey(scan), table.new_tally()
         keeps_whole = task.keeps_rows_whole and not task.has_former_defaults
         max_length = self.model_limit if keeps_whole and self.model_limit else self.max_length
-        encoder = task.encoder_class(self.tokenizer, max_length, self._vocab_size, tally)
+        rules: dict[str, Any] = {"use_chat_template": task.use_chat_template, "allows_losses": task.has_former_defaults}
+        encoder = task.encoder_class(self.tokenizer, max_length, self._vocab_size, tally, **rules)
         former = write_store(folder, itertools.islice(task.examples(scan, survey, encoder), limit), task.weight)
         store = TokenStore(folder)
+        most_unknown, unknown, refusal = task.data.max_unknown_share, encoder.unknown.describe(), None
+        if most_unknown is None:
+            most_unknown = 1 if task.has_former_defaults else MOST_UNKNOWN
+        if training and encoder.unknown.share > most_unknown:
+            refusal = (
+                f"{table.name}: {unknown}. That is over the limit of {most_unknown:.0%}. Choose a model whose "
+                "tokenizer can spell this text, or give --max_unknown_share 1 to train all the same."
+            )
         if not store.total_weight:
             cause = f"Every row is cut off before its answer, at {max_length:,} tokens. {self._longer(encoder)}"
             if encoder.truncated < len(store):
@@ -120,10 +139,10 @@ class SplitTokenizer:
                     "Rows need an assistant's turn that is not marked to be left out, a completion, "
                     "or labels other than -100, after a first token."
                 )
-            raise UsageError(f"{table.name} has no labelled token at all, so there is nothing to learn. {cause}")
+            refusal = f"{table.name} has no labelled token at all, so there is nothing to learn. {cause}"
         notes = [] if like and like.schema == schema else [schema.describe(task.name, table)]
-        notes += survey.notes + encoder.notes() + tally.notes()
-        if encoder.share_cut_off > _MUCH_CUT_OFF:
+        notes += survey.notes + encoder.notes() + tally.notes() + ([f"{unknown}."] if unknown else [])
+        if encoder.share_cut_off > _MUCH_CUT_OFF and not refusal:
             share = f"{encoder.share_cut_off:.0%} of the text to learn from is cut off at {max_length:,} tokens"
             notes.append(f"Warning: {share}. {self._longer(encoder)}")
         if len(store) == limit:
@@ -136,6 +155,8 @@ class SplitTokenizer:
             "outline": survey.outline(table) | {"lengths": _percentiles(encoder.full_lengths)} | counts,
             "max_length": max_length,
             "chat_template": encoder.supplied_template,
+            "has_bare_prompts": encoder.has_bare_prompts,
+            "refusal": refusal,
             "end_tokens": encoder.end_tokens,
             "former_fingerprint": None if encoder.corrections is None else former,
             "corrections": encoder.corrections or [],
@@ -147,10 +168,12 @@ class SplitTokenizer:
         figures = (
             f"The rows have {lengths['min']:,} to {lengths['max']:,} tokens, and half have over {lengths['p50']:,}."
         )
-        most = f" {lengths['p90']} keeps nine in ten." if encoder.max_length < lengths["p90"] < lengths["max"] else ""
-        limit = getattr(self.config.get_text_config(), "max_position_embeddings", None) or lengths["max"]
-        beyond = f" But the model has only {limit:,} positions." if limit < lengths["max"] else ""
-        return f"{figures} --max_seq_length {lengths['max']} keeps them whole.{most}{beyond}"
+        limit = position_limit(self.config) or lengths["max"]
+        if lengths["max"] <= limit:
+            most = f" {lengths['p90']} keeps nine in ten." * (encoder.max_length < lengths["p90"] < lengths["max"])
+            return f"{figures} --max_seq_length {lengths['max']} keeps them whole.{most}"
+        more = f", and --max_seq_length {limit} uses them all" if encoder.max_length < limit else ""
+        return f"{figures} The model has {limit:,} positions{more}. To keep every row whole, choose a model with more."
 
 
 def _percentiles(counts: Counter[int]) -> dict[str, int]:

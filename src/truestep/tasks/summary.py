@@ -14,7 +14,7 @@ from truestep.data.readers.sources import find_sources
 from truestep.data.readers.table import Table, about, excerpt
 from truestep.tasks.base import Task
 from truestep.tasks.prepare import SplitBuilder, also_in, overlap_note
-from truestep.tasks.registry import Candidates, checked_schema
+from truestep.tasks.registry import Candidates
 from truestep.tasks.splits import Split
 from truestep.tasks.survey import OnProgress, Scan, Survey
 
@@ -29,7 +29,7 @@ def summarize_rows(candidates: Candidates, progress: OnProgress | None = None) -
     try:
         task, schema = candidates.choose(first)
         limit = settings.max_train_samples
-        scans = [Scan(each, candidates.follow(task, each, schema, training=True), limit, True) for each in others]
+        scans = [Scan(each, candidates.follow(task, each, schema, first.columns), limit, True) for each in others]
         found = task.survey(Scan(first, schema, limit, training=True, progress=progress, others=scans))
     except UnclearTask as unclear:  # the columns are what the user needs to see, to settle it
         outline = Survey(sum(1 for _ in first), []).outline(first)
@@ -41,7 +41,7 @@ def summarize_rows(candidates: Candidates, progress: OnProgress | None = None) -
         summary["first_row"] = {column: _short(values[column]) for column in schema.columns if column in values}
 
     def surveyed(table: Table, limit: int | None, training: bool) -> tuple[Survey, Summary]:
-        own = checked_schema(task, table, schema)
+        own = candidates.follow(task, table, schema, first.columns, training=False)
         survey = task.survey(Scan(table, own, limit, training, found.facts, progress=progress))
         notices.extend(about(table.name, note) for note in survey.notes)
         return survey, {"name": table.name, **survey.outline(table)}
@@ -62,6 +62,7 @@ def summarize_rows(candidates: Candidates, progress: OnProgress | None = None) -
 
 def summarize_tokens(builder: SplitBuilder, seed: int) -> Summary:
     """Tokenizes into the cache, where training then finds the result."""
+    builder.only_reports = True
     data, outlines = builder.prepare(seed=seed), list[Summary]()
     first, train = data.splits[0], data.splits[: len(data.held_out)]
     for split, held in itertools.zip_longest(data.splits, data.held_out):
@@ -73,9 +74,10 @@ def summarize_tokens(builder: SplitBuilder, seed: int) -> Summary:
     example = {"segments": segments, "label": data.task.shown_target(shown, data.facts)}
     summary = {"task": data.task.name, "regression": False, **outlines[0], "max_seq_length": data.max_length}
     summary |= {"example": example, "notices": data.notices}
+    summary["errors"] = [split.report["refusal"] for split in data.splits if split.report["refusal"]]
     if data.task.shares_prefixes and data.train is not None:
         summary["shared_prefixes"] = {str(size): saved_share(data.train, size, seed) for size in _BATCHES}
-    tests = len(outlines) - len(builder.candidates.data.test_file or ())
+    tests = len(outlines) - data.test_splits
     return _with_others(summary, outlines[1 : len(train)], outlines[len(train) : tests], outlines[tests:])
 
 

@@ -18,6 +18,7 @@ from truestep.data.batching.tree import seems_to_share
 from truestep.data.example import Example
 from truestep.data.store.mixture import Examples
 from truestep.errors import UsageError
+from truestep.inference.text import remember_template_use
 from truestep.kernels.dropout import Draws, token_keys
 from truestep.kernels.open_prefixes import OPEN
 from truestep.loop.context import Context, state_of
@@ -63,6 +64,8 @@ class ModelTrial(Trial, abc.ABC):
             raise UsageError("--label_smoothing_factor needs classes or tokens, and the labels are neither. Drop it.")
         state.recipe_fields_used.add("label_smoothing_factor")
         self.last_results: Mapping[str, Any] = {}  # what `metrics` was given, for a trial with details to keep
+        if data.train is not None:
+            remember_template_use(self.tokenizer, data.prompts_as_turns)
         self.describe_model(config)
         model, self._identity = load_for(job, start, self.model_kind, data, state, resumed)
         self.path = self.path_class(model, self.longest_sequence())

@@ -196,7 +196,8 @@ def _join(name: str, tables: list[Table]) -> Table:
 
     for table in tables:
         fixed = not {table.format, first.format} & {"json", "jsonl"}
-        differs = fixed and set(map(fold, table.columns)) != set(map(fold, first.columns))
+        own, firsts = set(map(fold, table.columns)), set(map(fold, first.columns))
+        differs = own != firsts if fixed else own.isdisjoint(firsts)
         if differs or bool(table.documents) != bool(first.documents) or table.class_names != first.class_names:
             raise UsageError(
                 f"{table.name} ({table.format}: {listing(table.columns)}) differs in its columns or classes from "

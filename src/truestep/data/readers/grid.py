@@ -16,6 +16,8 @@ GridRow = tuple[int, list[Any]]  # the line it starts on, and its cells
 MAX_TITLE_ROWS = 20
 SAMPLE_CHARACTERS = 4_000_000
 _NUMBER = re.compile(r"[-+]?(\d[\d.,]*|\.\d+)(e[-+]?\d+)?")
+_TOTAL = re.compile(r"((grand |sub-? ?)?totals?|sum|average|mean|count|summe|gesamt|totale?|totaal) ?:?")
+_AMOUNT = re.compile(r"[-+$€£ ]*[\d.,' ]*\d(e[-+]?\d+)?[%$€£ ]*|=\w+\(.*\)")
 
 
 def expected_names(settings: Reading) -> frozenset[str]:
@@ -69,7 +71,27 @@ def grid_table(path: str, form: str, records: Callable[[Tally], Iterator[GridRow
                     tally.add("with a value outside the table's columns, which is not used", row)
                 yield row
 
-    return Table(path, form, columns, read, notes)
+    def without_totals(tally: Tally) -> Iterator[Row]:
+        held: list[Row] = []  # a total is known only by ending the table
+        for row in read(tally):
+            held.append(row)
+            if not _is_total(list(row.values.values()), (cells[start:stop] for line, cells in body if line < row.line)):
+                yield from held
+                held.clear()
+        for row in held:
+            tally.add("left out as the table's total", row)
+
+    return Table(path, form, columns, read if settings.has_former_defaults else without_totals, notes)
+
+
+def _is_total(cells: list[Any], above: Iterator[list[Any]]) -> bool:
+    """A word such as Total, and beside it only numbers. If they all occur above too, they may be a text's labels."""
+    filled = ((position, text) for position, cell in enumerate(cells) if (text := _text(cell)))
+    if len(word := next(filled, (0, ""))[1]) > 30 or not _TOTAL.fullmatch(fold(word)):
+        return False
+    numbers = set(filled)
+    seen = {(position, _text(cell)) for row in above for position, cell in enumerate(row)}
+    return all(_AMOUNT.fullmatch(fold(text)) for _, text in numbers) and bool(seen) and not numbers <= seen
 
 
 def _text(cell: Any) -> str:

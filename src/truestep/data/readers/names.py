@@ -16,6 +16,13 @@ LABELS = (*SURE_LABELS, "class", "category", "target", "sentiment", "intent", "q
 PROMPTS = ("prompt", "instruction", "question", "problem", "query", "input")
 COMPLETIONS = ("completion", "output", "response", "answer", "solution")
 CONTEXTS = ("input", "context")  # Alpaca's and Dolly's second part of an instruction
+PROMPT_EXTRAS = {
+    "system": ("system", "system_prompt"),
+    "tools": ("tools", "functions"),
+    "history": ("history",),  # LLaMA-Factory's and ms-swift's earlier questions and answers
+    "template_options": ("chat_template_kwargs",),
+}
+LOSS_MASKS = ("completion_mask", "assistant_masks")  # TRL's, with 1 for each token to learn
 CONVERSATIONS = ("messages", "conversations", "conversation")
 CHOSEN = ("chosen", "accepted", "preferred", "chosen_response", "response_chosen", "preferred_output", "response_j")
 REJECTED = (

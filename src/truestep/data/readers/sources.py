@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from truestep.config.job import DataSettings, Reading
 from truestep.data.readers import held_apart
 from truestep.data.readers.files import READER_SETTINGS, find_files, named_format, open_table
-from truestep.data.readers.table import Row, Table, Tally, listing
+from truestep.data.readers.names import METADATA
+from truestep.data.readers.table import Row, Table, Tally, fold, listing
 from truestep.errors import UsageError
 
 GLUE_DATASET = "nyu-mll/glue"
@@ -43,9 +44,20 @@ def find_sources(
         raise UsageError("--train_file and --dataset_name both name the training data. Give one of them.")
     holds_out = settings.validation_split_percentage and not settings.validation_file
     need_train = need_train or bool(holds_out)
+
+    def sources_of(name: str, use: str) -> list[Source]:
+        if in_memory and name in in_memory:
+            return [in_memory[name]]
+        source = _file_source(name, reading, use)
+        if len(source.files) == 1 or reading.has_former_defaults or _share_a_column(source.files, reading):
+            return [source]
+        if use == "train" and settings.mix_weights:
+            raise UsageError(f"{name} holds files of several kinds. Name them one by one, each with its --mix_weights.")
+        return [_file_source(file, reading, use) for file in source.files]
+
     named = {"train": settings.train_file if need_train else (), "validation": settings.validation_file}
     train, evaluation, test = (
-        [(in_memory or {}).get(name) or _file_source(name, reading, use) for name in names or ()]
+        [source for name in names or () for source in sources_of(name, use)]
         for use, names in (named | {"test": settings.test_file}).items()
     )
     from_hub = (settings.dataset_name or settings.task_name) and not settings.train_file
@@ -66,13 +78,19 @@ def find_sources(
         raise UsageError("There is no evaluation data. Give --validation_file, or a data set with such a split.")
     by_use = zip(Sources._fields, (train, evaluation, test), strict=True)
     return Sources(
-        *([_rows_for(use, each) if reading.keeps_parts_apart else each for each in own] for use, own in by_use)
+        *([each if reading.has_former_defaults else _rows_for(use, each) for each in own] for use, own in by_use)
     )
+
+
+def _share_a_column(files: list[str], reading: Reading) -> bool:
+    """Files that do not are no parts of one table, such as Alpaca's rows beside conversations."""
+    columns = [set(map(fold, open_table(file, reading).columns)) - {*METADATA, "system", "tools"} for file in files]
+    return not all(columns) or bool(set.intersection(*columns))
 
 
 def _file_source(name: str, reading: Reading, use: str) -> Source:
     found, passed_over = find_files(name)
-    files = held_apart.files_for(use, name, found) if reading.keeps_parts_apart else found
+    files = found if reading.has_former_defaults else held_apart.files_for(use, name, found)
     identity = [named_format(name)] if files == [name] else [Path(file).name for file in found + passed_over]
     return Source(name, files, identity, functools.partial(open_table, name, reading, files))
 

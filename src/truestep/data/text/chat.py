@@ -8,16 +8,19 @@ from typing import Any
 
 from truestep.data.text.answers import Passage, Rendering
 from truestep.data.text.frame import AnswerFrame
-from truestep.data.text.messages import Conversation, Message, reasoning, stated_weights
+from truestep.data.text.messages import Conversation, Message, reasoning
 from truestep.data.text.preamble import Need
 from truestep.data.text.template import ANSWER, CALL, QUESTION, RESULT, TOOLS, ChatTemplate, TemplateRefusal
 from truestep.data.text.tokens import Segment
+
+_REWRITTEN = "with an answer that the chat template shortens or rewrites"
 
 
 @dataclass
 class Lesson:
     segments: list[Segment]
     remarks: list[str] = field(default_factory=list)  # for the tally
+    losses: dict[int, str] = field(default_factory=dict)  # by turn, what the template drops of an answer
     # Runs that the first release stored know their data by its labels, so those are kept where they were corrected.
     former: list[Segment] | None = None  # None if it refused the row
     corrections: list[str] = field(default_factory=list)
@@ -68,7 +71,10 @@ class ChatFormat:
             lesson.remarks.append("with tool use written as text, as the chat template has none")
         for turn, spans in answers.items():
             written = "".join(rendering.text[span.start : span.end] for span in spans)
-            lesson.remarks += [remark for remark in _remarks(messages[turn], written) if remark not in lesson.remarks]
+            if loss := _loss(messages[turn], written):
+                lesson.losses[turn] = loss
+            elif _lacks(written, messages[turn]["content"]) and _REWRITTEN not in lesson.remarks:
+                lesson.remarks.append(_REWRITTEN)
         if with_former:
             with contextlib.suppress(TemplateRefusal):
                 self._add_former(lesson, conversation, rendering, found, answers)
@@ -135,17 +141,14 @@ def _cut(text: str, spans: Iterable[Passage]) -> list[Segment]:
     return [*segments, Segment(text[position:], False)]
 
 
-def _remarks(message: Message, written: str) -> list[str]:
-    """Some templates drop the reasoning from earlier answers, the words beside a call, or all calls but the first."""
+def _lacks(written: str, text: str) -> bool:
+    return text.strip() not in written and "".join(text.split()) not in "".join(written.split())
 
-    def lacks(text: str) -> bool:
-        return text.strip() not in written and "".join(text.split()) not in "".join(written.split())
 
+def _loss(message: Message, written: str) -> str | None:
+    """Some templates drop the reasoning from earlier answers or from all, and some keep only a turn's first call."""
+    thoughts = message["content"].rpartition("</think>")[0].rpartition("<think>")[2]
+    if _lacks(written, reasoning(message)) or _lacks(written, thoughts):
+        return "the reasoning"
     names = [call["function"]["name"] for call in message.get("tool_calls", ())]
-    remarks = {
-        "with an answer that the chat template shortens or rewrites": lacks(message["content"]),
-        "with reasoning that the chat template drops, so that it is not learned": lacks(reasoning(message)),
-        "with a tool call that the chat template drops": any(written.count(name) < names.count(name) for name in names),
-        "with a turn whose weight is neither 0 nor 1, and counts as 1": any(w != 1 for w in stated_weights(message)),
-    }
-    return [remark for remark, applies in remarks.items() if applies]
+    return "a tool call" if any(written.count(name) < names.count(name) for name in names) else None

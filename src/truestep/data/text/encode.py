@@ -10,14 +10,15 @@ from typing import Any
 import numpy as np
 
 from truestep.data.example import IGNORED, Example
-from truestep.data.readers.table import Row, Tally
+from truestep.data.readers.table import Row, Tally, excerpt
 from truestep.data.text import long_texts
 from truestep.data.text.chat import Lesson
-from truestep.data.text.messages import Conversation
+from truestep.data.text.messages import Conversation, stated_weights
 from truestep.data.text.prompts import PromptFormat
 from truestep.data.text.records import Completion, Record
 from truestep.data.text.template import Source, TemplateRefusal
 from truestep.data.text.tokens import continuations, end_token, start_ids, tokenize
+from truestep.data.text.unknown import UnknownTokens
 from truestep.errors import UsageError
 
 BATCH_ROWS = 256
@@ -54,16 +55,28 @@ def check_vocabulary(row: Row, largest: int, vocab_size: int | None) -> None:
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, max_length: int, vocab_size: int | None, tally: Tally) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        max_length: int,
+        vocab_size: int | None,
+        tally: Tally,
+        *,
+        use_chat_template: bool | None = False,
+        allows_losses: bool = True,
+    ) -> None:
+        """With `allows_losses`, what the chat template drops of an answer is counted, and not mended or refused."""
         self._tokenizer, self._max_length, self._vocab_size, self._tally = tokenizer, max_length, vocab_size, tally
-        self._prompts = PromptFormat(tokenizer)
+        self._prompts = PromptFormat(tokenizer, use_chat_template)
+        self._allows_losses = allows_losses
+        self.unknown = UnknownTokens(tokenizer, self.count)
         self._truncated = f"truncated to {max_length} tokens"
         special = sorted(token for token in tokenizer.all_special_tokens if token)
         self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
         self._last_counted: dict[str, Row] = {}
         self.full_lengths: Counter[int] = Counter()
         self._to_learn = self._cut_off = 0  # tokens
-        self.has_conversations = self._adapts_template = False
+        self.has_conversations = self._adapts_template = self._has_bare_prompts = False
         self._end_tokens: dict[str, None] = {}  # a set in order
         self.corrections: list[str] | None = []  # since the first release, or None if that refused a row
 
@@ -92,6 +105,11 @@ class Encoder:
             return None
         template = self._prompts.chat.template
         return template.adapted if self._adapts_template else template.plain
+
+    @property
+    def has_bare_prompts(self) -> bool:
+        """Whether a prompt is trained on without the chat template."""
+        return self._has_bare_prompts or not (self._prompts.uses_template or self.has_conversations)
 
     @property
     def end_tokens(self) -> list[int]:
@@ -171,6 +189,7 @@ class Encoder:
             for record, text, (ids, types, length) in zip(batch, texts, encoded, strict=True):
                 self._measure(record, length, sum(map(len, text)) / (sum(map(len, record.content)) or 1) or 1)
                 check_vocabulary(record.row, max(ids), self._vocab_size)
+                self.unknown.see(record.row, ids, " ".join(text))
                 yield Example(np.asarray(ids), None, None if types is None else np.asarray(types), record.target)
 
     def tokens(self, records: Iterable[Record]) -> Iterator[Example]:
@@ -187,14 +206,34 @@ class Encoder:
             self._measure(record, len(ids))
             yield Example(ids[: self._max_length], None, types[: self._max_length] if typed else None, record.target)
 
-    def exchanges(self, records: Iterable[Record]) -> Iterator[Example]:
-        for batch in self._batches(records):
-            lessons = list(map(self._lesson, batch))
+    def exchanges(self, records: Iterable[Record], *, may_split: bool = False) -> Iterator[Example]:
+        """An example for each record. With `may_split`, a conversation gives several where one would lose an answer."""
+        for rows in self._batches(Record(each.row, self._prompts.exchange(each.content)) for each in records):
+            batch, lessons = zip(*(pair for record in rows for pair in self._lessons(record, may_split)), strict=True)
             texts = [long_texts.clip_segments(self._tokenizer, lesson.segments, self._max_length) for lesson in lessons]
             encoded = self._prompts.encode(texts, [isinstance(record.content, Completion) for record in batch])
             for record, lesson, text, (ids, labels) in zip(batch, lessons, texts, encoded, strict=True):
                 share = long_texts.characters(text) / (long_texts.characters(lesson.segments) or 1)
+                answers = "".join(segment.text for segment in text if segment.labelled)
+                self.unknown.see(record.row, [label for label in labels if label != IGNORED], answers)
                 yield self._with_former(self._language_example(record, ids, labels, share), lesson)
+
+    def _lessons(self, record: Record, may_split: bool) -> Iterator[tuple[Record, Lesson]]:
+        """An answer that the template shortens once it is not the last is learned in a conversation that it ends."""
+        while (lesson := self._lesson(record)).losses and not self._allows_losses:
+            whole, (turn, loss) = record.content, max(lesson.losses.items())
+            if not may_split or turn == len(whole.messages) - 1:
+                raise record.row.error(
+                    f"the tokenizer's chat template drops {loss} of turn {turn + 1}, so it would not be learned. "
+                    "Give a --chat_template that writes it, or remove it from the data."
+                )
+            self.count("split into several examples, as the chat template shortens earlier answers", record.row)
+            if kept := tuple(each for each in whole.taught if each not in lesson.losses):
+                yield from self._lessons(Record(record.row, Conversation(whole.messages, whole.tools, kept)), may_split)
+            record = Record(record.row, Conversation(whole.messages[: turn + 1], whole.tools, tuple(lesson.losses)))
+        for loss in dict.fromkeys(lesson.losses.values()):
+            self.count(f"with an answer of which the chat template drops {loss}", record.row)
+        yield record, lesson
 
     def _lesson(self, record: Record) -> Lesson:
         content = record.content
@@ -207,7 +246,11 @@ class Encoder:
             adapts = self._prompts.chat.template.adapts
             self._adapts_template = self._adapts_template or adapts(content.messages, content.tools)
             self._end_tokens |= dict.fromkeys(self._prompts.chat.end_tokens)
+            weights = [each for turn in content.taught for each in stated_weights(content.messages[turn]) if each != 1]
+            if weights and not self._allows_losses:
+                raise record.row.error(f"a turn has the weight {excerpt(weights[0])}. Use 1 to learn it, or 0 not to.")
         else:
+            self._has_bare_prompts = self._has_bare_prompts or not self._prompts.spells_template(content.turns)
             self._end_tokens[end_token(self._tokenizer)] = None
         for remark in lesson.remarks:
             self.count(remark, record.row)
@@ -235,11 +278,14 @@ class Encoder:
                 for number, block in enumerate(self._blocks(itertools.chain([ids], self._after(first, rest)), start)):
                     if number == 1:
                         self.count(f"split into blocks of {self._max_length} tokens", record.row)
+                    self.unknown.see(record.row, block.input_ids.tolist(), first)
                     yield block
 
     def plain_text(self, chunks: Iterable[str]) -> Iterator[Example]:
         end_token(self._tokenizer)
-        return self._blocks(self._after("", long_texts.cut_between_words(chunks)), start_ids(self._tokenizer))
+        for block in self._blocks(self._after("", long_texts.cut_between_words(chunks)), start_ids(self._tokenizer)):
+            self.unknown.see(None, block.input_ids.tolist())
+            yield block
 
     def _after(self, before: str, pieces: Iterable[str]) -> Iterator[list[int]]:
         """The tokens of each further piece of a text."""

@@ -27,6 +27,8 @@ class AnswerFrame:
         prompt, unprompted = template.render([QUESTION], prompt=True), template.render([QUESTION])
         lead = before.removeprefix(prompt) if before.startswith(prompt) else ""
         self.lead = lead if lead.isspace() or prompt != unprompted else ""
+        self._cue = prompt.rpartition(QUESTION["content"])[2].strip().rpartition("\n")[2]  # such as "Assistant:"
+        self._markers = [token for token in self._added if token in prompt and token != tokenizer.bos_token]
         self.closer = self._through_token(after) or after.rstrip()
         # At most so much of what precedes a plain answer gives way to reasoning, such as an empty <think> block.
         self.loose = len(before) - len(shared_start(before, unprompted))
@@ -50,6 +52,11 @@ class AnswerFrame:
         called = template.attempt([QUESTION, CALL | MARKED, RESULT, ANSWER], TOOLS)
         joint, found, _ = called.partition(RESULT["content"])[2].partition(MARK)
         self.after_inner_result = joint if found else None
+
+    def is_spelt_in(self, prompt: str) -> bool:
+        """Whether a prompt already has what the template would write around it."""
+        is_cued = not self._cue.isalnum() and bool(self._cue) and prompt.rstrip().endswith(self._cue)
+        return is_cued or any(marker in prompt for marker in self._markers)
 
     def _through_token(self, text: str) -> str:
         return text[: min((text.index(token) + len(token) for token in self._added if token in text), default=0)]

@@ -7,7 +7,7 @@ from typing import Any
 
 from truestep.data.example import IGNORED
 from truestep.data.text.chat import ChatFormat, Lesson
-from truestep.data.text.messages import Conversation
+from truestep.data.text.messages import Conversation, Message
 from truestep.data.text.records import Completion
 from truestep.data.text.tokens import Segment, end_token, start_ids, tokenize_segments
 
@@ -19,13 +19,33 @@ def separator_of(prompt: str, answers: Sequence[str]) -> str:
 
 
 class PromptFormat:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, use_chat_template: bool | None = False) -> None:
+        """`use_chat_template` is for prompts that are texts. None uses it if the tokenizer has one."""
         self._tokenizer = tokenizer
+        self.uses_template = bool(tokenizer.chat_template) if use_chat_template is None else use_chat_template
         self._start = start_ids(tokenizer)
 
     @functools.cached_property
     def chat(self) -> ChatFormat:
         return ChatFormat(self._tokenizer)
+
+    def as_turns(self, turns: Sequence[Message]) -> list[Message] | None:
+        """What the chat template gets for a prompt that is a text. None if the text is used as it is written."""
+        if not (self.uses_template and turns and turns[-1]["content"].strip()) or self.spells_template(turns):
+            return None
+        if len(turns) > 1 and not self.chat.template.has_system_turns:
+            return [turns[-1] | {"content": "\n\n".join(turn["content"] for turn in turns)}]
+        return list(turns)
+
+    def spells_template(self, turns: Sequence[Message]) -> bool:
+        return self.uses_template and any(self.chat.frame.is_spelt_in(turn["content"]) for turn in turns)
+
+    def exchange(self, content: Completion | Conversation) -> Completion | Conversation:
+        """A completion becomes a conversation if its prompt goes through the chat template."""
+        if isinstance(content, Conversation) or (turns := self.as_turns(content.turns)) is None:
+            return content
+        answer = {"role": "assistant", "content": content.answer.removesuffix(end_token(self._tokenizer))}
+        return Conversation([*turns, answer], taught=(len(turns),))
 
     def prompt_ids(self, prompt: str | Conversation, separator: str = "\n") -> list[int]:
         """The tokens that training puts before an answer.

@@ -1,18 +1,25 @@
 """Checks a row's values, and gives them in the form that tokenizing needs."""
 
+import dataclasses
+import itertools
 import json
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from truestep.data.columns import Schema
+from truestep.data.columns import Schema, as_list
 from truestep.data.example import IGNORED
+from truestep.data.readers import names
 from truestep.data.readers.json_rows import parse_json
 from truestep.data.readers.table import MAX_ROW_CHARACTERS, Row, Tally, excerpt, listing, too_long
-from truestep.data.text.messages import Conversation, read_conversation
+from truestep.data.text.messages import Conversation, Message, read_conversation
 
 EMPTY_TEXT = "kept with an empty text"
+_SPEAKER = re.compile(r"""["'](role|from)["']\s*:\s*["'](user|human|assistant|gpt|function_call)["']""", re.IGNORECASE)
+_PLACEHOLDER = re.compile(r"<(image|video|audio)>")
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +27,7 @@ class Completion:
     prompt: str
     answer: str
     separator: str | None = None  # by default a newline, if neither side has white space there
+    turns: Sequence[Message] = ()  # the prompt for a chat template, if it is one of its own
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,6 +101,52 @@ def read_json_cell(row: Row, column: str, value: Any) -> Any:
         raise row.error(f"{excerpt(column)} holds {excerpt(value)}, not a JSON list. Write it as one.") from None
 
 
+def read_cell(row: Row, column: str) -> Any:
+    """In a CSV, turns are JSON text. Other JSON is a text like any other."""
+    value = row.values.get(column)
+    is_json = isinstance(value, str) and value.lstrip().startswith(("[", "{")) and value.rstrip().endswith(("]", "}"))
+    return read_json_cell(row, column, value) if is_json and _SPEAKER.search(str(value)) else value
+
+
+def with_prompt_as_turns(row: Row, schema: Schema) -> Row:
+    """The row, with a list of turns in its prompt's cell if one text cannot hold all that the model is given."""
+    if "history" not in schema.extras:
+        return row
+    prompt, history = read_cell(row, schema.inputs[0]), _history(row, schema)
+    if _optional(row, schema, "template_options") not in (None, {}, "{}"):
+        raise row.error(
+            f"{excerpt(schema.extras['template_options'])} cannot be passed to the chat template. Remove it, and set "
+            "its values at the top of a --chat_template, as in {% set enable_thinking = false %}."
+        )
+    if any(row.values.get(column) for column in names.MEDIA) and _PLACEHOLDER.search(str(prompt)):
+        raise row.error("the prompt has images, audio or video, and the tasks read only text. Remove the row.")
+    has_tools = _optional(row, schema, "tools") not in (None, "[]")
+    if schema.kind != "conversations" and not isinstance(prompt, list) and (history or has_tools):
+        prompt = prompt_turns(row, schema)[-1:]
+    if not isinstance(prompt, list):
+        return row
+    return dataclasses.replace(row, values=row.values | {schema.inputs[0]: history + prompt})
+
+
+def _history(row: Row, schema: Schema) -> list[Any]:
+    """From pairs of a question and its answer, or from turns."""
+    if (earlier := as_list(value := _optional(row, schema, "history") or [])) is None:
+        earlier = read_json_cell(row, schema.extras["history"], value)
+    if not isinstance(earlier, list) or not all(
+        isinstance(each, dict) or (isinstance(each, list | tuple) and len(each) == 2) for each in earlier
+    ):
+        raise row.error(f'the history is {excerpt(value)}. Write it as [["question", "answer"], ...].')
+    return [
+        turn
+        for each in earlier
+        for turn in (
+            [each]
+            if isinstance(each, dict)
+            else [{"role": "user", "content": each[0]}, {"role": "assistant", "content": each[1]}]
+        )
+    ]
+
+
 def _conversation(row: Row, schema: Schema, turns: Any, taught_from: int = 0) -> Conversation:
     system = None if _optional(row, schema, "system") is None else _text(row, schema.extras["system"])
     tools = read_json_cell(row, "tools", _optional(row, schema, "tools"))
@@ -112,17 +166,28 @@ def read_prompt(row: Row, schema: Schema) -> str | Conversation:
     return "\n\n".join(read_texts(row, (*system, column, *context)))
 
 
+def prompt_turns(row: Row, schema: Schema) -> list[Message]:
+    """A prompt that is a text, as a user's turn after any system turn."""
+    extras = {role: column for role, column in schema.extras.items() if role != "system"}
+    question = {"role": "user", "content": read_prompt(row, Schema(schema.kind, schema.inputs, extras=extras))}
+    if _optional(row, schema, "system") is None:
+        return [question]
+    return [{"role": "system", "content": _text(row, schema.extras["system"])}, question]
+
+
 def read_exchange(row: Row, schema: Schema, tally: Tally) -> Completion | Conversation:
+    row = with_prompt_as_turns(row, schema)
     if schema.target is None:
         conversation = read_prompt(row, schema)
         assert isinstance(conversation, Conversation)
         return conversation
     prompt, answer = _value(row, schema.inputs[0]), _value(row, schema.target)
     if isinstance(prompt, list):
+        answer = read_cell(row, schema.target)
         turn = answer if isinstance(answer, dict) else {"role": "assistant", "content": answer}
         reply = answer if isinstance(answer, list) else [turn]
-        return _conversation(row, schema, prompt + reply, taught_from=len(prompt))
-    completion = Completion(str(read_prompt(row, schema)), _text(row, schema.target))
+        return _conversation(row, schema, prompt + reply, taught_from=0 if _history(row, schema) else len(prompt))
+    completion = Completion(str(read_prompt(row, schema)), _text(row, schema.target), turns=prompt_turns(row, schema))
     if not completion.prompt.strip() or not completion.answer.strip():
         tally.add("kept with an empty prompt or completion", row)
     return completion
@@ -139,14 +204,16 @@ def _integers(row: Row, column: str, length: int | None = None) -> np.ndarray:
 
 def read_tokens(row: Row, schema: Schema, tally: Tally, *, labelled: bool) -> Tokens:
     ids = _integers(row, schema.inputs[0])
-    mask, types = (
+    mask, types, *loss_masks = (
         None if _optional(row, schema, role) is None else _integers(row, schema.extras[role], len(ids))
-        for role in ("attention_mask", "token_type_ids")
+        for role in ("attention_mask", "token_type_ids", *names.LOSS_MASKS)
     )
     labels = None
     if labelled:
         given = schema.target is not None and row.values.get(schema.target) is not None
         labels = _integers(row, str(schema.target), len(ids)) if given else ids
+        for learned in (each for each in loss_masks if each is not None):
+            labels = np.where(learned, labels, IGNORED)
     if ids.min() < 0 or (labels is not None and ((labels < 0) & (labels != IGNORED)).any()):
         raise row.error(f"a token id is negative. Only labels may be, as {IGNORED} for no loss.")
     if mask is None or mask.all():
@@ -156,3 +223,21 @@ def read_tokens(row: Row, schema: Schema, tally: Tally, *, labelled: bool) -> To
     tally.add("with padding removed, where attention_mask is 0", row)
     keep = mask != 0
     return Tokens(ids[keep], None if labels is None else labels[keep], None if types is None else types[keep])
+
+
+def read_packed_tokens(row: Row, schema: Schema, tally: Tally) -> Iterator[Record]:
+    """A row of labelled tokens, or each of the documents that are packed into it."""
+    tokens, starts = read_tokens(row, schema, tally, labelled=True), [0]
+    assert tokens.labels is not None
+    if _optional(row, schema, "seq_lengths") is not None:
+        starts = [0, *itertools.accumulate(_integers(row, schema.extras["seq_lengths"]).tolist())]
+        if starts.pop() != len(tokens.input_ids):
+            raise row.error("seq_lengths do not add up to the number of tokens. Correct them.")
+    elif _optional(row, schema, "position_ids") is not None:
+        positions = _integers(row, schema.extras["position_ids"])
+        if len(positions) == len(tokens.input_ids):  # else the row had padding, and was not packed
+            starts += (np.flatnonzero(np.diff(positions) < 0) + 1).tolist()
+    if len(starts) > 1:
+        tally.add("split into the documents that are packed into it", row)
+    for ids, labels in zip(np.split(tokens.input_ids, starts[1:]), np.split(tokens.labels, starts[1:]), strict=True):
+        yield Record(row, Tokens(ids, labels, None))

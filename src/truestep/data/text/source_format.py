@@ -14,9 +14,12 @@ def read_text_list(row: Row, column: str, language: str | None, *, parses: bool)
     """A cell's texts: one, a list's, or one language's of a translation. With `parses`, a text may spell a list."""
     value = row.values.get(column)
     if isinstance(value, dict) and language is not None:
-        if language not in value:
-            raise row.error(f"{excerpt(column)} has no language {language!r}, only {listing(value)}. Name one of them.")
-        value = value[language]
+        name = language.partition("=")[0]
+        # A tokenizer's code, such as de_DE or deu_Latn, starts with the key that data sets use.
+        keys = [name] if name in value else [key for key in value if "_" in name and name.startswith(key)]
+        if len(keys) != 1:
+            raise row.error(f"{excerpt(column)} has no language {name!r}, only {listing(value)}. Name one of them.")
+        value = value[keys[0]]
     items = as_list(value) if parses or not isinstance(value, str) else None
     if items is None or (isinstance(value, str) and not all(isinstance(item, str) for item in items)):
         items = [value]
@@ -40,6 +43,8 @@ class SourceFormat:
 
     def read(self, row: Row, schema: Schema, tally: Tally) -> str:
         """Without the prefix."""
+        if "history" in schema.extras and row.values.get(schema.extras["history"]) not in (None, "", [], "[]"):
+            raise row.error("an encoder-decoder reads no history. Put it into the source, or remove it.")
         parts = [read_text_list(row, column, self.language, parses=True) for column in schema.inputs]
         if any(len(sentences) > 1 for sentences in parts):
             tally.add("with a list of sentences, which are joined by spaces", row)

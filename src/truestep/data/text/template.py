@@ -21,6 +21,7 @@ Tools = list[Any] | None
 Source = str | dict[str, str]  # some tokenizers have several templates, by name
 
 # What a template is tried on.
+_SYSTEM: Message = {"role": "system", "content": "TriedSystem"}
 QUESTION: Message = {"role": "user", "content": "TriedQuestion"}
 ANSWER: Message = {"role": "assistant", "content": "TriedAnswer"}
 RESULT: Message = {"role": "tool", "content": "TriedResult", "name": "TriedTool", "tool_call_id": "call_1"}
@@ -75,6 +76,10 @@ class ChatTemplate:
         """To save: it writes the same text without truestep."""
         named = {name: with_preamble(text, self.needs) for name, text in self._sources.items()}
         return named["default"] if list(named) == ["default"] else named
+
+    @functools.cached_property
+    def has_system_turns(self) -> bool:
+        return _SYSTEM["content"] in self.attempt([_SYSTEM, QUESTION, ANSWER])
 
     def needs_for(self, messages: list[Message], tools: Tools) -> frozenset[Need]:
         calls = any("tool_calls" in message or message["role"] == "tool" for message in messages)
@@ -156,7 +161,7 @@ class ChatTemplate:
         if not any(shows("TriedTool", exchange, tools) for tools in (TOOLS, [_SCHEMA])):
             needs.add(Need.TOOLS_AS_TEXT)
         if Need.TOOLS_AS_TEXT in needs:
-            if not shows("TriedSystem", [{"role": "system", "content": "TriedSystem"}, *exchange]):
+            if not shows("TriedSystem", [_SYSTEM, *exchange]):
                 needs.add(Need.NO_SYSTEM_TURN)
         elif shows("TriedPurpose", exchange, TOOLS):
             if not shows("TriedPurpose", exchange, [_SCHEMA]):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from truestep.errors import UsageError
 from truestep.inference.decoding.sampling import Request, Sampler, settings_objection, token_set
-from truestep.models.loading import position_limit
+from truestep.models.positions import position_limit
 
 _DEFAULT_NEW_TOKENS = 20  # transformers'
 

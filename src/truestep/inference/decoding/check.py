@@ -11,7 +11,7 @@ from truestep.inference.decoding.cache import Unsupported
 from truestep.inference.decoding.decoder import SlotDecoder
 from truestep.inference.decoding.sampling import Request, Sampler
 from truestep.models.internals import can_replace_attention
-from truestep.models.loading import position_limit
+from truestep.models.positions import position_limit
 from truestep.models.probe import REACHES, tolerance
 from truestep.models.rope import rescaling_length
 

@@ -9,7 +9,7 @@ from truestep.data.columns import Schema, UnclearTask, choose_text_columns, cont
 from truestep.data.example import IGNORED, Example
 from truestep.data.readers.table import Table, Tally, listing
 from truestep.data.text.encode import Encoder
-from truestep.data.text.records import Record, is_blank, read_texts, read_tokens
+from truestep.data.text.records import Record, is_blank, read_packed_tokens, read_texts
 from truestep.errors import UsageError
 from truestep.tasks.base import Certainty, Match, Task
 from truestep.tasks.misfits import misfit_of_language_model
@@ -41,7 +41,7 @@ class CausalLm(Task):
     def records(self, table: Table, schema: Schema, tally: Tally) -> Iterator[Record]:
         for row in table:
             if schema.kind == "tokens":
-                yield Record(row, read_tokens(row, schema, tally, labelled=True))
+                yield from read_packed_tokens(row, schema, tally)
             elif is_blank(row, schema.inputs[0]):
                 tally.add("skipped for having no text", row)
             else:

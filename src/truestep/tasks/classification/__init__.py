@@ -69,7 +69,7 @@ class Classification(Task):
     name = "classification"
     needs = "--text_columns and --label_column to classify"
     settings_class = ClassificationSettings
-    surveys_together = True
+    surveys_together = keeps_rows_whole = True
     trial = "truestep.tasks.classification.trial:ClassificationTrial"
     predictor = "truestep.tasks.classification.predictor:LabelPredictor"
 
@@ -175,11 +175,10 @@ class Classification(Task):
 
     def _survey_labels(self, scan: Scan) -> Survey:
         """The training data decides the labels, from all its rows whatever the limit."""
-        census, used, last = LabelCensus(scan.table.name), Counter[str](), list[Record]()
+        census, used = LabelCensus(scan.table.name), Counter[str]()
 
         def see(number: int, record: Record) -> None:
             census.add(record.target, record.row)
-            last[:] = [record]
             if number == scan.limit:
                 used.update(census.counts)
 
@@ -205,8 +204,6 @@ class Classification(Task):
             survey.notes.append(f"the rows in use have {len(counts):,} of {len(labels.names):,} labels.")
         if labels.names and len(labels.names) == 1:
             survey.notes.append("every row has the same label, and a classifier needs two.")
-        if labels.names is None and scan.schema.kind == "texts" and fold(last[0].content[0]) in ("total", "sum"):
-            survey.notes.append(f"{last[0].row.unit} {last[0].row.line} looks like a total, but is read as an example.")
         return survey
 
     def _has_sets(self, scan: Scan) -> bool:

@@ -76,7 +76,7 @@ def _several_labels(counts: Counter[str], separator: str) -> str | None:
         return (tags.issuperset(own) and not alone.isdisjoint(own)) or (len(own) > 2 and all(map(str.isdecimal, own)))
 
     lists = {text for text, own in joined.items() if text not in numbers and is_list(own)}
-    if numbers and (len(lists) > 1 or _are_ids(numbers, alone, counts)):
+    if numbers and (len(lists) > 1 or _are_ids(numbers, counts)):
         lists |= numbers.keys()
     if separator == " " and len(lists) < 3:  # "pop rock" may well be a class beside "pop" and "rock"
         return None
@@ -88,18 +88,17 @@ def _is_number(text: str) -> bool:
     return parse_number(text) is not None or parse_number(text, decimal_comma=True) is not None
 
 
-def _are_ids(numbers: dict[str, list[str]], alone: set[str], counts: Counter[str]) -> bool:
-    """Whether 4,27 is two classes, not 4.27."""
+def _are_ids(numbers: dict[str, list[str]], counts: Counter[str]) -> bool:
+    """Whether 4,27 may be two classes, not 4.27. A short file has to show that it is not."""
     pairs = {text: (own[0], own[1]) for text, own in numbers.items() if len(own) == 2 and "".join(own).isdecimal()}
     seconds = {second for _, second in pairs.values()}
     if len(pairs) < len(numbers) or seconds <= {"5", "25", "50", "75"}:  # halves and quarters
         return False
-    if any(first == second or re.match(r"0\d", second) for first, second in pairs.values()):
+    if any(first == second or re.match(r"0\d|\d{3}", second) for first, second in pairs.values()):
         return False
     rows = sum(counts[text] for text in pairs)
-    known = sum(counts[text] for text, (_, second) in pairs.items() if second in alone) / rows
     are_rare = 2 * rows <= counts.total()
     if all(int(first) < int(second) for first, second in pairs.values()):
-        return known >= 0.5 and (are_rare or len(pairs) >= 5)
+        return any(first != "0" for first, _ in pairs.values()) or are_rare
     # In no order, single digits are just what tenths look like.
-    return known >= 0.9 and are_rare and any(len(second) > 1 for second in seconds)
+    return 3 * rows <= 2 * counts.total() and any(len(second) > 1 for second in seconds)

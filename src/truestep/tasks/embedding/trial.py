@@ -14,7 +14,7 @@ from truestep.config.job import Job
 from truestep.data.example import Example
 from truestep.errors import UsageError
 from truestep.loop.context import Context, state_of
-from truestep.models.loading import longest_readable
+from truestep.models.positions import longest_readable
 from truestep.models.starting_point import StartingPoint
 from truestep.tasks.embedding.losses import Rows, loss_of, scores_of
 from truestep.tasks.embedding.pooling import HEADLESS, Pooling, VectorPath

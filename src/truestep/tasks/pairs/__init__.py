@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from truestep.config.fields import setting
-from truestep.config.job import TaskSettings
+from truestep.config.job import TemplateSettings
 from truestep.data.columns import Schema
 from truestep.data.example import Example
 from truestep.data.readers.table import Table, Tally
@@ -18,7 +18,7 @@ from truestep.tasks.survey import Scan, Survey, count_rows
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class PairSettings(TaskSettings):
+class PairSettings(TemplateSettings):
     """Preferences."""
 
     prompt_column: str | None = setting(None, "The prompt's column.")

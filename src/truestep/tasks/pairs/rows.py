@@ -12,14 +12,20 @@ from truestep.data.readers.table import Row, Table, Tally, excerpt, listing
 from truestep.data.text.frame import shared_start
 from truestep.data.text.messages import Conversation, role_of
 from truestep.data.text.prompts import separator_of
-from truestep.data.text.records import Completion, read_json_cell, read_prompt, read_texts
+from truestep.data.text.records import (
+    Completion,
+    prompt_turns,
+    read_cell,
+    read_prompt,
+    read_texts,
+    with_prompt_as_turns,
+)
 
 PAIRS = "pairs"  # a schema's kind. Its inputs are the prompt if there is one, the chosen and the rejected answer
 IDENTICAL = "whose two answers are the same, so that neither can be preferred"
 Pair = tuple[Completion, Completion] | tuple[Conversation, Conversation]
 Turns = list[Any]
 
-_SPEAKER = re.compile(r"""["'](role|from)["']\s*:\s*["'](user|human|assistant|gpt|function_call)["']""", re.IGNORECASE)
 _LAST_WORD = re.compile(r" ?\w{0,20}\Z")
 
 
@@ -57,17 +63,18 @@ def pair_schema(
             f"{table.name}: no chosen and rejected answer among the columns {listing(table.columns)}. "
             "Give --chosen_column and --rejected_column."
         )
-    extras = prompt.extras or {role: columns.named(table, [role]) or role for role in ("system", "tools")}
+    extras = prompt.extras or columns.prompt_extras(table)
     return Schema(PAIRS, (*inputs, chosen, rejected), extras=extras)
 
 
 def read_pair(row: Row, schema: Schema, tally: Tally) -> Pair:
     """Each answer with the prompt, the chosen one first."""
     prompt_column = schema.inputs[0] if len(schema.inputs) == 3 else None
-    prompt = _cell(row, prompt_column) if prompt_column else None
+    prompt = read_cell(row, prompt_column) if prompt_column else None
     if isinstance(prompt, dict) and "messages" in prompt:  # OpenAI's
         unpacked = {schema.inputs[0]: prompt["messages"], schema.extras["tools"]: prompt.get("tools")}
         row = dataclasses.replace(row, values=row.values | unpacked)
+    row = with_prompt_as_turns(row, schema) if prompt_column else row
     is_chat = any(_turns(row, column) is not None for column in schema.inputs)
     pair: Any = _conversations(row, schema, prompt_column, tally) if is_chat else _texts(row, schema, prompt_column)
     if pair[0] == pair[1]:
@@ -89,28 +96,17 @@ def _texts(row: Row, schema: Schema, prompt_column: str | None) -> Pair:
     if prompt_column is None:  # it is what they share, up to the word in which they part
         prompt, separator = shared_start(chosen, rejected), ""
         prompt = prompt[:-21] + _LAST_WORD.sub("", prompt[-21:])
-        chosen, rejected = chosen[len(prompt) :], rejected[len(prompt) :]
+        chosen, rejected, turns = chosen[len(prompt) :], rejected[len(prompt) :], []
     else:
-        prompt = _prompt_text(row, schema, prompt_column)
+        own = Schema("completions", (prompt_column,), extras=schema.extras)
+        prompt, turns = str(read_prompt(row, own)), prompt_turns(row, own)
         separator = separator_of(prompt, [answer for answer in (chosen, rejected) if answer])
-    return Completion(prompt, chosen, separator), Completion(prompt, rejected, separator)
-
-
-def _prompt_text(row: Row, schema: Schema, column: str, without: str | None = None) -> str:
-    extras = {role: name for role, name in schema.extras.items() if role != without}
-    return str(read_prompt(row, Schema("completions", (column,), extras=extras)))
-
-
-def _cell(row: Row, column: str) -> Any:
-    """In a CSV, turns are JSON text. Other JSON is an answer like any other."""
-    value = row.values.get(column)
-    is_json = isinstance(value, str) and value.lstrip().startswith(("[", "{")) and value.rstrip().endswith(("]", "}"))
-    return read_json_cell(row, column, value) if is_json and _SPEAKER.search(str(value)) else value
+    return Completion(prompt, chosen, separator, turns), Completion(prompt, rejected, separator, turns)
 
 
 def _turns(row: Row, column: str) -> Turns | None:
     """None for a text."""
-    value = _cell(row, column)
+    value = read_cell(row, column)
     return value if isinstance(value, list) else [value] if isinstance(value, dict) else None
 
 
@@ -139,7 +135,7 @@ def _conversations(row: Row, schema: Schema, prompt_column: str | None, tally: T
         if is_whole(chosen):
             prompt, chosen = chosen[:-1], chosen[-1:]
         elif prompt is None and prompt_column:
-            prompt = [{"role": "user", "content": _prompt_text(row, schema, prompt_column, without="system")}]
+            prompt = prompt_turns(row, Schema("completions", (prompt_column,), extras=schema.extras))[-1:]
         elif prompt and role_of(prompt[-1]) == "assistant" and read(prompt) == read(prompt[:-1] + chosen):
             prompt = prompt[:-1]  # the conversation holds the chosen answer too
         if not prompt:

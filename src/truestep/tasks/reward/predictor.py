@@ -81,8 +81,7 @@ def _schema(table: Table, texts: tuple[str, ...]) -> Schema:
         prompt, answer = columns.choose_prompt(table, None, texts), columns.named(table, names.COMPLETIONS)
         if prompt and prompt.kind == "conversations" and answer and fold(answer) != "completion":  # generate's column
             # Beside a conversation that has its answer, another column is the right answer, and not the one to score.
-            turns = [columns.as_list(value) for value in columns.sample(table, prompt.inputs[0])]
-            answer = answer if all(each and role_of(each[-1]) != "assistant" for each in turns) else None
+            answer = answer if columns.ends_unanswered(table, prompt.inputs[0]) else None
         if prompt and (prompt.kind == "conversations" or answer):
             return dataclasses.replace(prompt, target=answer)
     first, *second = columns.choose_text_columns(table, texts)

@@ -18,19 +18,20 @@ from truestep.errors import UsageError
 from truestep.tasks.base import Certainty, Match, Task
 from truestep.tasks.seq2seq import pairs
 from truestep.tasks.seq2seq.examples import PairEncoder
-from truestep.tasks.sft import SftSettings
+from truestep.tasks.seq2seq.languages import set_languages
+from truestep.tasks.sft import CompletionSettings
 from truestep.tasks.survey import Scan, Survey
 
 _SEVERAL = "with several references"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Seq2SeqSettings(SftSettings):
+class Seq2SeqSettings(CompletionSettings):
     """Sequence to sequence."""
 
     source_prefix: str | None = setting(None, "Put before each source, such as 'summarize: '. The model keeps it.")
-    source_lang: str | None = setting(None, "The source's key in a `translation` column.")
-    target_lang: str | None = setting(None, "The target's key there.")
+    source_lang: str | None = setting(None, "The source's key in a `translation` column, or its language code.")
+    target_lang: str | None = setting(None, "The target's language. `es=spa_Latn` gives a key and a code that differ.")
     join_targets: bool = setting(False, "A list of targets is one text's sentences, and not several references.")
     max_target_length: Count | None = setting(None, "Tokens in a target at most. Default: --max_seq_length.")
     predict_with_generate: bool = setting(False, "Also generate at each evaluation, for ROUGE and BLEU.")
@@ -50,6 +51,7 @@ class Seq2Seq(Task):
     needs = "--prompt_column and --completion_column with an encoder-decoder"
     settings_class = Seq2SeqSettings
     encoder_class = PairEncoder
+    keeps_rows_whole = True
     trial = "truestep.tasks.seq2seq.trial:Seq2SeqTrial"
 
     def match(self, table: Table) -> Match:
@@ -89,10 +91,6 @@ class Seq2Seq(Task):
         if schema.target is None and self.settings.source_lang is None:
             languages = listing(columns.sample(table, schema.inputs[0])[0])
             raise UnclearTask(f"{table.name} has the languages {languages}. Give --source_lang and --target_lang.")
-        if self.settings.source_lang and not pairs.holds_languages(table, schema.inputs[0]):
-            raise UsageError(
-                f"--source_lang needs texts by language, and {excerpt(schema.inputs[0])} has none. Drop it."
-            )
         if self.config is not None and not self.config.is_encoder_decoder:
             raise UnclearTask(
                 f"{table.name}: {self.name} needs an encoder-decoder, such as T5 or BART, and {self.config.model_type} "
@@ -124,6 +122,11 @@ class Seq2Seq(Task):
 
     def examples(self, scan: Scan, survey: Survey, encoder: Any) -> Iterator[Example]:
         own = self.settings
+        has_codes = not self.has_former_defaults and set_languages(encoder.tokenizer, own.source_lang, own.target_lang)
+        if own.source_lang and not has_codes and not pairs.holds_languages(scan.table, scan.schema.inputs[0]):
+            raise UsageError(
+                f"--source_lang needs texts by language, and {excerpt(scan.schema.inputs[0])} has none. Drop it."
+            )
         source = encoder.source_format(own.source_prefix, own.source_lang, scan.schema.inputs)
         survey.facts = {"source": dataclasses.asdict(source)}
         if source.prefix and own.source_prefix is None and not scan.training_facts:

@@ -51,6 +51,7 @@ class PairEncoder(Encoder):
             for number, target in enumerate(targets):
                 target = target if end in target[-2:] else [*target[: longest - 1], end]  # mBART's language follows it
                 check_vocabulary(record.row, max(target), self._vocab_size)
+                self.unknown.see(record.row, target, texts[number], is_target=True)
                 stored = json.dumps([] if number else record.target, ensure_ascii=False).encode()
                 yield Example(
                     np.append(source.input_ids, target),

@@ -15,10 +15,11 @@ from truestep.kernels.dropout import token_keys
 from truestep.loop.context import Context, state_of
 from truestep.models.dropout import plain_masks
 from truestep.models.kinds import ENCODER_DECODER
-from truestep.models.loading import position_limit
+from truestep.models.positions import position_limit
 from truestep.tasks.causal_lm.trial import LanguageModelTrial
 from truestep.tasks.seq2seq import scores
 from truestep.tasks.seq2seq.examples import references, split
+from truestep.tasks.seq2seq.languages import set_languages, write_in_target_language
 from truestep.tasks.seq2seq.path import EncoderDecoderPath
 from truestep.tasks.seq2seq.scores import Generated
 
@@ -33,6 +34,8 @@ class Seq2SeqTrial(LanguageModelTrial):
     def __init__(self, context: Context, *arguments: Any) -> None:
         super().__init__(context, *arguments)
         self._notice, self._compiler, self._device = context.notice, state_of(context).compiler, context.device
+        if self._has_language_codes:
+            write_in_target_language(self.tokenizer, self.path.model.generation_config)
 
     @property
     def has_details(self) -> bool:  # type: ignore[override]
@@ -43,6 +46,9 @@ class Seq2SeqTrial(LanguageModelTrial):
             if not (self.data.eval or self.data.test):
                 raise UsageError("--predict_with_generate needs evaluation data. Give --validation_file, or drop it.")
             require_extra("seq2seq", ["rouge_score", "sacrebleu"], "--predict_with_generate")
+        task = self.data.task
+        languages = task.settings.source_lang, task.settings.target_lang
+        self._has_language_codes = not task.has_former_defaults and set_languages(self.tokenizer, *languages)
         SourceFormat(**self.data.facts["source"]).remember(self.tokenizer)
 
     def own_loss(self, model: Any, example: Example) -> Tensor:

@@ -46,6 +46,7 @@ class WordEncoder(Encoder):
                 if None in firsts:
                     ids, firsts = self._with_stand_ins(record, firsts)
                 check_vocabulary(record.row, max(ids, default=0), self._vocab_size)
+                self.unknown.see(record.row, ids, " ".join(record.content))
                 self.full_lengths[len(opening + ids + closing)] += 1
                 yield list(self._windows(record, ids, firsts, (opening, closing), room))
 
