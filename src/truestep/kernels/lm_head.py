@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -35,23 +35,30 @@ class LogitRule:
         return logits.div_(self.softcap).tanh_().mul_(self.softcap) if self.softcap else logits
 
 
+class TrainedRows(NamedTuple):
+    """Rows that take the place of a frozen weight's own, as in peft's trainable tokens."""
+
+    values: Tensor  # [rows, width]
+    tokens: Tensor  # [rows]
+
+
 class ChunkedHead(nn.Linear):
     """Takes the place of a Linear's class. The loss runs in the head's forward, where engines gather its weight."""
 
     def forward(
         self, input: Tensor, targets: Tensor | None = None, rule: LogitRule | None = None,
-        *, by_token: bool = False, counts: Tensor | None = None,
+        *, by_token: bool = False, counts: Tensor | None = None, rows: TrainedRows | None = None,
     ) -> Tensor:  # fmt: skip
         """With `targets` their summed loss, each `counts` times, or `by_token` the log-probability of each."""
         if targets is None:
             return super().forward(input)
         kind = input.device.type
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else self.weight.dtype
+        inputs = (input, self.weight, self.bias, *(rows or (None, None)))
         with torch.autocast(kind, enabled=False):
             if by_token:
-                return _LogProbabilities.apply(input, self.weight, self.bias, targets, rule, dtype)
-            trains = torch.is_grad_enabled()
-            return _SummedLoss.apply(input, self.weight, self.bias, targets, counts, rule, dtype, trains)
+                return _LogProbabilities.apply(rule, dtype, targets, *inputs)
+            return _SummedLoss.apply(rule, dtype, targets, counts, torch.is_grad_enabled(), *inputs)
 
 
 def _score(rule: LogitRule, logits: Tensor, targets: Tensor, factors: Tensor | None) -> tuple[Tensor, Any]:
@@ -81,26 +88,36 @@ def _score(rule: LogitRule, logits: Tensor, targets: Tensor, factors: Tensor | N
 
 def _pass(
     inputs: Sequence[Any], targets: Tensor, rule: LogitRule, dtype: torch.dtype,
-    factors: Tensor | None = None, needed: Sequence[bool] = (False, False, False),
+    factors: Tensor | None = None, needed: Sequence[bool] = (False,) * 5,
 ) -> tuple[Tensor, list[Tensor | None]]:  # fmt: skip
-    """Every token's score, and those gradients of the `inputs` (hidden states, weight, bias) that are `needed`."""
+    """Every token's score, and the `needed` gradients of the `inputs`: hidden states, weight, bias and TrainedRows."""
     wide = torch.promote_types(dtype, torch.float32)
-    d_hidden, d_weight, d_bias = gradients = [
+    d_hidden, d_weight, d_bias, d_trained, _ = gradients = [
         torch.zeros_like(tensor, dtype=wide) if tensor is not None and is_needed else None
         for tensor, is_needed in zip(inputs, needed, strict=False)
     ]
-    hidden, weight, bias = inputs[0].to(dtype), inputs[1].to(dtype), None if inputs[2] is None else inputs[2].to(dtype)
+    hidden, weight, bias, trained = (tensor if tensor is None else tensor.to(dtype) for tensor in inputs[:4])
+    tokens = inputs[4]
     scores, size = hidden.new_empty(len(hidden), dtype=wide), _chunk_size(hidden, weight, rule)
     compiles = factors is not None and size * len(weight) >= _LEAST_COMPILED
     score = functools.partial(rule.compiler.call, _score) if rule.compiler and compiles else _score
     for rows in (slice(start, start + size) for start in range(0, len(hidden), size)):
         # Copies, as a compiled graph is specific to where a view lies in its tensor.
         own = targets[rows, None].clone(), None if factors is None else factors[rows, None].clone()
-        scores[rows, None], d_logits = score(rule, nn.functional.linear(hidden[rows], weight, bias), *own)
+        logits = nn.functional.linear(hidden[rows], weight, bias)
+        if trained is not None:
+            logits[:, tokens] = nn.functional.linear(hidden[rows], trained, None if bias is None else bias[tokens])
+        scores[rows, None], d_logits = score(rule, logits, *own)
+        del logits
         if d_bias is not None:
             d_bias += d_logits.sum(0, dtype=wide)
+        if trained is not None and d_logits is not None:
+            d_own = d_logits[:, tokens]
+            d_logits[:, tokens] = 0
+        if d_trained is not None:
+            _add_product(d_trained, d_own.T, hidden[rows])
         if d_hidden is not None:
-            d_hidden[rows] = d_logits @ weight
+            d_hidden[rows] = d_logits @ weight if trained is None else d_logits @ weight + d_own @ trained
         if d_weight is not None:
             _add_product(d_weight, d_logits.T, hidden[rows])
         del d_logits  # before the next chunk's logits are made
@@ -127,39 +144,37 @@ class _SummedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, counts: Tensor | None,
-        rule: LogitRule, dtype: torch.dtype, trains: bool,
+        ctx: Any, rule: LogitRule, dtype: torch.dtype, targets: Tensor, counts: Tensor | None, trains: bool,
+        *inputs: Any,
     ) -> Tensor:  # fmt: skip
+        hidden, weight = inputs[:2]
         factors = torch.ones_like(targets, dtype=torch.float32) if counts is None else counts.float()
-        ctx.boost, needed = 1.0, [trains and needed for needed in ctx.needs_input_grad]
+        ctx.boost, needed = 1.0, [trains and needed for needed in ctx.needs_input_grad[5:]]
         if trains and dtype == torch.float16 and len(hidden):
             ctx.boost = _fp16_boost(hidden, weight, _chunk_size(hidden, weight, rule)) / abs(rule.scale) / factors.max()
         boosted = factors * ctx.boost if trains else None
-        scores, ctx.gradients = _pass((hidden, weight, bias), targets, rule, dtype, boosted, needed)
+        scores, ctx.gradients = _pass(inputs, targets, rule, dtype, boosted, needed)
         return -(scores * factors).sum()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         stored, ctx.gradients = ctx.gradients, None
-        return *(None if tensor is None else tensor.mul_(gradient / ctx.boost) for tensor in stored), *[None] * 5
+        return *[None] * 5, *(None if tensor is None else tensor.mul_(gradient / ctx.boost) for tensor in stored)
 
 
 class _LogProbabilities(torch.autograd.Function):
     """What a token weighs is known only in the backward pass, which therefore makes the logits again."""
 
     @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor,
-        rule: LogitRule, dtype: torch.dtype,
-    ) -> Tensor:  # fmt: skip
-        ctx.save_for_backward(hidden, weight, bias, targets)
+    def forward(ctx: Any, rule: LogitRule, dtype: torch.dtype, targets: Tensor, *inputs: Any) -> Tensor:
+        ctx.save_for_backward(*inputs, targets)
         ctx.rule, ctx.dtype = replace(rule, smoothing=0.0), dtype
-        return _pass((hidden, weight, bias), targets, ctx.rule, dtype)[0]
+        return _pass(inputs, targets, ctx.rule, dtype)[0]
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         *inputs, targets = ctx.saved_tensors  # `gradient` has fp16's loss scale in it
-        return *_pass(inputs, targets, ctx.rule, ctx.dtype, -gradient, ctx.needs_input_grad)[1], None, None, None
+        return None, None, None, *_pass(inputs, targets, ctx.rule, ctx.dtype, -gradient, ctx.needs_input_grad[3:])[1]
 
 
 def _fp16_boost(hidden: Tensor, weight: Tensor, size: int) -> Tensor:

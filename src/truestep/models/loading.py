@@ -104,14 +104,16 @@ def load_model(
     attention: str | None = None,
     deepspeed_config: dict[str, Any] | None = None,
     own_rows: tuple[int, int] | None = None,
+    whole_tables: bool = False,
     in_4bit: bool = False,
     quantization: dict[str, Any] | None = None,
     device: torch.device | None = None,
 ) -> tuple[Any, list[str]]:
     """The model, and the names of the weights that its files lack, which are initialised alike on every layout.
 
-    `config` may have more tokens than the files do. `own_rows` is a rank and the number of ranks under FSDP. Only a
-    quantized model goes straight to the `device`. `quantization` is a stored `quantization_config`, for plain files.
+    `config` may have more tokens than the files do. `own_rows` is a rank and the number of ranks under FSDP, which
+    `whole_tables` lifts for the embeddings and the head. Only a quantized model goes straight to the `device`.
+    `quantization` is a stored `quantization_config`, for plain files.
     """
     auto_class = _auto_class(name, kind, config)
     attention = exact_attention(config, attention)
@@ -125,7 +127,8 @@ def load_model(
     if tokens > known:
         text.vocab_size, text.pad_token_id = known, pad_id if pad_id is None or pad_id < known else None
     # New tokens move the ranks' bounds in the tables that grow, and start from all of their rows.
-    streaming = keeping_own_rows(*own_rows, known if tokens > known else None) if own_rows else contextlib.nullcontext()
+    whole_rows = known if whole_tables or tokens > known else None
+    streaming = keeping_own_rows(*own_rows, whole_rows) if own_rows else contextlib.nullcontext()
     with explained("model", name), internals.sharded_loading(deepspeed_config):
         with streaming:
             model, report = auto_class.from_pretrained(

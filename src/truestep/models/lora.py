@@ -13,6 +13,7 @@ from torch import nn
 from truestep.config.job import ModelSettings
 from truestep.data.batching.seeds import seed_generators
 from truestep.data.store.cache import file_digest
+from truestep.engines.choose import gathered
 from truestep.engines.state import full_shape
 from truestep.errors import UsageError
 from truestep.models import loading
@@ -36,7 +37,7 @@ def add_adapters(
     model: Any,
     settings: ModelSettings,
     new_weights: list[str],
-    new_tokens: range,
+    new_tokens: list[int],
     seed: int,
     kind: ModelKind,
     notify: Callable[[str], None],
@@ -73,10 +74,20 @@ def add_adapters(
     )
     seed_generators(seed, "adapters")
     try:
-        return peft.get_peft_model(model, config)
+        with gathered(model.get_submodule(name).weight for name in rows):
+            return peft.get_peft_model(model, config)
     except ValueError as error:
         cause = str(error).partition("\n")[0]
         raise UsageError(f"Cannot add LoRA adapters: {cause} Check --lora_target_modules.") from error
+
+
+def check_targets(model: Any, settings: ModelSettings) -> None:
+    """peft passes over a name that matches nothing. It maps the experts' former names to their parameters itself."""
+    names = [f".{name}" for name, _ in (*model.named_modules(), *model.named_parameters())]
+    experts = ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3") * any(".experts." in name for name in names)
+    for target in settings.lora_target_modules:
+        if target not in ("all-linear", *experts) and not any(name.endswith(f".{target}") for name in names):
+            raise UsageError(f"--lora_target_modules names {target}, and {type(model).__name__} has no such module.")
 
 
 def _targets(model: Any, settings: ModelSettings, stated: bool, notify: Callable[[str], None]) -> dict[str, Any]:
@@ -104,7 +115,7 @@ def _targets(model: Any, settings: ModelSettings, stated: bool, notify: Callable
     return {"target_modules": targets, "exclude_modules": excluded or None}
 
 
-def _rows_to_train(model: Any, tokens: range) -> dict[str, list[int]]:
+def _rows_to_train(model: Any, tokens: list[int]) -> dict[str, list[int]]:
     inputs, outputs = model.get_input_embeddings(), model.get_output_embeddings()
     # peft ties the head's rows by itself.
     owners = [inputs] if outputs is None or outputs.weight is inputs.weight else [inputs, outputs]
@@ -130,7 +141,7 @@ class Adapter:
         if not self.base:
             raise UsageError(f"The adapter in {folder} names no base model. Load it with peft.")
         self.config = loading.load_config(self.base, trust_remote_code, self.revision)
-        self._fingerprint = self._quantization = None  # the second says how its training quantized a plain base
+        self._fingerprint = self.quantization = None  # the second says how its training quantized a plain base
         if (folder / BASE_CONFIG).exists():
             stored = json.loads((folder / BASE_CONFIG).read_bytes())
             self._fingerprint = stored.get(BASE_FINGERPRINT)
@@ -139,12 +150,12 @@ class Adapter:
             of_base = getattr(self.config, "quantization_config", None)
             self.config = config_class.from_pretrained(str(folder / BASE_CONFIG))
             in_training = vars(self.config).pop("quantization_config", None)
-            self._quantization = None if of_base else in_training
+            self.quantization = None if of_base else in_training
             vars(self.config).update({"quantization_config": of_base} if of_base else {})
             vars(self.config).pop(BASE_FINGERPRINT, None)
         if (kind := BY_PEFT_TYPE.get(own.task_type) or kind_of(self.config)) is None:
             raise UsageError(f"The adapter in {folder} has no task_type, so its model's head is unknown. Use peft.")
-        self.kind, self.in_4bit = kind, bool(self._quantization)
+        self.kind, self.in_4bit = kind, bool(self.quantization)
         self.labels = dict(self.config.id2label)
 
     def tokenizer(self) -> Any:
@@ -191,8 +202,8 @@ class Adapter:
                     f"--{flag} differs from the adapter {self.folder}, which has {own}. Drop it. {MERGE_FIRST}"
                 )
 
-    def on(self, model: Any, *, trains: bool = False) -> Any:
-        """The loaded base `model`, with this adapter."""
+    def on(self, model: Any, *, trains: bool = False, kind: ModelKind | None = None) -> Any:
+        """The loaded base `model`, with this adapter. Under a head of another `kind`, only its body is adapted."""
         import peft
 
         if (stored := self._fingerprint) and stored != weights_fingerprint(self.base, self.revision, like=stored):
@@ -200,20 +211,41 @@ class Adapter:
                 f"{self.base} has changed since this adapter was trained on it, so its results would differ. "
                 f"Restore it. To go on all the same, remove {BASE_FINGERPRINT} from the adapter's {BASE_CONFIG}."
             )
+        if kind not in (None, self.kind):
+            adapted = self.shape_on(model, kind)
+            weights, stored_weights = (
+                peft.get_peft_model_state_dict(adapted),
+                peft.load_peft_weights(self._place, "cpu"),
+            )
+            peft.set_peft_model_state_dict(
+                adapted, {name: stored_weights.get(name, new) for name, new in weights.items()}
+            )
+            return adapted
         if (self.folder / "generation_config.json").exists():
             model.generation_config = transformers.GenerationConfig.from_pretrained(self.folder)
         return peft.PeftModel.from_pretrained(model, self._place, is_trainable=trains, torch_device="cpu")
 
-    def shape_on(self, model: Any) -> Any:
-        """The same for a model without weights."""
+    def shape_on(self, model: Any, kind: ModelKind | None) -> Any:
+        """The same without the adapter's weights."""
         import peft
 
-        return peft.get_peft_model(model, dataclasses.replace(self._own, inference_mode=False))
+        config = dataclasses.replace(self._own, inference_mode=False)
+        if kind and kind != self.kind:
+            config.task_type, modules = kind.peft_type, dict(model.named_modules())
+            if isinstance(rows := getattr(config, "trainable_token_indices", None), dict):
+                config.trainable_token_indices = {name: ids for name, ids in rows.items() if name in modules}
+        return peft.get_peft_model(model, config)
+
+    @property
+    def trains_head(self) -> bool:
+        """Whether a language model can learn to write another token."""
+        names = [*(self._own.target_modules or ()), *(getattr(self._own, "modules_to_save", None) or ())]
+        return any(name.endswith(("lm_head", "embed_out")) for name in names)
 
     def _base_model(self, kind: ModelKind | None, dtype: torch.dtype, device: torch.device | None = None) -> Any:
         """The weights that the adapter was trained over. Their 4-bit values depend on the type of the reading."""
         options: dict[str, Any] = {"trust_remote_code": self._trust, "revision": self.revision, "device": device}
-        options |= {"quantization": self._quantization, "dtype": (self.in_4bit and self.config.dtype) or dtype}
+        options |= {"quantization": self.quantization, "dtype": (self.in_4bit and self.config.dtype) or dtype}
         return loading.load_model(self.base, self.config, kind or self.kind, **options)[0]
 
     def unmerged(self, kind: ModelKind | None, device: torch.device, dtype: torch.dtype = torch.float32) -> Any:

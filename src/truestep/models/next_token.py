@@ -16,6 +16,7 @@ from truestep.kernels.lm_head import ChunkedHead, LogitRule
 from truestep.models.batches import lay_out
 from truestep.models.paths import ForwardPath
 from truestep.models.probe import LABELLED_TOKENS, Probe
+from truestep.models.trained_rows import plain_layer, trained_rows
 
 
 class NextTokenPath(ForwardPath):
@@ -49,15 +50,17 @@ class NextTokenPath(ForwardPath):
         return self.head_loss(self.hidden_states(batch), batch)
 
     def head_loss(self, hidden: Tensor, batch: dict[str, Any]) -> Tensor:
-        head, hidden = self.model.get_output_embeddings(), hidden.index_select(0, batch["labelled"])
-        return head(hidden, batch["targets"], self.rule, counts=batch.get("counts"))
+        return self._head(hidden, batch, counts=batch.get("counts"))
 
     def log_probabilities(self, batch: dict[str, Any]) -> Tensor:
         """[labelled tokens]"""
         if self.shortcut == "own":
             return -nn.functional.cross_entropy(self.logits(batch), batch["targets"], reduction="none")
-        hidden = self.hidden_states(batch).index_select(0, batch["labelled"])
-        return self.model.get_output_embeddings()(hidden, batch["targets"], self.rule, by_token=True)
+        return self._head(self.hidden_states(batch), batch, by_token=True)
+
+    def _head(self, hidden: Tensor, batch: dict[str, Any], **options: Any) -> Tensor:
+        head, hidden = self.model.get_output_embeddings(), hidden.index_select(0, batch["labelled"])
+        return plain_layer(head)(hidden, batch["targets"], self.rule, rows=trained_rows(head), **options)
 
     def example_for_check(self, ids: np.ndarray) -> Example:
         return Example(ids, np.where(np.arange(len(ids)) >= len(ids) - LABELLED_TOKENS, ids, IGNORED))
@@ -78,15 +81,15 @@ class NextTokenPath(ForwardPath):
 
     def _take_shortcut(self) -> list[Any]:
         if self.shortcut == "chunked":
-            self.model.get_output_embeddings().__class__ = ChunkedHead
+            plain_layer(self.model.get_output_embeddings()).__class__ = ChunkedHead
         return []
 
     def _head_is_known(self, probe: Probe) -> bool:
         """Small logits would hide a soft cap, so the head's output is replaced by large ones."""
         head = self.model.get_output_embeddings()
-        if not isinstance(head, nn.Linear) or type(head).__name__ not in ("Linear", "ChunkedHead"):
+        if type(linear := plain_layer(head)) not in (nn.Linear, ChunkedHead):
             return False
-        ramp = torch.linspace(-60, 60, head.out_features, device=probe.device)
+        ramp = torch.linspace(-60, 60, linear.out_features, device=probe.device)
         with head.register_forward_hook(lambda _, __, output: ramp.to(output.dtype).expand_as(output).clone()):
             found = probe.outputs(probe.examples[-1:])[0]
         return probe.agrees(found, self.rule.apply_(ramp.clone()))

@@ -1,6 +1,7 @@
 """What a job starts from: a model or an adapter, with the tokenizer and the chat template that its flags ask for."""
 
 import copy
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from truestep.errors import UsageError
 from truestep.models import loading
 from truestep.models.adapters import adapter_in
 from truestep.models.lora import Adapter
-from truestep.models.origin import commit_of
+from truestep.models.origin import commit_of, file_at
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,15 @@ class StartingPoint:
         if self.loaded:
             return self.loaded.origin, self.loaded.commit
         return self.name, commit_of(self.name, self.revision)
+
+    @property
+    def end_tokens(self) -> set[int]:
+        """Those at which the model's own configs say that it stops."""
+        places = [(self.name, self.revision), *([(str(self.adapter.folder), None)] if self.adapter else [])]
+        files = filter(None, (file_at(name, "generation_config.json", revision) for name, revision in places))
+        stated = [json.loads(file.read_bytes()).get("eos_token_id") for file in files]
+        stated.append(getattr(self.config.get_text_config(), "eos_token_id", None))
+        return {token for each in stated if each is not None for token in (each if isinstance(each, list) else [each])}
 
 
 def starting_point(

@@ -8,6 +8,7 @@ import torch
 
 from truestep.config.job import Job
 from truestep.config.layout import Layout
+from truestep.data.readers.table import listing
 from truestep.engines.choose import sharded_construction
 from truestep.engines.state import OWN_ROWS
 from truestep.engines.tracing import with_fake_tensors
@@ -19,9 +20,10 @@ from truestep.models.kinds import LANGUAGE_MODEL, ModelKind
 from truestep.models.large import quantized
 from truestep.models.origin import weights_fingerprint
 from truestep.models.starting_point import StartingPoint
+from truestep.models.trained_rows import look_rows_up_directly
 from truestep.tasks.prepare import PreparedData
 
-_WEIGHTS = "model_name_or_path's content"
+WEIGHTS, ADAPTER = "model_name_or_path's content", "the adapter's content"  # in a run's identity
 _TEXT_PART = "training only the text model"
 _FIRST_LORA_FLAGS = ("lora_r", "lora_alpha", "lora_dropout", "lora_target_modules")  # in every run's identity
 
@@ -42,7 +44,9 @@ def load_for(
     elif text_part and resumed is not None and _TEXT_PART not in resumed:
         text_part, config = False, _as_first_trained(config, notify)
     new_tokens = _new_tokens(start, config, data, notify)
-    is_adapted = _check_adapters(job, start, kind, new_tokens)
+    is_strict = not data.task.has_former_defaults
+    untrained = _untrained_tokens(start, data) if kind == LANGUAGE_MODEL and job.run.do_train and is_strict else []
+    is_adapted = _check_adapters(job, start, kind, new_tokens, untrained)
     stored_dtype = config.dtype or torch.float32
     in_4bit = _check_quantization(job, start, layout, is_adapted, notify)
     # DeepSpeed casts frozen weights itself.
@@ -53,11 +57,12 @@ def load_for(
         "trust_remote_code": settings.trust_remote_code,
         "attention": layout.attn_implementation,
     }
-    sharding, new = {} if state.weightless else _sharding(job, start, config, state), list[str]()
+    sharding, new = {} if state.weightless else _sharding(job, start, kind, config, state), list[str]()
     if state.weightless:
         model = loading.model_without_weights(start.name, config, kind, **options)
     else:
         options |= {"seed": state.recipe.seed, "revision": start.revision, "device": state.ranks.device}
+        options |= {"whole_tables": is_adapted and bool(untrained), "quantization": adapter and adapter.quantization}
         model, new = loading.load_model(start.name, config, kind, in_4bit=in_4bit, **options, **sharding)
     if getattr(model, "is_quantized", False):  # transformers dequantizes some kinds where their kernels are missing
         _check_quantized_job(job, start, layout, is_adapted)
@@ -65,8 +70,7 @@ def load_for(
     if text_part:
         _freeze_all_but_text(model, notify)
     if new and not adapter and resumed is None:
-        shown = ", ".join(new[:4]) + (f" and {len(new) - 4} more" if len(new) > 4 else "")
-        notify(f"New weights, which {start.name} does not hold: {shown}.")
+        _check_new_weights(model, new, start.name, job.run.do_train, notify)
     if adapter:
         notify(
             f"{adapter.folder} is an adapter on {start.name}"
@@ -74,30 +78,37 @@ def load_for(
         )
     with torch.device("meta") if state.weightless else contextlib.nullcontext():
         if adapter:
-            model = adapter.shape_on(model) if state.weightless else adapter.on(model, trains=job.run.do_train)
+            model = (
+                adapter.shape_on(model, kind)
+                if state.weightless
+                else adapter.on(model, trains=job.run.do_train, kind=kind)
+            )
         elif is_adapted:
-            rows = range(0) if state.weightless else new_tokens
+            if is_strict:
+                lora.check_targets(model, settings)
+            rows = [] if state.weightless else sorted({*new_tokens, *untrained})
             model = lora.add_adapters(model, settings, new, rows, state.recipe.seed, kind, notify)
+    look_rows_up_directly(model)
     use_example_dropout(model)
     if state.weightless:
         return with_fake_tensors(model), {}
     if "own_rows" in sharding:
         setattr(model, OWN_ROWS, True)
     identity: dict[str, Any] = {
-        _WEIGHTS: weights_fingerprint(start.name, start.revision, like=(resumed or {}).get(_WEIGHTS))
+        WEIGHTS: weights_fingerprint(start.name, start.revision, like=(resumed or {}).get(WEIGHTS))
     }
     flags = [] if adapter else [*_FIRST_LORA_FLAGS, *lora.stated_lora_flags(settings)]
     identity |= {flag: getattr(settings, flag) for flag in flags}
-    identity |= {"the adapter's content": adapter.fingerprint} if adapter else {}
+    identity |= {ADAPTER: adapter.content if is_strict else adapter.fingerprint} if adapter else {}
     identity |= {"load_in_4bit": True} if in_4bit else {}
     identity |= {_TEXT_PART: True} if text_part else {}
     return model, start.loaded.restore(model, identity) if start.loaded else identity
 
 
-def _sharding(job: Job, start: StartingPoint, config: Any, state: LoopState) -> dict[str, Any]:
+def _sharding(job: Job, start: StartingPoint, kind: ModelKind, config: Any, state: LoopState) -> dict[str, Any]:
     """How `load_model` keeps a rank from holding the whole model."""
     adapter, ranks, sharding = start.adapter, state.ranks, dict[str, Any]()
-    reads_weights = job.model.use_dora or bool(adapter and adapter.mixes_rows)
+    reads_weights = job.model.use_dora or bool(adapter and (adapter.mixes_rows or adapter.kind != kind))
     if zero := sharded_construction(state.layout):
         sharding, reads_weights = {"deepspeed_config": zero}, reads_weights or bool(adapter and adapter.copies_weights)
     elif state.layout.engine == "fsdp" and ranks.size > 1:
@@ -122,7 +133,9 @@ def _check_quantization(
     job: Job, start: StartingPoint, layout: Layout, is_adapted: bool, notify: Callable[[str], None]
 ) -> bool:
     if (method := quantized.method_of(start.config)) and job.model.load_in_4bit:
-        notify(f"--load_in_4bit is ignored: {start.name} is quantized already.")
+        if not quantized.has_4_bits(start.config):
+            raise UsageError(f"--load_in_4bit needs plain weights, and {start.name} is quantized by {method}. Drop it.")
+        notify(f"{start.name} is in 4 bits already, and is loaded as it is.")
     if in_4bit := is_in_4bit(job, start):
         _check_quantized_job(job, start, layout, is_adapted)
         if not job.model.load_in_4bit:
@@ -150,21 +163,23 @@ def _check_quantized_job(job: Job, start: StartingPoint, layout: Layout, is_adap
     raise UsageError(f"{subject} needs whole weights on each rank. Use --engine torch, or --zero_stage 2.")
 
 
-def _check_adapters(job: Job, start: StartingPoint, kind: ModelKind, new_tokens: range) -> bool:
+def _check_adapters(job: Job, start: StartingPoint, kind: ModelKind, new_tokens: range, untrained: list[int]) -> bool:
     """Whether there will be any."""
     if (adapter := start.adapter) is None:
         if (flags := lora.stated_lora_flags(job.model)) and not (job.model.lora_r and job.run.do_train):
             raise UsageError(f"--{flags[-1]} needs training, and --lora_r above 0. Give that, or drop it.")
         return bool(flags)
     adapter.check_flags(job.model)
-    if adapter.kind != kind:
+    gets_head = adapter.kind == LANGUAGE_MODEL and kind.sized_by_labels and job.run.do_train
+    if adapter.kind != kind and not gets_head:
         raise UsageError(
             f"{adapter.folder} is a {adapter.kind.noun}, and this data needs a {kind.noun}. "
             f"Use other data. {lora.MERGE_FIRST}"
         )
     unnamed = {index: f"LABEL_{index}" for index in start.config.id2label}  # as transformers makes a new head
-    if new_tokens or adapter.labels not in (start.config.id2label, unnamed):
-        what = "tokens" if new_tokens else "labels"
+    lacks_tokens = new_tokens or (untrained and not adapter.trains_head)
+    if lacks_tokens or not (gets_head or adapter.labels in (start.config.id2label, unnamed)):
+        what = "tokens" if lacks_tokens else "labels"
         raise UsageError(
             f"The data has {what} that the adapter in {adapter.folder} lacks. Remove them. {lora.MERGE_FIRST}"
         )
@@ -180,6 +195,23 @@ def _new_tokens(start: StartingPoint, config: Any, data: PreparedData, notify: C
     notify(f"The tokenizer has {tokens - known:,} tokens that the model lacks, so it gets new rows, which are trained.")
     config.get_text_config().vocab_size = max(rows, tokens)
     return range(known, tokens)
+
+
+def _untrained_tokens(start: StartingPoint, data: PreparedData) -> list[int]:
+    """A model that does not stop at the answers' end token has not learned it, nor its chat template's other tokens."""
+    if start.end_tokens.issuperset(data.end_tokens):
+        return []
+    template, added = str(start.tokenizer.chat_template), start.tokenizer.get_added_vocab()
+    return sorted({*data.end_tokens, *(token for text, token in added.items() if text.strip() and text in template)})
+
+
+def _check_new_weights(model: Any, new: list[str], name: str, trains: bool, notify: Callable[[str], None]) -> None:
+    body = {id(parameter) for parameter in model.base_model.parameters()}
+    absent = [each for each in new if ".pooler." not in f".{each}"]
+    if absent := [each for each in absent if not trains or id(model.get_parameter(each)) in body]:
+        remedy = "Check that its files belong to its config.json." if trains else "Train it first."
+        raise UsageError(f"{name} holds no {listing(absent, 3)} of the right shape, so they would be random. {remedy}")
+    notify(f"New weights, which {name} does not hold: {listing(new, 4)}.".replace("'", ""))
 
 
 def _freeze_all_but_text(model: Any, notify: Callable[[str], None]) -> None:

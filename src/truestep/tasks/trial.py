@@ -77,7 +77,14 @@ class ModelTrial(Trial, abc.ABC):
         if self.engine.lockstep and not (skips_layers(config) or self.path.most_examples):
             self.engine.lockstep.trust_modules()
         if getattr(config.get_text_config(), "output_router_logits", False) and not self.balances_experts:
-            context.notice("Warning: the experts' balancing loss is left out. Only a language model's tasks have it.")
+            self.leave_out_balancing_loss(state, f"--task {data.task.name} has no balancing loss for experts")
+
+    def leave_out_balancing_loss(self, state: LoopState, cause: str) -> None:
+        """For a model whose config asks for that loss."""
+        state.recipe_fields_used.add("router_aux_loss_coef")
+        is_waived = state.recipe.router_aux_loss_coef == 0 or self.data.task.has_former_defaults
+        if self.data.train is not None and not is_waived:
+            raise UsageError(f"{cause}. To train without it, give --router_aux_loss_coef 0.")
 
     def describe_model(self, config: Any) -> None:
         """Before the model loads: sets its config and tokenizer up for the data. Both are saved with it."""

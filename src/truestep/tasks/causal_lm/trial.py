@@ -38,7 +38,7 @@ class LanguageModelTrial(ModelTrial):
             lack = f"{type(self.path.model).__name__} has no routers with transformers' usual balancing loss"
             if stated:
                 raise UsageError(f"{lack}. Drop --router_aux_loss_coef.")
-            context.notice(f"Warning: {lack}, so the one that its config asks for is left out.")
+            self.leave_out_balancing_loss(state_of(context), f"{lack}, which its config asks for")
             self._balance = 0
         if self._balance:
             self.path.keep_router_logits()

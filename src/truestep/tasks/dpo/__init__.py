@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from truestep.config.fields import NonNegative, Positive, setting
+from truestep.config.fields import LocalPath, NonNegative, Positive, setting
 from truestep.data.columns import Schema
 from truestep.data.example import Example
 from truestep.data.readers.table import Table
@@ -28,8 +28,13 @@ class DpoSettings(PairSettings):
     )
     beta: Positive | None = setting(None, "The rewards' scale, or in orpo the odds ratio's weight. Default: 0.1.")
     simpo_gamma: NonNegative | None = setting(None, "The margin that simpo aims for. Default: 0.5.")
+    ref_model: LocalPath | None = setting(
+        None, "The reference: a model or an adapter. Default: the model that the run starts from."
+    )
 
     def _check(self) -> None:
+        if self.ref_model and self.loss_type in ("orpo", "simpo"):
+            raise UsageError(f"--loss_type {self.loss_type} has no reference. Drop --ref_model.")
         if self.simpo_gamma is not None and self.loss_type != "simpo":
             raise UsageError("--simpo_gamma needs --loss_type simpo. Give that, or drop it.")
 

@@ -11,7 +11,6 @@ import xxhash
 from torch import Tensor
 
 from truestep.checkpoint import codec
-from truestep.data.batching.window import MicroBatch
 from truestep.data.example import Example
 from truestep.data.readers.table import plural
 from truestep.data.store import cache
@@ -22,18 +21,15 @@ from truestep.loop.state import LoopState
 from truestep.loop.steps.shares import ShareLoader
 
 Table = dict[str, np.ndarray]  # "digests" of pairs, sorted, and their "values" as [pairs, 2]
+Scores = Iterator[tuple[list[int], Tensor]]  # for each of a rank's passes, its pairs' positions and their [pairs, 2]
 
 
 class Reference:
     def __init__(
-        self,
-        state: LoopState,
-        collate: Callable[[list[Example]], Any],
-        score: Callable[[MicroBatch], Tensor | None],
-        key: Callable[[], Any],
+        self, state: LoopState, score: Callable[[ShareLoader, list[Example]], Scores], key: Callable[[], Any]
     ) -> None:
         """`score` runs the model on every rank. `key` gives all that decides its results, but the pairs."""
-        self._state, self._collate, self._score, self._key = state, collate, score, key
+        self._state, self._score, self._key = state, score, key
         self.table: Table = {"digests": np.empty(0, np.int64), "values": np.empty((0, 2))}
 
     def of(self, pairs: Sequence[Example]) -> Tensor:
@@ -74,9 +70,8 @@ class Reference:
         ranks, values = self._state.ranks, np.zeros((len(window), 2))
         if number := int(ranks.max([signals.received()])[0]):
             raise Interrupted("A signal stopped the reference's pass. Run the same command to go on.", number)
-        for part, micro_batch in loader.forward_passes(window, self._collate):
-            if (found := self._score(micro_batch)) is not None:
-                values[part] = found[: len(part)].cpu().numpy()
+        for part, found in self._score(loader, window):
+            values[part] = found[: len(part)].cpu().numpy()
         return np.reshape(ranks.sum(values.flatten().tolist()), values.shape)
 
     def _places(self, digests: np.ndarray) -> np.ndarray:

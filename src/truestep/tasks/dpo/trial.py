@@ -15,19 +15,22 @@ from truestep.checkpoint.codec import decode
 from truestep.checkpoint.reader import Checkpoint
 from truestep.config.as_json import as_json
 from truestep.config.job import Job
-from truestep.data.batching.window import MicroBatch, Role
+from truestep.data.batching.window import Role
 from truestep.data.example import Example
 from truestep.data.store.cache import config_digest, file_digest
 from truestep.engines.hardware import to_device
 from truestep.loop.context import Context, state_of
 from truestep.loop.steps.evaluation import evaluating
 from truestep.loop.steps.planned import step_source
+from truestep.loop.steps.shares import ShareLoader
 from truestep.models.kinds import LANGUAGE_MODEL
 from truestep.models.origin import commit_of, weights_fingerprint
+from truestep.models.probe import choose_path
 from truestep.models.starting_point import StartingPoint
 from truestep.tasks.dpo.losses import PairLoss
 from truestep.tasks.dpo.path import AnswerPath
-from truestep.tasks.dpo.reference import Reference
+from truestep.tasks.dpo.reference import Reference, Scores
+from truestep.tasks.dpo.reference_model import REFERENCE, content_of, load_reference, reference_of_run, stated_reference
 from truestep.tasks.pairs.sequences import answer_length, sequences_of
 from truestep.tasks.pairs.trial import PairTrial, evened
 from truestep.tasks.sft.trial import AnsweringTrial
@@ -51,17 +54,17 @@ class DpoTrial(PairTrial, AnsweringTrial):
         self._state.description["data"] |= settings
         self._identity |= settings
         self.pair_loss = PairLoss(**settings)
-        reference = Reference(self._state, self.path.collate, self._score, self._key)
-        self.reference = reference if self.pair_loss.needs_reference else None
-        self._adapter_is_off = bool(start.adapter) and not job.run.do_train
-        if self.reference and start.adapter:
-            which = "its base model" if self._adapter_is_off else "the model with the adapter as it is now"
-            context.notice(f"The reference for {start.adapter.folder} is {which}.")
+        self.reference = Reference(self._state, self._score, self._key) if self.pair_loss.needs_reference else None
+        self._job, self._other, self._adapter_is_off = job, None, False
+        if stated := self.data.task.settings.ref_model:
+            self._other = stated_reference(job, start, stated)
+            self._identity[REFERENCE] = content_of(self._other)
         elif self.reference and not job.run.do_train:
-            context.notice(
-                "Warning: the model is its own reference here, so every reward is 0. To score a run's model against "
-                "the one that it began with, add --test_file to that run's command."
-            )
+            self._other = reference_of_run(job, start)
+            self._adapter_is_off = self._other is None
+            context.notice(f"The reference is that of the run: {(self._other or start).name}.")
+        elif self.reference and start.adapter:
+            context.notice(f"The reference for {start.adapter.folder} is the model with the adapter as it is now.")
 
     def collate(self, examples: list[Any]) -> Any:
         return super().collate(examples) | {"reference": self.reference and self.reference.of(examples)}
@@ -82,21 +85,41 @@ class DpoTrial(PairTrial, AnsweringTrial):
     @functools.cached_property
     def _untrained(self) -> nn.Module:
         """For `verify`, which asks for a loss before its first step, and must not trust the kept values."""
+        if self._other:
+            return load_reference(self._job, self._other, self.path.model, self._state)
         return copy.deepcopy(self.engine.model).requires_grad_(False)
 
-    def _score(self, micro_batch: MicroBatch) -> Tensor | None:
+    @functools.cached_property
+    def _other_path(self) -> AnswerPath:
+        assert self._other is not None
+        state, model = self._state, load_reference(self._job, self._other, self.path.model, self._state)
+        path = AnswerPath(model, self.longest_sequence())
+        with torch.no_grad():
+            choose_path(path, lambda run: run(), state.compiler, state.ranks.device, state.runtime.dtype, packing=True)
+        return path
+
+    def unload_reference(self) -> None:
+        vars(self).pop("_other_path", None)
+
+    def _score(self, loader: ShareLoader, pairs: list[Example]) -> Scores:
         model: Any = self.engine.model
-        batch = to_device(micro_batch.batch, self._state.ranks.device)
+        device = self._state.ranks.device
         adapter = model.disable_adapter() if self._adapter_is_off else contextlib.nullcontext()
         with self._state.compiler.paused(), evaluating([model]), adapter:  # one pass seldom repays a graph of its own
-            if micro_batch.role == Role.OPENS:
-                self.engine.open_prefix(batch)
-                return None
-            return self.engine.run(lambda _: self.path.answers(batch))
+            if self._other:
+                for part, micro_batch in ShareLoader.forward_passes(loader, pairs, self._other_path.collate):
+                    yield part, self._other_path.answers(to_device(micro_batch.batch, device))
+                return
+            for part, micro_batch in loader.forward_passes(pairs, self.path.collate):
+                batch = to_device(micro_batch.batch, device)
+                if micro_batch.role == Role.OPENS:
+                    self.engine.open_prefix(batch)
+                else:
+                    yield part, self.engine.run(lambda _: self.path.answers(batch))  # noqa: B023
 
     def _key(self) -> Any:
         """Every setting of the model and the layout counts, unless it is listed as unable to move the scores."""
-        start, state = self._start, self._state
+        start, state = self._other or self._start, self._state
         given = start.loaded and start.loaded.fingerprint
         files = [weights_fingerprint(start.name, start.revision), config_digest(start.config), given]
         code = commit_of(start.name, start.revision) or sorted(
@@ -104,7 +127,13 @@ class DpoTrial(PairTrial, AnsweringTrial):
         )
         adapter = start.adapter and not self._adapter_is_off and start.adapter.content
         # New tokens get rows, and weights that the files lack are drawn from the seed.
-        changes = [start.own_tokens, len(start.tokenizer), state.recipe.seed, hasattr(self.engine.model, "peft_config")]
+        changes = [
+            start.own_tokens,
+            len(self.tokenizer),
+            bool(self._other),
+            state.recipe.seed,
+            hasattr(self.engine.model, "peft_config"),
+        ]
         flags = state.description["model"] | as_json(state.layout)
         settings = {name: value for name, value in flags.items() if not _WITHOUT_EFFECT.fullmatch(name)}
         in_effect = [state.ranks.device.type, self.shares_prefixes, self._identity.get("load_in_4bit")]
@@ -124,10 +153,12 @@ class DpoSteps(ModelSteps):
         self._cover(self._eval_data, "evaluation")
         reference.cover(self.train_loader, self._state.total_steps, "training")
         self._cover(self._trial.data.test, "test")
+        self._trial.unload_reference()
 
     def evaluate(self, *, one_batch: bool) -> dict[str, Any] | None:
         if self._trial.data.train is None:
             self._cover(self._eval_data, "evaluation")
+            self._trial.unload_reference()
         return super().evaluate(one_batch=one_batch)
 
     def _cover(self, data: Any, use: str) -> None:

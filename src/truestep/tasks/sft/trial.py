@@ -23,6 +23,11 @@ class AnsweringTrial(ModelTrial):
         known = [] if stored is None else [stored] if isinstance(stored, int) else list(stored)
         if new := [token for token in self.data.end_tokens if token not in known]:
             model.generation_config.eos_token_id = known + new
+            model.config.get_text_config().eos_token_id = known + new
+            # Servers that read only the tokenizer stop at its end token. A template that writes that one must keep it.
+            is_unused = self.tokenizer.eos_token_id not in self.data.end_tokens
+            if is_unused and "eos_token" not in str(self.tokenizer.chat_template):
+                self.tokenizer.eos_token = self.tokenizer.convert_ids_to_tokens(new[0])
             context.notice(f"The saved model also stops at {', '.join(self.tokenizer.convert_ids_to_tokens(new))}.")
 
     def describe_model(self, config: Any) -> None:
