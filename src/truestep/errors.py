@@ -7,6 +7,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from typing_extensions import override
+
 
 class Wording(NamedTuple):
     """How messages, which are written for the command line, read for a caller in Python."""
@@ -86,6 +88,7 @@ class Interrupted(TruestepError):
         super().__init__(message)
         self.exit_code = 128 + signal_number
 
+    @override
     def __reduce__(self) -> tuple[type, tuple[str, int]]:
         return type(self), (str(self), self.exit_code - 128)
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
+from typing_extensions import override
 
 from truestep.checkpoint import format
 from truestep.checkpoint.codec import decode
@@ -20,6 +21,7 @@ from truestep.errors import CheckpointError, UsageError
 class Damaged(CheckpointError):
     exit_code = 2
 
+    @override
     def __str__(self) -> str:
         path, cause = self.args
         return f"{path} is damaged: {cause}."

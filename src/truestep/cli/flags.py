@@ -15,6 +15,8 @@ import typing
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
+from typing_extensions import override
+
 from truestep.cli.repeats import settle_repeats
 from truestep.config import hugging_face
 from truestep.config.fields import Settings, choices, kinds, suggestion
@@ -36,6 +38,7 @@ class HelpShown(SystemExit):
 class _Recorded(argparse.Action):
     """Keeps every use of a flag, where argparse keeps the last."""
 
+    @override
     def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
         namespace.uses.append((self.dest, values))
 
@@ -89,6 +92,7 @@ class FlagParser(argparse.ArgumentParser):
             self._switches.add(name)
         self.add_argument(f"--{name}", nargs="?", const="true", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
 
+    @override
     def format_help(self) -> str:
         positionals = [
             str(action.metavar or action.dest).upper() for action in self._actions if not action.option_strings
@@ -96,9 +100,11 @@ class FlagParser(argparse.ArgumentParser):
         self.usage = self.usage or " ".join([self.prog, *positionals, "[flags]"])
         return super().format_help()
 
+    @override
     def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
         raise HelpShown(self)
 
+    @override
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
 

@@ -5,6 +5,7 @@ import sys
 from typing import Any
 
 import pydantic
+from typing_extensions import override
 
 from truestep.cli.flags import FlagParser
 from truestep.cli.job import job_flags, resolve_for_tool
@@ -23,6 +24,7 @@ class PlanSettings(Settings):
     device_memory: str | None = setting(None, "Plan for a GPU of this size, such as 24GB, and find a layout that fits.")
     host_memory: str | None = setting(None, "The host's memory for each rank, for offload. Default: four times that.")
 
+    @override
     def _check(self) -> None:
         if self.host_memory and not self.device_memory:
             raise UsageError("--host_memory needs --device_memory. Give that, or drop it.")

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import hjson
 import yaml
+from typing_extensions import override
 
 from truestep.config.encoding import detect_encoding
 from truestep.errors import UsageError
@@ -17,6 +18,7 @@ class _Loader(yaml.SafeLoader):
 
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
 
+    @override
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:

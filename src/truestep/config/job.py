@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
+from typing_extensions import override
 
 from truestep.config.as_json import as_json
 from truestep.config.fields import (
@@ -140,6 +141,7 @@ class DataSettings(ReaderSettings):
     max_train_samples: Count | None = setting(None, "Use only the first so many training examples.")
     max_eval_samples: Count | None = setting(None, "Use only the first so many evaluation examples.")
 
+    @override
     def _check(self) -> None:
         files = self.train_file or ()
         if self.mix_weights and (len(self.mix_weights) != max(len(files), 1) or not any(self.mix_weights)):
@@ -194,6 +196,7 @@ class RunSettings(Settings):
     hub_model_id: str | None = setting(None, "The repository for that. Default: the run's folder's name.")
     hub_private_repo: bool | None = setting(None, "false uploads to a public repository. Default: a private one.")
 
+    @override
     def _check(self) -> None:
         if self.checkpoint_url and not self.do_train:
             raise UsageError("--checkpoint_url needs training, and --do_train is false. Drop it.")

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 import pydantic
+from typing_extensions import override
 
 from truestep.config.fields import Count, LocalPath, Natural, Settings, setting
 from truestep.errors import UsageError
@@ -59,6 +60,7 @@ class Layout(Settings):
     dataloader_num_workers: Natural = setting(0, "Processes for each rank that load windows ahead of the step.")
     ddp_timeout: Count = setting(1800, "Seconds without progress after which a rank counts as hung.")
 
+    @override
     def _check(self) -> None:
         offloads = (self.offload_optimizer_device, self.offload_param_device)
         if self.engine in ("torch", "fsdp") and self._has_zero_settings:

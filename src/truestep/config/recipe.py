@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from typing_extensions import override
+
 from truestep.config.fields import Count, Fraction, Natural, NonNegative, Positive, Settings, setting
 from truestep.errors import UsageError
 
@@ -48,6 +50,7 @@ class Recipe(Settings):
     shuffle: bool = setting(True, "Shuffle each epoch. false keeps the data's order.")
     seed: Natural = setting(42, "Seeds the order, new weights and dropout.")
 
+    @override
     def _check(self) -> None:
         if self.warmup_steps and self.warmup_ratio:
             raise UsageError("--warmup_steps and --warmup_ratio are both set. Give one of them.")

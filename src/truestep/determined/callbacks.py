@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from typing_extensions import override
+
 from truestep.errors import TrialError
 from truestep.loop.callbacks import Callback
 from truestep.loop.context import Context, state_of
@@ -73,12 +75,15 @@ class Hooks(Callback):
         for callback in self.named.values():
             getattr(callback, hook)(*args)
 
+    @override
     def on_start(self, context: Context) -> None:
         self.fire("on_training_start")
 
+    @override
     def on_report(self, context: Context, metrics: Mapping[str, Any]) -> None:
         batches, self.unreported = self.unreported, []
         self.fire("on_training_workload_end", means_by_name(batches) | state_of(context).reducers.last_report, batches)
 
+    @override
     def on_checkpoint(self, context: Context, path: Path) -> None:
         self.fire("on_checkpoint_write_end", str(path))

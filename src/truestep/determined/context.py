@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import torch
+from typing_extensions import override
 
 from truestep.checkpoint.format import list_checkpoints
 from truestep.determined import manual
@@ -39,6 +40,7 @@ class DeepSpeedTrialContext(Context):
 
     # Setting up.
 
+    @override
     def wrap(self, *args: Any, **kwargs: Any) -> Engine:
         manual.require_group()
         return super().wrap(*args, **kwargs)

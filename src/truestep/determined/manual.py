@@ -8,6 +8,7 @@ from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
+from typing_extensions import override
 
 from truestep.engines.ranks import Ranks, join_ranks
 from truestep.errors import TrialError
@@ -34,6 +35,7 @@ class LateRanks(Ranks):
     _channel: Any = None
 
     @property
+    @override
     def _group(self) -> Any:
         require_group()
         if self._channel is None and self.size > 1:

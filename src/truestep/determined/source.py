@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from typing_extensions import override
+
 from truestep.checkpoint.engine_state import Saveable
 from truestep.checkpoint.reader import Checkpoint
 from truestep.determined import settings
@@ -41,6 +43,7 @@ class TrialSteps(StepSource):
         self._steps_done, self._furthest = 0, (0, 0)
         self._is_profiling = False
 
+    @override
     def start(self, stored: Checkpoint | None) -> None:
         from truestep.engines.zero.gradient_isolation import guarding_against_leaks
 
@@ -68,6 +71,7 @@ class TrialSteps(StepSource):
         for engine in self._trained:
             engine.deepspeed.train()
 
+    @override
     def complete(self, options: FitOptions) -> FitOptions:
         return settings.complete_options(options, self._context, evaluates=self.evaluates)
 
@@ -76,20 +80,25 @@ class TrialSteps(StepSource):
         return Validation(self._trial, self._context, self._hooks, whole=self._evaluates_whole)
 
     @property
+    @override
     def evaluates(self) -> bool:  # type: ignore[override]
         return self._validation.feed.exists or self._evaluates_whole
 
     @property
+    @override
     def engines(self) -> Mapping[str, Saveable]:
         return self._own.engines
 
     @property
+    @override
     def epochs_done(self) -> int:  # type: ignore[override]
         return self._steps_done // self.steps_per_epoch if self.steps_per_epoch else 0
 
+    @override
     def identity(self) -> dict[str, Any]:
         return {"the number of training examples": self._feed.examples}
 
+    @override
     def train_step(self, step: int) -> dict[str, Any]:
         context = self._context
         self._own.batch_index, self._feed.examples_drawn = step - 1, 0
@@ -112,17 +121,21 @@ class TrialSteps(StepSource):
             self._hooks.fire("on_training_epoch_end", context.current_train_epoch())
         return {"epoch": step / self.steps_per_epoch if self.steps_per_epoch else 0} | metrics
 
+    @override
     def evaluate(self, *, one_batch: bool) -> dict[str, Any] | None:
         return self._validation.run(one_batch=one_batch)
 
+    @override
     def save(self, user_folder: Path) -> dict[str, Any]:
         state = self._storage.save(user_folder, self._feed.position, self._furthest)
         return state | {"steps_per_epoch": self.steps_per_epoch}
 
+    @override
     def load(self, stored: Checkpoint, state: dict[str, Any]) -> None:
         self._feed.seek(self._storage.load(stored, state))
         self._furthest = state["position"]
 
+    @override
     def close(self) -> None:
         self._cleanup.close()
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from typing_extensions import override
 
 from truestep.determined.callbacks import PyTorchCallback
 from truestep.determined.context import DeepSpeedTrialContext
@@ -18,6 +19,7 @@ class DeepSpeedTrial:
     def __init__(self, context: DeepSpeedTrialContext | None = None) -> None:
         """A subclass need not call this."""
 
+    @override
     def __init_subclass__(cls, **kwargs: Any) -> None:
         # Here, because a script may import and start DeepSpeed at any time after it has defined its trial.
         from truestep.engines.zero.startup import prepare_deepspeed

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from typing_extensions import override
 
 from truestep.compile.blocks import BlockForward, find_blocks
 from truestep.data.batching.seeds import seed_generators, seed_of
@@ -35,6 +36,7 @@ class Runner(nn.Module):
         self.model = model
         self._device_type, self._dtype = runtime.ranks.device.type, runtime.dtype
 
+    @override
     def forward(self, function: Callable[[nn.Module], Any]) -> Any:
         if self._dtype == torch.float32:
             return function(self.model)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
+from typing_extensions import override
 
 from truestep.engines.four_bit import ShardedLayer, four_bit_layers
 from truestep.engines.internals import free_gather_buffers_at_once
@@ -24,6 +25,7 @@ class FsdpEngine(TorchEngine):
     shards_optimizer = True
     keeps_graphs = False
 
+    @override
     def _distribute(self) -> None:
         ranks, dtype = self.runtime.ranks, self.runtime.dtype
         in_4bit = [ShardedLayer(*each, ranks.device) for each in four_bit_layers(self.model).items()]
@@ -92,6 +94,7 @@ class FsdpEngine(TorchEngine):
         for module in (*self.gathered_modules, self.runner):  # an older torch needs the zeros handed to it
             module.register_forward_pre_hook(note)
 
+    @override
     def _micro_step(self, objective: Callable[[nn.Module], Tensor], *, last: bool) -> None:
         self._gathered.clear()
         loss = self.runner(objective)
@@ -99,24 +102,29 @@ class FsdpEngine(TorchEngine):
             unused.grad = torch.zeros_like(unused)
         self._backward(loss)
 
+    @override
     def _run(self, function: Callable[[nn.Module], Any]) -> Any:
         result = self.runner(function)
         if not torch.is_grad_enabled():  # the root stays gathered for a backward pass, and none is coming
             self.runner.reshard()  # type: ignore[operator]
         return result
 
+    @override
     def _accumulate(self, *args: Any) -> dict[str, Tensor]:
         # Another engine's loss may have run this model, and FSDP's gathered copies do not follow a freeze.
         self.runner.reshard()  # type: ignore[operator]
         self.model.zero_grad()
         return super()._accumulate(*args)
 
+    @override
     def _total_over_shards(self, own: float) -> float:
         return self.runtime.ranks.sum([own])[0]
 
+    @override
     def discard_gradients(self) -> bool:
         return False
 
+    @override
     def shards(self, *, writing: bool = False) -> Iterator[Shard]:
         self.runner.reshard()  # type: ignore[operator]
         ranks, trained = self.runtime.ranks, {id(parameter) for parameter in self.trained}

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from typing_extensions import override
 
 from truestep.engines.base import Engine
 from truestep.engines.gradients import LossScaler, clip_
@@ -16,6 +17,7 @@ from truestep.engines.state import Shard, whole
 class TorchEngine(Engine):
     _is_half_stepped = False  # the optimizer failed, perhaps after moving some weights
 
+    @override
     def _distribute(self) -> None:
         ranks = self.runtime.ranks
         self.model.to(ranks.device)
@@ -35,6 +37,7 @@ class TorchEngine(Engine):
         for parameter, state in self.stepped.state.items():  # Adagrad makes its state on construction
             state.update({key: value.to(parameter.device) for key, value in state.items() if key != "step"})
 
+    @override
     def _micro_step(self, objective: Callable[[nn.Module], Tensor], *, last: bool) -> None:
         with self._ddp.no_sync() if self._ddp and not last else contextlib.nullcontext():
             self._backward((self._ddp or self.runner)(objective))
@@ -42,6 +45,7 @@ class TorchEngine(Engine):
     def _backward(self, loss: Tensor) -> None:
         (loss * self.loss_scaler.scale if self.loss_scaler else loss).backward()
 
+    @override
     def _apply_gradients(self) -> float:
         assert self.stepped is not None
         scale = self.loss_scaler.scale if self.loss_scaler else 1.0
@@ -58,10 +62,12 @@ class TorchEngine(Engine):
     def _total_over_shards(self, own: float) -> float:
         return own
 
+    @override
     def discard_gradients(self) -> bool:
         self.model.zero_grad()
         return self.runtime.ranks.size == 1 and not self._is_half_stepped
 
+    @override
     def shards(self, *, writing: bool = False) -> Iterator[Shard]:
         trained = {id(parameter) for parameter in self.trained}
         for name, parameter in self.parameters.items():

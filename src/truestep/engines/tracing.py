@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import override
 
 from truestep.engines.internals import (
     FakeTensor,
@@ -62,6 +63,7 @@ class LiveBytes(TorchDispatchMode):
         self.peak = self.peak_without_gradients = self.live
         self.gradients = 0
 
+    @override
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (function is read_scalar or function in _COMPARISONS) and any(isinstance(a, FakeTensor) for a in args):
             is_question = function is not read_scalar or args[0].dtype == torch.bool
@@ -146,11 +148,13 @@ class Repeats:
 
 class _Holding(torch.autograd.Function):
     @staticmethod
+    @override
     def forward(ctx: Any, hidden: Tensor, size: int, *parameters: Tensor) -> Tensor:
         ctx.save_for_backward(hidden.new_empty(size, dtype=torch.uint8))
         ctx.parameters = parameters
         return hidden.view_as(hidden)
 
     @staticmethod
+    @override
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         return gradient, None, *map(torch.empty_like, ctx.parameters)

@@ -10,6 +10,7 @@ from accelerate.utils import send_to_device
 from transformers import EvalPrediction
 from transformers.trainer_pt_utils import EvalLoopContainer
 from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
+from typing_extensions import override
 
 from truestep.data.batching.plan import Limits
 from truestep.data.batching.seeds import seed_generators
@@ -41,6 +42,7 @@ class _Fillers(Trial):
     def __init__(self, collate: Collator) -> None:
         self._collate = collate
 
+    @override
     def collate(self, examples: list[Any]) -> Weighted:
         return Weighted(self._collate(examples, "filler"), 0)
 

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from typing_extensions import override
+
 from truestep.checkpoint import format
 from truestep.checkpoint.files import set_aside
 from truestep.checkpoint.retention import remove
@@ -21,6 +23,7 @@ class TrainerFolder(RunFolder):
             self._notify(notice)
         self.refresh()
 
+    @override
     def _checked_record(self) -> dict[str, Any]:
         return read_record(self.path)
 

@@ -15,6 +15,7 @@ import transformers
 from torch import Tensor, nn
 from torch.utils.data import IterableDataset
 from transformers.trainer_utils import has_length
+from typing_extensions import override
 
 from truestep.data.batching.seeds import seed_generators
 from truestep.engines.base import Engine
@@ -57,6 +58,7 @@ class _Resumed(IterableDataset[Any]):
         if hasattr(data, "set_epoch"):
             self.set_epoch = data.set_epoch
 
+    @override
     def __iter__(self) -> Iterator[Any]:
         return next(self._passes)
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState
 from transformers.trainer_callback import ExportableState
+from typing_extensions import override
 
 from truestep.checkpoint import format
 from truestep.checkpoint.discovery import candidates, first_valid
@@ -44,12 +45,15 @@ class TrainerStateKeeper(Callback):
         self.unlogged: list[float] = []  # the steps' losses since the last line
         self.restored: TrainerState | None = None
 
+    @override
     def state_dict(self) -> dict[str, Any]:
         return {"state": json.dumps(dataclasses.asdict(self._trainer.state)), "unlogged": self.unlogged}
 
+    @override
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.restored, self.unlogged = TrainerState(**json.loads(state["state"])), list(state["unlogged"])
 
+    @override
     def on_checkpoint(self, context: Context, path: Path) -> None:
         state = state_of(context)
         staged = state.folder.path / ".model.partial"
@@ -102,12 +106,14 @@ class ControlledRun(Run):
 
     # Before the first step.
 
+    @override
     def _choose_start(self) -> Checkpoint | None:
         try:
             return super()._choose_start()
         except UsageError as error:
             raise UsageError(_START_AFRESH.sub("call train() without resume_from_checkpoint", str(error))) from None
 
+    @override
     def _choose_checkpoint(self, asked: Path | None) -> Checkpoint | None:
         folder, resume = self.state.folder, self._resume
         if is_restart() and folder.on_chief(lambda: bool(format.own_checkpoints(folder.path))):
@@ -122,9 +128,11 @@ class ControlledRun(Run):
             return None
         return first_valid(paths, self.state.notice, self.state.ranks)
 
+    @override
     def _is_finished(self, stored: Checkpoint) -> bool:
         return False  # as in transformers, the run is loaded and takes no step
 
+    @override
     def _start_from(self, stored: Checkpoint | None) -> None:
         super()._start_from(stored)
         if self._taken_over:
@@ -150,11 +158,13 @@ class ControlledRun(Run):
             state.progress.best_evaluation = {self.options.best_metric: stored.best_metric}
         state.notice(f"Resuming from {theirs.path}, which transformers wrote. Not carried over: {'; '.join(lost)}.")
 
+    @override
     def _make_hooks(self) -> list[hooks.Hook]:
         """The script's callbacks show the progress. One process cannot wait for another, and may sit in a debugger."""
         unwanted = (hooks.Displaying, *([Watchdog] if self.state.ranks.size == 1 else []))
         return [hook for hook in super()._make_hooks() if not isinstance(hook, unwanted)]
 
+    @override
     def _open(self, stored: Checkpoint | None, stack: contextlib.ExitStack) -> None:
         super()._open(stored, stack)
         trainer, args, total = self._trainer, self._trainer.args, self.state.total_steps
@@ -185,12 +195,14 @@ class ControlledRun(Run):
 
     # One step, and what comes between steps.
 
+    @override
     def _continues(self) -> bool:
         trainer = self._trainer
         self._agree_on_control()
         is_over = self.source.epochs_done >= trainer.state.num_train_epochs or trainer.control.should_training_stop
         return super()._continues() and not is_over
 
+    @override
     def _take_step(self) -> dict[str, Any]:
         trainer = self._trainer
         if not self._is_in_epoch:
@@ -213,6 +225,7 @@ class ControlledRun(Run):
         tell(trainer, "on_step_end")
         return metrics
 
+    @override
     def _do_what_is_due(self) -> None:
         self._obey_control()
         control = self._trainer.control
@@ -238,6 +251,7 @@ class ControlledRun(Run):
         if trainer.control.should_save:
             self._save()
 
+    @override
     def _evaluate_if_due(self) -> None:
         if self.state.progress.evaluation_due:
             super()._evaluate_if_due()
@@ -260,6 +274,7 @@ class ControlledRun(Run):
             if (saving and step == self.state.step) or Path(path).exists():
                 state.best_model_checkpoint = path
 
+    @override
     def _save(self) -> None:
         trainer = self._trainer
         if self.checkpoints.saved_step == self.state.step:
@@ -277,6 +292,7 @@ class ControlledRun(Run):
 
     # The end.
 
+    @override
     def _finish(self) -> None:
         state, progress = self.state, self.state.progress
         state.tuner.finish()
@@ -288,6 +304,7 @@ class ControlledRun(Run):
             final_step = self._load_best()
         self._close_record(final_step)
 
+    @override
     def _close(self, kind: type[BaseException] | None, *others: object) -> None:
         if self.state.ranks.size == 1:  # after an error too, the last checkpoint gets its model
             self.checkpoints.wait()

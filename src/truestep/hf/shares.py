@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from typing_extensions import override
 
 from truestep.data.batching.seeds import seed_of
 from truestep.data.batching.window import UNNAMED, MicroBatch
@@ -57,9 +58,11 @@ class CollatedShares(ShareLoader):
     trains: bool
     as_asked: bool  # transformers' own micro-batches
 
+    @override
     def epoch_rows(self, epoch: int) -> np.ndarray | None:
         return self.data.order(epoch) if isinstance(self.data, Rows) else None
 
+    @override
     def share(self, lengths: list[int], load: Callable[[int], Any], place: tuple[int, int], *, alone: bool) -> Share:
         found, count, load = self.findings, len(lengths), functools.cache(load)
         sizes: list[list[int]] = []

@@ -10,6 +10,7 @@ from typing import Any, cast
 
 from torch import Tensor, nn
 from transformers.trainer_utils import has_length
+from typing_extensions import override
 
 from truestep.checkpoint.reader import Checkpoint
 from truestep.data.batching.plan import Limits
@@ -55,18 +56,22 @@ class ScriptTrial(Trial):
         self.whole_loss.check_masks(self._engine)
         self.inputs_seen = 0
 
+    @override
     def train_data(self) -> Any:
         return self.data
 
+    @override
     def collate(self, examples: list[Any]) -> Weighted:
         """Only fillers are made here."""
         return Weighted(self.findings.filler.inputs, 0)
 
+    @override
     def loss(self, model: nn.Module, batch: Weighted) -> Tensor:
         if self.findings.weighting:
             return cast(Tensor, self.whole_loss(model, batch.inputs, batch.seeds)) * batch.weight
         return compute_loss(self._trainer, model, batch.inputs, self._items)
 
+    @override
     def train_step(self, window: Window) -> None:
         found, self.inputs_seen = self.findings, int(window.weights[INPUTS])
         if found.weighting is None:
@@ -78,6 +83,7 @@ class ScriptTrial(Trial):
         total = found.weighting.adds_up if found.weighting else found.counts_items * self._engine.runtime.ranks.size
         self._engine.update(dataclasses.replace(window, weights={UNNAMED: total}) if total else window, self.loss)
 
+    @override
     def identity(self) -> Mapping[str, Any]:
         args = self._trainer.args
         choices = {name: getattr(args, name) for name in ("optim", "lr_scheduler_type")}
@@ -98,6 +104,7 @@ class ScriptSteps(PlannedSteps):
         """Steps done in the epoch."""
         return self._windows.position if self._windows else 0
 
+    @override
     def start(self, stored: Checkpoint | None) -> None:
         super().start(stored)
         data, size, drops = self.trial.data, self.global_batch_size, self._trainer.args.dataloader_drop_last
@@ -114,6 +121,7 @@ class ScriptSteps(PlannedSteps):
         self.close()
         self._seek(epoch, position)
 
+    @override
     def train_step(self, step: int) -> dict[str, Any]:
         with contextlib.ExitStack() as stack:
             events = _OptimizerEvents(self._trainer, stack, is_zero=self._state.layout.engine == "deepspeed")
@@ -123,6 +131,7 @@ class ScriptSteps(PlannedSteps):
         events.finish()
         return metrics
 
+    @override
     def evaluate(self, *, one_batch: bool) -> dict[str, Any] | None:
         self._trainer.session.may_cut_short = True
         try:
@@ -133,16 +142,19 @@ class ScriptSteps(PlannedSteps):
             self._trainer.session.may_cut_short = False
         return {name: float(value) for name, value in metrics.items() if isinstance(value, numbers.Real)}
 
+    @override
     def save(self, user_folder: Path) -> dict[str, Any]:
         if self._state.ranks.is_chief:
             self._trainer.state.save_to_json(user_folder.with_name(TRAINER_STATE))
         return super().save(user_folder)
 
+    @override
     def _has_lengths(self, data: Any) -> bool:
         found = self.trial.findings
         is_seen = not found.collates_apart or batches.length_of(self.trial.sample[0]) is not None
         return is_seen and batches.tokens_by_row(found.filler.inputs) is not None
 
+    @override
     def _loader(self, data: Any, batch_size: int, limits: Limits, *, shuffle: bool) -> ShareLoader:
         trial, plain = self.trial, super()._loader(data, batch_size, limits, shuffle=False)
         if trial.findings.weighting is None:  # the loss may talk to the other ranks

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from typing_extensions import override
 
 from truestep.data.example import IGNORED
 
@@ -26,6 +27,7 @@ class Weighting:
     def weigh(self, batch: Collated) -> float:
         return batch.examples
 
+    @override
     def __str__(self) -> str:
         return "a mean over examples"
 
@@ -33,9 +35,11 @@ class Weighting:
 class Summed(Weighting):
     adds_up = True
 
+    @override
     def weigh(self, batch: Collated) -> float:
         return 1
 
+    @override
     def __str__(self) -> str:
         return "a sum over examples"
 
@@ -47,11 +51,13 @@ class ByLabels(Weighting):
     ignored: int = IGNORED
     class_weights: Tensor | None = field(default=None, compare=False)
 
+    @override
     def weigh(self, batch: Collated) -> float:
         labels = batch.inputs[self.name][..., self.shift :]
         counted = labels[(labels != self.ignored) & (labels != IGNORED)]
         return len(counted) if self.class_weights is None else float(self.class_weights[counted.long()].sum())
 
+    @override
     def __str__(self) -> str:
         counted = f"the {'shifted ' * self.shift}{self.name}"
         return f"a mean over {counted}{'' if self.class_weights is None else ', by class weights'}"
@@ -64,9 +70,11 @@ class ByMask(Weighting):
     name: str
     shift: int = 0
 
+    @override
     def weigh(self, batch: Collated) -> float:
         return float(batch.inputs[self.name][..., self.shift :].sum(dtype=torch.float64))
 
+    @override
     def __str__(self) -> str:
         return f"a mean by the {'shifted ' * self.shift}{self.name}"
 
@@ -78,6 +86,7 @@ class CrossEntropyCalls(TorchFunctionMode):
         super().__init__()
         self.seen: list[tuple[int, Tensor | None]] = []
 
+    @override
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if function in (torch.nn.functional.cross_entropy, torch.nn.functional.nll_loss):

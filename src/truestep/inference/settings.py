@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 import pydantic
+from typing_extensions import override
 
 from truestep.config.fields import Count, LocalPath, Natural, NonNegative, Settings, setting
 from truestep.config.job import ReaderSettings
@@ -27,6 +28,7 @@ class LoadingSettings(Settings):
     dtype: Dtype = setting("auto", "auto is float32 on a CPU, and on a GPU the run's precision, else the stored type.")
     compile: str = setting("auto", "auto (compile where it pays), off, or a Dynamo backend such as inductor.")
 
+    @override
     def _check(self) -> None:
         if self.model_name_or_path is None:
             raise UsageError("--model_name_or_path is missing. Give a Hugging Face model's name, or a folder.")
@@ -39,6 +41,7 @@ class EngineSettings(LoadingSettings):
     num_processes: Count | None = setting(None, "Processes that share out the rows. Default: the launcher's, else 1.")
     tensor_parallel: Count = setting(1, "Split the model across this many processes instead.")
 
+    @override
     def _check(self) -> None:
         super()._check()
         if self.tensor_parallel > 1 and self.num_processes not in (None, self.tensor_parallel):
@@ -77,6 +80,7 @@ class SamplingSettings(Settings):
     seed: Natural = setting(42, "With a row's number, it decides the row's samples.")
     stop: tuple[str, ...] = setting((), "Texts or special tokens that end a completion, and are left out of it.")
 
+    @override
     def _check(self) -> None:
         if self.top_p < 1 and not self.temperature:
             raise UsageError("--top_p is for sampling, and the temperature is 0. Give --temperature 1, or drop it.")
@@ -96,6 +100,7 @@ class GenerateSettings(SamplingSettings):
     batch_size: Count = setting(8, "Rows that a process completes side by side.")
     num_beams: Count | None = setting(None, "An encoder-decoder's beams. Default: the model's own, unless sampling.")
 
+    @override
     def _check(self) -> None:
         super()._check()
         if self.chat is False and self.system is not None:

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 import xxhash
 from torch import Tensor
+from typing_extensions import override
 
 from truestep.engines.device_traits import traits_of
 from truestep.engines.internals import FakeTensor, in_backward_pass
@@ -166,6 +167,7 @@ class _Redrawn(torch.autograd.Function):
     """Eager dropout in three kernels, which saves the keys alone. Its backward pass is the same dropout."""
 
     @staticmethod
+    @override
     def forward(ctx: Any, input: Tensor, rows: Tensor, channels: Tensor, rate: float) -> Tensor:
         ctx.save_for_backward(rows, channels)
         ctx.rate = rate
@@ -173,6 +175,7 @@ class _Redrawn(torch.autograd.Function):
         return torch.ops.aten.native_dropout_backward(input, rows * channels >= threshold(rate), 1 / (1 - rate))
 
     @staticmethod
+    @override
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         return _Redrawn.apply(gradient, *ctx.saved_tensors, ctx.rate), None, None, None
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import override
 
 from truestep.kernels.build import NEEDS, load_kernel
 
@@ -46,6 +47,7 @@ torch.library.register_fake("truestep::few_rows_linear", _empty_output)
 
 
 class _FewRowsLinear(nn.Linear):
+    @override
     def forward(self, input: Tensor) -> Tensor:
         if torch.compiler.is_compiling() and input.numel() == self.in_features and input.dtype == torch.float32:
             # Inductor fuses one row's products with their neighbours, which spares a block all calls but attention's.

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import override
 
 from truestep.compile.compiler import Compiler
 
@@ -45,6 +46,7 @@ class TrainedRows(NamedTuple):
 class ChunkedHead(nn.Linear):
     """Takes the place of a Linear's class. The loss runs in the head's forward, where engines gather its weight."""
 
+    @override
     def forward(
         self, input: Tensor, targets: Tensor | None = None, rule: LogitRule | None = None,
         *, by_token: bool = False, counts: Tensor | None = None, rows: TrainedRows | None = None,
@@ -96,8 +98,8 @@ def _pass(
         torch.zeros_like(tensor, dtype=wide) if tensor is not None and is_needed else None
         for tensor, is_needed in zip(inputs, needed, strict=False)
     ]
-    hidden, weight, bias, trained = (tensor if tensor is None else tensor.to(dtype) for tensor in inputs[:4])
-    tokens = inputs[4]
+    hidden, weight, tokens = inputs[0].to(dtype), inputs[1].to(dtype), inputs[4]
+    bias, trained = (None if tensor is None else tensor.to(dtype) for tensor in inputs[2:4])
     scores, size = hidden.new_empty(len(hidden), dtype=wide), _chunk_size(hidden, weight, rule)
     compiles = factors is not None and size * len(weight) >= _LEAST_COMPILED
     score = functools.partial(rule.compiler.call, _score) if rule.compiler and compiles else _score
@@ -143,6 +145,7 @@ class _SummedLoss(torch.autograd.Function):
     """A chunk's gradient is computed with its loss, so its logits are neither kept nor made twice."""
 
     @staticmethod
+    @override
     def forward(
         ctx: Any, rule: LogitRule, dtype: torch.dtype, targets: Tensor, counts: Tensor | None, trains: bool,
         *inputs: Any,
@@ -157,6 +160,7 @@ class _SummedLoss(torch.autograd.Function):
         return -(scores * factors).sum()
 
     @staticmethod
+    @override
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         stored, ctx.gradients = ctx.gradients, None
         return *[None] * 5, *(None if tensor is None else tensor.mul_(gradient / ctx.boost) for tensor in stored)
@@ -166,12 +170,14 @@ class _LogProbabilities(torch.autograd.Function):
     """What a token weighs is known only in the backward pass, which therefore makes the logits again."""
 
     @staticmethod
+    @override
     def forward(ctx: Any, rule: LogitRule, dtype: torch.dtype, targets: Tensor, *inputs: Any) -> Tensor:
         ctx.save_for_backward(*inputs, targets)
         ctx.rule, ctx.dtype = replace(rule, smoothing=0.0), dtype
         return _pass(inputs, targets, ctx.rule, dtype)[0]
 
     @staticmethod
+    @override
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         *inputs, targets = ctx.saved_tensors  # `gradient` has fp16's loss scale in it
         return None, None, None, *_pass(inputs, targets, ctx.rule, ctx.dtype, -gradient, ctx.needs_input_grad[3:])[1]

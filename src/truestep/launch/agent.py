@@ -11,6 +11,7 @@ from typing import Any
 from torch.distributed.elastic.agent.server.api import RunResult, WorkerGroup, WorkerSpec
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.elastic.multiprocessing import LogsSpecs, SubprocessContext
+from typing_extensions import override
 
 from truestep.launch.failures import STOP_SIGNALS, Failure, first_cause, read_record
 from truestep.launch.hosts import OneHost
@@ -34,6 +35,7 @@ class Agent(LocalElasticAgent):
         self._first_failure_at: float | None = None
         self._forwarded = 0
 
+    @override
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
         """Returns only once the attempt is over on this host."""
         processes = self._processes()
@@ -99,10 +101,12 @@ class Agent(LocalElasticAgent):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(30)
 
+    @override
     def _shutdown(self, *args: Any, **kwargs: Any) -> None:
         if any(process.poll() is None for process in self._processes().values()):
             self._kill()
         super()._shutdown(*args, **kwargs)
 
+    @override
     def _exit_barrier(self) -> None:
         """The hosts wait for each other themselves, because that wait must end if one fails or is lost."""

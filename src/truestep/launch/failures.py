@@ -16,6 +16,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import TracebackType
 
+from typing_extensions import override
+
 from truestep.errors import Interrupted, RestartNeeded, TruestepError, UsageError
 from truestep.launch.capture_output import UnfailingStream
 
@@ -53,6 +55,7 @@ class Failure:
         kind = "lost_peer" if isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)) else "exception"
         return cls(rank, time.time(), 1, "".join(traceback.format_exception(error)).rstrip(), kind)
 
+    @override
     def __str__(self) -> str:
         if self.kind == "interrupted":
             return self.message

@@ -19,6 +19,7 @@ from torch.distributed.elastic.rendezvous import (
     RendezvousParameters,
 )
 from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
+from typing_extensions import override
 
 from truestep.errors import TruestepError, UsageError
 from truestep.launch.environment import LOOPBACK
@@ -102,13 +103,16 @@ class SeveralHosts(OneHost):
         self._thread = threading.Thread(target=self._beat, daemon=True)
         self._thread.start()
 
+    @override
     def address_of_first(self) -> str:
         return self.states[0].address
 
+    @override
     def network_variables(self) -> dict[str, str]:
         # gloo would pick its address by the host's name. NCCL finds the fastest network by itself.
         return {"GLOO_SOCKET_IFNAME": _interface_with(self.own.address)}
 
+    @override
     def check_contact(self) -> None:
         for host, state in enumerate(self.states):
             silence = time.monotonic() - self._heard_at[host]

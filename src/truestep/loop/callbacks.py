@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from typing_extensions import override
+
 from truestep.data.readers.table import plural
 from truestep.errors import TrialError
 from truestep.loop.context import Context
@@ -59,6 +61,7 @@ class EarlyStopping(Callback):
         self._patience, self._min_delta, self._sign = patience, min_delta, 1 if self._greater else -1
         self._best, self._misses = -math.inf, 0
 
+    @override
     def on_evaluation(self, context: Context, metrics: Mapping[str, Any]) -> None:
         if self._metric not in metrics:
             raise TrialError(f"EarlyStopping watches {self._metric}, but evaluation gives {', '.join(metrics)}.")
@@ -77,9 +80,11 @@ class EarlyStopping(Callback):
             )
             context.request_stop()
 
+    @override
     def state_dict(self) -> dict[str, Any]:
         return {"best": self._best, "misses": self._misses, "watched": [self._metric, self._sign]}
 
+    @override
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state.get("watched") in (None, [self._metric, self._sign]):
             self._best, self._misses = state["best"], state["misses"]

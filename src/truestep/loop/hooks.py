@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
+from typing_extensions import override
 
 from truestep.loop.callbacks import Callback
 from truestep.loop.context import Context, state_of
@@ -46,9 +47,11 @@ class Hook:
 class Timing(Hook):
     """The slowest rank's time, and the fullest rank's memory."""
 
+    @override
     def before_step(self) -> None:
         self._started = time.perf_counter()
 
+    @override
     def after_step(self, metrics: Metrics) -> None:
         ranks = self.state.ranks
         if ranks.device.type == "cuda":
@@ -61,6 +64,7 @@ class Timing(Hook):
 
 class CompileTuning(Hook):
     @contextlib.contextmanager
+    @override
     def active(self) -> Iterator[None]:
         try:
             yield
@@ -71,6 +75,7 @@ class CompileTuning(Hook):
             with contextlib.suppress(OSError):
                 self.state.folder.write(COMPILE_REPORT, report)
 
+    @override
     def after_step(self, metrics: Metrics) -> None:
         state = self.state
         if not state.tuner.decided:
@@ -86,27 +91,34 @@ class Logging(Hook):
     def __init__(self, state: LoopState, log: MetricsLog) -> None:
         self.state, self._log = state, log
 
+    @override
     def after_step(self, metrics: Metrics) -> None:
         self._log.add(metrics)
 
+    @override
     def after_report(self, means: Metrics) -> None:
         self._log.track(self.state.step, means)
 
+    @override
     def after_evaluation(self, metrics: Metrics) -> None:
         self._log.add({"step": self.state.step} | metrics)
         self._log.track(self.state.step, metrics)
 
 
 class Displaying(Hook):
+    @override
     def active(self) -> contextlib.AbstractContextManager[None]:
         return self.state.display.progress("training", self.state.step, self.state.total_steps)
 
+    @override
     def after_step(self, metrics: Metrics) -> None:
         self.state.display.step(metrics, self.state.total_steps)
 
+    @override
     def after_report(self, means: Metrics) -> None:
         self.state.display.report(means, self.state.total_steps)
 
+    @override
     def after_evaluation(self, metrics: Metrics) -> None:
         self.state.display.evaluation(self.state.step, metrics)
 
@@ -115,6 +127,7 @@ class Profiling(Hook):
     """Records three steps, after two that compile and fill caches."""
 
     @contextlib.contextmanager
+    @override
     def active(self) -> Iterator[None]:
         trace = str(self.state.folder.path / PROFILES.replace("*", str(self.state.ranks.rank)))
         skipped = int(min(2, self.state.steps_left - 1))
@@ -125,6 +138,7 @@ class Profiling(Hook):
         with self._profiler:
             yield
 
+    @override
     def after_step(self, metrics: Metrics) -> None:
         self._profiler.step()
 
@@ -133,6 +147,7 @@ class SkippedSteps(Hook):
     def __init__(self, state: LoopState, source: StepSource, fail: Callable[[str], NoReturn]) -> None:
         self.state, self._source, self._fail = state, source, fail
 
+    @override
     def after_step(self, metrics: Metrics) -> None:
         progress, step, skipped = self.state.progress, self.state.step, metrics.get("skipped")
         progress.skipped_in_a_row = progress.skipped_in_a_row + 1 if skipped else 0
@@ -150,6 +165,7 @@ class BestAndPlateau(Hook):
     def __init__(self, state: LoopState, source: StepSource, options: FitOptions) -> None:
         self.state, self._source, self._options = state, source, options
 
+    @override
     def after_evaluation(self, metrics: Metrics) -> None:
         self.state.progress.note_evaluation(self.state.step, metrics, self._options, self.state.notice)
         for engine in self._source.engines.values():
@@ -161,16 +177,20 @@ class UserCallbacks(Hook):
     def __init__(self, context: Context, callbacks: Sequence[Callback]) -> None:
         self.state, self._context, self._callbacks = state_of(context), context, callbacks
 
+    @override
     def active(self) -> contextlib.AbstractContextManager[None]:
         self._call("on_start")
         return super().active()  # `on_end` may take long, so the loop calls it once the watchdog is gone
 
+    @override
     def after_step(self, metrics: Metrics) -> None:
         self._call("on_step", metrics)
 
+    @override
     def after_report(self, means: Metrics) -> None:
         self._call("on_report", means)
 
+    @override
     def after_evaluation(self, metrics: Metrics) -> None:
         self._call("on_evaluation", metrics)
 

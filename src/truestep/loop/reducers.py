@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from typing_extensions import override
 
 from truestep.engines.ranks import Ranks
 from truestep.errors import TrialError
@@ -41,12 +42,15 @@ class FunctionReducer(MetricReducer):
     def update(self, value: Any) -> None:
         self._values.append(value.detach().cpu() if isinstance(value, torch.Tensor) else value)
 
+    @override
     def reset(self) -> None:
         self._values: list[Any] = []
 
+    @override
     def per_slot_reduce(self) -> list[Any]:
         return self._values
 
+    @override
     def cross_slot_reduce(self, per_slot_metrics: list[list[Any]]) -> Any:
         gap = object()
         in_turn = itertools.chain.from_iterable(itertools.zip_longest(*per_slot_metrics, fillvalue=gap))

@@ -8,6 +8,8 @@ import time
 import traceback
 from collections.abc import Iterator
 
+from typing_extensions import override
+
 from truestep.loop import signals
 from truestep.loop.hooks import Hook, Metrics
 
@@ -19,6 +21,7 @@ class Watchdog(Hook):
     """The first rank to run out of patience leaves a marker, so that the others report too before the job ends."""
 
     @contextlib.contextmanager
+    @override
     def active(self) -> Iterator[None]:
         done = threading.Event()
         self.state.runtime.note_progress()
@@ -28,6 +31,7 @@ class Watchdog(Hook):
         finally:
             done.set()
 
+    @override
     def after_step(self, metrics: Metrics) -> None:
         self.state.runtime.note_progress()
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from typing_extensions import override
 
 from truestep.compile.blocks import BlockForward
 from truestep.data.batching.seeds import keeping_generators, seed_generators
@@ -18,6 +19,7 @@ from truestep.kernels.dropout import ATTENTION, Draws, drawing, dropout
 class ExampleDropout(nn.Dropout):
     site = ""
 
+    @override
     def forward(self, input: Tensor) -> Tensor:
         if not self.training or not 0 < self.p < 1 or not input.dim():
             return super().forward(input)
@@ -43,6 +45,7 @@ class FunctionalDropout(TorchFunctionMode):
 
     was_needed = False
 
+    @override
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         own: Any = _functional if function is nn.functional.dropout else None
         own = _attention if function is nn.functional.scaled_dot_product_attention else own

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from typing_extensions import override
 
 from truestep.compile.compiler import Compiler
 from truestep.data.example import IGNORED, Example
@@ -26,6 +27,7 @@ class NextTokenPath(ForwardPath):
         super().__init__(model, max_length)
         self.rule = LogitRule.of(self.model.config.get_text_config())
 
+    @override
     def collate(self, examples: Sequence[Example]) -> dict[str, Any]:
         # A token predicts the next one's label, and an example's last token predicts nothing.
         rows = [np.append(example.labels[1:], IGNORED) for example in examples]  # type: ignore[index]
@@ -33,6 +35,7 @@ class NextTokenPath(ForwardPath):
         labelled = (shifted != IGNORED).nonzero().flatten()
         return super().collate(examples) | {"labelled": labelled, "targets": shifted[labelled]}
 
+    @override
     def logits(self, batch: dict[str, Any]) -> Tensor:
         """[labelled tokens, vocabulary]"""
         if self.shortcut == "own":
@@ -49,6 +52,7 @@ class NextTokenPath(ForwardPath):
             )
         return self.head_loss(self.hidden_states(batch), batch)
 
+    @override
     def head_loss(self, hidden: Tensor, batch: dict[str, Any]) -> Tensor:
         return self._head(hidden, batch, counts=batch.get("counts"))
 
@@ -62,9 +66,11 @@ class NextTokenPath(ForwardPath):
         head, hidden = self.model.get_output_embeddings(), hidden.index_select(0, batch["labelled"])
         return plain_layer(head)(hidden, batch["targets"], self.rule, rows=trained_rows(head), **options)
 
+    @override
     def example_for_check(self, ids: np.ndarray) -> Example:
         return Example(ids, np.where(np.arange(len(ids)) >= len(ids) - LABELLED_TOKENS, ids, IGNORED))
 
+    @override
     def shortcuts(self, probe: Probe) -> tuple[list[str], str]:
         name = type(self.model).__name__
         if self._sees_the_future(probe):
@@ -74,11 +80,13 @@ class NextTokenPath(ForwardPath):
         probe.notices.append(f"{name} has a head of an unusual kind, so its full logits are computed.")
         return ["own"], "own"
 
+    @override
     def fit_kernels(self, compiler: Compiler, device: torch.device, dtype: torch.dtype) -> list[str]:
         if traits_of(device.type).compiles_head:
             self.rule = dataclasses.replace(self.rule, compiler=compiler)
         return super().fit_kernels(compiler, device, dtype)
 
+    @override
     def _take_shortcut(self) -> list[Any]:
         if self.shortcut == "chunked":
             plain_layer(self.model.get_output_embeddings()).__class__ = ChunkedHead

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from typing_extensions import override
 
 from truestep.compile.blocks import BlockForward
 from truestep.data.example import Example
@@ -22,6 +23,7 @@ class PooledPath(ForwardPath):
     early  the same, cut already after that block's attention, which spares most of the block
     """
 
+    @override
     def collate(self, examples: Sequence[Example]) -> dict[str, Any]:
         starts, pad_id = starts_of(examples, self.shape), self.shape.pad_id
         # transformers' decoders pool by the last token that is not the padding token.
@@ -31,6 +33,7 @@ class PooledPath(ForwardPath):
             batch["targets"] = torch.tensor([example.target for example in examples])
         return super().collate(examples) | batch
 
+    @override
     def logits(self, batch: dict[str, Any]) -> Tensor:
         """[examples, outputs]"""
         if self.shortcut == "last":
@@ -38,9 +41,11 @@ class PooledPath(ForwardPath):
         self._first_tokens = batch["first"]  # kept until the next batch, for a recomputation in the backward pass
         return self._forward(batch).float()
 
+    @override
     def head_loss(self, hidden: Tensor, batch: dict[str, Any]) -> Tensor:
         return self.model.score(hidden[:0]).float().sum()
 
+    @override
     def example_for_check(self, ids: np.ndarray) -> Example:
         if isinstance(end := getattr(self.model.config.get_text_config(), "eos_token_id", None), int):
             ids = np.append(
@@ -48,11 +53,13 @@ class PooledPath(ForwardPath):
             )  # BART and T5 pool by it
         return Example(ids)
 
+    @override
     def shortcuts(self, probe: Any) -> tuple[list[str], str]:
         if hasattr(self.model, "score"):
             return ["last"], "own"
         return ["early", "first"] if self.attention_output() else ["first"], "own"
 
+    @override
     def _take_shortcut(self) -> list[Any]:
         if self.blocks and isinstance(self.blocks[-1].forward, BlockForward):
             self.blocks[-1].forward.stays_eager = self.shortcut == "early"  # little but matmuls is left of it

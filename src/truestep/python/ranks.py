@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import cloudpickle
+from typing_extensions import override
 
 from truestep.config.job import Job
 from truestep.errors import UsageError, Wording, in_wording
@@ -101,6 +102,7 @@ class _Relay(io.TextIOBase):
         self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND)
         self.draw_bar = self._send if has_bar else None
 
+    @override
     def write(self, text: str) -> int:
         self._send(text)
         return len(text)

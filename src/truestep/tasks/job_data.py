@@ -17,7 +17,7 @@ from truestep.tasks.survey import OnProgress
 DEFAULTS = "the edition of the defaults"  # in a run's identity, unless it began before the first change to them
 
 
-def split_builder(candidates: Candidates, start: StartingPoint, progress: OnProgress, **day: str) -> SplitBuilder:
+def split_builder(candidates: Candidates, start: StartingPoint, progress: OnProgress, **day: Any) -> SplitBuilder:
     max_length = resolve_max_length(candidates.data.max_seq_length, start.config, start.tokenizer)
     limit = None if candidates.data.max_seq_length else longest_readable(start.config, start.tokenizer)
     return SplitBuilder(candidates, start.tokenizer, start.config, max_length, progress, model_limit=limit, **day)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from typing_extensions import override
 
 from truestep.data.batching.tree_plan import Pass, plan_tree
 from truestep.data.batching.window import UNNAMED, MicroBatch, Role
@@ -56,6 +57,7 @@ class TreeLoader(ShareLoader):
     sums_tokens: bool  # the loss is a sum over labelled tokens
     trains: bool
 
+    @override
     def share(self, lengths: list[int], load: Callable[[int], Any], place: tuple[int, int], *, alone: bool) -> Share:
         examples = list(map(load, range(len(lengths))))
         if (passes := self.passes(examples)) is None:
@@ -71,6 +73,7 @@ class TreeLoader(ShareLoader):
                 weight += sum(self._weigh(examples[position])[UNNAMED] for position in each.positions)
         return replace(share, weights={UNNAMED: weight})
 
+    @override
     def forward_passes(
         self, examples: list[Any], collate: Callable[[list[Any]], Any]
     ) -> Iterator[tuple[list[int], MicroBatch]]:

@@ -93,14 +93,13 @@ class Candidates:
         except AbsentColumn as absent:
             # The flags name the first file's columns, so this file's own are found by their usual names.
             passed_over = set(map(fold, first)) - set(map(fold, like.columns))
+            refusal = UsageError(f"{absent} The flags hold for every file, so rename its columns, or give positions.")
             try:
                 schema = checked_schema(self._without_absent_columns(task, table), table, like)
             except UsageError:
-                schema = None
-            if schema is None or not passed_over.isdisjoint(map(fold, schema.columns)):
-                raise UsageError(
-                    f"{absent} The flags hold for every file, so rename its columns, or give positions."
-                ) from None
+                raise refusal from None
+            if not passed_over.isdisjoint(map(fold, schema.columns)):
+                raise refusal from None
         if training:
             self._check_fit(task, table, schema)
         return schema

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from typing_extensions import override
+
 from truestep.checkpoint.files import read_json_lines, write_json_lines
 from truestep.data.readers.files import open_table
 from truestep.data.readers.table import empty, excerpt
@@ -47,6 +49,7 @@ class Samples(Callback):
         self._sampler = Sampler(self._text.end_tokens(stored), repetition_penalty=stored.repetition_penalty or 1.0)
         self._generator = Generator(model, context.device, self._runtime.dtype, context.notice, self._run)
 
+    @override
     def on_evaluation(self, context: Context, metrics: Mapping[str, Any]) -> None:
         with self._runtime.compiler.paused(), evaluating([self._trial.engine.model]), self._trial.path.plain():
             completions = self._complete()

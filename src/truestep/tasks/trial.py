@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from typing_extensions import override
 
 from truestep.checkpoint.reader import Checkpoint
 from truestep.config.job import Job
@@ -100,12 +101,15 @@ class ModelTrial(Trial, abc.ABC):
     def own_loss(self, model: Any, example: Example) -> Tensor:
         """For `verify`: one example's summed loss through the model's own forward, sharing nothing with `loss`."""
 
+    @override
     def weight(self, example: Example) -> int:
         return self.data.task.weight(example)
 
+    @override
     def train_data(self) -> Any:
         return self.data.train
 
+    @override
     def eval_data(self) -> Any:
         return self._evaluated
 
@@ -119,6 +123,7 @@ class ModelTrial(Trial, abc.ABC):
         """JSON for the report, from `last_results`."""
         return {}
 
+    @override
     def collate(self, examples: list[Any]) -> Any:
         return self.path.collate(examples)
 
@@ -129,6 +134,7 @@ class ModelTrial(Trial, abc.ABC):
     def loss_names(self) -> list[str]:
         return ["loss", *(f"{name}_loss" for name in getattr(self.data.eval, "parts", ()))]
 
+    @override
     def identity(self) -> Mapping[str, Any]:
         """Stored with each run, so a key is never renamed, and a new one is None wherever older runs lack it."""
         assert self.data.train is not None
@@ -183,22 +189,26 @@ class ModelSteps(PlannedSteps):
         super().__init__(trial, state_of(context), pads=not trial.path.shape.packed, may_load_ahead=True)
         self._data, self._has_dropout = trial.data, trial.path.masks.is_random
 
+    @override
     def train_step(self, step: int) -> dict[str, Any]:
         try:
             return super().train_step(step)
         finally:
             OPEN.clear()
 
+    @override
     def evaluate(self, *, one_batch: bool) -> dict[str, Any] | None:
         try:
             return super().evaluate(one_batch=one_batch)
         finally:
             OPEN.clear()
 
+    @override
     def undo_step(self) -> bool:
         OPEN.clear()
         return super().undo_step()
 
+    @override
     def _loader(self, data: Any, batch_size: int, limits: Limits, *, shuffle: bool) -> ShareLoader:
         limits = dataclasses.replace(limits, examples=self._trial.path.most_examples or limits.examples)
         trial, plain = self._trial, super()._loader(data, batch_size, limits, shuffle=shuffle)
@@ -210,18 +220,22 @@ class ModelSteps(PlannedSteps):
             plain = dataclasses.replace(plain, limits=limits)
         return TreeLoader(**vars(plain), path=trial.path, sums_tokens=trial.sums_tokens, trains=True)
 
+    @override
     def _evaluation_loader(self, data: Any, one_batch: bool) -> ShareLoader:
         loader = super()._evaluation_loader(data, one_batch)
         return dataclasses.replace(loader, trains=False) if isinstance(loader, TreeLoader) else loader
 
+    @override
     def save(self, user_folder: Path) -> dict[str, Any]:
         return super().save(user_folder) | {_MASKS: "by example"}
 
+    @override
     def load(self, stored: Checkpoint, state: dict[str, Any]) -> None:
         if self._has_dropout and _MASKS not in state:
             self._state.notice("An earlier truestep drew this run's dropout masks. From here on they are other ones.")
         super().load(stored, state)
 
+    @override
     def as_first_released(self, stored: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
         data, former = self._data, {name: value for name, value in self.identity().items() if name != DAY}
         if data.day:  # which was not stored, so those tokens cannot be made again

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from typing_extensions import override
 
 from truestep.config.job import Job, RunSettings
 from truestep.config.layout import NO_ZERO
@@ -124,6 +125,7 @@ class _MatmulCounter(TorchDispatchMode):
 
     operations = 0
 
+    @override
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function.overloadpacket.__name__ in ("mm", "addmm", "addmm_"):
             self.operations += 2 * args[-2].numel() * args[-1].shape[-1]

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import xxhash
+from typing_extensions import override
 
 from truestep.data.example import GROUP, Example
 
@@ -121,6 +122,7 @@ class TokenStore:
         if self._index["labels_are_ids"] and len(self):
             self._arrays["labels"] = self._arrays["input_ids"]
 
+    @override
     def __reduce__(self) -> tuple[Any, ...]:
         return TokenStore, (self.path,)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import override
 
 from truestep.engines.optim.update_rules import OneByOne, Parameters
 from truestep.errors import require_extra
@@ -32,6 +33,7 @@ class AdamW8bit(OneByOne):
         adam = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         super().__init__(params, adam | {"min_8bit_size": min_8bit_size})
 
+    @override
     def _update(self, parameter: Tensor, grad: Tensor, state: dict[str, Tensor], group: dict[str, Any]) -> None:
         from bitsandbytes import functional
 

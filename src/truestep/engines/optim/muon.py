@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import nn, optim
+from typing_extensions import override
 
 from truestep.compile.blocks import find_blocks
 from truestep.engines.state import full_shape
@@ -38,6 +39,7 @@ class MuonWithAdamW(optim.Optimizer):
         }
         super().__init__([self._rules[group["use_muon"]].defaults | group for group in params], shared)
 
+    @override
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
         for uses_muon, rule in self._rules.items():
             rule.param_groups = [group for group in self.param_groups if group["use_muon"] == uses_muon]

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from typing_extensions import override
 
 from truestep.data.batching.seeds import seed_of
 from truestep.engines.optim.rounding import round_stochastically
@@ -69,6 +70,7 @@ class OptimizerRelay(Optimizer):
             yield dataclasses.replace(shard, holds_weights=False)
 
     @torch.no_grad()
+    @override
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
         """ZeRO calls this for one shard at a time."""
         pieces: dict[str, tuple[Tensor, Tensor]] = {}  # this rank's weights and gradient

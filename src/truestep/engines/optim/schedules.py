@@ -13,6 +13,7 @@ from typing import Any, Literal
 import pydantic
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
+from typing_extensions import override
 
 from truestep.config.fields import Count, Natural, NonNegative, Positive, reason, suggestion
 from truestep.config.recipe import Recipe
@@ -232,13 +233,16 @@ class _CyclingMomentum(LambdaLR):
         self._momentum = momentum
         super().__init__(optimizer, rate)
 
+    @override
     def step(self, epoch: int | None = None) -> None:
         super().step(epoch)
         self._set_betas()
 
+    @override
     def state_dict(self) -> dict[str, Any]:
         return {key: value for key, value in super().state_dict().items() if key != "_momentum"}
 
+    @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
         self._set_betas()

@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, optim
+from typing_extensions import override
 
 Parameters = Iterable[Tensor] | Iterable[dict[str, Any]]
 
 
 class OneByOne(optim.Optimizer):
     @torch.no_grad()
+    @override
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
         with torch.enable_grad():
             loss = closure() if closure else None
@@ -55,6 +57,7 @@ class UncorrectedAdam(OneByOne):
             params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "decoupled": decoupled}
         )
 
+    @override
     def _update(self, parameter: Tensor, grad: Tensor, state: dict[str, Tensor], group: dict[str, Any]) -> None:
         if group["decoupled"]:
             parameter.mul_(1 - group["lr"] * group["weight_decay"])
@@ -67,6 +70,7 @@ class Lion(OneByOne):
     def __init__(self, params: Parameters, lr: float, betas: tuple[float, float], weight_decay: float) -> None:
         super().__init__(params, {"lr": lr, "betas": betas, "weight_decay": weight_decay})
 
+    @override
     def _update(self, parameter: Tensor, grad: Tensor, state: dict[str, Tensor], group: dict[str, Any]) -> None:
         beta1, beta2 = group["betas"]
         direction = (state["exp_avg"].lerp(grad, 1 - beta1) if "exp_avg" in state else grad).sign()
@@ -91,6 +95,7 @@ class Lamb(OneByOne):
         adam = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "bias_correction": bias_correction}
         super().__init__(params, adam | {"max_coeff": max_coeff, "min_coeff": min_coeff})
 
+    @override
     def _update(self, parameter: Tensor, grad: Tensor, state: dict[str, Tensor], group: dict[str, Any]) -> None:
         update = _adam_direction(grad, state, group).add_(parameter, alpha=group["weight_decay"])
         size, change = parameter.norm(), update.norm()
@@ -106,6 +111,7 @@ class Adafactor(OneByOne):
     def __init__(self, params: Parameters, lr: float, weight_decay: float) -> None:
         super().__init__(params, {"lr": lr, "weight_decay": weight_decay})
 
+    @override
     def _update(self, parameter: Tensor, grad: Tensor, state: dict[str, Tensor], group: dict[str, Any]) -> None:
         beta, squares = 1 - float(state["step"]) ** -0.8, grad.square().add_(1e-30)
         if grad.ndim < 2:

@@ -9,6 +9,7 @@ from typing import Any
 import deepspeed
 import torch
 from torch import Tensor, nn
+from typing_extensions import override
 
 from truestep.engines.base import Engine
 from truestep.engines.gradients import clip_
@@ -33,6 +34,7 @@ class ZeroEngine(Engine):
         self.shards_stay_valid = "nvme" not in (layout.offload_optimizer_device, layout.offload_param_device)
         super().__init__(name, model, optimizer, runtime)
 
+    @override
     def _distribute(self) -> None:
         runtime = self.runtime
         if not self.shards_stay_valid and not deepspeed.ops.op_builder.AsyncIOBuilder().is_compatible():
@@ -104,6 +106,7 @@ class ZeroEngine(Engine):
                 own = values[span.start - start :][: span.length]
                 shard.weights.detach()[span.offset : span.offset + span.length].copy_(own)
 
+    @override
     def _micro_step(self, objective: Callable[[nn.Module], Tensor], *, last: bool) -> None:
         self.deepspeed.set_gradient_accumulation_boundary(last)
         if self.stage == 1 and last and not self.needs_lockstep:
@@ -116,6 +119,7 @@ class ZeroEngine(Engine):
         reached = {id(parameter) for parameter in reached_parameters(loss)}
         return sum((p.flatten()[:0].sum() for p in self.trained if id(p) not in reached), start=loss)
 
+    @override
     def _apply_gradients(self) -> float:
         if self.stage > 0:
             self.deepspeed.step()
@@ -126,6 +130,7 @@ class ZeroEngine(Engine):
         self.model.zero_grad()
         return norm
 
+    @override
     def shards(self, *, writing: bool = False) -> Iterator[Shard]:
         return internals.shards(self.deepspeed, self.parameters, writing=writing)
 

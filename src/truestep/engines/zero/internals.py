@@ -13,6 +13,7 @@ from deepspeed.runtime.zero.linear import zero3_linear_wrap
 from deepspeed.runtime.zero.partition_parameters import DeepSpeedTensorOverride
 from deepspeed.runtime.zero.stage_1_and_2 import get_norm_dtype
 from torch import Tensor, nn
+from typing_extensions import override
 
 from truestep.engines.state import Shard, Span, shard_of, whole
 
@@ -29,6 +30,7 @@ class _OpsOnDemand(dict[str, bool]):
         self.update(deepspeed.ops._probe_compatible_ops() | self)
         return super().get(name, False)
 
+    @override
     def get(self, name: str, default: Any = None) -> Any:
         return self[name]
 

@@ -13,6 +13,7 @@ import deepspeed
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
+from typing_extensions import override
 
 from truestep.config.layout import Layout
 from truestep.engines.hardware import is_out_of_memory
@@ -71,6 +72,7 @@ class _ShardedUses(TorchFunctionMode):
     MISLEADING = frozenset(["size", "dim", "ndimension", "shape __get__", "ndim __get__", "data __set__"])
     seen = False
 
+    @override
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(function, "__name__", "")
         tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)]

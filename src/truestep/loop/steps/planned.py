@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
+from typing_extensions import override
 
 from truestep.checkpoint import engine_state
 from truestep.checkpoint.reader import Checkpoint
@@ -69,6 +70,7 @@ class PlannedSteps(StepSource):
         self._step_start = (0, 0)
         self.global_batch_size = state.recipe.global_batch_size or state.layout.implied_batch_size
 
+    @override
     def start(self, stored: Checkpoint | None) -> None:
         state, layout = self._state, self._state.layout
         if not self.engines:
@@ -94,6 +96,7 @@ class PlannedSteps(StepSource):
         self._seek(0, 0)
 
     @property
+    @override
     def engines(self) -> Mapping[str, Engine]:
         return self._state.trained_engines
 
@@ -103,19 +106,23 @@ class PlannedSteps(StepSource):
         return self._windows.loader
 
     @property
+    @override
     def epochs_done(self) -> int:  # type: ignore[override]
         return self._windows.epoch if self._windows else 0
 
+    @override
     def identity(self) -> dict[str, Any]:
         own = dict(self._trial.identity())
         if not is_stream(self._train_data):
             return own | {"the number of training examples": len(self._train_data)}
         return own | ({"the number of streams": self._state.ranks.size} if self._trial.per_rank_streams else {})
 
+    @override
     def evaluation_identity(self) -> Any:
         data = self._eval_data
         return None if data is None or is_stream(data) else [len(data), str(getattr(data, "fingerprint", ""))]
 
+    @override
     def train_step(self, step: int) -> dict[str, Any]:
         while True:
             assert self._windows is not None
@@ -141,6 +148,7 @@ class PlannedSteps(StepSource):
                 self._runtime.sum_check = None
             torch.cuda.empty_cache()  # out here, the error no longer holds the failed step's tensors
 
+    @override
     def evaluate(self, *, one_batch: bool) -> dict[str, Any] | None:
         reducers, ranks = self._state.reducers, self._runtime.ranks
         engine = next(iter((self.engines or self._state.engines).values()))
@@ -162,11 +170,13 @@ class PlannedSteps(StepSource):
                 return metrics and metrics | {f"eval_{name}": value for name, value in reduced.items()}
             torch.cuda.empty_cache()
 
+    @override
     def save(self, user_folder: Path) -> dict[str, Any]:
         assert self._windows is not None
         own = {"epoch": self._windows.epoch, "position": self._windows.position, "trial": self._trial.state_dict()}
         return own | ({"checks_sums": True} if self.sum_check else {})
 
+    @override
     def load(self, stored: Checkpoint, state: dict[str, Any]) -> None:
         parts = {name: stored.engine(name) for name in self.engines}
         for name, engine in self.engines.items():
@@ -178,12 +188,14 @@ class PlannedSteps(StepSource):
             self.sum_check = None
         self._seek(state["epoch"], state["position"])
 
+    @override
     def undo_step(self) -> bool:
         if self._runtime.updates or not all(engine.discard_gradients() for engine in self.engines.values()):
             return False
         self._seek(*self._step_start)
         return True
 
+    @override
     def close(self) -> None:
         if self._windows:
             self._windows.close()

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 import xxhash
 from torch.utils.data import DataLoader, Dataset, IterableDataset
+from typing_extensions import override
 
 from truestep.data.batching.order import Order
 from truestep.data.batching.plan import Limits, plan
@@ -149,6 +150,7 @@ class _Indexed(Dataset[Share]):
     def __iter__(self) -> Iterator[Share]:
         return map(self.__getitem__, range(len(self)))
 
+    @override
     def __getitem__(self, index: int) -> Share:
         loader, step = self._loader, self._steps[index]
         epoch, rows = self._order.window(step)
@@ -173,6 +175,7 @@ class _Stream(IterableDataset[Share]):
     def __init__(self, loader: ShareLoader, epoch: int, skip: int) -> None:
         self._loader, self._epoch, self._skip = loader, epoch, skip
 
+    @override
     def __iter__(self) -> Iterator[Share]:
         loader, own = self._loader, self._loader.trial.per_rank_streams
         size = len(range(loader.rank, loader.batch_size, loader.ranks)) if own else loader.batch_size

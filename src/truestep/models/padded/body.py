@@ -8,6 +8,7 @@ import numpy as np
 import torch
 import xxhash
 from torch import Tensor, nn
+from typing_extensions import override
 
 from truestep.compile.blocks import BlockForward
 from truestep.data.batching.seeds import seed_of
@@ -43,6 +44,7 @@ class RowSeeds(NamedTuple):
 class BodyPath(ForwardPath):
     """The start-up check compares its hidden states, whatever the head."""
 
+    @override
     def logits(self, batch: dict[str, Any]) -> Tensor:
         hidden, mask = self.hidden_states(batch), batch["inputs"].get("attention_mask")
         return (hidden if mask is None else hidden[mask.flatten().bool()]).float()

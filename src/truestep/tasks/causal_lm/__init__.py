@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 
 import numpy as np
+from typing_extensions import override
 
 from truestep.data.columns import Schema, UnclearTask, choose_text_columns, content_columns, token_schema
 from truestep.data.example import IGNORED, Example
@@ -23,12 +24,14 @@ class CausalLm(Task):
     shares_prefixes = True
     trial = "truestep.tasks.causal_lm.trial:LanguageModelTrial"
 
+    @override
     def match(self, table: Table) -> Match:
         if table.documents:
             return Match(Certainty.SURE, "plain text")
         is_bare = len(content_columns(table)) == 1 or token_schema(table, self.data.text_columns)
         return Match(Certainty.FAIR, "one text") if is_bare else Match()
 
+    @override
     def schema(self, table: Table, like: Schema | None) -> Schema:
         if len(self.data.text_columns) > 1:
             raise UsageError(f"{self.name} reads one of --text_columns, not a pair. Give one, or another --task.")
@@ -38,6 +41,7 @@ class CausalLm(Task):
             raise UnclearTask(f"{table.name}: which of {listing(texts)} is the text? Give --text_columns.")
         return Schema("documents", texts)
 
+    @override
     def records(self, table: Table, schema: Schema, tally: Tally) -> Iterator[Record]:
         for row in table:
             if schema.kind == "tokens":
@@ -47,6 +51,7 @@ class CausalLm(Task):
             else:
                 yield Record(row, read_texts(row, schema.inputs))
 
+    @override
     def survey(self, scan: Scan) -> Survey:
         scan.table.notes.extend(self.refuse_unless_named(scan.table, misfit_of_language_model(scan)))
         if not scan.table.documents or scan.schema.kind != "documents":
@@ -59,6 +64,7 @@ class CausalLm(Task):
             lines += not chunk.endswith("\n")
         return Survey(lines, list(scan.table.notes), facts={"characters": characters})
 
+    @override
     def examples(self, scan: Scan, survey: Survey, encoder: Encoder) -> Iterator[Example]:
         if characters := survey.facts.get("characters"):
             numbered = ((index, chunk) for index, text in enumerate(scan.table.documents) for chunk in text())
@@ -68,5 +74,6 @@ class CausalLm(Task):
         else:
             yield from (encoder.tokens if scan.schema.kind == "tokens" else encoder.documents)(survey.records())
 
+    @override
     def weight(self, example: Example) -> int:
         return int(np.count_nonzero(example.labels[1:] != IGNORED))  # type: ignore[index]

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from typing_extensions import override
 
 from truestep.data.batching.window import UNNAMED
 from truestep.data.example import Example
@@ -44,6 +45,7 @@ class LanguageModelTrial(ModelTrial):
             self.path.keep_router_logits()
             self.window_loss = self._router_loss  # type: ignore[method-assign]
 
+    @override
     def loss(self, model: nn.Module, batch: Any) -> Losses:
         total = self.path.loss(batch)
         if not self._balance:
@@ -51,6 +53,7 @@ class LanguageModelTrial(ModelTrial):
         logits, self.path.router_logits = self.path.router_logits, None
         return self._with_routing(model, total, logits, batch["inputs"].get("attention_mask"))
 
+    @override
     def own_loss(self, model: Any, example: Example) -> Any:
         output = own_output(model, example, **{"output_router_logits": True} if self._balance else {})
         labels = torch.tensor(example.labels[1:], device=model.device).long()  # type: ignore[index]
@@ -58,9 +61,11 @@ class LanguageModelTrial(ModelTrial):
         total = nn.functional.cross_entropy(logits, labels, reduction="sum", label_smoothing=self.smoothing)
         return self._with_routing(model, total, getattr(output, "router_logits", None), None)
 
+    @override
     def objection_to_sharing(self) -> str | None:
         return "the experts' balancing loss counts every example's tokens" if self._balance else None
 
+    @override
     def metrics(self, results: Mapping[str, Any]) -> Mapping[str, float]:
         return {"perplexity": math.exp(min(results["loss"], 700))}
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+from typing_extensions import override
 
 from truestep.config.fields import setting
 from truestep.config.job import TaskSettings
@@ -46,6 +47,7 @@ class ClassificationSettings(TaskSettings):
     label_separator: str | None = setting(None, "What stands between the labels in a cell. Default: detected.")
     label_columns: tuple[str, ...] | None = setting(None, "A column of 0 and 1 for each label. Default: detected.")
 
+    @override
     def _check(self) -> None:
         if self.label_separator == "":
             raise UsageError("--label_separator cannot be empty. Give the text between two labels.")
@@ -73,12 +75,15 @@ class Classification(Task):
     trial = "truestep.tasks.classification.trial:ClassificationTrial"
     predictor = "truestep.tasks.classification.predictor:LabelPredictor"
 
+    @override
     def trial_for(self, facts: Mapping[str, Any]) -> str:
         return "truestep.tasks.classification.multi_label:MultiLabelTrial" if facts.get(MULTI_LABEL) else self.trial
 
+    @override
     def stated_flags(self) -> list[str]:
         return super().stated_flags() + ["task_name"] * bool(glue_task(self.data.task_name))
 
+    @override
     def match(self, table: Table) -> Match:
         texts = self.data.text_columns
         if texts and columns.holds_conversations(table, texts[0]):
@@ -94,6 +99,7 @@ class Classification(Task):
             return Match(Certainty.GUESS, "a column of few values")
         return Match(Certainty.GUESS, "columns of 0 and 1") if self._label_columns(table, None, None) else Match()
 
+    @override
     def schema(self, table: Table, like: Schema | None) -> Schema:
         follows = like if like and like.kind == "texts" else None
         if follows and len(found := columns.all_named(table, map(fold, follows.inputs))) == len(follows.inputs):
@@ -156,6 +162,7 @@ class Classification(Task):
         repeating = [c for c, v in samples.items() if v and len(set(v)) * 2 <= len(v) and max(map(len, v)) <= 60]
         return repeating[0] if len(repeating) == 1 else None
 
+    @override
     def records(self, table: Table, schema: Schema, tally: Tally) -> Iterator[Record]:
         assert schema.target is not None
         for row in table:
@@ -164,6 +171,7 @@ class Classification(Task):
             else:
                 yield Record(row, read_input(row, schema, tally), label)
 
+    @override
     def survey(self, scan: Scan) -> Survey:
         try:
             if not self._has_sets(scan):
@@ -238,6 +246,7 @@ class Classification(Task):
         ]
         return labels
 
+    @override
     def examples(self, scan: Scan, survey: Survey, encoder: Encoder) -> Iterator[Example]:
         labels = Labels.of(survey.facts)
         if labels.names and len(labels.names) < 2:
@@ -259,14 +268,17 @@ class Classification(Task):
         examples = encode(map(numbered, survey.records()))
         return map(_with_label_set, examples) if has_sets else examples
 
+    @override
     def flags_to_resume(self, identity: Mapping[str, Any], facts: Mapping[str, Any]) -> dict[str, Any]:
         was_single = MULTI_LABEL in facts and MULTI_LABEL not in identity
         return {"multi_label": False} if was_single and not self.settings.asks_for_sets else {}
 
+    @override
     def column_flags(self, schema: Schema) -> dict[str, Any]:
         own = {"label_column": schema.target, "label_columns": label_columns(schema) or None}
         return super().column_flags(schema) | own
 
+    @override
     def shown_target(self, example: Example, facts: Mapping[str, Any]) -> Any:
         if MULTI_LABEL in facts:
             return [facts["names"][index] for index in example.extras[LABEL_SET].tolist()]

@@ -9,6 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+from typing_extensions import override
+
 from truestep.data.columns import Schema, content_columns
 from truestep.data.readers.table import SAMPLE_ROWS, Row, Table, Tally, excerpt, fold, listing
 from truestep.errors import UsageError
@@ -30,9 +32,11 @@ class LabelColumns(Schema):
         return cls(inputs.kind, inputs.inputs, None, inputs.extras | roles)
 
     @property
+    @override
     def columns(self) -> tuple[str, ...]:
         return (*self.inputs, *label_columns(self))
 
+    @override
     def describe(self, task: str, table: Table) -> str:
         unused = [column for column in table.columns if column not in (*self.inputs, *self.extras.values())]
         used = f"{task} from {listing(self.inputs)} to the 0/1 columns {listing(label_columns(self))}"

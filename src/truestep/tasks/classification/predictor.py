@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from typing_extensions import override
 
 from truestep.data.columns import Schema, all_named, choose_text_columns
 from truestep.data.readers.table import Table, fold, plural
@@ -70,6 +71,7 @@ class LabelPredictor(Predictor):
                 raise
             notify(f"No metrics: {error}")
 
+    @override
     def read(self, logits: Tensor) -> Iterator[tuple[list[Any], Any]]:
         if self._is_regression:
             yield from (([row[0] if len(row) == 1 else row], row[0]) for row in logits.tolist())
@@ -87,6 +89,7 @@ class LabelPredictor(Predictor):
             else:
                 yield [self._names[best], values[best], scores], best
 
+    @override
     def metrics(self, values: np.ndarray) -> dict[str, float]:
         if self._is_multi_label:
             return self._set_metrics(values)

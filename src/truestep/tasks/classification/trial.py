@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from typing_extensions import override
 
 from truestep.data.example import Example
 from truestep.loop.context import Context
@@ -30,21 +31,26 @@ class ClassificationTrial(ModelTrial):
         return self.data.facts["names"]
 
     @property
+    @override
     def smooths_labels(self) -> bool:  # type: ignore[override]
         return self.names is not None
 
+    @override
     def describe_model(self, config: Any) -> None:
         config.id2label = dict(enumerate(self.names or ["LABEL_0"]))
         config.label2id = {name: index for index, name in config.id2label.items()}
         config.problem_type = "single_label_classification" if self.names else "regression"
         set_padding(config, self.tokenizer)
 
+    @override
     def identity(self) -> Mapping[str, Any]:
         return {**super().identity(), "labels": self.names}
 
+    @override
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
         return self._summed_loss(self.path.logits(batch), batch["targets"])
 
+    @override
     def own_loss(self, model: Any, example: Example) -> Tensor:
         logits = own_logits(model, example)
         if not self.names:
@@ -52,10 +58,12 @@ class ClassificationTrial(ModelTrial):
         surprise = -logits.log_softmax(0)
         return torch.lerp(surprise[example.target], surprise.mean(), self.smoothing)  # type: ignore[index]
 
+    @override
     def collate(self, examples: list[Any]) -> Any:
         # An array, which stays on the host, so that training moves nothing more to a GPU.
         return super().collate(examples) | {"digests": np.array(list(map(digest, examples)), dtype=np.int64)}
 
+    @override
     def evaluate(self, model: nn.Module, batch: Any) -> Mapping[str, Any]:
         logits, targets = self.path.logits(batch), batch["targets"]
         rows = {"targets": targets, "digests": torch.from_numpy(batch["digests"])}
@@ -65,15 +73,18 @@ class ClassificationTrial(ModelTrial):
             rows["predictions"] = logits[:, 0]
         return {"loss": self._summed_loss(logits, targets), **rows}
 
+    @override
     def metrics(self, results: Mapping[str, Any]) -> Mapping[str, float]:
         self.last_results, self._last_examples = results, self.eval_data()
         if self.names:
             self._notice(self._note())  # a notice shows once: above the first scores
         return self._scores(results["targets"].numpy(), results["predictions"].numpy())
 
+    @override
     def metric_names(self) -> list[str]:
         return [*self.loss_names(), *self._scores(np.arange(2), np.arange(2))]
 
+    @override
     def details(self) -> dict[str, Any]:
         rows = self._last_rows()
         if self.names:

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any, Literal
 
+from typing_extensions import override
+
 from truestep.config.fields import LocalPath, NonNegative, Positive, setting
 from truestep.data.columns import Schema
 from truestep.data.example import Example
@@ -32,6 +34,7 @@ class DpoSettings(PairSettings):
         None, "The reference: a model or an adapter. Default: the model that the run starts from."
     )
 
+    @override
     def _check(self) -> None:
         if self.ref_model and self.loss_type in ("orpo", "simpo"):
             raise UsageError(f"--loss_type {self.loss_type} has no reference. Drop --ref_model.")
@@ -52,19 +55,24 @@ class Dpo(PairTask):
     learning_rate = 1e-6  # TRL's
     trial = "truestep.tasks.dpo.trial:DpoTrial"
 
+    @override
     def match(self, table: Table) -> Match:
         is_stated = self.settings.chosen_column or self.settings.rejected_column
         return Match(Certainty.SURE, "preferences") if is_stated or holds_pairs(table) else Match()
 
+    @override
     def survey(self, scan: Scan) -> Survey:
         scan.table.notes.extend(self.refuse_unless_named(scan.table, misfit_of_language_model(scan)))
         return super().survey(scan)
 
+    @override
     def examples(self, scan: Scan, survey: Survey, encoder: Encoder) -> Iterator[Example]:
         return pair_examples(survey.records(), encoder.exchanges, encoder)
 
+    @override
     def labelled_tokens(self, store: TokenStore) -> int:
         return sum(answer_length(sequence) for pair in store for sequence in sequences_of(pair))
 
+    @override
     def column_flags(self, schema: Schema) -> dict[str, Any]:
         return super().column_flags(schema) | self.settings.resolved()

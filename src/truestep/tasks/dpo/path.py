@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import override
 
 from truestep.data.example import Example
 from truestep.models.next_token import NextTokenPath
@@ -12,6 +13,7 @@ from truestep.tasks.pairs.sequences import answer_length, sequences_of
 
 
 class AnswerPath(NextTokenPath):
+    @override
     def collate(self, examples: Sequence[Example]) -> dict[str, Any]:
         sequences = [sequence for example in examples for sequence in sequences_of(example)]
         lengths = torch.tensor(list(map(answer_length, sequences)))

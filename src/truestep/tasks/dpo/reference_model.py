@@ -70,7 +70,7 @@ def load_reference(job: Job, reference: StartingPoint, policy: Any, state: LoopS
         trust_remote_code=job.model.trust_remote_code,
         revision=reference.revision,
         in_4bit=is_in_4bit(dataclasses.replace(job, model=model_settings), reference),
-        quantization=adapter and adapter.quantization,
+        quantization=adapter.quantization if adapter else None,
         device=state.ranks.device,
     )
     if absent:

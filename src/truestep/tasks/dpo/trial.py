@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import override
 
 from truestep.checkpoint.codec import decode
 from truestep.checkpoint.reader import Checkpoint
@@ -66,19 +67,23 @@ class DpoTrial(PairTrial, AnsweringTrial):
         elif self.reference and start.adapter:
             context.notice(f"The reference for {start.adapter.folder} is the model with the adapter as it is now.")
 
+    @override
     def collate(self, examples: list[Any]) -> Any:
         return super().collate(examples) | {"reference": self.reference and self.reference.of(examples)}
 
+    @override
     def compare(self, batch: Any) -> tuple[Tensor, Tensor]:
         reference = evened(batch["reference"], batch) if self.reference else None
         return self.pair_loss(evened(self.path.answers(batch), batch), reference, batch["answer_lengths"])
 
+    @override
     def own_loss(self, model: Any, example: Example) -> Tensor:
         reference = _own_answers(self._untrained, example) if self.reference else None
         own = _own_answers(model, example)
         lengths = own.new_tensor([list(map(answer_length, sequences_of(example)))])
         return self.pair_loss(own, reference, lengths)[0].sum().float()
 
+    @override
     def state_dict(self) -> dict[str, Any]:
         return {"reference": self.reference.table} if self.reference else {}
 
@@ -144,6 +149,7 @@ class DpoTrial(PairTrial, AnsweringTrial):
 class DpoSteps(ModelSteps):
     _trial: DpoTrial
 
+    @override
     def prepare(self, stored: Checkpoint | None) -> None:
         """Also on a resume, this is the last time that the model has its original weights."""
         if (reference := self._trial.reference) is None:
@@ -155,6 +161,7 @@ class DpoSteps(ModelSteps):
         self._cover(self._trial.data.test, "test")
         self._trial.unload_reference()
 
+    @override
     def evaluate(self, *, one_batch: bool) -> dict[str, Any] | None:
         if self._trial.data.train is None:
             self._cover(self._eval_data, "evaluation")

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from typing_extensions import override
 
 from truestep.checkpoint.files import write_json
 from truestep.data.example import Example
@@ -105,6 +106,7 @@ class VectorPath(ForwardPath):
         stored = getattr(self.model.config, _IN_CONFIG, None)
         self.pooling = Pooling(**stored or {})
 
+    @override
     def collate(self, examples: Sequence[Example]) -> dict[str, Any]:
         texts = [text for example in examples for text in sequences_of(example)]
         batch = super().collate(texts)
@@ -116,6 +118,7 @@ class VectorPath(ForwardPath):
             "sizes": torch.tensor(batch["lengths"]),
         }
 
+    @override
     def logits(self, batch: dict[str, Any]) -> Tensor:
         """[the examples' texts, width]"""
         hidden = self.hidden_states(batch)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor
+from typing_extensions import override
 
 from truestep.data.readers.table import Table, listing
 from truestep.errors import UsageError
@@ -17,6 +18,7 @@ class EmbeddingPredictor(Predictor):
     model_kind, path_class = HEADLESS, VectorPath
 
     @classmethod
+    @override
     def recognises(cls, config: Any) -> bool:
         return not (CLASSIFIER.describes(config) or TAGGER.describes(config)) and Pooling.of(config) is not None
 
@@ -30,5 +32,6 @@ class EmbeddingPredictor(Predictor):
         pooling.note_in(config)
         self.columns, self.max_seq_length = ["embedding"], pooling.max_seq_length
 
+    @override
     def read(self, logits: Tensor) -> Iterator[tuple[list[Any], float]]:
         return (([vector], 0.0) for vector in logits.tolist())

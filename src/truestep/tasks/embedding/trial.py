@@ -9,6 +9,7 @@ import numpy as np
 import torch
 import xxhash
 from torch import Tensor, nn
+from typing_extensions import override
 
 from truestep.config.job import Job
 from truestep.data.example import Example
@@ -46,25 +47,32 @@ class EmbeddingTrial(ModelTrial):
 
             assets[self.engine.name] = write
 
+    @override
     def describe_model(self, config: Any) -> None:
         self._pooling.note_in(config)
         self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
 
+    @override
     def longest_sequence(self) -> int:
         return min(super().longest_sequence(), self.data.max_length)
 
+    @override
     def identity(self) -> Mapping[str, Any]:
         return {**super().identity(), "similarity_scale": self._scale}
 
+    @override
     def collate(self, examples: list[Any]) -> Any:
         return super().collate(examples) | _roles(examples)
 
+    @override
     def loss(self, model: nn.Module, batch: Any) -> Rows:
         return _rows(self.path.logits(batch), batch)
 
+    @override
     def window_loss(self, model: nn.Module, rows: Rows) -> Tensor:
         return loss_of(rows, self._scale)
 
+    @override
     def own_loss(self, model: Any, example: Example) -> Any:
         vectors = []
         for text in sequences_of(example):
@@ -73,14 +81,17 @@ class EmbeddingTrial(ModelTrial):
             vectors.append(self._pooling.vectors(hidden, places[-1:] + 1, places))
         return _rows(torch.cat(vectors), {name: each.to(model.device) for name, each in _roles([example]).items()})
 
+    @override
     def evaluate(self, model: nn.Module, batch: Any) -> Mapping[str, Any]:
         keys = {f"{role}_keys": batch["keys"][batch[f"{role}s"]] for role in ("positive", "negative")}
         return {**self.loss(model, batch), **keys}
 
+    @override
     def metrics(self, results: Mapping[str, Any]) -> Mapping[str, float]:
         """With all of the evaluation's rows as one batch."""
         return {"loss": loss_of(results, self._scale).item()} | scores_of(results)
 
+    @override
     def metric_names(self) -> list[str]:
         assert self.data.eval is not None
         is_scored = self.data.eval[0].target is not None

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor
+from typing_extensions import override
 
 from truestep.api import LIBRARIES
 from truestep.config.job import Job
@@ -125,6 +126,7 @@ class Trace:
 
 def _engine(memory: LiveBytes, casts: bool) -> type[TorchEngine]:
     class TracedEngine(TorchEngine):
+        @override
         def _distribute(self) -> None:
             self._ddp = None
             memory.watch(self.model)
@@ -134,6 +136,7 @@ def _engine(memory: LiveBytes, casts: bool) -> type[TorchEngine]:
                     parameter.data = parameter.data.to(self.runtime.dtype)
             Repeats(self.model, self.blocks, memory, calls_so_far)  # the start-up check counts attention's calls
 
+        @override
         def _apply_gradients(self) -> float:
             return 1.0
 

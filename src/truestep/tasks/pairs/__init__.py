@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from typing_extensions import override
+
 from truestep.config.fields import setting
 from truestep.config.job import TemplateSettings
 from truestep.data.columns import Schema
@@ -30,6 +32,7 @@ class PairTask(Task):
     settings_class = PairSettings
     shares_prefixes = keeps_rows_whole = True
 
+    @override
     def schema(self, table: Table, like: Schema | None) -> Schema:
         own, texts = self.settings, self.data.text_columns
         if len(texts) > 1 or (texts and own.prompt_column):
@@ -39,9 +42,11 @@ class PairTask(Task):
             )
         return pair_schema(table, texts, own.prompt_column, own.chosen_column, own.rejected_column)
 
+    @override
     def records(self, table: Table, schema: Schema, tally: Tally) -> Iterator[Record]:
         return (Record(row, read_pair(row, schema, tally)) for row in table)
 
+    @override
     def survey(self, scan: Scan) -> Survey:
         are_ties: set[bool] = set()
         found = count_rows(scan, self.records, lambda _, record: are_ties.add(record.content[0] == record.content[1]))
@@ -52,10 +57,12 @@ class PairTask(Task):
             )
         return found
 
+    @override
     def column_flags(self, schema: Schema) -> dict[str, Any]:
         flags = ("prompt_column", "chosen_column", "rejected_column")
         return dict(zip(flags[-len(schema.inputs) :], schema.inputs, strict=True))
 
+    @override
     def shown_text(self, example: Example, facts: Mapping[str, Any], tokenizer: Any) -> list[tuple[str, bool]]:
         stretches: list[tuple[str, bool]] = []
         for heading, sequence in zip(("(chosen)\n", "\n\n(rejected)\n"), sequences_of(example), strict=True):

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import override
 
 from truestep.config.job import Job
 from truestep.data.batching.window import Window
@@ -21,6 +22,7 @@ class PairTrial(ModelTrial):
         super().__init__(*arguments)
         self._step_figures: dict[int, Tensor] = {}  # by the id of a micro-batch's batch
 
+    @override
     def choose_dropout(self, job: Job) -> None:
         """It would be noise between two answers, and between a model and its reference."""
         for name, module in self.engine.model.named_modules():
@@ -30,16 +32,20 @@ class PairTrial(ModelTrial):
     def compare(self, batch: Any) -> tuple[Tensor, Tensor]:
         """Each pair's loss, and its rewards as [pairs, 2]."""
 
+    @override
     def longest_sequence(self) -> int:
         return min(super().longest_sequence(), self.data.max_length)
 
+    @override
     def collate(self, examples: list[Any]) -> Any:
         return super().collate(examples) | {"ties": torch.tensor(list(map(is_tie, examples)))}
 
+    @override
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
         loss, self._step_figures[id(batch)] = self._sums(batch)
         return loss
 
+    @override
     def train_step(self, window: Window) -> Mapping[str, float]:
         self._step_figures.clear()
         self.engine.update(window, self.loss)
@@ -48,10 +54,12 @@ class PairTrial(ModelTrial):
         totals = self.engine.runtime.ranks.sum(sums.tolist())
         return {name: total / window.examples for name, total in zip(self.figure_names, totals, strict=True)}
 
+    @override
     def evaluate(self, model: nn.Module, batch: Any) -> Mapping[str, Any]:
         loss, figures = self._sums(batch)
         return {"loss": loss, **dict(zip(self.figure_names, figures, strict=True))}
 
+    @override
     def metric_names(self) -> list[str]:
         return [*self.loss_names(), *self.figure_names]
 

@@ -5,6 +5,8 @@ import functools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from typing_extensions import override
+
 from truestep.data import columns
 from truestep.data.columns import Schema
 from truestep.data.example import Example
@@ -29,15 +31,18 @@ class Reward(PairTask):
     trial = "truestep.tasks.reward.trial:RewardTrial"
     predictor = "truestep.tasks.reward.predictor:RewardPredictor"
 
+    @override
     def match(self, table: Table) -> Match:
         return Match()  # its rows are DPO's
 
+    @override
     def schema(self, table: Table, like: Schema | None) -> Schema:
         schema, margin = super().schema(table, like), columns.named(table, [_MARGIN])
         if margin is None or self.has_former_defaults:
             return schema
         return dataclasses.replace(schema, extras=schema.extras | {_MARGIN: margin})
 
+    @override
     def records(self, table: Table, schema: Schema, tally: Tally) -> Iterator[Record]:
         for record in super().records(table, schema, tally):
             if column := schema.extras.get(_MARGIN):
@@ -47,10 +52,12 @@ class Reward(PairTask):
                 record.target = float(margin)
             yield record
 
+    @override
     def examples(self, scan: Scan, survey: Survey, encoder: Encoder) -> Iterator[Example]:
         pairs = pair_examples(survey.records(), functools.partial(scored_sequences, encoder), encoder)
         return (dataclasses.replace(pair, labels=None) for pair in pairs)
 
+    @override
     def shown_target(self, example: Example, facts: Mapping[str, Any]) -> Any:
         return "the chosen one scores higher" + (f", by a margin of {example.target:g}" if example.target else "")
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
+from typing_extensions import override
 
 from truestep.data import columns
 from truestep.data.columns import Schema
@@ -33,6 +34,7 @@ class RewardPredictor(Predictor):
     keeps_rows_whole = True
 
     @classmethod
+    @override
     def recognises(cls, config: Any) -> bool:
         return super().recognises(config) and config.id2label == LABELS
 
@@ -42,11 +44,12 @@ class RewardPredictor(Predictor):
         self.schema = _schema(table, settings.text_columns)
         self.columns = ["chosen_reward", "rejected_reward"] if self.schema.kind == PAIRS else ["reward"]
 
+    @override
     def record(self, row: Row, tally: Tally) -> Record:
         if self.schema.kind == PAIRS:
             return Record(row, read_pair(row, self.schema, tally))
         if self.schema.kind == "documents":
-            return Record(row, [Completion("", *read_texts(row, self.schema.inputs))])
+            return Record(row, [Completion("", read_texts(row, self.schema.inputs)[0])])
         if self.schema.kind == "conversations" and self.schema.target:
             row = self._with_turns(row)
         return Record(row, [read_exchange(row, self.schema, tally)])
@@ -60,13 +63,16 @@ class RewardPredictor(Predictor):
         prompt = turns[:-1] if role_of(turns[-1]) == "assistant" else turns
         return dataclasses.replace(row, values=row.values | {column: prompt})
 
+    @override
     def examples(self, records: Iterable[Record], encoder: Encoder) -> Iterator[Example]:
         encoder.corrections = None
         return (joined(sequences) for _, sequences in encoded(records, functools.partial(scored_sequences, encoder)))
 
+    @override
     def read(self, logits: Tensor) -> Iterator[tuple[list[Any], float]]:
         return ((rewards, rewards[0] - rewards[-1]) for rewards in logits.tolist())
 
+    @override
     def metrics(self, values: np.ndarray) -> dict[str, float]:
         if self.schema.kind != PAIRS:
             return {}

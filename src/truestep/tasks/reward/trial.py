@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
+from typing_extensions import override
 
 from truestep.data.example import Example
 from truestep.models.kinds import CLASSIFIER
@@ -17,10 +18,12 @@ from truestep.tasks.trial import own_logits, set_padding
 
 
 class RewardPath(PooledPath):
+    @override
     def collate(self, examples: Sequence[Example]) -> dict[str, Any]:
         sequences = [sequence for example in examples for sequence in sequences_of(example)]
         return super().collate(sequences) | {"examples": len(examples)}
 
+    @override
     def logits(self, batch: dict[str, Any]) -> Tensor:
         """[examples, their sequences]"""
         return super().logits(batch).view(batch["examples"], -1)
@@ -30,18 +33,22 @@ class RewardTrial(PairTrial):
     model_kind, path_class = CLASSIFIER, RewardPath
     figure_names = ("accuracy", "margin", "chosen_reward", "rejected_reward")
 
+    @override
     def describe_model(self, config: Any) -> None:
         config.id2label, config.label2id = dict(LABELS), {name: index for index, name in LABELS.items()}
         config.problem_type = "regression"  # or transformers' pipeline would apply a sigmoid
         set_padding(config, self.tokenizer)
 
+    @override
     def collate(self, examples: list[Any]) -> Any:
         return super().collate(examples) | {"margins": torch.tensor([each.target or 0.0 for each in examples])}
 
+    @override
     def compare(self, batch: Any) -> tuple[Tensor, Tensor]:
         rewards = evened(self.path.logits(batch), batch)
         return -logsigmoid(rewards[:, 0] - rewards[:, 1] - batch["margins"]), rewards
 
+    @override
     def own_loss(self, model: Any, example: Example) -> Tensor:
         chosen, rejected = (own_logits(model, sequence)[0] for sequence in sequences_of(example))
         return -logsigmoid(chosen - rejected - (example.target or 0))

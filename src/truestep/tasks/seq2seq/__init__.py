@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from typing_extensions import override
 
 from truestep.config.fields import Count, setting
 from truestep.data import columns
@@ -38,6 +39,7 @@ class Seq2SeqSettings(CompletionSettings):
     generation_max_length: Count | None = setting(None, "Its tokens at most. Default: --max_target_length, else 128.")
     generation_num_beams: Count | None = setting(None, "Its beams. Default: the model's own.")
 
+    @override
     def _check(self) -> None:
         for name in ("generation_max_length", "generation_num_beams"):
             if getattr(self, name) and not self.predict_with_generate:
@@ -54,6 +56,7 @@ class Seq2Seq(Task):
     keeps_rows_whole = True
     trial = "truestep.tasks.seq2seq.trial:Seq2SeqTrial"
 
+    @override
     def match(self, table: Table) -> Match:
         is_stated, pair = self.settings.prompt_column or self.settings.completion_column, pairs.sure_pair(table)
         if not getattr(self.config, "is_encoder_decoder", False):  # then only if nothing speaks for another task
@@ -81,6 +84,7 @@ class Seq2Seq(Task):
         target = own.completion_column and columns.find_column(table, own.completion_column, "completion_column")
         return pairs.find_pair(table, tuple(columns.find_column(table, name, flag) for name in stated), target)
 
+    @override
     def schema(self, table: Table, like: Schema | None) -> Schema:
         schema = like if like and set(like.columns) <= set(table.columns) else self._find(table)
         if schema is None or table.documents:
@@ -98,6 +102,7 @@ class Seq2Seq(Task):
             )
         return schema
 
+    @override
     def records(self, table: Table, schema: Schema, tally: Tally) -> Iterator[Record]:
         own, column = self.settings, schema.target or schema.inputs[0]
         source_format, parses = SourceFormat(language=own.source_lang), table.format in ("csv", "tsv", "xlsx")
@@ -113,6 +118,7 @@ class Seq2Seq(Task):
                 tally.add(_SEVERAL, row)
             yield Record(row, (source,), [" ".join(texts)] if own.join_targets else texts)
 
+    @override
     def survey(self, scan: Scan) -> Survey:
         survey = super().survey(scan)
         if any(_SEVERAL in note for note in survey.notes):
@@ -120,6 +126,7 @@ class Seq2Seq(Task):
             survey.notes.append(f"{use}. If a list is one target's sentences, give --join_targets.")
         return survey
 
+    @override
     def examples(self, scan: Scan, survey: Survey, encoder: Any) -> Iterator[Example]:
         own = self.settings
         has_codes = not self.has_former_defaults and set_languages(encoder.tokenizer, own.source_lang, own.target_lang)
@@ -137,9 +144,11 @@ class Seq2Seq(Task):
                 raise UsageError(f"--{name} is more than the model's {positions} positions. Lower it.")
         return encoder.pairs(survey.records(), source.prefix, own.max_target_length, each=scan.training)
 
+    @override
     def weight(self, example: Example) -> int:
         return int(np.count_nonzero(example.labels != IGNORED))
 
+    @override
     def column_flags(self, schema: Schema) -> dict[str, Any]:
         if schema.target is None or schema.extras:  # flags would name less than the columns' own names do
             return {}

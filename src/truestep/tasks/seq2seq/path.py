@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from typing_extensions import override
 
 from truestep.compile.blocks import find_blocks
 from truestep.data.example import IGNORED, Example
@@ -37,6 +38,7 @@ class EncoderDecoderPath(NextTokenPath):
             for module in (module for module in block.modules() if hasattr(module, "compute_bias")):
                 module.register_forward_pre_hook(supply_bias, with_kwargs=True)  # for good: a new hook recompiles
 
+    @override
     def collate(self, examples: Sequence[Example]) -> dict[str, Any]:
         (sources, targets), shape = zip(*map(split, examples), strict=True), self.shape
         labels = lay_out(targets, IGNORED, shape).flatten()
@@ -56,6 +58,7 @@ class EncoderDecoderPath(NextTokenPath):
         positions = [lay_out(list(map(np.arange, side)), 0, shape)[0] for side in lengths]
         return batch | {"folds": fold(*lengths), "positions": positions}
 
+    @override
     def example_for_check(self, ids: np.ndarray) -> Example:
         return Example(ids, np.where(np.arange(len(ids)) >= max(len(ids) * 3 // 5, 1), ids, IGNORED))
 
@@ -71,6 +74,7 @@ class EncoderDecoderPath(NextTokenPath):
             return shift(torch.tensor(target)[None])[0].numpy()
         return np.append(self.model.config.decoder_start_token_id, target[:-1])
 
+    @override
     def _take_shortcut(self) -> list[Any]:
         hooks = super()._take_shortcut()
         for index, (stack, own) in enumerate(zip(self._stacks, self._stack_attention, strict=True)):
@@ -92,12 +96,14 @@ class EncoderDecoderPath(NextTokenPath):
         encoded = self._stacks[0](input_ids=batch["input_ids"], source_fold=source)
         return encoded, {"source_fold": source, "target_fold": target}
 
+    @override
     def _forward(self, batch: dict[str, Any]) -> Tensor:
         inputs = {"decoder_input_ids": batch["decoder_input_ids"], "attention_mask": batch.get("attention_mask")}
         with self.draws_for(batch["dropout_keys"]) as draws, self.masks.of(draws):
             encoded, folds = self._encode(batch)
             return self.model(encoder_outputs=encoded, use_cache=False, **inputs, **folds).logits
 
+    @override
     def hidden_states(self, batch: dict[str, Any]) -> Tensor:
         inputs = {"input_ids": batch["decoder_input_ids"], "encoder_attention_mask": batch.get("attention_mask")}
         with self.draws_for(batch["dropout_keys"]) as draws, self.masks.of(draws):

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import override
 
 from truestep.data.example import Example
 from truestep.data.text.source_format import SourceFormat
@@ -38,9 +39,11 @@ class Seq2SeqTrial(LanguageModelTrial):
             write_in_target_language(self.tokenizer, self.path.model.generation_config)
 
     @property
+    @override
     def has_details(self) -> bool:  # type: ignore[override]
         return self.data.task.settings.predict_with_generate
 
+    @override
     def describe_model(self, config: Any) -> None:
         if self.has_details:
             if not (self.data.eval or self.data.test):
@@ -51,6 +54,7 @@ class Seq2SeqTrial(LanguageModelTrial):
         self._has_language_codes = not task.has_former_defaults and set_languages(self.tokenizer, *languages)
         SourceFormat(**self.data.facts["source"]).remember(self.tokenizer)
 
+    @override
     def own_loss(self, model: Any, example: Example) -> Tensor:
         source, target = (torch.tensor(ids, device=model.device)[None] for ids in split(example))
         keys = [token_keys([example.seed ^ side], [ids.shape[1]]) for side, ids in enumerate((source, target))]
@@ -58,9 +62,11 @@ class Seq2SeqTrial(LanguageModelTrial):
             logits = model(input_ids=source, labels=target).logits[0].float()
         return nn.functional.cross_entropy(logits, target[0], reduction="sum", label_smoothing=self.smoothing)
 
+    @override
     def collate(self, examples: list[Any]) -> Any:
         return super().collate(examples) | {"examples": examples}
 
+    @override
     def evaluate(self, model: nn.Module, batch: Any) -> Mapping[str, Any]:
         return {
             "loss": self.loss(model, batch),
@@ -80,6 +86,7 @@ class Seq2SeqTrial(LanguageModelTrial):
         rows = map(Generated, *texts, map(references, examples), map(len, outputs))
         return [row for row in rows if row.references]
 
+    @override
     def metrics(self, results: Mapping[str, Any]) -> Mapping[str, float]:
         self.last_results = results
         if not self.has_details:
@@ -87,9 +94,11 @@ class Seq2SeqTrial(LanguageModelTrial):
         self._notice(scores.NOTE)
         return {**super().metrics(results), **scores.text_scores(results.get("rows", ()))}
 
+    @override
     def metric_names(self) -> list[str]:
         return [*self.loss_names(), "perplexity", *(scores.NAMES if self.has_details else ())]
 
+    @override
     def details(self) -> dict[str, Any]:
         rows = sorted(self.last_results.get("rows", ()))
         ranked = sorted(zip(rows, scores.rouge_by_row(rows), strict=True), key=lambda pair: pair[1]["rougeL"])

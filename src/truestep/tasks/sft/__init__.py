@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
+from typing_extensions import override
+
 from truestep.config.fields import setting
 from truestep.config.job import TaskSettings, TemplateSettings
 from truestep.data import columns
@@ -44,6 +46,7 @@ class Sft(Task):
     weight = CausalLm.weight
     shares_prefixes = keeps_rows_whole = True
 
+    @override
     def match(self, table: Table) -> Match:
         found = self._answers_in(table)
         # Beside a rejected answer, they are a part of a preference.
@@ -60,6 +63,7 @@ class Sft(Task):
         has_answers = prompt and (prompt.kind == "conversations" or columns.named(table, names.COMPLETIONS))
         return Match(Certainty.SURE, "answers") if has_answers else Match()
 
+    @override
     def schema(self, table: Table, like: Schema | None) -> Schema:
         own, texts = self.settings, self.data.text_columns
         names_columns = own.prompt_column is not None or own.completion_column is not None
@@ -92,6 +96,7 @@ class Sft(Task):
         extras = schema.extras | ({_VERDICT: verdicts[0]} if verdicts else {})
         return dataclasses.replace(schema, target=completion, extras=extras)
 
+    @override
     def records(self, table: Table, schema: Schema, tally: Tally) -> Iterator[Record]:
         marks = [column for column in (schema.target, *map(schema.extras.get, names.LOSS_MASKS)) if column]
         for row in table:
@@ -108,15 +113,18 @@ class Sft(Task):
             else:
                 yield Record(row, read_exchange(row, schema, tally))
 
+    @override
     def column_flags(self, schema: Schema) -> dict[str, Any]:
         if schema.kind != "completions":
             return super().column_flags(schema)
         return {"prompt_column": schema.inputs[0], "completion_column": schema.target}
 
+    @override
     def survey(self, scan: Scan) -> Survey:
         scan.table.notes.extend(self.refuse_unless_named(scan.table, misfit_of_language_model(scan)))
         return super().survey(scan)
 
+    @override
     def examples(self, scan: Scan, survey: Survey, encoder: Encoder) -> Iterator[Example]:
         records = survey.records()
         return encoder.tokens(records) if scan.schema.kind == "tokens" else encoder.exchanges(records, may_split=True)

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from typing_extensions import override
+
 from truestep.inference.text import remember_separator
 from truestep.loop.context import Context
 from truestep.tasks.causal_lm.trial import LanguageModelTrial
@@ -30,6 +32,7 @@ class AnsweringTrial(ModelTrial):
                 self.tokenizer.eos_token = self.tokenizer.convert_ids_to_tokens(new[0])
             context.notice(f"The saved model also stops at {', '.join(self.tokenizer.convert_ids_to_tokens(new))}.")
 
+    @override
     def describe_model(self, config: Any) -> None:
         if self.data.train is not None:
             remember_separator(self.tokenizer, self.data.train)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+from typing_extensions import override
 
 from truestep.config.fields import setting
 from truestep.config.job import TaskSettings
@@ -44,6 +45,7 @@ class TokenClassification(Task):
     trial = "truestep.tasks.token_classification.trial:TaggingTrial"
     predictor = "truestep.tasks.token_classification.predictor:TagPredictor"
 
+    @override
     def match(self, table: Table) -> Match:
         if table.format == "conll":
             return Match(Certainty.CERTAIN, "tagged words")
@@ -55,6 +57,7 @@ class TokenClassification(Task):
     def _words(self, table: Table) -> str | None:
         return rows.word_column(table, self.data.text_columns)
 
+    @override
     def schema(self, table: Table, like: Schema | None) -> Schema:
         words = self._words(table) or columns.named(table, (*names.WORDS, *names.TEXTS))
         tags = words and rows.tag_column(table, self.settings.label_column, words)
@@ -67,6 +70,7 @@ class TokenClassification(Task):
             )
         return Schema("words", (words,), tags)
 
+    @override
     def records(self, table: Table, schema: Schema, tally: Tally) -> Iterator[Record]:
         assert schema.target is not None
         for row in table:
@@ -77,6 +81,7 @@ class TokenClassification(Task):
             else:
                 tally.add("skipped for having no words", row)
 
+    @override
     def survey(self, scan: Scan) -> Survey:
         """The training data decides the tags, from all its rows whatever the limit."""
         counts, used, places = Counter[str](), Counter[str](), dict[str, Row]()
@@ -124,6 +129,7 @@ class TokenClassification(Task):
                 return known.names
         return scan.table.class_names.get(str(scan.schema.target)) or tag_names(counts)
 
+    @override
     def examples(self, scan: Scan, survey: Survey, encoder: Any) -> Iterator[Example]:
         tags = TagSet(survey.facts["names"])
         if len(tags.names) < 2:
@@ -134,12 +140,15 @@ class TokenClassification(Task):
         numbered = (Record(each.row, each.content, list(map(tags.index, each.target))) for each in survey.records())
         return itertools.chain.from_iterable(encoder.sentences(numbered))
 
+    @override
     def weight(self, example: Example) -> int:
         return int(np.count_nonzero(example.labels != IGNORED))
 
+    @override
     def column_flags(self, schema: Schema) -> dict[str, Any]:
         return super().column_flags(schema) | {"label_column": schema.target}
 
+    @override
     def shown_text(self, example: Example, facts: Mapping[str, Any], tokenizer: Any) -> list[tuple[str, bool]]:
         """Each piece, with the tag that it carries."""
         shown, labels = list[tuple[str, bool]](), example.labels.tolist()  # type: ignore[union-attr]

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from tokenizers import Regex, pre_tokenizers
 from torch import Tensor
+from typing_extensions import override
 
 from truestep.data.columns import Schema, as_list, choose_text_columns
 from truestep.data.example import IGNORED, Example
@@ -54,6 +55,7 @@ class TagPredictor(Predictor):
             raise row.error(f"the model has no tag {excerpt(tags[indices.index(None)])}. Correct it.")
         return indices
 
+    @override
     def record(self, row: Row, tally: Tally) -> Record:
         """The content is the words, and the target the text and each word's place in it."""
         if self.schema.kind == "words":
@@ -65,14 +67,17 @@ class TagPredictor(Predictor):
         places = [place for _, place in _WORDS.pre_tokenize_str(text)]
         return Record(row, tuple(text[start:end] for start, end in places), (text, places))
 
+    @override
     def examples_by_row(self, records: Iterable[Record], encoder: Any) -> Iterator[list[Example]]:
         # A row without words is run all the same, and `read_rows` drops its tag.
         sentences = ((record.row, record.content or (".",)) for record in records)
         return encoder.sentences(Record(row, words, [0] * len(words)) for row, words in sentences)
 
+    @override
     def logit_rows(self, example: Example) -> int:
         return int(np.count_nonzero(example.labels != IGNORED))
 
+    @override
     def read_rows(self, records: Sequence[Record], logits: list[Tensor]) -> Iterator[tuple[list[Any], Any]]:
         for record, own in zip(records, logits, strict=True):
             text, places = record.target
@@ -85,6 +90,7 @@ class TagPredictor(Predictor):
             names = [[self._tags.names[tag] for tag in tags]] if self.schema.kind == "words" else []
             yield [*names, entities], tags if self._true else 0
 
+    @override
     def metrics(self, values: np.ndarray) -> dict[str, float]:
         if not any(self._true):
             return {}

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor, nn
+from typing_extensions import override
 
 from truestep.data.example import GROUP, IGNORED, Example
 from truestep.loop.context import Context
@@ -34,6 +35,7 @@ class TaggingTrial(ModelTrial):
         super().__init__(context, *arguments)
         self._notice = context.notice
 
+    @override
     def describe_model(self, config: Any) -> None:
         self.tags = TagSet(self.data.facts["names"])
         if self.data.eval or self.data.test:
@@ -41,35 +43,43 @@ class TaggingTrial(ModelTrial):
         config.id2label = dict(enumerate(self.tags.names))
         config.label2id = {name: index for index, name in config.id2label.items()}
 
+    @override
     def identity(self) -> Mapping[str, Any]:
         return {**super().identity(), "labels": self.tags.names}
 
+    @override
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
         return self._summed_loss(self.path.logits(batch), batch["targets"])
 
+    @override
     def own_loss(self, model: Any, example: Example) -> Tensor:
         logits = own_logits(model, example)
         labels = logits.new_tensor(example.labels).long()
         return nn.functional.cross_entropy(logits, labels, reduction="sum", label_smoothing=self.smoothing)
 
+    @override
     def collate(self, examples: list[Any]) -> Any:
         places = [(*_place(example), self.weight(example)) for example in examples]
         return super().collate(examples) | {"places": places}
 
+    @override
     def evaluate(self, model: nn.Module, batch: Any) -> Mapping[str, Any]:
         logits, targets, counts = self.path.logits(batch), batch["targets"], [place[2] for place in batch["places"]]
         sides = zip(batch["places"], targets.cpu().split(counts), logits.argmax(-1).cpu().split(counts), strict=True)
         windows = [TaggedWindow(own[0], own[1], true.tolist(), predicted.tolist()) for own, true, predicted in sides]
         return {"loss": self._summed_loss(logits, targets), "windows": windows}
 
+    @override
     def metrics(self, results: Mapping[str, Any]) -> Mapping[str, float]:
         self.last_results, self._last_examples = results, self.eval_data()
         self._notice(self.tags.note)
         return self.tags.scores(*_sentences(results["windows"]))
 
+    @override
     def metric_names(self) -> list[str]:
         return [*self.loss_names(), *self.tags.scores([[0, 1]], [[0, 1]])]
 
+    @override
     def details(self) -> dict[str, Any]:
         report = self.tags.by_class(*_sentences(windows := sorted(self.last_results["windows"])))
         classes = [

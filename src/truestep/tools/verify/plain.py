@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from typing_extensions import override
 
 from truestep.data.batching.window import UNNAMED, Window
 from truestep.engines.plain import TorchEngine
@@ -15,10 +16,12 @@ from truestep.engines.runtime import Update
 class ReferenceEngine(TorchEngine):
     """Only the bookkeeping is inherited."""
 
+    @override
     def _distribute(self) -> None:
         super()._distribute()
         self.largest_gradients: dict[str, float] = collections.defaultdict(float)  # each parameter's root mean square
 
+    @override
     def update(self, window: Window, loss: Callable[[nn.Module, Any], Any], window_loss: Any = None) -> Update:
         assert self.optimizer is not None
         for parameter in self.trained:
