@@ -30,7 +30,7 @@ def test_pairs_are_the_tokenizers_own_and_truncation_is_counted(prepared, bert, 
     [
         (["pos", "neg", "pos"], ("neg", "pos"), [1, 0, 1]),
         (["pos", " Pos ", "neg", "pos"], ("neg", "pos"), [1, 1, 0, 1]),
-        ([10, "2", 2.0, -1], ("-1", "2", "10"), [2, 1, 1, 0]),
+        ([10, "2", 2.0, -2], ("-2", "2", "10"), [2, 1, 1, 0]),
         ([True, "FALSE", "true"], ("false", "true"), [1, 0, 1]),
         (["NA", "None", "é", "e\u0301"], ("NA", "None", "é"), [0, 1, 2, 2]),
         ([0.5, 2, "1e-1", "1,234.5"], None, [0.5, 2, 0.1, 1234.5]),

@@ -175,9 +175,7 @@ def test_an_encoder_decoder_keeps_its_encoder(gpt, write, name, content, task):
 @pytest.mark.parametrize(
     ("labels", "warned"),
     [
-        ([0, 1, 2, -1], ["-1"]),
-        (["pos", "neg", "NaN", "#N/A"], ["NaN", "#N/A"]),
-        ([0.5, 1.5, -999], ["-999"]),
+        (["pos", "neg", "NA", "none"], ["NA", "none"]),
         ([-1, 1], []),
         ([-2, -1, 0, 1], []),
     ],

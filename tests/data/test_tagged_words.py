@@ -101,9 +101,9 @@ def test_tags_come_from_the_training_data(prepared, bert, write):
         prepared(bert, path, validation_file=write("c.conll", "a\tO\n\nb\tB-ORG\n"))
 
 
-def test_a_title_that_looks_like_a_word_gets_a_warning(prepared, bert, write):
-    notices = prepared(bert, write("a.conll", "Annual report\n\n" + conll())).notices
-    assert any("Warning" in notice and "'report', first at" in notice and "line 1" in notice for notice in notices)
+def test_a_title_that_looks_like_a_word_is_named_where_the_task_is(prepared, bert, write):
+    notices = prepared(bert, write("a.conll", "Annual report\n\n" + conll()), task="token-classification").notices
+    assert any("'report', first at" in notice and "line 1" in notice for notice in notices)
 
 
 @pytest.mark.parametrize("style", ["bert", "llama", "gpt"])

@@ -151,7 +151,7 @@ def as_csv(path, rows, header, **options):
 
 
 def test_each_spelling_of_the_rows_trains_alike(tmp_path, tiny_model):
-    listed = [{"query": row["anchor"], "pos": [row["positive"], "w1"], "neg": [row["negative"]]} for row in TRIPLETS]
+    listed = [{"query": row["anchor"], "pos": [row["positive"]], "neg": [row["negative"]]} for row in TRIPLETS]
     cells, scored = ([list(row.values()) for row in rows] for rows in (TRIPLETS, SCORED))
     commas = [[*texts, str(score).replace(".", ",")] for *texts, score in scored]
     groups = [

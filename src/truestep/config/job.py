@@ -98,6 +98,7 @@ class Reading(ReaderSettings):
     is_table: bool | None = None  # or plain text
     has_word_lines: bool | None = False  # as CoNLL does. None leaves it to the file
     has_former_defaults: bool = False  # then test rows among the training data, and a row of totals, are examples
+    use: str | None = None  # train, validation or test, by which a workbook's sheets are chosen
 
     @classmethod
     def of(cls, flags: ReaderSettings, named: Iterable[str | None] = (), is_table: bool | None = None) -> Self:

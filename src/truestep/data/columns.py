@@ -117,6 +117,16 @@ def choose_text_columns(table: Table, stated: Sequence[str], label: str | None =
     raise UnclearTask(f"{table.name}: which of {listing(table.columns)} is the text? Give --text_columns.{table.hint}")
 
 
+def with_query(table: Table, inputs: tuple[str, ...], label: str | None) -> tuple[str, ...]:
+    """A lone text and the query that it is judged against, if the table has one."""
+    query = next((column for column in all_named(table, names.QUERIES) if column not in (*inputs, label)), None)
+    if query is None or len(inputs) > 1 or not isinstance(first := next(iter(sample(table, query)), None), str):
+        return inputs
+    # One word in every row is a filler, such as Sentiment140's NO_QUERY.
+    is_filler = " " not in first and all(row.values.get(query) == first for row in table)
+    return inputs if is_filler else (query, *inputs)
+
+
 def choose_label_column(table: Table, stated: str | None, text_columns: Sequence[str]) -> str | None:
     """The label's column, if the flag or the names single one out."""
     if stated is not None:

@@ -83,7 +83,7 @@ class InferenceJob:
         with self.display.waiting(f"loading {self.source.name}"):
             model = self.source.model(as_dtype(self.settings.dtype), self.ranks.device, self._kind)
         if writes_rows and self.ranks.is_chief:  # which reads every weight, and only an output's journal needs it
-            self._fingerprint = fingerprint(model)
+            self._fingerprint = [fingerprint(model), self.source.settings_digest(model)]
         return PlacedModel(model, self.ranks.device, self.settings.tensor_parallel, self.compiler, self.display.notice)
 
     def time_step(self, seconds: float, size: int, steps_left: float, *, by_halves: bool = True) -> None:

@@ -12,6 +12,7 @@ import xxhash
 
 from truestep.checkpoint import format
 from truestep.config.fields import local_path
+from truestep.data.store import cache
 from truestep.errors import UsageError
 from truestep.inference.precision import cast, gpu_dtype, precision_at, precision_in
 from truestep.loop.final_model import checkpoint_to_use
@@ -20,6 +21,8 @@ from truestep.models import loading, saving
 from truestep.models.adapters import adapter_in
 from truestep.models.kinds import LANGUAGE_MODEL, ModelKind, kind_of
 from truestep.models.lora import Adapter
+
+REVISION = "truestep_revision"  # on a config, for those who read more of its model's files
 
 
 class ModelSource:
@@ -47,6 +50,8 @@ class ModelSource:
         self.config = (
             self._adapter.config if self._adapter else loading.load_config(folder, trust_remote_code, revision)
         )
+        if revision:
+            setattr(self.config, REVISION, revision)
         self._architecture = (self.config.architectures or [""])[0]
 
     @property
@@ -64,6 +69,12 @@ class ModelSource:
         if self._adapter is not None:
             return self._adapter.tokenizer()
         return loading.load_tokenizer(self._folder, self._trust, self._revision)
+
+    def settings_digest(self, model: Any) -> str:
+        """Of all that decides the loaded model's outputs besides its weights."""
+        generation = getattr(model, "generation_config", None)
+        own = [cache.tokenizer_digest(self.tokenizer()), cache.config_digest(self.config)]
+        return cache.digest([*own, generation and cache.config_digest(generation)])
 
     def model(self, dtype: torch.dtype | None, device: torch.device, kind: ModelKind | None = None) -> Any:
         """On the CPU. Without a `dtype` it is fp32 for a CPU, where 16 bits are slow, and as trained for a GPU."""

@@ -23,7 +23,7 @@ from truestep.inference.predictor import Predictor
 from truestep.inference.rendering import Renderer
 from truestep.inference.settings import EngineSettings, FileSettings, PredictSettings
 from truestep.inference.text import takes_prompts_as_turns
-from truestep.models.positions import longest_readable, resolve_max_length
+from truestep.models.positions import DEFAULT_MAX_LENGTH, resolve_max_length
 from truestep.models.probe import choose_path
 
 _WINDOW_ROWS = 1024  # sorted by length together
@@ -55,12 +55,11 @@ def predict(
             raise empty(table.name)
         for notice in [*table.notices, f"{table.name}: predicting from {listing(predictor.schema.inputs)}."]:
             notify(notice)
-        stated = settings.max_seq_length or predictor.max_seq_length
-        max_length = resolve_max_length(stated, config, tokenizer)
-        if kind.keeps_rows_whole and not stated:
+        max_length = resolve_max_length(settings.max_seq_length or predictor.max_seq_length, config, tokenizer)
+        if kind.keeps_rows_whole and not settings.max_seq_length:
             # The start-up check costs as much as the longest row allowed, and a row has no more tokens than bytes.
             longest = max(len(str(row.values).encode(errors="replace")) for row in table)
-            max_length = min(longest_readable(config, tokenizer), max_length + longest)
+            max_length = min(predictor.longest_row(config, tokenizer), DEFAULT_MAX_LENGTH + longest)
         vocab_size, as_turns = config.get_text_config().vocab_size, takes_prompts_as_turns(tokenizer)
         encoder = kind.encoder_class(tokenizer, max_length, vocab_size, tally, use_chat_template=as_turns)
         renderer = Renderer(Path(files.output_file), table.columns, predictor.columns, notify)

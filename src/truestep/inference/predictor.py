@@ -16,6 +16,7 @@ from truestep.data.text.records import Record, read_input
 from truestep.inference.settings import PredictSettings
 from truestep.models.kinds import ModelKind
 from truestep.models.paths import ForwardPath
+from truestep.models.positions import longest_readable
 
 
 class Predictor:
@@ -39,6 +40,10 @@ class Predictor:
         self.label_column = choose_label_column(table, settings.label_column, texts)
         schema = token_schema(table, texts) or Schema("texts", choose_text_columns(table, texts, self.label_column))
         self.schema = dataclasses.replace(schema, target=None)  # a row without a label is predicted too
+
+    def longest_row(self, config: Any, tokenizer: Any) -> int:
+        """In tokens, where rows are kept whole and no flag says otherwise."""
+        return self.max_seq_length or longest_readable(config, tokenizer)
 
     def record(self, row: Row, tally: Tally) -> Record:
         """The row, checked."""

@@ -65,7 +65,7 @@ class PredictSettings(Settings):
     text_columns: tuple[str, ...] = setting((), "The text's column, or two for a pair: names or 0-based positions.")
     label_column: str | None = setting(None, "The true label's column, for metrics. Default: by its name, if any.")
     max_seq_length: Count | None = setting(
-        None, "Tokens in a row at most. Default: the model's limit. For rows without answers, at most 1024."
+        None, "Tokens in a row at most. Default: the model's own limit, or its training's. For a tagger, at most 1024."
     )
     batch_size: Count | None = setting(None, "Rows in a forward pass at most. Default: by their tokens.")
     top_k: Count | None = setting(None, "Write only so many of the highest scores, best first. Default: all.")

@@ -52,6 +52,7 @@ class Task(abc.ABC):
     def __init__(self, data: DataSettings, flags: Mapping[str, Any]) -> None:
         self.data, self.is_named = data, flags.get("task") == self.name
         self.config: Any = None  # the model's, once one is named
+        self.model_settings: Any = None  # what `read_model` found. It enters the cache's key
         self._resumes = flags.get("resumes", False)  # no flag of the user's
         # True for a stored run that began before the defaults in CHANGELOG.md changed. No user gives this flag.
         self.has_former_defaults = flags.get("former_defaults", False)
@@ -63,6 +64,14 @@ class Task(abc.ABC):
         """For a prompt that is a text. None uses the template if the tokenizer has one."""
         stated = getattr(self.settings, "use_chat_template", False)
         return bool(stated) if self.has_former_defaults else stated
+
+    def read_model(self, config: Any, revision: str | None) -> None:
+        """For a task whose examples depend on more of the model's files than its config and its tokenizer."""
+        self.model_settings = None
+
+    def longest_row(self, limit: int, tokenizer: Any) -> int:
+        """In tokens, where rows are kept whole. `limit` is what the model can read."""
+        return limit
 
     def trial_for(self, facts: Mapping[str, Any]) -> str:
         return self.trial

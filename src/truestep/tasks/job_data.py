@@ -20,6 +20,8 @@ DEFAULTS = "the edition of the defaults"  # in a run's identity, unless it began
 def split_builder(candidates: Candidates, start: StartingPoint, progress: OnProgress, **day: Any) -> SplitBuilder:
     max_length = resolve_max_length(candidates.data.max_seq_length, start.config, start.tokenizer)
     limit = None if candidates.data.max_seq_length else longest_readable(start.config, start.tokenizer)
+    for task in candidates.tasks:
+        task.read_model(start.config, start.revision)
     return SplitBuilder(candidates, start.tokenizer, start.config, max_length, progress, model_limit=limit, **day)
 
 

@@ -83,6 +83,7 @@ class SplitTokenizer:
         code = [Path(__file__).parent, *(Path(inspect.getfile(type(task))).parent for task in self.candidates.tasks)]
         self.written_day = fix_day(self.tokenizer, self.day)
         model = [self.written_day, cache.tokenizer_digest(self.tokenizer), cache.config_digest(self.config)]
+        model += [repr(task.model_settings) for task in self.candidates.tasks]
         self._key = [cache.code_digest(code), model, options, self.max_length, self.model_limit]
 
     def build(
@@ -119,7 +120,8 @@ class SplitTokenizer:
         scan = Scan(table, schema, limit, training, facts, self.config, self.progress, scans)
         survey, tally = task.survey(scan), table.new_tally()
         keeps_whole = task.keeps_rows_whole and not task.has_former_defaults
-        max_length = self.model_limit if keeps_whole and self.model_limit else self.max_length
+        limit_of_model = self.model_limit if keeps_whole else None
+        max_length = task.longest_row(limit_of_model, self.tokenizer) if limit_of_model else self.max_length
         rules: dict[str, Any] = {"use_chat_template": task.use_chat_template, "allows_losses": task.has_former_defaults}
         encoder = task.encoder_class(self.tokenizer, max_length, self._vocab_size, tally, **rules)
         former = write_store(folder, itertools.islice(task.examples(scan, survey, encoder), limit), task.weight)

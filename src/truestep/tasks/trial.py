@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
+import transformers
 from torch import Tensor
 from typing_extensions import override
 
@@ -247,11 +248,13 @@ class ModelSteps(PlannedSteps):
 step_source.register(ModelTrial, ModelSteps)
 
 
-def set_padding(config: Any, tokenizer: Any) -> None:
-    """A decoder with a pooled head finds a row's end by the padding token."""
+def set_padding(config: Any, tokenizer: Any, *, as_formerly: bool = False) -> None:
+    """A decoder with a pooled head finds a row's end by the config's padding token, so that must be the tokenizer's."""
     if tokenizer.pad_token is None and tokenizer.eos_token is not None:
         tokenizer.pad_token = tokenizer.eos_token
-    if getattr(config.get_text_config(), "pad_token_id", None) is None:
+    is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING  # whose positions may count from that token
+    follows = tokenizer.pad_token_id is not None and not (is_encoder or as_formerly)
+    if follows or getattr(config.get_text_config(), "pad_token_id", None) is None:
         config.get_text_config().pad_token_id = tokenizer.pad_token_id
 
 

@@ -29,6 +29,7 @@ FORMATS = {
 }
 _NOT_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_infos?\.json|dataset_dict\.json|~\$.*", re.IGNORECASE)
 _MEDIA = re.compile(r".*\.(jpe?g|png|gif|bmp|webp|tiff?|wav|mp3|flac|ogg|opus|m4a|mp4|avi|mov)", re.IGNORECASE)
+_PACKED = (".zst", ".zstd", ".lz4", ".br", ".zip", ".7z")  # in ways that no reader undoes
 _UNREADABLE = {
     b"\xd0\xcf\x11\xe0": "an old or password-protected Excel file. Save it as xlsx or CSV",
     b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it, or use gzip",
@@ -55,6 +56,8 @@ def open_table(path: str | os.PathLike[str], settings: Reading | None = None, on
     found, others = find_files(name)
     files = only or found
     passed_over = sorted(set(found) - set(files), key=_natural_order) + others
+    if not (settings and settings.has_former_defaults):
+        _refuse_packed(name, found, others)
     tables = [_open_file(file, settings or Reading()) for file in files]
     if files == [name]:
         return tables[0]
@@ -85,6 +88,16 @@ def find_files(name: str) -> tuple[list[str], list[str]]:
     if not data:
         raise UsageError(f"{name} holds no data file ({', '.join(FORMATS)}). Name the files, or a glob for them.")
     return data, sorted(set(files) - set(data))
+
+
+def _refuse_packed(name: str, found: list[str], others: list[str]) -> None:
+    """A shard that cannot be read would be lost, unless it lies there unpacked too."""
+    for packed in (Path(file) for file in others if file.lower().endswith(_PACKED)):
+        form = named_format(unpacked := str(packed.with_suffix("")))
+        if form and unpacked not in found and (form != "text" or named_format(found[0]) == "text"):
+            raise UsageError(
+                f"{name} holds {packed.name}, whose compression cannot be read. Unpack it, or give a glob without it."
+            )
 
 
 def _refuse_media(name: str, files: list[str]) -> None:

@@ -11,6 +11,7 @@ TEXT_PAIRS = (
     ("text_a", "text_b"),
     ("text", "text_pair"),
 )
+QUERIES = ("query", "question")  # beside a text, the first of a pair
 SURE_LABELS = ("label", "labels", "gold_label")
 LABELS = (*SURE_LABELS, "class", "category", "target", "sentiment", "intent", "quality", "is_duplicate", "score")
 PROMPTS = ("prompt", "instruction", "question", "problem", "query", "input")

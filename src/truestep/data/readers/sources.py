@@ -1,11 +1,16 @@
 """Where the training and evaluation rows come from: files, or a data set of the datasets library."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
+import itertools
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import xxhash
 
 from truestep.config.job import DataSettings, Reading
 from truestep.data.readers import held_apart
@@ -45,21 +50,21 @@ def find_sources(
     holds_out = settings.validation_split_percentage and not settings.validation_file
     need_train = need_train or bool(holds_out)
 
-    def sources_of(name: str, use: str) -> list[Source]:
+    def sources_of(name: str, use: str, held: Collection[Path] = ()) -> list[Source]:
         if in_memory and name in in_memory:
             return [in_memory[name]]
-        source = _file_source(name, reading, use)
+        source = _file_source(name, reading, use, held)
         if len(source.files) == 1 or reading.has_former_defaults or _share_a_column(source.files, reading):
             return [source]
         if use == "train" and settings.mix_weights:
             raise UsageError(f"{name} holds files of several kinds. Name them one by one, each with its --mix_weights.")
         return [_file_source(file, reading, use) for file in source.files]
 
-    named = {"train": settings.train_file if need_train else (), "validation": settings.validation_file}
-    train, evaluation, test = (
-        [source for name in names or () for source in sources_of(name, use)]
-        for use, names in (named | {"test": settings.test_file}).items()
-    )
+    evaluation = [source for name in settings.validation_file or () for source in sources_of(name, "validation")]
+    test = [source for name in settings.test_file or () for source in sources_of(name, "test")]
+    held = {Path(file).resolve() for source in evaluation + test for file in source.files}
+    trained = settings.train_file if need_train else ()
+    train = [source for name in trained or () for source in sources_of(name, "train", held)]
     from_hub = (settings.dataset_name or settings.task_name) and not settings.train_file
     if settings.dataset_config_name and not from_hub:
         raise UsageError("--dataset_config_name needs --dataset_name. Give that, or drop it.")
@@ -76,10 +81,11 @@ def find_sources(
         raise UsageError("There is no training data. Give --train_file, --dataset_name or --task_name.")
     if not train + evaluation + test:
         raise UsageError("There is no evaluation data. Give --validation_file, or a data set with such a split.")
-    by_use = zip(Sources._fields, (train, evaluation, test), strict=True)
-    return Sources(
-        *([each if reading.has_former_defaults else _rows_for(use, each) for each in own] for use, own in by_use)
-    )
+    if reading.has_former_defaults:
+        return Sources(train, evaluation, test)
+    limits = settings.max_train_samples, settings.max_eval_samples, None
+    by_use = zip(Sources._fields, (train, evaluation, test), limits, strict=True)
+    return Sources(*([_rows_for(use, each, limit) for each in own] for use, own, limit in by_use))
 
 
 def _share_a_column(files: list[str], reading: Reading) -> bool:
@@ -88,16 +94,28 @@ def _share_a_column(files: list[str], reading: Reading) -> bool:
     return not all(columns) or bool(set.intersection(*columns))
 
 
-def _file_source(name: str, reading: Reading, use: str) -> Source:
+def _file_source(name: str, reading: Reading, use: str, held: Collection[Path] = ()) -> Source:
+    """`held` are the files that other flags name for evaluation."""
     found, passed_over = find_files(name)
-    files = found if reading.has_former_defaults else held_apart.files_for(use, name, found)
+    files = found
+    if not reading.has_former_defaults:
+        files = held_apart.files_for(use, name, found, are_documents=named_format(found[0]) == "text")
+        files = [file for file in files if Path(file).resolve() not in held] or files
+        reading = dataclasses.replace(reading, use=use)
     identity = [named_format(name)] if files == [name] else [Path(file).name for file in found + passed_over]
     return Source(name, files, identity, functools.partial(open_table, name, reading, files))
 
 
-def _rows_for(use: str, source: Source) -> Source:
-    identity = [*source.identity, use]
-    return Source(source.name, source.files, identity, lambda: held_apart.rows_for(use, source.open()))
+def _rows_for(use: str, source: Source, limit: int | None) -> Source:
+    def table() -> Table:
+        whole = source.open()
+        # Any row of JSON may bring a new key, which is a column once it is read. A bad row is the survey's to report.
+        if not {"json", "jsonl"}.isdisjoint([whole.format, *map(named_format, source.files)]):
+            with contextlib.suppress(UsageError):
+                deque(itertools.islice(whole.read(Tally()), limit), maxlen=0)
+        return held_apart.rows_for(use, whole)
+
+    return Source(source.name, source.files, [*source.identity, use], table)
 
 
 def _load_splits(settings: DataSettings) -> tuple[str, dict[str, Any]]:
@@ -147,4 +165,7 @@ def _split_source(dataset_name: str, split: str, dataset: Any) -> Source:
             notes.append("the datasets library reads a cell such as NA as missing. --train_file keeps it as text.")
         return Table(name, "dataset", list(dataset.column_names), read, notes, classes)
 
-    return Source(name, [file["filename"] for file in dataset.cache_files], [split, len(dataset), classes], table)
+    files, content = [file["filename"] for file in dataset.cache_files], xxhash.xxh3_128()
+    for batch in () if files else undecoded(dataset).iter(1000):  # a data set that is held in memory has no files
+        content.update(ascii(batch).encode())
+    return Source(name, files, [split, len(dataset), classes, content.hexdigest()], table)

@@ -19,7 +19,15 @@ from truestep.data.text.encode import Encoder
 from truestep.data.text.records import Record, read_input
 from truestep.errors import UsageError
 from truestep.tasks.base import Certainty, Match, Task
-from truestep.tasks.classification.doubts import misfit_of_joined_labels, misfit_of_texts, placeholders, sure_separator
+from truestep.tasks.classification.doubts import (
+    misfit_of_amounts,
+    misfit_of_joined_labels,
+    misfit_of_placeholders,
+    misfit_of_texts,
+    missing_marks,
+    placeholders,
+    sure_separator,
+)
 from truestep.tasks.classification.glue import glue_layout, glue_task
 from truestep.tasks.classification.label_sets import LabelColumns, is_list, label_columns, marked_columns
 from truestep.tasks.classification.labels import (
@@ -124,6 +132,8 @@ class Classification(Task):
                 "Give --label_column, or --label_columns for a column of 0 and 1 for each."
             )
         inputs = tuple(glue[:-1]) if glue and not texts else columns.choose_text_columns(table, texts, label)
+        if not (texts or glue or self.has_former_defaults or (follows and len(follows.inputs) == 1)):
+            inputs = columns.with_query(table, inputs, label)
         if follows and len(inputs) != len(follows.inputs):
             raise UsageError(
                 f"{table.name} has the texts {listing(inputs)}, but training has {listing(follows.inputs)}. "
@@ -165,11 +175,23 @@ class Classification(Task):
     @override
     def records(self, table: Table, schema: Schema, tally: Tally) -> Iterator[Record]:
         assert schema.target is not None
+        is_missing, has_key = missing_marks(table, schema.target), Counter[bool]()
+        keys: dict[bool, set[str]] = {True: set(), False: set()}  # of the rows with the label's key, and of the others
         for row in table:
-            if (label := label_text(row, schema.target, table.class_names.get(schema.target))) is None:
+            has_key[schema.target in row.values] += 1
+            keys[schema.target in row.values].update(row.values)
+            label = label_text(row, schema.target, table.class_names.get(schema.target))
+            if label is None or (not self.has_former_defaults and is_missing(label)):
                 tally.add("skipped for having no label", row)
             else:
                 yield Record(row, read_input(row, schema, tally), label)
+        instead = sorted(key for key in keys[False] - keys[True] if fold(key) in names.LABELS)
+        if (instead or has_key[False] > has_key[True]) and not self.has_former_defaults:
+            raise UsageError(
+                f"{table.name}: {has_key[False]:,} of {plural(has_key.total(), 'row')} lack the key "
+                f"{excerpt(schema.target)}{f', and some have {listing(instead)}' if instead else ''}. "
+                "Give all rows the same key, with null where there is no label."
+            )
 
     @override
     def survey(self, scan: Scan) -> Survey:
@@ -239,12 +261,28 @@ class Classification(Task):
         if not is_settled:
             joined = misfit_of_joined_labels(census.counts) if self.settings.multi_label is None else None
             census.notes += self.refuse_unless_named(scan.table, joined or misfit_of_texts(census.counts))
+        if scan.training and not (declared or self.has_former_defaults):
+            self._check_doubts(scan, census, labels, is_settled=bool(is_settled) or regression is not None)
         census.notes += [
             f"Warning: the label {excerpt(text)} often stands for none, but is learned in "
             f"{plural(census.counts[text], 'row')} (first on {census.place(text)}). To skip such rows, empty it."
             for text in ([] if declared else placeholders(census.counts))
         ]
         return labels
+
+    def _check_doubts(self, scan: Scan, census: LabelCensus, labels: Labels, *, is_settled: bool) -> None:
+        if labels.origin != "the model":
+            census.notes += self.refuse_unless_named(scan.table, misfit_of_placeholders(census.counts))
+        if labels.names and not is_settled:
+            misfit = misfit_of_amounts(census.counts, str(scan.schema.target))
+            census.notes += self.refuse_unless_named(scan.table, misfit)
+        is_stated = self.settings.regression or getattr(scan.config, "problem_type", None) == "regression"
+        if labels.names is None and census.counts.keys() == {"0", "1"} and not is_stated:
+            raise UsageError(
+                f"{scan.table.name}: the labels are 0 and 1, and the model has one output, as a cross-encoder has. "
+                "Give --regression false to train a new head for two classes, or --regression true to fit that "
+                "output by its squared error."
+            )
 
     @override
     def examples(self, scan: Scan, survey: Survey, encoder: Encoder) -> Iterator[Example]:

@@ -1,26 +1,67 @@
 """Labels that are readable, but probably not what they are read as. Each check takes the labels' counts."""
 
+import functools
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from truestep.data.readers.table import excerpt, fold, listing
+from truestep.data.readers.table import Table, Tally, excerpt, fold, listing, plural
 from truestep.tasks.classification.label_sets import SEPARATORS
 from truestep.tasks.classification.labels import parse_number
 from truestep.tasks.misfits import Misfit
 
 # What pandas, R, databases and spreadsheets write for a missing value or a failed formula.
-_MISSING = re.compile(r"nan|n/?a|<na>|null|none|undefined|\\n|\?|#(n/a|name\?|(value|ref|div/0|num|null)!)")
+_MISSING = re.compile(r"nan|<na>|null|\\n|#(n/a|name\?|(value|ref|div/0|num|null|spill|calc)!)")
+_OFTEN_MISSING = re.compile(r"n/?a|none|undefined")  # and as often a class
 _UNLABELLED = ("-1", "-99", "-100", "-999", "-9999")
+_FEW_CLASSES = 20
+
+
+def missing_marks(table: Table, column: str | None) -> Callable[[str], bool]:
+    """Tells the labels that say that a value is missing. Among many codes of languages, nan is Min Nan."""
+
+    @functools.lru_cache(maxsize=1024)
+    def is_missing(text: str) -> bool:
+        if column in table.class_names or not _MISSING.fullmatch(fold(text)):
+            return False
+        cells = (str(row.values.get(str(column))) for row in table.read(Tally()))
+        return text != "nan" or len({cell for cell in cells if re.fullmatch("[a-z]{3}", cell)}) <= _FEW_CLASSES
+
+    return is_missing
 
 
 def placeholders(counts: Counter[str]) -> list[str]:
-    """The labels that usually stand for no label."""
-    found = [text for text in counts if _MISSING.fullmatch(fold(text))]
-    negative = [text for text in counts if text.startswith("-") and text not in found]
-    if len(negative) == 1 and negative[0] in _UNLABELLED and not counts.keys() <= {"-1", "1", "+1"}:
-        found += negative
-    return found
+    """The labels that may be classes, but often stand for no label."""
+    return [text for text in counts if _OFTEN_MISSING.fullmatch(fold(text))]
+
+
+def misfit_of_placeholders(counts: Counter[str]) -> Misfit | None:
+    """A label that mostly stands for none: a lone question mark, or a number such as -1 that is far from the rest."""
+    found = ["?"] if [text for text in counts if not any(map(str.isalnum, text))] == ["?"] else []
+    for mark in (mark for mark in _UNLABELLED if mark in counts and not counts.keys() <= {"-1", "1", "+1"}):
+        others = (parse_number(text.replace(",", ".")) or 0 for text in counts if text != mark)
+        if min(others, default=0) >= (0 if mark == "-1" else int(mark) / 5):
+            found.append(mark)
+    if not found:
+        return None
+    return Misfit(
+        f"the label {excerpt(found[0])}, in {plural(counts[found[0]], 'row')}, often stands for none",
+        "To skip such rows, empty their label",
+    )
+
+
+def misfit_of_amounts(counts: Counter[str], column: str) -> Misfit | None:
+    """Many whole numbers are classes if they count up from about 0, or if their column's name says so."""
+    if len(counts) <= _FEW_CLASSES or re.search("class|categor|intent|code|(?<![a-z])id$", fold(column)):
+        return None
+    numbers = [number for text in counts if (number := parse_number(text)) is not None]
+    if len(numbers) < len(counts) or (0 <= min(numbers) < 5 and max(numbers) < 4 * len(numbers)):
+        return None
+    return Misfit(
+        f"the labels are {len(numbers):,} whole numbers from {min(numbers):.0f} to {max(numbers):.0f}, "
+        "which may be amounts or classes",
+        "Give --regression true to predict the number, or --regression false for classes",
+    )
 
 
 def sure_separator(counts: Counter[str]) -> str | None:

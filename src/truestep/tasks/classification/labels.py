@@ -16,6 +16,7 @@ from truestep.models.kinds import CLASSIFIER
 MAX_CLASSES = 100_000
 MULTI_LABEL = "multi_label"  # among the data's facts, and in a run's identity
 LABEL_SET = "labels"  # among an example's extras: the indices of its labels
+INPUTS = "truestep_inputs"  # in a trained config: the columns of its texts, and the tokens that it read of them
 PROBLEM_TYPE = "multi_label_classification"  # in transformers' config
 _PLAIN = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _WITH_POINT = re.compile(r"[-+]?\d{1,3}([, ']\d{3})+(\.\d+)?")

@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from truestep.data.columns import Schema, all_named, choose_text_columns
-from truestep.data.readers.table import Table, fold, plural
+from truestep.data.columns import Schema, all_named, choose_text_columns, with_query
+from truestep.data.readers.table import Table, fold, listing, plural
 from truestep.errors import UsageError
 from truestep.inference.predictor import Predictor
 from truestep.inference.settings import PredictSettings
 from truestep.models.kinds import CLASSIFIER
 from truestep.models.pooled import PooledPath
 from truestep.tasks.classification.label_sets import LabelColumns, SetReader
-from truestep.tasks.classification.labels import PROBLEM_TYPE, LabelCensus, label_text
+from truestep.tasks.classification.labels import INPUTS, PROBLEM_TYPE, LabelCensus, label_text
 from truestep.tasks.classification.scores import (
     LABEL_SET_NOTE,
     classification_scores,
@@ -34,6 +34,7 @@ _BYTES_A_SCORE = 16  # besides its label
 
 class LabelPredictor(Predictor):
     model_kind, path_class = CLASSIFIER, PooledPath
+    keeps_rows_whole = True
     value_type = object  # a number, or a row's labels as text
 
     def __init__(self, config: Any, table: Table, settings: PredictSettings, notify: Callable[[str], None]) -> None:
@@ -42,10 +43,24 @@ class LabelPredictor(Predictor):
         self._is_multi_label = config.problem_type == PROBLEM_TYPE
         marked = all_named(table, map(fold, self._names)) if self._is_multi_label and not settings.label_column else []
         marked = marked if len(marked) == len(self._names) < len(table.columns) else []
-        if marked and not settings.text_columns and "input_ids" not in table.columns:
+        trained = getattr(config, INPUTS, {})
+        self.max_seq_length, texts = trained.get("max_length"), trained.get("columns", [])
+        is_open = not settings.text_columns and "input_ids" not in table.columns
+        found = tuple(column for column in all_named(table, map(fold, texts)) if not column.isdecimal())
+        if is_open and texts and len(found) == len(texts):
+            settings = dataclasses.replace(settings, text_columns=found)
+        elif is_open and marked:
             rest = dataclasses.replace(table, columns=[column for column in table.columns if column not in marked])
             settings = dataclasses.replace(settings, text_columns=choose_text_columns(rest, ()))
         super().__init__(config, table, settings, notify)
+        if is_open and len(texts) != 1:
+            self.schema = Schema("texts", with_query(table, self.schema.inputs, self.label_column))
+        own = self.schema.inputs
+        if texts and self.schema.kind == "texts" and (len(own) < len(texts) or (is_open and len(own) > len(texts))):
+            raise UsageError(
+                f"The model was trained on {listing(texts)}, and {table.name} would give it {listing(own)}. "
+                f"Give --text_columns with {plural(len(texts), 'column')}."
+            )
         self._is_regression = config.problem_type == "regression" or (
             len(self._names) == 1 and not self._is_multi_label
         )

@@ -10,7 +10,13 @@ from truestep.data.readers.table import Table, Tally, excerpt, plural
 from truestep.data.text.records import Record, read_input
 from truestep.errors import UsageError
 from truestep.tasks.base import Task
-from truestep.tasks.classification.doubts import misfit_of_repeats, misfit_of_texts, placeholders
+from truestep.tasks.classification.doubts import (
+    misfit_of_placeholders,
+    misfit_of_repeats,
+    misfit_of_texts,
+    missing_marks,
+    placeholders,
+)
 from truestep.tasks.classification.label_sets import SetReader
 from truestep.tasks.classification.labels import MULTI_LABEL, PROBLEM_TYPE, LabelCensus, Labels, known_labels
 from truestep.tasks.survey import Scan, Survey, count_rows
@@ -36,10 +42,10 @@ def survey_sets(task: Task, scan: Scan, separator: str | None) -> Survey:
         if len(own) < len(record.target):
             repeating.append(repeating[0] if repeating else record.target)
 
-    survey = count_rows(scan, functools.partial(_records, reader), see, past_limit=facts is None)
+    survey = count_rows(scan, functools.partial(_records, task, reader), see, past_limit=facts is None)
     for other in scan.others:
         theirs = SetReader.of(other.table, other.schema, separator or reader.separator, reader.declared or names)
-        for record in _records(theirs, other.table, other.schema, other.table.new_tally()):
+        for record in _records(task, theirs, other.table, other.schema, other.table.new_tally()):
             see(0, record)
     if not census.counts and facts is None:
         raise UsageError(f"{scan.table.name}: no row has any label. Check --label_column.")
@@ -55,14 +61,17 @@ def survey_sets(task: Task, scan: Scan, separator: str | None) -> Survey:
         if not task.settings.asks_for_sets:
             misfit = misfit_of_repeats(len(repeating), sizes[2], repeating[0] if repeating else ())
             survey.notes += task.refuse_unless_named(scan.table, misfit or misfit_of_texts(census.counts))
+        if scan.training and not (reader.declared or names or task.has_former_defaults):
+            survey.notes += task.refuse_unless_named(scan.table, misfit_of_placeholders(census.counts))
         survey.shown |= {"regression": False, MULTI_LABEL: True}
         survey.notes += [*census.notes, *_notes(reader, census, sizes)]
     return survey
 
 
-def _records(reader: SetReader, table: Table, schema: Schema, tally: Tally) -> Iterator[Record]:
+def _records(task: Task, reader: SetReader, table: Table, schema: Schema, tally: Tally) -> Iterator[Record]:
+    is_missing, skips_marks = missing_marks(table, schema.target), schema.target and not task.has_former_defaults
     for row in table:
-        if (labels := reader.read(row, tally)) is None:
+        if (labels := reader.read(row, tally)) is None or (skips_marks and labels and all(map(is_missing, labels))):
             tally.add("skipped for having no label", row)
             continue
         if not labels:

@@ -13,6 +13,7 @@ from truestep.loop.context import Context
 from truestep.models.kinds import CLASSIFIER
 from truestep.models.pooled import PooledPath
 from truestep.tasks.classification.details import class_details, digest, regression_details
+from truestep.tasks.classification.labels import INPUTS
 from truestep.tasks.classification.scores import classification_scores, regression_scores, which_average
 from truestep.tasks.trial import ModelTrial, own_logits, set_padding
 
@@ -40,7 +41,11 @@ class ClassificationTrial(ModelTrial):
         config.id2label = dict(enumerate(self.names or ["LABEL_0"]))
         config.label2id = {name: index for index, name in config.id2label.items()}
         config.problem_type = "single_label_classification" if self.names else "regression"
-        set_padding(config, self.tokenizer)
+        set_padding(config, self.tokenizer, as_formerly=self.data.task.has_former_defaults)
+        if self.data.train is not None:
+            schema = self.data.splits[0].schema
+            texts = list(schema.inputs) if schema.kind == "texts" else []
+            setattr(config, INPUTS, {"columns": texts, "max_length": self.data.max_length})
 
     @override
     def identity(self) -> Mapping[str, Any]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from typing_extensions import override
 from truestep.checkpoint.files import write_json
 from truestep.data.example import Example
 from truestep.errors import UsageError
+from truestep.inference.loading import REVISION
 from truestep.models.batches import starts_of
 from truestep.models.kinds import BY_PEFT_TYPE
 from truestep.models.origin import file_at
@@ -22,6 +23,8 @@ from truestep.tasks.pairs.sequences import sequences_of
 
 HEADLESS = BY_PEFT_TYPE["FEATURE_EXTRACTION"]
 _IN_CONFIG = "sentence_pooling"  # a checkpoint's or an adapter's config is all that inference sees at first
+_SETTINGS_FILE = "config_sentence_transformers.json"
+_SETTINGS = ("prompts", "default_prompt_name", "similarity_fn_name", "truncate_dim")
 # Each mode's switch in the files, in the order in which their vectors are joined.
 _SWITCHES = {
     "cls": "pooling_mode_cls_token",
@@ -38,23 +41,50 @@ class Pooling:
     modes: Sequence[str] = ("mean",)
     normalizes: bool = False
     max_seq_length: int | None = None
+    lowercases: bool = False
+    pools_prompt: bool = True
+    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def of(cls, config: Any, revision: str | None = None) -> "Pooling | None":
-        """None where neither the model's files nor its config tell."""
+    def of(cls, config: Any, revision: str | None = None, *, is_strict: bool = True) -> "Pooling | None":
+        """None where neither the model's files nor its config tell. `is_strict` refuses further modules."""
+        revision = revision or getattr(config, REVISION, None)
 
         def read(file: str) -> Any:
             return json.loads(path.read_bytes()) if (path := file_at(config.name_or_path, file, revision)) else {}
 
         folders = {module["type"].rpartition(".")[2]: module["path"] for module in read("modules.json")}
+        if is_strict and (others := folders.keys() - {"Transformer", "Pooling", "Normalize"}):
+            raise UsageError(
+                f"{config.name_or_path} has a {min(others)} module, and truestep runs only a transformer and its "
+                "pooling. Choose a model without one."
+            )
         if "Pooling" not in folders:
             return cls(**stored) if (stored := getattr(config, _IN_CONFIG, None)) else None
-        if others := folders.keys() - {"Transformer", "Pooling", "Normalize"}:
-            raise UsageError(f"{config.name_or_path} has a {min(others)} module, and truestep runs only its pooling.")
         own = read(f"{folders['Pooling']}/config.json")
         modes = own.get("pooling_mode") or [mode for mode, switch in _SWITCHES.items() if own.get(switch)] or "mean"
-        length = read("sentence_bert_config.json").get("max_seq_length")
-        return cls([modes] if isinstance(modes, str) else modes, "Normalize" in folders, length)
+        reading = read("sentence_bert_config.json")
+        return cls(
+            modes=[modes] if isinstance(modes, str) else modes,
+            normalizes="Normalize" in folders,
+            max_seq_length=reading.get("max_seq_length"),
+            lowercases=bool(reading.get("do_lower_case")),
+            pools_prompt=own.get("include_prompt", True),
+            settings={name: value for name, value in read(_SETTINGS_FILE).items() if name in _SETTINGS and value},
+        )
+
+    def as_read(self, text: str, roles: Sequence[str] = ()) -> str:
+        """A text after the first prompt of `roles` that the model has, or else after its default one."""
+        prompts = self.settings.get("prompts", {})
+        names = [*roles, self.settings.get("default_prompt_name")]
+        prompt = next(filter(None, map(prompts.get, names)), "")
+        if prompt and not self.pools_prompt:
+            raise UsageError(
+                "The model leaves its prompt out of the pooling, which truestep cannot do. Choose another model, or "
+                "set include_prompt to true in the Pooling folder's config.json of a copy."
+            )
+        text = text if text.startswith(prompt) else prompt + text
+        return text.lower() if self.lowercases else text
 
     def note_in(self, config: Any) -> None:
         setattr(config, _IN_CONFIG, dataclasses.asdict(self))
@@ -74,10 +104,14 @@ class Pooling:
         modes: dict[str, Any] = {switch: mode in self.modes for mode, switch in _SWITCHES.items()}
         if list(self.modes) != [mode for mode in _SWITCHES if mode in self.modes]:
             modes = {"pooling_mode": list(self.modes)}
+        modes |= {} if self.pools_prompt else {"include_prompt": False}
         (folder / "1_Pooling").mkdir(parents=True, exist_ok=True)
         write_json(folder / "1_Pooling/config.json", {"word_embedding_dimension": width} | modes)
         write_json(folder / "modules.json", modules)
-        write_json(folder / "sentence_bert_config.json", {"max_seq_length": self.max_seq_length})
+        reading = {"max_seq_length": self.max_seq_length, "do_lower_case": self.lowercases}
+        write_json(folder / "sentence_bert_config.json", reading)
+        if self.settings:
+            write_json(folder / _SETTINGS_FILE, dict(self.settings))
 
     def vectors(self, hidden: Tensor, lengths: Tensor, places: Tensor) -> Tensor:
         """[texts, width], from the texts' tokens in turn and each one's place in its text."""
@@ -95,7 +129,8 @@ class Pooling:
             "lasttoken": lambda: hidden[ends - 1],
         }
         joined = torch.cat([ways[mode]() for mode in self.modes], 1)
-        return torch.nn.functional.normalize(joined) if self.normalizes else joined
+        whole = torch.nn.functional.normalize(joined) if self.normalizes else joined
+        return whole[:, : self.settings.get("truncate_dim")]
 
 
 class VectorPath(ForwardPath):

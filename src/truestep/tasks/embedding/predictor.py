@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor
 from typing_extensions import override
 
-from truestep.data.readers.table import Table, listing
+from truestep.data.readers.table import Row, Table, Tally, listing
+from truestep.data.text.records import Record
 from truestep.errors import UsageError
 from truestep.inference.predictor import Predictor
 from truestep.inference.settings import PredictSettings
@@ -16,6 +17,7 @@ from truestep.tasks.embedding.pooling import HEADLESS, Pooling, VectorPath
 
 class EmbeddingPredictor(Predictor):
     model_kind, path_class = HEADLESS, VectorPath
+    keeps_rows_whole = True
 
     @classmethod
     @override
@@ -28,9 +30,18 @@ class EmbeddingPredictor(Predictor):
         super().__init__(config, table, settings, notify)
         if len(self.schema.inputs) > 1:
             raise UsageError(f"A vector is of one text. Give --text_columns with one of {listing(self.schema.inputs)}.")
-        pooling = Pooling.of(config) or Pooling()
-        pooling.note_in(config)
-        self.columns, self.max_seq_length = ["embedding"], pooling.max_seq_length
+        self._pooling = Pooling.of(config) or Pooling()
+        self._pooling.note_in(config)
+        self.columns, self.max_seq_length = ["embedding"], self._pooling.max_seq_length
+
+    @override
+    def longest_row(self, config: Any, tokenizer: Any) -> int:
+        return self.max_seq_length or min(super().longest_row(config, tokenizer), tokenizer.model_max_length)
+
+    @override
+    def record(self, row: Row, tally: Tally) -> Record:
+        own = super().record(row, tally)
+        return Record(row, tuple(map(self._pooling.as_read, own.content))) if self.schema.kind == "texts" else own
 
     @override
     def read(self, logits: Tensor) -> Iterator[tuple[list[Any], float]]:

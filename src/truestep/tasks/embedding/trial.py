@@ -15,7 +15,6 @@ from truestep.config.job import Job
 from truestep.data.example import Example
 from truestep.errors import UsageError
 from truestep.loop.context import Context, state_of
-from truestep.models.positions import longest_readable
 from truestep.models.starting_point import StartingPoint
 from truestep.tasks.embedding.losses import Rows, loss_of, scores_of
 from truestep.tasks.embedding.pooling import HEADLESS, Pooling, VectorPath
@@ -28,12 +27,14 @@ class EmbeddingTrial(ModelTrial):
     model_kind, path_class = HEADLESS, VectorPath
 
     def __init__(self, context: Context, job: Job, start: StartingPoint, data: PreparedData, *others: Any) -> None:
-        own = Pooling.of(start.config, start.revision) or Pooling()
-        # Without the flag, the model goes on reading as much of a text as sentence-transformers gave it before.
-        usual = min(longest_readable(start.config, start.tokenizer), start.tokenizer.model_max_length)
-        is_stated = job.data.max_seq_length or data.task.has_former_defaults
-        length = data.max_length if is_stated else own.max_seq_length or usual
-        self._pooling = dataclasses.replace(own, max_seq_length=length)
+        own = Pooling.of(start.config, start.revision, is_strict=not data.task.has_former_defaults) or Pooling()
+        own = Pooling(own.modes, own.normalizes) if data.task.has_former_defaults else own
+        if (similarity := own.settings.get("similarity_fn_name", "cosine")) != "cosine" and not own.normalizes:
+            raise UsageError(
+                f"{start.name} compares vectors by {similarity}, and truestep trains their cosine. Choose another "
+                'model, or set similarity_fn_name to "cosine" in config_sentence_transformers.json of a copy.'
+            )
+        self._pooling = dataclasses.replace(own, max_seq_length=data.max_length)
         self._scale = data.task.settings.similarity_scale
         if any(len({example.target is None for example in examples}) > 1 for examples in data.in_use):
             raise UsageError("Some of the files have scores and some do not, so their rows cannot be compared.")
@@ -58,7 +59,8 @@ class EmbeddingTrial(ModelTrial):
 
     @override
     def identity(self) -> Mapping[str, Any]:
-        return {**super().identity(), "similarity_scale": self._scale}
+        pooling = {} if self.data.task.has_former_defaults else {"the pooling": dataclasses.asdict(self._pooling)}
+        return {**super().identity(), "similarity_scale": self._scale, **pooling}
 
     @override
     def collate(self, examples: list[Any]) -> Any:

@@ -37,7 +37,7 @@ class RewardTrial(PairTrial):
     def describe_model(self, config: Any) -> None:
         config.id2label, config.label2id = dict(LABELS), {name: index for index, name in LABELS.items()}
         config.problem_type = "regression"  # or transformers' pipeline would apply a sigmoid
-        set_padding(config, self.tokenizer)
+        set_padding(config, self.tokenizer, as_formerly=self.data.task.has_former_defaults)
 
     @override
     def collate(self, examples: list[Any]) -> Any:

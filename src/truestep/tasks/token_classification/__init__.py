@@ -21,6 +21,7 @@ from truestep.data.text.records import Record
 from truestep.errors import UsageError
 from truestep.models.kinds import TAGGER
 from truestep.tasks.base import Certainty, Match, Task
+from truestep.tasks.misfits import Misfit
 from truestep.tasks.survey import Scan, Survey, count_rows
 from truestep.tasks.token_classification import rows
 from truestep.tasks.token_classification.tags import TagSet, tag_names
@@ -107,10 +108,14 @@ class TokenClassification(Task):
             survey.notes.append(f"read in another letter case: {listing(respelt, 5)}.")
         odd = [tag for tag in places if not SPAN_TAG.fullmatch(tag)]
         if odd and are_spans(places.keys() - set(odd)):
-            survey.notes.append(
-                f"Warning: the tag {excerpt(odd[0])}, first at {places[odd[0]].where}, is learned, but is not of the "
-                "others' form, such as B-PER. If it is a title's or a header's, remove that line."
+            cause = (
+                f"the tag {excerpt(odd[0])}, first at {places[odd[0]].where}, is not of the others' form, such as B-PER"
             )
+            if scan.training and not self.has_former_defaults:
+                remedy = "Correct it, or remove its line if that is a title or a header"
+                survey.notes += self.refuse_unless_named(scan.table, Misfit(cause, remedy))
+            else:
+                survey.notes.append(f"Warning: {cause}.")
         if all(map(str.isdecimal, tags.names)) and not scan.training_facts:
             survey.notes.append(
                 "Warning: the tags are numbers, which mark no entities. For their F1, use names: B-PER."
