@@ -16,9 +16,10 @@ from tests.support import toy
 from tests.support.jobs import read_steps
 from tests.support.ranks import run_ranks
 from truestep.checkpoint import format, lease
+from truestep.checkpoint.discovery import candidates, first_valid
 from truestep.checkpoint.reader import Checkpoint
 from truestep.checkpoint.remote import Remote
-from truestep.errors import UsageError
+from truestep.errors import CheckpointError, UsageError
 from truestep.loop.record import uploads
 from truestep.loop.record.own_files import read_record
 
@@ -225,3 +226,39 @@ def test_a_damaged_checkpoint_is_replaced_by_the_stores_copy(tmp_path, runs, dam
     assert run_ranks(1, resume, place / "run", place / "store", **options) == [steps]
     assert file.read_bytes() == good and (place / f"run/set-aside-checkpoint-{damaged[0]}").exists()
     assert [line["step"] for line in read_steps(place / "run")] == [1, 2, 3, 4, 5, 6]
+
+
+FINISHED = json.dumps({"versions": {"truestep": "1"}, "status": "finished", "recipe": {"seed": 1}})
+
+
+@pytest.mark.parametrize(("name", "text"), [("run.json", "[1]"), ("metrics.jsonl", "mine"), ("run.json", FINISHED)])
+def test_the_files_of_others_in_a_store_without_checkpoints_are_not_replaced(tmp_path, runs, name, text):
+    (store := tmp_path / "store").mkdir()
+    (store / name).write_text(text)
+    with pytest.raises(UsageError, match="Choose another --checkpoint_url"):
+        start(shutil.copytree(runs / "2", tmp_path / "run"), store)
+    assert {path.name: path.read_text() for path in store.iterdir()} == {name: text}
+
+
+def test_a_first_upload_that_is_cut_off_anywhere_can_be_repeated(tmp_path, runs, no_waits):
+    shutil.copytree(runs / "2", tmp_path / "prepared/run")
+    for place in each_request(tmp_path, tmp_path / "prepared", for_good=True):
+        start(place / "run", place / "store")
+        Flaky.gate = staticmethod(lambda: None)
+        assert start(place / "run", place / "store")
+
+
+def test_a_damaged_best_checkpoint_in_the_store_does_not_keep_the_newest_from_resuming(tmp_path, runs, monkeypatch):
+    place = prepared(tmp_path, runs, "4", None)
+    (place / "store/checkpoint-2/state.json").write_text("{}")
+    monkeypatch.setattr(uploads, "_best_of", lambda _: 2)
+    assert step_on_an_empty_disk(place) == 4
+
+
+@pytest.mark.parametrize("name", ["manifest.json", "state.json"])
+def test_a_checkpoint_that_cannot_be_read_is_not_taken_for_damaged(tmp_path, runs, name):
+    run = shutil.copytree(runs / "4", tmp_path / "run")
+    (file := run / "checkpoint-4" / name).unlink()
+    file.symlink_to(name)  # A loop of links fails for root too, whom no permission stops.
+    with pytest.raises(CheckpointError, match="Could not read"):
+        first_valid(candidates(run), print)

@@ -3,14 +3,17 @@
 import copy
 import math
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
+from tests.support import toy
 from tests.support.jobs import read_steps, train
 from tests.support.models import token_rows, write_rows
-from truestep.config.recipe import Recipe
+from tests.support.ranks import run_ranks
+from truestep.config.recipe import OPTIMIZER_FIELDS, Recipe
 from truestep.engines.optim.elementwise import is_elementwise
 from truestep.engines.optim.optimizers import build_optimizer
 from truestep.engines.optim.update_rules import Adafactor, Lion
@@ -187,3 +190,22 @@ def test_muon_trains_a_model_that_is_built_in_shards(job, tmp_path):
         train(ranks, **job, **layout, optim="muon", learning_rate=0.01, output_dir=tmp_path / str(ranks))
         losses.append([step["loss"] for step in read_steps(tmp_path / str(ranks))])
     assert losses[1] == pytest.approx(losses[0], rel=1e-3) and losses[0][2] < losses[0][0]
+
+
+class WithTheRecipes(toy.ToyTrial):
+    def __init__(self, context):
+        super().__init__(context, optimizer=context.recipe_optimizer)
+
+
+def fit_with_idle_settings(folder):
+    for optim, name in [("sgd", "adam_beta1"), ("rmsprop", "adam_epsilon"), ("lion", "adam_epsilon")]:
+        with pytest.raises(UsageError, match=f"{name} has no effect on {optim}"):
+            toy.fit(folder / optim, trial=WithTheRecipes, steps=1, recipe={"optim": optim, name: 0.5})
+    options = {"trial": WithTheRecipes, "recipe": {"optim": "sgd", "adam_beta1": 0.5}}
+    with mock.patch("truestep.loop.context.fields_read_by", lambda _: OPTIMIZER_FIELDS):  # Earlier releases took it.
+        toy.fit(folder / "stored", steps=1, **options)
+    toy.fit(folder / "stored", steps=2, **options)
+
+
+def test_adams_settings_are_refused_for_a_new_run_where_they_have_no_effect(tmp_path):
+    run_ranks(1, fit_with_idle_settings, tmp_path)

@@ -147,3 +147,12 @@ def test_no_rank_waits_for_one_that_ended_its_accumulation_early(tmp_path):
 def test_a_loader_that_cannot_be_sharded_is_refused(options):
     with pytest.raises(truestep.TrialError, match="`DataLoader`"):
         truestep.DataLoader(range(4), **options)
+
+
+class OtherBatch(Regression):
+    def build_training_data_loader(self):
+        return truestep.DataLoader(examples(), self.context.get_train_micro_batch_size_per_gpu() + 1)
+
+
+def test_a_loader_with_another_batch_than_deepspeeds_is_refused(tmp_path):
+    assert_refused(1, fit, tmp_path, 1, trial=OtherBatch, saying=["get_train_micro_batch_size_per_gpu"])

@@ -68,5 +68,6 @@ def test_the_script_uploads_its_model_and_card(folder):
         run(folder, [sys.executable, SCRIPT], more, environment)
         server.shutdown()
     assert server.files["model.safetensors"] == (folder / "run/model.safetensors").read_bytes()
-    assert b"Accuracy" in server.files["README.md"] and b"writer" not in server.files["run.json"]
+    assert b"Accuracy" in server.files["README.md"] and server.private
+    assert server.files.keys().isdisjoint(["run.json", "metrics.jsonl", "events.jsonl", "compile.json"])
     assert not [name for name in server.files if "checkpoint" in name]

@@ -129,3 +129,21 @@ def again_and_again(folder):
 
 def test_a_new_run_keeps_the_last_ones_checkpoints_and_the_users_files(tmp_path):
     run_ranks(1, again_and_again, tmp_path)
+
+
+class LosesTheBest(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        if state.global_step == 5:
+            shutil.rmtree(state.best_model_checkpoint)
+
+
+def lose_the_best(folder):
+    options = SAVING | {"eval_strategy": "steps", "eval_steps": 2, "learning_rate": 0.0}
+    options |= {"metric_for_best_model": "loss"}
+    with pytest.raises(UsageError, match="checkpoint-2, is gone"):
+        train("truestep", "causal", folder, "run", None, [LosesTheBest], load_best_model_at_end=True, **options)
+    train("truestep", "causal", folder, "run", True, **options)
+
+
+def test_the_last_model_does_not_stand_in_for_a_best_one_that_is_gone(tmp_path):
+    run_ranks(1, lose_the_best, tmp_path)

@@ -75,6 +75,32 @@ def test_early_stopping_follows_the_metrics_name_and_says_why_it_stops(tmp_path)
     assert read_json(tmp_path / "run.json")["final_step"] == 5
 
 
+class Rising(ToyTrial):
+    def metrics(self, results):
+        return {"quality": self.context.step}
+
+
+def stop_by_the_best_checkpoints_metric(folder):
+    options = {"trial": Rising, "validation_period": Batch(1), "steps": 3, "metric_for_best_model": "quality"}
+    assert fit(folder / "a", callbacks=[EarlyStopping("quality", patience=1)], **options)["eval_quality"] == 3
+    with pytest.raises(UsageError, match="disagree"):
+        fit(folder / "b", callbacks=[EarlyStopping("quality", greater_is_better=False)], **options)
+
+
+def test_early_stopping_and_the_best_checkpoint_have_one_direction(tmp_path):
+    run_ranks(1, stop_by_the_best_checkpoints_metric, tmp_path)
+
+
+class MostlyInfinite(ToyTrial):
+    def loss(self, model, batch):
+        return super().loss(model, batch) * (torch.inf if model.training and self.context.step % 4 < 3 else 1)
+
+
+def test_a_run_that_skips_most_of_its_steps_fails(tmp_path):
+    with pytest.raises(TruestepError, match="in 6 steps up to step 8, which is more than 25%"):
+        run_ranks(1, fit, tmp_path, trial=MostlyInfinite)
+
+
 def test_which_way_is_better():
     expected = {True: "eval_accuracy macro_f1 rougeL top1_acc", False: "eval_loss val_rmse wer error_rate logloss"}
     expected[None] = "eval_quality error_score"

@@ -54,6 +54,18 @@ def test_wandb_continues_one_run_on_the_chief(tmp_path):
     assert b"train/global_step" in written and b"global_batch_size" in written
 
 
+def track_with_secrets(folder):
+    sys.argv = typed = ["truestep", "--token", "hf_madeup", "--checkpoint_url=s3://me:madeup@bucket/run", "--seed"]
+    fit(folder, steps=1, report_to=["wandb", "mlflow"])
+    assert sys.argv is typed
+
+
+def test_no_tracker_gets_a_credential_of_the_command_line(tmp_path):
+    run_ranks(1, track_with_secrets, tmp_path / "run")
+    written = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+    assert b"s3://bucket/run" in written and b"madeup" not in written
+
+
 class BreaksMlflow(truestep.Callback):
     """Deletes the tracked run, after which MLflow refuses its points."""
 

@@ -18,6 +18,7 @@ from tests.support.hub import COMMANDS, start_hub
 from tests.support.jobs import flags, read_json, train
 from tests.support.models import text_rows, write_rows
 from truestep.cli.main import main
+from truestep.tasks.publishing.publisher import _for_others
 
 LABELS = ["<script>alert(1)</script>", "`` [x](http://a.example) ![y](z)", "a | b\n---\n# c"]
 
@@ -133,3 +134,9 @@ def test_an_upload_from_its_check_to_its_retry(job, hub, tmp_path):
     hub.push(0, "uploaded to", **job | {"output_dir": tmp_path / "adapter"}, lora_r=1, hub_private_repo=False)
     assert not hub.private and "adapter_config.json" in hub.files
     assert [name for name, content in hub.files.items() if bytes(tmp_path.parent) in content] == []
+
+
+@pytest.mark.parametrize(("base", "name"), [("/x/gpt2", None), (f"/models--me--base/snapshots/{'a' * 40}", "me/base")])
+def test_an_uploaded_adapter_names_no_base_but_its_own(tmp_path, base, name):
+    (config := tmp_path / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": base}))
+    assert json.loads(_for_others(config))["base_model_name_or_path"] == name

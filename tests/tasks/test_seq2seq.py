@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from tests.inference.commands import read_rows, run_command, try_command
-from tests.support.jobs import read_json, train
+from tests.support.jobs import read_json, train, try_train
 from tests.support.models import write_rows
 from tests.support.words import ZERO3, job, load, pairs, save_model
 
@@ -90,3 +90,17 @@ def test_an_adapter_generates_with_the_models_own_settings(tmp_path):
         "generate", model_name_or_path=tmp_path / "run", prompt=" ".join(ROWS[0]["body"]), max_new_tokens=8
     )
     assert code == 0 and f"\n{own_texts(tmp_path / 'merged', max_new_tokens=8)[0]}\n" in f"\n{output}"
+
+
+def test_no_score_is_kept_from_other_generation_flags(tmp_path):
+    flags = job(tmp_path, save_model(tmp_path / "model", "t5"), pairs(3), pairs(2), max_steps=1)
+    generating = {"predict_with_generate": True, "generation_max_length": 3}
+    tested = flags | {"test_file": flags["validation_file"], "validation_file": None, "output_dir": tmp_path / "tested"}
+    train(**tested)
+    train(**tested, **generating)
+    assert "test_rougeL" in read_json(tmp_path / "tested/test_results.json")
+    flags |= generating | {"metric_for_best_model": "rougeL"}
+    train(**flags)
+    code, output = try_train(**flags, generation_num_beams=2)
+    assert code == 2 and "--generation_num_beams has changed" in output
+    assert "no longer count" in train(**flags | {"max_steps": 2}, generation_num_beams=2)

@@ -189,3 +189,20 @@ def test_from_python_advice_names_arguments(tmp_path):
         truestep.Recipe(learning_rate=math.nan)
     with pytest.raises(UsageError, match="a trial has its own loss"):
         run_ranks(1, toy.fit, tmp_path / "other", recipe={"label_smoothing_factor": 0.1})
+
+
+def test_a_finished_run_refuses_another_type_for_its_model(job):
+    train(**job, max_steps=1)
+    code, output = try_train(**job, max_steps=1, dtype="bfloat16")
+    assert code == 2 and "finished with --dtype float32" in output
+
+
+def test_only_a_stored_run_starts_from_the_earlier_model_of_a_run_that_has_gone_on(job, tmp_path):
+    train(**job, max_steps=1)
+    second = job | {"model_name_or_path": job["output_dir"], "output_dir": tmp_path / "second"}
+    train(**second, max_steps=1)
+    record = job["output_dir"] / "run.json"
+    record.write_text(json.dumps(read_json(record) | {"status": "stopped"}))
+    code, output = try_train(**second | {"output_dir": tmp_path / "third"}, max_steps=1)
+    assert code == 2 and "truestep export" in output
+    train(**second, max_steps=2)

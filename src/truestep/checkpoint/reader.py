@@ -27,6 +27,15 @@ class Damaged(CheckpointError):
         return f"{path} is damaged: {cause}."
 
 
+def _raise_if_inaccessible(path: Path, error: Exception) -> None:
+    """A fault of the disk or of a permission says nothing about the checkpoint, so that is not skipped."""
+    if isinstance(error, OSError) and not isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError):
+        raise CheckpointError(
+            f"Could not read {path}: {error}. Check the disk and the permissions, and run the same command again. "
+            "If the checkpoint is lost for good, move it away."
+        ) from None
+
+
 class Checkpoint:
     def __init__(self, path: Path, copy: Path | None = None) -> None:
         """On a host that does not see `path`, the files are read from its `copy`."""
@@ -40,7 +49,8 @@ class Checkpoint:
             manifest = json.loads((self.home / format.MANIFEST).read_bytes())
             kind, version, self.files = manifest["format"], int(manifest["version"]), dict(manifest["files"])
             self.extras = list(map(str, manifest.get("extras", ())))
-        except (OSError, ValueError, KeyError, TypeError, RecursionError):
+        except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+            _raise_if_inaccessible(path, error)
             raise Damaged(path, f"{format.MANIFEST} is missing or unreadable") from None
         if kind == format.FORMAT and version > format.VERSION:
             raise UsageError(
@@ -56,6 +66,7 @@ class Checkpoint:
             try:
                 found = fingerprint(self.home / name)
             except OSError as error:
+                _raise_if_inaccessible(self.path, error)
                 raise Damaged(self.path, f"{name} cannot be read ({error.strerror})") from None
             if found != self.files[name]:
                 raise Damaged(self.path, f"{name} does not match its size and checksum")

@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import re
 import sys
 from typing import Any
 
@@ -20,7 +19,7 @@ from truestep.config.fields import Settings, setting
 from truestep.config.job import Job
 from truestep.config.resolve import resolve_job
 from truestep.config.stated import Stated
-from truestep.config.urls import shown
+from truestep.config.urls import without_secrets
 from truestep.errors import RestartNeeded
 from truestep.launch.environment import put_scripts_on_path, read_placement
 from truestep.launch.failures import reporting_failures
@@ -44,7 +43,7 @@ def run(argv: list[str]) -> int:
     is_chief = placement is None or placement.rank == 0
     job = resolve_job(stated, placement.world_size if placement else None, options.config)
     command = stated.build(CommandSettings)
-    job = dataclasses.replace(job, command=("truestep", "train", *_without_secrets(argv)))
+    job = dataclasses.replace(job, command=("truestep", "train", *without_secrets(argv)))
     set_environment(stated)
     if command.dry_run:
         refuse_missing_files(stated)
@@ -74,16 +73,6 @@ def run(argv: list[str]) -> int:
     if options.json and is_chief:
         print_json(summary)
     return 0
-
-
-def _without_secrets(argv: list[str]) -> list[str]:
-    secret = re.compile(r"--(hub[-_]|use[-_]auth[-_])?token(=.*)?", re.DOTALL)
-    is_value = [bool(secret.fullmatch(before)) and "=" not in before for before in ["", *argv]]
-    return [
-        shown(w)
-        for w, after in zip(argv, is_value, strict=False)
-        if not (secret.fullmatch(w) or (after and w[:2] != "--"))
-    ]
 
 
 def _train(job: Job, notices: list[str], *, quiet: bool) -> dict[str, Any]:

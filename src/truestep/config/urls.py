@@ -1,4 +1,4 @@
-"""A URL as it may be shown and stored: without the credentials that it can carry."""
+"""A URL or a command as it may be shown and stored: without the credentials that it can carry."""
 
 import os
 import re
@@ -10,6 +10,16 @@ _IN_ENVIRONMENT = re.compile("SECRET|TOKEN|PASSWORD|ACCESS_KEY|ACCOUNT_KEY|CONNE
 
 def shown(url: str) -> str:
     return _IN_URL.sub("", url) if "://" in url else url
+
+
+def without_secrets(argv: list[str]) -> list[str]:
+    secret = re.compile(r"--(hub[-_]|use[-_]auth[-_])?token(=.*)?", re.DOTALL)
+    is_value = [bool(secret.fullmatch(before)) and "=" not in before for before in ["", *argv]]
+    return [
+        shown(w)
+        for w, after in zip(argv, is_value, strict=False)
+        if not (secret.fullmatch(w) or (after and w[:2] != "--"))
+    ]
 
 
 def without_credentials(text: str, url: str) -> str:

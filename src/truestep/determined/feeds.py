@@ -17,7 +17,7 @@ _TRAINING, _VALIDATION = "build_training_data_loader", "build_validation_data_lo
 class TrainingFeed:
     """An endless iterator that counts what is really drawn, so that a resume skips just that."""
 
-    def __init__(self, trial: DeepSpeedTrial, context: DeepSpeedTrialContext) -> None:
+    def __init__(self, trial: DeepSpeedTrial, context: DeepSpeedTrialContext, *, resumes: bool) -> None:
         self._own = trial_state_of(context)
         self._context, self._mpu = context, self._own.mpu
         self.position: Position = (0, 0)
@@ -25,7 +25,7 @@ class TrainingFeed:
         self._batches: Iterator[Any] | None = None
         with failing_together(context.distributed):
             self.loader = _build(trial, self._own, _TRAINING)
-            own = self._measure()
+            own = self._measure(resumes)
         shares = [share for share in context.distributed.allgather(own) if share]
         if not shares:
             raise TrialError(f"No rank has training data. Return a loader from `{_TRAINING}`, and check `set_mpu`.")
@@ -34,7 +34,7 @@ class TrainingFeed:
         self.steps_per_epoch = max(min(lengths) // accumulation, 1) if lengths else None
         self.examples: int | None = shares[0][1]  # None for a foreign loader
 
-    def _measure(self) -> tuple[int | None, int | None] | None:
+    def _measure(self, resumes: bool) -> tuple[int | None, int | None] | None:
         """This rank's micro-batches in a pass, and the dataset's examples."""
         loader, context = self.loader, self._context
         if not isinstance(loader, DataLoader):
@@ -42,7 +42,13 @@ class TrainingFeed:
         micro_batches, examples = len(loader), len(loader.dataset)  # type: ignore[arg-type]
         if (size := loader.batch_size) is not None:
             if size != (expected := context.get_train_micro_batch_size_per_gpu()):
-                context.notice(f"Warning: the training loader's batch_size is {size}, and DeepSpeed's is {expected}.")
+                mismatch = f"loader from `{_TRAINING}` has batch_size {size}, and DeepSpeed's micro-batch is {expected}"
+                if not resumes:
+                    raise TrialError(
+                        f"The {mismatch}, so a step would not have the configured batch. Give it "
+                        "`context.get_train_micro_batch_size_per_gpu()`, or a `batch_sampler` for batches of your own."
+                    )
+                context.notice(f"Warning: the {mismatch}.")
             if self._own.needs_full_batches and (short := len(loader.sampler) % size):  # type: ignore[arg-type]
                 context.notice(f"A pipeline needs full micro-batches, so each pass leaves out {short} examples.")
                 micro_batches = len(loader.sampler) // size  # type: ignore[arg-type]

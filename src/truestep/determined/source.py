@@ -55,7 +55,7 @@ class TrialSteps(StepSource):
         for callback in self._hooks.named.values():
             callback.on_trial_startup(self._steps_done, str(stored.path) if stored else None)
             self._cleanup.callback(callback.on_trial_shutdown)
-        self._feed = TrainingFeed(self._trial, context)
+        self._feed = TrainingFeed(self._trial, context, resumes=stored is not None)
         self._cleanup.callback(self._feed.close)
         if stored and self._feed.examples is None:
             context.notice("The trial's own loader is not skipped on a resume. It can ask `get_initial_batch()`.")

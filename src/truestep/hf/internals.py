@@ -8,6 +8,9 @@ from typing import Any
 import transformers
 from torch import nn
 from transformers.integrations import deepspeed as integration
+from transformers.utils.hub import hf_api
+
+from truestep.loop.record.own_files import RECORD, RESULTS, read_record
 
 # Those that truestep calls, itself or through a public method.
 CALLED = (
@@ -51,7 +54,25 @@ def save_for_checkpoint(trainer: Any, checkpoint: Path) -> None:
 
 
 def push_checkpoint(trainer: Any, checkpoint: Path) -> None:
-    trainer._push_from_checkpoint(str(checkpoint))
+    with uploading_no_records(trainer):
+        trainer._push_from_checkpoint(str(checkpoint))
+
+
+@contextlib.contextmanager
+def uploading_no_records(trainer: Any) -> Iterator[None]:
+    """transformers uploads nearly all of output_dir, where truestep's own files name local paths."""
+    api, record = hf_api(), read_record(Path(trainer.args.output_dir))
+    own = [name for name in (RECORD, *record.get("files", ())) if record and name not in RESULTS]
+
+    def upload_folder(*, ignore_patterns: Any = (), **options: Any) -> Any:
+        patterns = [*ignore_patterns, *own, "set-aside-*", ".*.partial*"]
+        return type(api).upload_folder(api, ignore_patterns=patterns, **options)
+
+    vars(api)["upload_folder"] = upload_folder
+    try:
+        yield
+    finally:
+        vars(api).pop("upload_folder", None)
 
 
 def finish_push(trainer: Any) -> None:

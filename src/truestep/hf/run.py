@@ -315,8 +315,12 @@ class ControlledRun(Run):
         assert progress.best_step is not None
         path = Path(progress.best_path or self.checkpoints.path(progress.best_step))
         if not path.exists():
-            self.state.notice(f"Warning: the best checkpoint, {path}, is gone, so the model is the last step's.")
-            return self.state.step
+            self._save()
+            self.checkpoints.wait()
+            raise UsageError(
+                f"The best checkpoint, {path}, is gone. Restore it, or take the last step's model with "
+                "load_best_model_at_end=False. Then call train(resume_from_checkpoint=True)."
+            )
         if format.is_from_hf_trainer(path):
             TransformersCheckpoint(path).load(self._trainer.session.engine, None)
         else:

@@ -4,6 +4,7 @@ import inspect
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 import transformers
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput, align_special_tokens, speed_metrics
 
@@ -116,6 +117,22 @@ class Trainer(internals.TrainerInternals):
             internals.save_model(self, output_dir or self.args.output_dir, state)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def init_hf_repo(self, token: str | None = None, private: bool | None = None) -> None:
+        stated = self.args.hub_private_repo
+        is_private = self.args.hub_private_repo = (stated if private is None else private) is not False
+        try:
+            super().init_hf_repo(token=token)
+        finally:
+            self.args.hub_private_repo = stated
+        name = self.hub_model_id if is_private and self.is_world_process_zero() else None
+        if name and not huggingface_hub.model_info(name, token=token or self.args.hub_token).private:
+            self.hub_model_id = None
+            raise UsageError(f"{name} exists and is public. To publish there, set hub_private_repo=False.")
+
+    def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
+        with internals.uploading_no_records(self):
+            return super().push_to_hub(*args, **kwargs)
 
     def hyperparameter_search(self, *args: Any, **kwargs: Any) -> None:
         raise UsageError("hyperparameter_search is not supported. Make a Trainer for each trial in your own objective.")

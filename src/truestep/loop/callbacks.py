@@ -10,7 +10,7 @@ from typing_extensions import override
 from truestep.data.readers.table import plural
 from truestep.errors import TrialError
 from truestep.loop.context import Context
-from truestep.loop.options import is_greater_better
+from truestep.loop.options import FitOptions, is_greater_better
 
 
 class Callback:
@@ -45,7 +45,7 @@ class Callback:
 class EarlyStopping(Callback):
     """Ends the run after `patience` evaluations in a row that fail to improve `metric` by more than `min_delta`.
 
-    Which way is better follows from the metric's name, unless `greater_is_better` says.
+    Unless `greater_is_better` says which way is better, that is as for the best checkpoint, or by the metric's name.
     """
 
     def __init__(
@@ -58,8 +58,23 @@ class EarlyStopping(Callback):
     ) -> None:
         self._metric = "eval_" + metric.removeprefix("eval_")
         self._greater = is_greater_better(metric) if greater_is_better is None else greater_is_better
-        self._patience, self._min_delta, self._sign = patience, min_delta, 1 if self._greater else -1
+        self._patience, self._min_delta, self._is_stated = patience, min_delta, greater_is_better is not None
         self._best, self._misses = -math.inf, 0
+
+    @property
+    def _sign(self) -> int:
+        return 1 if self._greater else -1
+
+    def agree_with(self, options: FitOptions) -> None:
+        """A metric that also picks the best checkpoint has one direction."""
+        if self._metric != options.best_metric:
+            return
+        if self._is_stated and self._sign != options.sign_of_better:
+            raise TrialError(
+                f"EarlyStopping and the best checkpoint disagree on whether a greater {self._metric} is better. "
+                "Give `fit` the same greater_is_better."
+            )
+        self._greater = options.sign_of_better > 0
 
     @override
     def on_evaluation(self, context: Context, metrics: Mapping[str, Any]) -> None:

@@ -9,13 +9,13 @@ import torch
 from torch import nn
 
 from truestep.config.layout import Layout
-from truestep.config.recipe import OPTIMIZER_FIELDS, SCHEDULE_FIELDS, Recipe
+from truestep.config.recipe import SCHEDULE_FIELDS, Recipe
 from truestep.data.batching.seeds import seed_generators
 from truestep.engines import choose
 from truestep.engines.base import Engine
 from truestep.engines.internals import BatchNorm
 from truestep.engines.optim.optimizer_setup import OptimizerSource
-from truestep.engines.optim.optimizers import build_optimizer
+from truestep.engines.optim.optimizers import build_optimizer, fields_read_by
 from truestep.engines.optim.schedules import build_schedule
 from truestep.engines.ranks import Ranks
 from truestep.errors import TrialError
@@ -93,7 +93,7 @@ class Context:
 
     def recipe_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
         """A factory for `wrap`: the optimizer that the recipe describes."""
-        self._state.recipe_fields_used.update(OPTIMIZER_FIELDS)
+        self._state.recipe_fields_used.update(fields_read_by(self.recipe.optim))
         return build_optimizer(model, self.recipe)
 
     def recipe_scheduler(self, optimizer: torch.optim.Optimizer) -> torch.optim.lr_scheduler.LRScheduler:

@@ -54,10 +54,10 @@ def checkpoint_of_step(step: int, last: Path, progress: Progress, state: LoopSta
     path = last.with_name(format.folder_name(step))
     path = Path(progress.best_path) if progress.best_path and step == progress.best_step else path
     if not (state.folder.on_chief(path.exists) if state else path.exists()):
-        raise UsageError(
-            f"The run's final model is that of step {step}, and {path} is gone. Restore it, use the model that is in "
-            f"{last.parent} itself, or name another checkpoint."
-        )
+        others = f"use the model that is in {last.parent} itself, or name another checkpoint"
+        if state and state.folder.record.get("status") != "finished":
+            others = "or take the last step's with --load_best_model_at_end false"
+        raise UsageError(f"The run's final model is that of step {step}, and {path} is gone. Restore it, {others}.")
     return first_valid([path], print, state.ranks, state.folder.opened) if state else first_valid([path], print)
 
 
@@ -72,3 +72,13 @@ def checkpoint_to_use(path: Path, notify: Callable[[str], None]) -> Checkpoint:
     if record.get("status") != "finished" and checkpoint.path != path:
         notify(f"{path} has no final model yet, so {checkpoint.path.name} is used.")
     return checkpoint
+
+
+def refuse_outdated_model(folder: Path) -> None:
+    """A finished run that is made longer keeps its earlier final model until it finishes again."""
+    record = read_record(folder)
+    if record.get("model_files") and record.get("status") != "finished" and format.own_checkpoints(folder):
+        raise UsageError(
+            f"The run in {folder} has gone on since it wrote the model there, and has not finished. Finish it, or "
+            f"take the model from `truestep export {folder} --output_dir NEW`, which also takes one of its checkpoints."
+        )

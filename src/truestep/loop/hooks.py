@@ -22,6 +22,7 @@ from truestep.loop.steps.source import StepSource
 
 Metrics = dict[str, Any]
 MAX_SKIPPED_IN_A_ROW = 10
+MAX_SKIPPED_SHARE = 0.25
 
 
 class Hook:
@@ -152,11 +153,20 @@ class SkippedSteps(Hook):
         progress, step, skipped = self.state.progress, self.state.step, metrics.get("skipped")
         progress.skipped_in_a_row = progress.skipped_in_a_row + 1 if skipped else 0
         if skipped:
+            progress.skipped_in_all += 1
             self.state.display.line(f"Step {step} was skipped: its gradient is not finite.")
         if math.isfinite(metrics.get("loss", 0)) and (not skipped or self._source.skips_by_design):
             progress.good_step = step
         if max(progress.skipped_in_a_row, step - progress.good_step) >= MAX_SKIPPED_IN_A_ROW:
             self._fail(f"The gradient was not finite in {MAX_SKIPPED_IN_A_ROW} steps in a row, up to step {step}.")
+        # A loss scale needs some steps to settle. Steps that are skipped up to the end are judged there.
+        has_scale = self.state.layout.mixed_precision == "fp16" or self._source.skips_by_design
+        most = max(MAX_SKIPPED_SHARE * (self.state.total_steps or max(step, 100)), 20 if has_scale else 2)
+        if not skipped and progress.skipped_in_all > most:
+            self._fail(
+                f"The gradient was not finite in {progress.skipped_in_all} steps up to step {step}, "
+                f"which is more than {MAX_SKIPPED_SHARE:.0%} of the run."
+            )
 
 
 class BestAndPlateau(Hook):

@@ -13,7 +13,7 @@ _LOWER = r"loss|perplexity|error|mse|mae"
 _LOWER_WORDS = rf"{_LOWER}|ppl|nll|err|rmse|mape|wer|cer|ter|fid|bpb|bpc|kl|distance"
 _GREATER_WORDS = (
     r"acc|accuracy|f\d|f|precision|recall|auc|auroc|pearsonr?|spearmanr?|matthews|mcc|correlation|r2|bleu|rouge\w*|em|"
-    r"match|ndcg|mrr|map|iou|dice|rewards?|score"
+    r"match|ndcg|mrr|map|iou|dice|rewards?|margins?|score"
 )
 
 

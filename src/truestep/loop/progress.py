@@ -21,6 +21,7 @@ class Progress:
     best_evaluation: dict[str, Any] = field(default_factory=dict)
     best_path: str | None = None  # only where it is in another run's folder
     skipped_in_a_row: int = 0
+    skipped_in_all: int = 0
     good_step: int = 0  # the last with a finite loss and gradient
     stopped_early: bool = False
     judged_by: dict[str, Any] | None = None  # what makes evaluations comparable

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -61,10 +62,21 @@ def judged_by(source: StepSource, options: FitOptions) -> dict[str, Any]:
     return {"what counts as better": metric, "the evaluation data": source.evaluation_identity()}
 
 
+def generation_flags(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Those in a run's record or description that change its scores, but not its losses."""
+    names = ("predict_with_generate", "generation_max_length", "generation_num_beams")
+    return {name: value for name in names if (value := settings.get("data", {}).get(name))}
+
+
+def generation_change(state: LoopState) -> str | None:
+    before, now = (generation_flags(each) for each in (state.folder.record or state.description, state.description))
+    return next((f"--{name} has changed" for name in before | now if before.get(name) != now.get(name)), None)
+
+
 def evaluation_change(stored: Checkpoint, state: LoopState, now: dict[str, Any]) -> str | None:
     """What keeps the stored evaluations from being compared with new ones."""
     progress = Progress.of(stored)
-    before = progress.judged_by
+    before, watches_loss = progress.judged_by, now["what counts as better"].endswith(("loss", "perplexity"))
     if before is None:  # then only the flags in the record tell
         flags = {
             "what counts as better": ("run", "metric_for_best_model"),
@@ -75,7 +87,8 @@ def evaluation_change(stored: Checkpoint, state: LoopState, now: dict[str, Any])
             for settings in (state.folder.record or state.description, state.description)
         )
     changed = [name for name in now if before[name] != now[name]]
-    return f"{changed[0]} has changed" if changed and progress.evaluated_step is not None else None
+    change = f"{changed[0]} has changed" if changed else None if watches_loss else generation_change(state)
+    return None if progress.evaluated_step is None else change
 
 
 def check_same_run(stored: Checkpoint, state: LoopState, source: StepSource) -> None:

@@ -16,7 +16,7 @@ from truestep.config.fields import local_path
 from truestep.config.units import Batch, TrainUnit
 from truestep.errors import Interrupted, TruestepError, UsageError
 from truestep.loop import final_model, hooks, resume, signals, startup
-from truestep.loop.callbacks import Callback
+from truestep.loop.callbacks import Callback, EarlyStopping
 from truestep.loop.checkpoints import CheckpointManager
 from truestep.loop.context import Context, state_of
 from truestep.loop.means import period_summary
@@ -60,8 +60,11 @@ class Run:
         stored = self._choose_checkpoint(Path(local_path(asked)) if asked else None)
         source.start(stored)
         self.options = source.complete(self.options)
-        self._total_epochs = startup.plan_run(state, source, self.options)
+        self._total_epochs = startup.plan_run(state, source, self.options, resumes=stored is not None)
         self.options = self.options.for_length(state.total_steps)
+        for callback in self.callbacks:
+            if isinstance(callback, EarlyStopping):
+                callback.agree_with(self.options)
         self._judged_by = resume.judged_by(source, self.options)
         self._evaluation_change = stored and resume.evaluation_change(stored, state, self._judged_by)
         if stored:
@@ -77,10 +80,16 @@ class Run:
         finished = {"step": stored.step, "length": [state.total_steps, self._total_epochs]}
         if stored.path.resolve().parent != folder.path.resolve() or folder.record.get("finished") != finished:
             return False
-        if self._evaluation_change:
+        if change := self._evaluation_change or (self.source.evaluates and resume.generation_change(state)):
             raise UsageError(
-                f"The run in {folder.path} is finished, and {self._evaluation_change} since. To score its model on "
-                "other data, give --do_train false. To train again, choose another --output_dir."
+                f"The run in {folder.path} is finished, and {change} since. To score its model anew, give it as "
+                "--model_name_or_path with --do_train false. To train again, choose another --output_dir."
+            )
+        written, asked = (each.get("model", {}).get("dtype", "float32") for each in (folder.record, state.description))
+        if written != asked:
+            raise UsageError(
+                f"The run in {folder.path} finished with --dtype {written}. Keep that, and for a model of another "
+                f"type run `truestep export {folder.path} --output_dir NEW --dtype TYPE`."
             )
         state.step, state.progress = stored.step, Progress.at_the_end(stored, folder.record)
         if self.options.load_best_model_at_end and state.progress.best_step not in (None, folder.record["final_step"]):

@@ -24,7 +24,7 @@ from truestep.version import VERSION
 _LIBRARIES = ("torch", "deepspeed", "transformers", "peft", "safetensors")
 
 
-def plan_run(state: LoopState, source: StepSource, options: FitOptions) -> float | None:
+def plan_run(state: LoopState, source: StepSource, options: FitOptions, *, resumes: bool) -> float | None:
     """Fixes the batch and the length, and builds the schedulers. Returns the epochs, if steps cannot be counted."""
     needs = ("validation_period", "step_zero_validation", "metric_for_best_model", "load_best_model_at_end")
     if not source.evaluates and (name := next((name for name in needs if getattr(options, name)), None)):
@@ -35,10 +35,17 @@ def plan_run(state: LoopState, source: StepSource, options: FitOptions) -> float
         state.engines[name].scheduler = factory(state.engines[name].optimizer)  # type: ignore[arg-type]
     for fields, method in ((OPTIMIZER_FIELDS, "recipe_optimizer"), (SCHEDULE_FIELDS, "recipe_scheduler")):
         for field in fields:
-            if field not in state.recipe_fields_used and getattr(state.recipe, field) != getattr(Recipe(), field):
+            if field in state.recipe_fields_used or getattr(state.recipe, field) == getattr(Recipe(), field):
+                continue
+            if state.recipe_fields_used.isdisjoint(fields):
                 raise UsageError(
                     f"The recipe sets {field}, but nothing uses it. "
                     f"Pass `context.{method}` to `context.wrap`, or drop the setting."
+                )
+            if not resumes:
+                raise UsageError(
+                    f"--{field} has no effect on {state.recipe.optim}. Drop it, and give that optimizer's own "
+                    "arguments in --optim_args."
                 )
     if state.recipe.label_smoothing_factor and "label_smoothing_factor" not in state.recipe_fields_used:
         raise UsageError(

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import datetime
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TextIO
@@ -14,6 +15,7 @@ from truestep.data.readers.files import find_files
 from truestep.errors import UsageError
 from truestep.loop.callbacks import Callback, EarlyStopping
 from truestep.loop.context import Context, state_of
+from truestep.loop.final_model import refuse_outdated_model
 from truestep.loop.record.own_files import EVAL_DETAILS, EVAL_RESULTS, TEST_DETAILS, TEST_RESULTS
 from truestep.loop.resume import stored_identity
 from truestep.loop.trainer import Trainer
@@ -78,6 +80,9 @@ def build_trial(job: Job, context: Context) -> ModelTrial:
     name, state, groups = job.model.model_name_or_path, state_of(context), job.as_dicts()
     resumed = stored_identity(state, job.run.resume_from_checkpoint) if job.run.do_train else None
     job = _at_the_runs_commit(job, state.folder.record) if resumed else job
+    models = [None if job.loaded else name, *(own for flag, own in job.task_flags.items() if flag.endswith("_model"))]
+    for folder in filter(None, models) if resumed is None else ():  # A stored run needs the models that it began with.
+        state.folder.on_chief(functools.partial(refuse_outdated_model, Path(folder)))
     with state.display.waiting(f"loading the tokenizer of {name}"):
         start = starting_point(job.model, job.loaded, job.tokenizer)
     day = (resumed or {}).get(DAY) or context.distributed.broadcast(datetime.date.today().isoformat())

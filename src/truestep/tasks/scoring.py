@@ -5,6 +5,7 @@ from typing import Any
 from truestep.config.as_json import finite_or_null
 from truestep.loop.context import Context, state_of
 from truestep.loop.record.own_files import EVAL_DETAILS, TEST_DETAILS, TEST_RESULTS
+from truestep.loop.resume import generation_flags
 from truestep.loop.trainer import Trainer
 from truestep.tasks.trial import ModelTrial
 
@@ -21,18 +22,17 @@ def keep_details(trial: ModelTrial, context: Context, results: dict[str, Any], *
 
 
 def score_test(trial: ModelTrial, context: Context, *, again: bool) -> dict[str, Any]:
-    """Once for a final model and a test file."""
+    """Once for a final model, a test file and a way to generate."""
     state, test = state_of(context), trial.data.test
     if test is None:
         return {}
-    results = (
-        None if again or state.folder.record.get("tested") != test.fingerprint else state.folder.kept(TEST_RESULTS)
-    )
+    key = [test.fingerprint, flags] if (flags := generation_flags(state.description)) else test.fingerprint
+    results = None if again or state.folder.record.get("tested") != key else state.folder.kept(TEST_RESULTS)
     if results is None:
         with trial.evaluating_on(test):
             figures = Trainer(trial, context).evaluate()
         results = finite_or_null({name.replace("eval_", "test_", 1): value for name, value in figures.items()})
         details = {TEST_DETAILS: finite_or_null(trial.details())} if trial.has_details else {}
-        state.folder.keep({TEST_RESULTS: results} | details, tested=test.fingerprint)
+        state.folder.keep({TEST_RESULTS: results} | details, tested=key)
     state.display.evaluation(state.folder.record.get("final_step", 0), results)
     return results

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn, optim
 
 from truestep.config.fields import suggestion
-from truestep.config.recipe import Recipe
+from truestep.config.recipe import OPTIMIZER_FIELDS, Recipe
 from truestep.engines.optim.adamw_8bit import AdamW8bit
 from truestep.engines.optim.muon import MuonWithAdamW, split_for_muon
 from truestep.engines.optim.update_rules import Adafactor, Lamb, Lion, UncorrectedAdam
@@ -27,6 +27,15 @@ _CLASSES: dict[str, Any] = {
 }
 _UNDECAYED_NAME = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)")  # as in Hugging Face Trainer
 _NORM_CLASS = re.compile(r"Norm(\dd)?(Gated)?$")
+
+
+def fields_read_by(name: str) -> set[str]:
+    """Those of the recipe's settings that have an effect on this optimizer."""
+    accepted = inspect.signature(_CLASSES[name]).parameters
+    unread = {"adam_beta1", "adam_beta2", "adam_epsilon"}
+    if "betas" in accepted:
+        unread = set() if "eps" in accepted else {"adam_epsilon"}
+    return set(OPTIMIZER_FIELDS) - unread
 
 
 def build_optimizer(model: nn.Module, recipe: Recipe) -> optim.Optimizer:

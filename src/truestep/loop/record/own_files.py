@@ -42,8 +42,14 @@ _LOADED_WITH = {
 
 def read_record(folder: Path) -> dict[str, Any]:
     """Empty where truestep has written none."""
-    with contextlib.suppress(OSError, ValueError, TypeError):
-        record = json.loads((folder / RECORD).read_bytes())
+    with contextlib.suppress(OSError):
+        return record_in((folder / RECORD).read_bytes())
+    return {}
+
+
+def record_in(content: bytes) -> dict[str, Any]:
+    with contextlib.suppress(ValueError, TypeError):
+        record = json.loads(content)
         if isinstance(record, dict) and "truestep" in record.get("versions", {}):
             return record
     return {}

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from truestep.config.record import flattened, settings_in
 from truestep.errors import UsageError
 from truestep.loop.record.folder import RunFolder
+from truestep.loop.record.internals import hiding_secret_arguments
 from truestep.loop.record.own_files import TENSORBOARD
 
 
@@ -133,7 +134,8 @@ class Service:
         self._name, self._notify, self._has_failed = name, notify, False
         kind, ids = _SERVICES[name], folder.record["trackers"]
         try:
-            self._tracker = kind(folder, ids.get(name))
+            with hiding_secret_arguments():
+                self._tracker = kind(folder, ids.get(name))
         except Exception as error:
             raise UsageError(
                 f"{name} could not start: {str(error).rstrip('.')}. {kind.remedy}, or drop it from --report_to."

@@ -22,8 +22,9 @@ from truestep.checkpoint.remote import Remote, StoreError
 from truestep.checkpoint.retention import beyond_limit, remove
 from truestep.config.as_json import as_json
 from truestep.config.recipe import LENGTH_FIELDS, Recipe
-from truestep.errors import UsageError
-from truestep.loop.record.own_files import DOWNLOADED, EVENTS, METRICS, RECORD, RESULTS, SAMPLES, read_record
+from truestep.errors import CheckpointError, UsageError
+from truestep.loop.record.own_files import DOWNLOADED, EVENTS, METRICS, RECORD, RESULTS, SAMPLES, read_record, record_in
+from truestep.version import VERSION
 
 T = TypeVar("T")
 _SMALL_FILES = (METRICS, EVENTS, SAMPLES, *RESULTS, RECORD)
@@ -90,8 +91,10 @@ class Uploads:
             )
         best = None if start is None else _best_of(self._path(start))
         if best is not None and best != start:
-            with contextlib.suppress(Damaged) if best in local else contextlib.nullcontext():  # the run may not need it
+            try:
                 self._get(best, steps)
+            except Damaged as error:  # A run that turns out to need its best checkpoint is refused then.
+                self._notify(f"Going on without the best checkpoint. {error}")
 
     def repair(self, checkpoint: Path) -> None:
         """Replaces one of the folder's checkpoints by the store's copy, if it is damaged."""
@@ -147,8 +150,11 @@ class Uploads:
         remote = self._remote
         self._lease.take(self._notify)
         self._lease.check()
-        if steps := remote.listing().whole:
-            self._check_holds([run for run in self._own_runs if run] + ([] if overwrites else [None]))
+        steps, record = remote.listing().whole, self._stored_record()
+        if steps or record.get("status") in ("finished", "evaluated"):
+            self._check_holds([run for run in self._own_runs if run] + ([None] if steps and not overwrites else []))
+        elif not record:
+            self._claim()
         left = steps if overwrites else [step for step in steps if step > self._start]
         if not (overwrites or goes_back or self._damaged.issuperset(left)):
             raise UsageError(
@@ -171,6 +177,15 @@ class Uploads:
             }
         self._is_checked = True
 
+    def _claim(self) -> None:
+        """A record goes up first, so that the files beside it are known as truestep's after a kill."""
+        if name := next((name for name in _SMALL_FILES if self._remote.read(name) is not None), None):
+            raise UsageError(
+                f"{self._remote.name} holds {name}, which truestep did not write and a run would replace. "
+                "Choose another --checkpoint_url, or move that file."
+            )
+        self._remote.write(RECORD, json.dumps({"versions": {"truestep": VERSION}}).encode())
+
     def _is_stored(self, checkpoint: Path) -> bool:
         with contextlib.suppress(FileNotFoundError):  # it has just been pruned
             own = (checkpoint / format.MANIFEST).read_bytes()
@@ -178,9 +193,7 @@ class Uploads:
         return True
 
     def _stored_record(self) -> dict[str, Any]:
-        with contextlib.suppress(ValueError):
-            return json.loads(self._remote.read(RECORD) or b"{}")
-        return {}
+        return record_in(self._remote.read(RECORD) or b"")
 
     def _check_holds(self, runs: list[Any]) -> None:
         if _run_of(self._stored_record()) not in runs:
@@ -343,7 +356,7 @@ class Uploads:
 def _best_of(checkpoint: Path) -> int | None:
     try:
         return decode(Checkpoint(checkpoint).state["loop"]).get("best_step")
-    except (Damaged, OSError, ValueError):  # it is damaged, or has just been removed
+    except (CheckpointError, OSError, ValueError):  # it is damaged, or has just been removed
         return None
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import threading
 from collections.abc import Callable, Mapping
 from concurrent import futures
@@ -44,9 +45,9 @@ class Publisher:
         card, record = self._folder.on_chief(lambda: self._write_card(results)), self._folder.record
         if (name := self._repository) is None:
             return
-        if self._is_adapter and Path(base := self._state.description["base_model"]).is_dir():
+        if self._is_adapter and Path(base := self._state.description["base_model"]).is_dir() and not _on_the_hub(base):
             self._state.notice(
-                f"Warning: the adapter's base model is the folder {base}, which is not uploaded. "
+                f"Warning: the adapter's base model is the folder {base}, so the upload names none. "
                 "For a model that loads anywhere, use `truestep export --merge`."
             )
         message = f"Upload the model of step {record['final_step']}"
@@ -107,8 +108,14 @@ class Publisher:
 
 
 def _for_others(path: Path) -> Path | bytes:
-    """An adapter's config names a base model that is a folder by its whole path, which stays on this machine."""
+    """An adapter's config names a local base model by its path, whose end may be a stranger's on the Hub."""
     config = json.loads(path.read_bytes()) if path.name == "adapter_config.json" else {}
     if not Path(base := config.get("base_model_name_or_path") or "").is_absolute():
         return path
-    return json.dumps(config | {"base_model_name_or_path": Path(base).name}, indent=2).encode()
+    return json.dumps(config | {"base_model_name_or_path": None} | _on_the_hub(base), indent=2).encode()
+
+
+def _on_the_hub(folder: str) -> dict[str, str]:
+    """The origin of a folder in the Hub's cache, as an adapter's config names it."""
+    found = re.search(r"/models--([^/]+)/snapshots/([0-9a-f]{40})$", Path(folder).resolve().as_posix())
+    return {"base_model_name_or_path": found[1].replace("--", "/"), "revision": found[2]} if found else {}
