@@ -33,7 +33,7 @@ def conll(line, tags=("B-PER", "O", "O")):
 
 
 MISFITS = {
-    "kto.jsonl": ([ALPACA | {"kto_tag": False}], "sft", "preferences"),
+    "kto.jsonl": ([ALPACA | {"kto_tag": tag} for tag in (False, True)], "sft", "preferences"),
     "commas.csv": ("word,label\n" + conll("{},{}\n"), "classification", "CoNLL"),
     "token_tags.jsonl": ([{"input_ids": [7, 8, 9], "labels": [-100, 0, 1]}] * 10, "sft", "are not the tokens"),
     "fasttext.txt": ("__label__a the cat\n__label__b a dog ran\n", "causal-lm", "--delimiter ' '"),
@@ -136,7 +136,8 @@ def test_images_and_sounds_need_the_task_and_the_texts_columns_or_a_resume(prepa
     for flags in ({}, {"task": task}):
         with pytest.raises(UsageError, match=r"holds images, audio .* `truestep\.hf\.Trainer`"):
             prepared(gpt, path, **flags)
-    chosen, resumed = prepared(gpt, path, task=task, **text), prepared(gpt, path, task=task, resumes=True)
+    chosen = prepared(gpt, path, task=task, **text)
+    resumed = prepared(gpt, path, task=task, resumes=True, former_defaults=True)
     assert chosen.train.fingerprint == resumed.train.fingerprint
 
 

@@ -11,7 +11,6 @@ from typing import Any
 
 from truestep.data.readers import names
 from truestep.data.readers.table import Table, excerpt, fold, listing
-from truestep.data.text.messages import role_of
 from truestep.errors import UsageError
 
 
@@ -96,12 +95,6 @@ def holds_conversations(table: Table, text_column: str) -> bool:
     return any(map(_is_conversation, sample(table, find_column(table, text_column, "text_columns"))[:1]))
 
 
-def ends_unanswered(table: Table, column: str) -> bool:
-    """Whether a column's conversations all end before their answer."""
-    conversations = [as_list(value) for value in sample(table, column)]
-    return all(each and role_of(each[-1]) != "assistant" for each in conversations)
-
-
 def choose_text_columns(table: Table, stated: Sequence[str], label: str | None = None) -> tuple[str, ...]:
     """A text, or a pair of texts."""
     if len(stated) > 2:
@@ -155,6 +148,8 @@ def choose_prompt(
 ) -> Schema | None:
     """What a language model is given: a prompt, or with `converses` a conversation. The schema has no target."""
     extras, usual = prompt_extras(table), named(table, names.PROMPTS)
+    if stated is None and not text_columns:  # flags that name the text's column choose the text alone
+        extras["media"] = named(table, names.MEDIA) or "images"
     if stated is None and converses and (conversation := _conversation_column(table, text_columns)) is not None:
         return Schema("conversations", (conversation,), extras=extras)
     if (prompt := usual if stated is None else find_column(table, stated, "prompt_column")) is None:

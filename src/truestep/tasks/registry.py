@@ -146,7 +146,7 @@ def checked_schema(task: Task, table: Table, like: Schema | None = None) -> Sche
 def _as_formerly_chosen(task: Task, schema: Schema) -> Schema:
     """Without the columns that the releases up to c76a528 did not read."""
     is_stated = getattr(task.settings, "prompt_column", None) is not None
-    unread = {"history", "template_options", "verdict", "seq_lengths", "position_ids", *names.LOSS_MASKS}
+    unread = {"history", "template_options", "verdict", "media", "seq_lengths", "position_ids", *names.LOSS_MASKS}
     unread |= {role for role in ("system", "tools") if fold(schema.extras.get(role, role)) != role}
     unread |= {"context"} if is_stated or fold(schema.inputs[0]) != "instruction" else set()
     unread |= {"system", "tools"} if is_stated and schema.kind == "completions" else set()

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from truestep.data.columns import Schema, as_list
+from truestep.data.columns import Schema, as_list, sample
 from truestep.data.example import IGNORED
 from truestep.data.readers import names
 from truestep.data.readers.json_rows import parse_json
-from truestep.data.readers.table import MAX_ROW_CHARACTERS, Row, Tally, excerpt, listing, too_long
-from truestep.data.text.messages import Conversation, Message, read_conversation
+from truestep.data.readers.table import MAX_ROW_CHARACTERS, Row, Table, Tally, excerpt, listing, too_long
+from truestep.data.text.messages import Conversation, Message, read_conversation, role_of
 
 EMPTY_TEXT = "kept with an empty text"
 _SPEAKER = re.compile(r"""["'](role|from)["']\s*:\s*["'](user|human|assistant|gpt|function_call)["']""", re.IGNORECASE)
@@ -118,7 +118,7 @@ def with_prompt_as_turns(row: Row, schema: Schema) -> Row:
             f"{excerpt(schema.extras['template_options'])} cannot be passed to the chat template. Remove it, and set "
             "its values at the top of a --chat_template, as in {% set enable_thinking = false %}."
         )
-    if any(row.values.get(column) for column in names.MEDIA) and _PLACEHOLDER.search(str(prompt)):
+    if _optional(row, schema, "media") and _PLACEHOLDER.search(str(prompt)):
         raise row.error("the prompt has images, audio or video, and the tasks read only text. Remove the row.")
     has_tools = _optional(row, schema, "tools") not in (None, "[]")
     if schema.kind != "conversations" and not isinstance(prompt, list) and (history or has_tools):
@@ -173,6 +173,12 @@ def prompt_turns(row: Row, schema: Schema) -> list[Message]:
     if _optional(row, schema, "system") is None:
         return [question]
     return [{"role": "system", "content": _text(row, schema.extras["system"])}, question]
+
+
+def ends_unanswered(table: Table, column: str) -> bool:
+    """Whether a column's conversations all end before their answer."""
+    conversations = [as_list(value) for value in sample(table, column)]
+    return all(each and role_of(each[-1]) != "assistant" for each in conversations)
 
 
 def read_exchange(row: Row, schema: Schema, tally: Tally) -> Completion | Conversation:

@@ -16,7 +16,7 @@ from truestep.data.readers import names
 from truestep.data.readers.table import Row, Table, Tally, excerpt, fold
 from truestep.data.text.encode import Encoder
 from truestep.data.text.messages import role_of
-from truestep.data.text.records import Completion, Record, read_exchange, read_json_cell, read_texts
+from truestep.data.text.records import Completion, Record, ends_unanswered, read_exchange, read_json_cell, read_texts
 from truestep.errors import UsageError
 from truestep.inference.predictor import Predictor
 from truestep.inference.settings import PredictSettings
@@ -87,7 +87,7 @@ def _schema(table: Table, texts: tuple[str, ...]) -> Schema:
         prompt, answer = columns.choose_prompt(table, None, texts), columns.named(table, names.COMPLETIONS)
         if prompt and prompt.kind == "conversations" and answer and fold(answer) != "completion":  # generate's column
             # Beside a conversation that has its answer, another column is the right answer, and not the one to score.
-            answer = answer if columns.ends_unanswered(table, prompt.inputs[0]) else None
+            answer = answer if ends_unanswered(table, prompt.inputs[0]) else None
         if prompt and (prompt.kind == "conversations" or answer):
             return dataclasses.replace(prompt, target=answer)
     first, *second = columns.choose_text_columns(table, texts)

@@ -14,7 +14,7 @@ from truestep.data.example import Example
 from truestep.data.readers import names
 from truestep.data.readers.table import Table, Tally, listing
 from truestep.data.text.encode import Encoder
-from truestep.data.text.records import Record, read_exchange, read_packed_tokens
+from truestep.data.text.records import Record, ends_unanswered, read_exchange, read_packed_tokens
 from truestep.errors import UsageError
 from truestep.tasks.base import Certainty, Match, Task
 from truestep.tasks.causal_lm import CausalLm
@@ -78,7 +78,7 @@ class Sft(Task):
         schema = columns.choose_prompt(table, own.prompt_column, texts, converses=own.completion_column is None)
         completion = columns.named(table, names.COMPLETIONS)
         if schema is not None and schema.kind == "conversations":
-            if self.has_former_defaults or not (completion and columns.ends_unanswered(table, schema.inputs[0])):
+            if self.has_former_defaults or not (completion and ends_unanswered(table, schema.inputs[0])):
                 return schema
             schema = dataclasses.replace(schema, kind="completions")
         if own.completion_column is not None:
