@@ -8,11 +8,13 @@ import torch
 from torch import nn
 
 from tests.support import toy
-from tests.support.jobs import read_json
+from tests.support.jobs import flags, read_json
+from tests.support.models import token_rows, write_rows
 from tests.support.ranks import run_ranks, try_ranks
 from tests.support.reference import assert_same_weights
 from tests.support.toy import LAYOUTS, ToyTrial, final_weights, fit
 from truestep import Layout
+from truestep.cli.main import main
 from truestep.compile import halves
 from truestep.compile.blocks import BlockForward
 from truestep.compile.compiler import Compiler
@@ -122,6 +124,27 @@ def test_steps_with_half_of_the_blocks_compiled_are_exact(tmp_path, engine):
     run_ranks(2, fit_with_auto, tmp_path, layout, steps=8, recipe={"shuffle": False})
     assert any("the speed of eager ones" in reason for reason in read_json(tmp_path / "compile.json")["reasons"])
     assert_same_weights(final_weights(tmp_path), toy.reference(steps=8)[0])
+
+
+def inputs_of_the_blocks_graph(argv):
+    from torch._inductor import compile_fx
+
+    names = []
+
+    def note(graph, *args, **kwargs):
+        names.extend(node.name for node in graph.graph.find_nodes(op="placeholder"))
+        return graph.forward
+
+    compile_fx.compile_fx = note
+    assert main(["train", *argv]) == 0
+    return names
+
+
+def test_under_fsdp_a_heads_width_stays_a_constant(tmp_path, tiny_model):
+    job = {"model_name_or_path": tiny_model("llama"), "train_file": write_rows(tmp_path / "rows.jsonl", token_rows(4))}
+    argv = flags(**job, engine="fsdp", compile="inductor", max_steps=1, report_to="none", output_dir=tmp_path / "run")
+    (names,) = run_ranks(1, inputs_of_the_blocks_graph, argv)
+    assert any("q_proj" in name for name in names) and not any("head_dim" in name for name in names)
 
 
 def test_auto_does_not_try_in_a_short_run():

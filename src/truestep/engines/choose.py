@@ -14,6 +14,10 @@ from truestep.config.layout import Layout
 from truestep.engines.base import Engine
 from truestep.engines.hardware import resolve_precision
 from truestep.engines.plain import TorchEngine
+from truestep.launch.internals import hiding_module
+
+# DeepSpeed imports it for its autotuner alone, which takes three seconds on every rank.
+_UNUSED_BY_DEEPSPEED = "mlflow"
 
 
 def fit_to_device(layout: Layout, device: torch.device, notify: Callable[[str], None]) -> Layout:
@@ -23,7 +27,8 @@ def fit_to_device(layout: Layout, device: torch.device, notify: Callable[[str], 
         notify(f"Using ZeRO stage 1: stage 0 cannot take an exact step in {layout.mixed_precision}.")
         layout = dataclasses.replace(layout, zero_stage=1)
     if layout.engine == "deepspeed" or "deepspeed" in sys.modules:  # a script may call DeepSpeed itself
-        from truestep.engines.zero.startup import start_deepspeed
+        with hiding_module(_UNUSED_BY_DEEPSPEED):
+            from truestep.engines.zero.startup import start_deepspeed
 
         start_deepspeed()
     return layout
@@ -32,7 +37,8 @@ def fit_to_device(layout: Layout, device: torch.device, notify: Callable[[str], 
 def prepare_for_others() -> None:
     """For a script that may start DeepSpeed itself, which on a CPU's ranks would build an unused operation."""
     if "WORLD_SIZE" in os.environ and not torch.cuda.is_available():
-        from truestep.engines.zero.startup import prepare_deepspeed
+        with hiding_module(_UNUSED_BY_DEEPSPEED):
+            from truestep.engines.zero.startup import prepare_deepspeed
 
         prepare_deepspeed()
 

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from typing_extensions import override
 
 from truestep.engines.four_bit import ShardedLayer, four_bit_layers
-from truestep.engines.internals import free_gather_buffers_at_once
+from truestep.engines.internals import compile_as_unsharded, free_gather_buffers_at_once
 from truestep.engines.lockstep import reached_parameters
 from truestep.engines.plain import TorchEngine
 from truestep.engines.state import OWN_ROWS, Shard, Span, local, shard_of
@@ -45,6 +45,8 @@ class FsdpEngine(TorchEngine):
             fully_shard(module, mesh=mesh, mp_policy=policy)
             for parameter in replaced:  # or they would all be held until the last block is sharded
                 parameter.data = parameter.new_empty(0)
+        for block in self.blocks:
+            compile_as_unsharded(block)
         self._adopt_when_gathered(in_4bit)
         if ranks.device.type == "cpu":
             free_gather_buffers_at_once(self.runner)

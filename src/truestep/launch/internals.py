@@ -21,6 +21,17 @@ def restart_without_malloc_caches(*, use_cpu: bool) -> None:
 
 
 @contextlib.contextmanager
+def hiding_module(name: str) -> Iterator[None]:
+    """Importing that module fails meanwhile, as if it were not installed, unless it has been imported already."""
+    sys.modules.setdefault(name, None)  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        if sys.modules[name] is None:
+            del sys.modules[name]
+
+
+@contextlib.contextmanager
 def importing(until: contextlib.ExitStack) -> Iterator[None]:
     """The libraries make a million objects that stay. The collector does not walk them, now or `until` that closes."""
     was_enabled = gc.isenabled()

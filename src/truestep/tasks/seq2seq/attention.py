@@ -67,6 +67,7 @@ def folded_attention(
         note_call(objections(attention_mask, others) + rules)
     queries = source_fold if target_fold is None else target_fold
     keys, kind = queries if module.is_causal else source_fold, query.device.type
+    tokens = query.shape[2]
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else value.dtype
     query, key, value = queries.rows(query.to(dtype)), keys.rows(key.to(dtype)), keys.rows(value.to(dtype))
     own = queries.owners[:, None, :, None]
@@ -80,7 +81,8 @@ def folded_attention(
     else:
         with sdpa_kernel(WITHOUT_CUDNN):
             output = nn.functional.scaled_dot_product_attention(query, key, value, bias, dropout, scale=scale)
-    return output.transpose(1, 2).flatten(0, 1).index_select(0, queries.places)[None], None
+    output = output.transpose(1, 2).flatten(0, 1).index_select(0, queries.places)
+    return output.view(1, tokens, *output.shape[1:]), None  # which tells a compiler that the two counts are one
 
 
 def supply_bias(module: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
