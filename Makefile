@@ -8,7 +8,8 @@ VENV := .venv$(SUFFIX)
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 CONSTRAINTS := constraints$(SUFFIX).txt
-PYTEST := $(BIN)/python -m pytest -q -n 2 --dist worksteal
+# Where Python is told to write no bytecode, each of the tests' many processes would compile these sources again.
+PYTEST := $(BIN)/python -m compileall -q src tests/support && $(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 .PHONY: install demo test test-quick test-core test-versions test-gpu gpu-wheels lint
 

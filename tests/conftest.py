@@ -1,4 +1,6 @@
 import collections
+import contextlib
+import gc
 import itertools
 import json
 import math
@@ -19,6 +21,12 @@ os.environ.setdefault("TRUESTEP_CACHE", str(Path(tempfile.gettempdir(), f"truest
 # The ranks' fork server imports `tests`, also after a test has changed directory.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[1])]))
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+os.environ.setdefault("SYMPY_CACHE_SIZE", "100000")  # tracing with variable lengths asks the same questions often
+# A rank that wakes then waits for its turn on a core. Otherwise it interrupts its peer inside one of gloo's locks,
+# which doubles the cost of a collective where there are more ranks than cores. Every process of a test inherits this.
+if hasattr(os, "SCHED_BATCH") and os.environ.get("TRUESTEP_TEST_DEVICE") != "cuda":
+    with contextlib.suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 @pytest.fixture(scope="session")
@@ -52,6 +60,17 @@ def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="Run only the tests that are marked quick.")
     parser.addoption("--results", help="Append each test's outcome to this file as a JSON line. Skip those in it.")
     parser.addoption("--stage", help="The name that those lines carry.")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collecting imports the libraries. Their million objects stay, so the garbage collector need never walk them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def is_slow(item):

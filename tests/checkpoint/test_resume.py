@@ -1,5 +1,6 @@
 """Stop anywhere, resume on any layout."""
 
+import os
 import shutil
 import signal
 from pathlib import Path
@@ -8,7 +9,7 @@ import pytest
 import torch
 
 import truestep
-from tests.support import toy
+from tests.support import joining_compiler, toy
 from tests.support.jobs import always_sharded, read_steps
 from tests.support.ranks import run_ranks, try_ranks
 from tests.support.reference import assert_same_weights
@@ -173,8 +174,10 @@ def test_the_shuffled_order_is_part_of_the_format():
 
 @pytest.mark.skipif(not Path("/usr/include/libaio.h").exists(), reason="NVMe offload needs libaio's headers")
 @pytest.mark.slow
-def test_nvme_offload_is_exact_and_resumes_both_ways(tmp_path):
-    """The first use builds DeepSpeed's I/O op, which takes minutes."""
+def test_nvme_offload_is_exact_and_resumes_both_ways(tmp_path, monkeypatch):
+    """The first use builds DeepSpeed's I/O op, which would take minutes with one compiler call for each source."""
+    monkeypatch.setenv("CXX", joining_compiler.__file__)
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(Path(os.environ["TRUESTEP_CACHE"], "extensions")))
     sizes = {"offload_param": {"buffer_size": 2**19, "max_in_cpu": 0, "buffer_count": 8}}
     config = always_sharded(3, **sizes) | {"aio": {"block_size": 4096, "intra_op_parallelism": 1}}
     nvme = {"deepspeed": config, "offload_optimizer_device": "nvme", "offload_param_device": "nvme"}

@@ -1,11 +1,13 @@
 """examples/trainer_script.py under each launcher, and its upload."""
 
 import os
+import runpy
 import subprocess
 import sys
 import sysconfig
 from pathlib import Path
 
+import datasets
 import pytest
 from safetensors.torch import load_file
 
@@ -14,9 +16,11 @@ from tests.launch.test_existing_commands import free_port
 from tests.support.hub import start_hub
 from tests.support.jobs import read_json
 from tests.support.models import text_rows, write_rows
+from tests.support.ranks import run_ranks
 
 SCRIPT = Path(__file__).parents[2] / "examples/trainer_script.py"
 BIN = Path(sysconfig.get_path("scripts"))
+ARGUMENTS = "--model_name_or_path model --train_file rows.jsonl --optim sgd --learning_rate 0.1 --max_steps 2"
 LAUNCHERS = {
     "torchrun": ("--nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}", "--deepspeed zero2.json", 2),
     "accelerate": ("launch --multi_gpu --num_processes 2 --main_process_port {port} --mixed_precision no", "", None),
@@ -25,12 +29,18 @@ LAUNCHERS = {
 
 
 def run(folder, start, more, environment=os.environ):
-    arguments = "--model_name_or_path model --train_file rows.jsonl --optim sgd --learning_rate 0.1 --max_steps 2"
     environment = environment | {"HF_HOME": str(folder / "home"), "GLOO_SOCKET_IFNAME": "lo"}
-    command = [*start, *arguments.split(), *more.split()]
+    command = [*start, *ARGUMENTS.split(), *more.split()]
     result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=400)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
+
+
+def run_as_it_was(folder):
+    os.chdir(folder)
+    datasets.config.HF_DATASETS_CACHE = folder / "home/datasets"
+    sys.argv = ["before.py", *ARGUMENTS.split(), "--output_dir", "before", "--per_device_train_batch_size", "8"]
+    runpy.run_path("before.py", run_name="__main__")
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +51,7 @@ def folder(tmp_path_factory, tiny_model):
     write_rows(folder / "rows.jsonl", [{"text": row["first"], "label": f"c{row['label']}"} for row in text_rows(30)])
     (folder / "zero2.json").write_text('{"zero_optimization": {"stage": 2}, "train_batch_size": "auto"}')
     (folder / "before.py").write_text(SCRIPT.read_text().replace("from truestep.hf import", "from transformers import"))
-    run(folder, [sys.executable, "before.py"], "--output_dir before --per_device_train_batch_size 8")
+    run_ranks(1, run_as_it_was, folder)
     return folder
 
 

@@ -129,6 +129,8 @@ class Stream(torch.utils.data.IterableDataset):
 def variant(library, folder, kind):
     options = {"max_steps": 5, "eval_strategy": "steps", "eval_steps": 2} if "stream" in kind else {}
     options |= {"dataloader_drop_last": kind == "drop last", "dataloader_num_workers": int(kind == "workers")}
+    if kind == "workers":  # a worker that starts afresh would import every library again
+        options["dataloader_multiprocessing_context"] = "fork"
     trainer, script = build(library, causal, folder, folder / library, **options)
     if kind == "drop last":
         trainer.eval_dataset = trainer.train_dataset[:7] * 3

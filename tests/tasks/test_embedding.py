@@ -14,6 +14,7 @@ from tests.support.jobs import always_sharded, flags, read_json, read_steps, tra
 from tests.support.models import WORDS, write_rows
 from tests.support.ranks import run_ranks
 from tests.support.reference import OPTIMIZERS, assert_same_weights
+from tests.tools.test_verify import verified
 from truestep.cli.main import main
 
 BATCH, STEPS = 6, 3  # of 13 rows, so the last step has one
@@ -131,9 +132,8 @@ def test_verify_agrees_and_a_run_resumes_on_another_layout(tmp_path, tiny_model)
         "model_name_or_path": tiny_model("bert", head=False),
         "train_file": write_rows(tmp_path / "a.jsonl", TRIPLETS),
     }
-    assert run_ranks(
-        1, main, ["verify", *flags(**job, global_batch_size=BATCH, micro_batch_tokens=30, compile="off")]
-    ) == [0]
+    (scratch := tmp_path / "verified").mkdir()
+    assert verified(scratch, **job, global_batch_size=BATCH, micro_batch_tokens=30) == ([], None)
     train(**job, **RECIPE, output_dir=tmp_path / "whole", save_steps=1)
     shutil.copytree(tmp_path / "whole/checkpoint-1", tmp_path / "moved/checkpoint-1")
     train(2, **job, **RECIPE, output_dir=tmp_path / "moved", zero_stage=1)

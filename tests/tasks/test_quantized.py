@@ -74,7 +74,7 @@ def test_one_process_equals_peft_and_bitsandbytes(trained):
 
 def test_two_ranks_do_too_across_a_resume_on_another_engine(tmp_path, trained):
     _, job, _, expected, model = trained
-    output = train(2, **job, max_steps=2, output_dir=tmp_path, gradient_checkpointing=True, compile="aot_eager")
+    output = train(2, **job, max_steps=2, output_dir=tmp_path, gradient_checkpointing=True)
     assert "full logits" not in output
     code, output = try_train(**job | {"load_in_4bit": None}, max_steps=4, output_dir=tmp_path)
     assert code == 2 and "load_in_4bit was True" in output

@@ -11,6 +11,7 @@ from tests.support.jobs import always_sharded, flags, read_steps, train, try_tra
 from tests.support.models import ARCHITECTURES, token_rows, write_rows
 from tests.support.ranks import ON_CUDA, run_ranks
 from tests.support.reference import OPTIMIZERS, assert_same_weights
+from tests.tools.test_verify import verified
 from truestep.cli.main import main
 
 # So many experts that a rank's short rows leave some unused.
@@ -71,10 +72,9 @@ def test_the_step_has_the_whole_windows_balance(job, tiny_model, monkeypatch, ar
     assert_same_weights(transformers.AutoModelForCausalLM.from_pretrained(job["output_dir"]).state_dict(), weights)
 
 
-def test_verify_takes_the_balance_too(job, tiny_model):
+def test_verify_takes_the_balance_too(tmp_path, job, tiny_model):
     settings = {"train_file": job["train_file"], "router_aux_loss_coef": WEIGHT, "micro_batch_tokens": 16}
-    words = flags(**settings, model_name_or_path=tiny_model("mixtral"), compile="off", global_batch_size=4)
-    assert run_ranks(1, main, ["verify", *words]) == [0]
+    assert verified(tmp_path, **settings, model_name_or_path=tiny_model("mixtral"), global_batch_size=4) == ([], None)
 
 
 def test_the_flag_is_refused_for_a_model_without_routers(job, tiny_model):

@@ -41,7 +41,7 @@ def free_gather_buffers_at_once(root: Any) -> None:
 def compile_as_unsharded(block: nn.Module) -> None:
     """Removes the mark by which Dynamo knows FSDP's modules. A block is compiled inside FSDP's hooks, so it needs none.
 
-    Dynamo takes a marked module's integers, such as a head's width, for variables, and then traces several times slower.
+    Dynamo takes a marked module's integers, such as a head's width, for variables, and traces several times slower.
     """
     for module in block.modules():
         vars(module).pop("_is_fsdp_managed_module", None)
