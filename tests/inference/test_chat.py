@@ -9,14 +9,12 @@ import signal
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import transformers
 
 from tests.inference.commands import read_rows, run_command, try_command
 from tests.support.chat import assistant, user
-from tests.support.jobs import flags
 from tests.support.models import save_tiny_model, write_rows
 from tests.support.ranks import run_ranks
 from truestep.cli.main import main
@@ -152,21 +150,3 @@ def test_generate_opens_each_conversation_with_the_system_message(tmp_path):
     assert found == [own_answer(folder, [opening, *turns]) for opening in (SYSTEM, other)]
     assert any("a system message of its own" in notice for notice in summary["notices"])
     assert run_command("generate", **job, prompt="w7")["completion"].strip() == own_answer(folder, [SYSTEM, turns[0]])
-
-
-def keeping_the_journal(argv):
-    Path.unlink = lambda *_, **__: None
-    return main(argv)
-
-
-def test_unused_new_settings_leave_a_journal_as_release_8272a20_wrote_it(tmp_path, tiny_model):
-    rows = write_rows(tmp_path / "in.jsonl", [{"text": "w1"}])
-    sampling = {"max_new_tokens": 256, "temperature": 0.0, "top_p": 1.0, "seed": 42, "stop": []}
-    released = {
-        "generate": {"prompt": None, "prompt_column": None, "chat": False, "batch_size": None} | sampling,
-        "predict": {"input": [["text"], 256]},
-    }
-    for command, model in (("generate", tiny_model("llama")), ("predict", tiny_model("bert", labels=3))):
-        words = flags(model_name_or_path=model, input_file=rows, output_file=tmp_path / f"{command}.jsonl")
-        assert run_ranks(1, keeping_the_journal, [command, *words]) == [0]
-        assert read_rows(tmp_path / f"{command}.jsonl.unfinished")[0]["settings"][1] == released[command]

@@ -53,14 +53,3 @@ def test_two_jobs_cannot_write_one_file(stopped):
 def test_a_stream_holds_back_what_may_still_change():
     text = TextFormat(make_tokenizer(), transformers.LlamaConfig(), 4, stop=["END"])
     assert [text.settled(given) for given in ("a EN", "a\ufffd", "a ENa")] == ["a ", "a", "a ENa"]
-
-
-def test_a_journal_of_release_8272a20_is_resumed(tmp_path):
-    """It holds the data settings that no command read, beside the reader's."""
-    path, reader = tmp_path / "out.jsonl", {"encoding": None}
-    stopped = Output(path, "", {"settings": [reader | {"task": None, "text_columns": []}, {}]})
-    stopped.add([Result(0, "a\n")])
-    stopped.close(complete=False)
-    with pytest.raises(UsageError, match="the settings changed"):
-        Output(path, "", {"settings": [{"encoding": "gbk"}, {}]})
-    assert len(Output(path, "", {"settings": [reader, {}]}).values) == 1

@@ -1,4 +1,4 @@
-"""truestep's public names, signatures and flags, as JSON: `python -m tests.released.surface > api.json`."""
+"""truestep's documented names, signatures and flags, as JSON: `python -m tests.released.surface > api.json`."""
 
 import contextlib
 import dataclasses
@@ -12,7 +12,6 @@ import tempfile
 import torch
 
 import truestep
-from truestep.cli.flags import HelpShown
 from truestep.cli.main import COMMANDS
 
 MADE_FOR_USERS = ("Context", "DeepSpeedTrialContext")  # their constructors are not public
@@ -21,10 +20,18 @@ HANDED = {
     "context": "recipe layout distributed device step total_steps output_dir models",
     "distributed": "rank size local_rank is_chief get_rank get_size get_local_rank gather allgather broadcast",
     "engine": "name model optimizer scheduler update run state_dict __call__",
-    "window": "step epoch examples tokens weights micro_batches",
+    "window": "step epoch examples tokens weights",
     "update": "loss terms grad_norm learning_rate skipped",
     "inference": "module device compile is_compiled compile_report generate forward __call__",
 }
+# Of these classes the manual shows only what HANDED lists, and no constructor.
+ONLY_HANDED = ("Engine", "Window", "Update")
+UNDOCUMENTED = ("from_flags", "implied_batch_size", "micro_batches")
+
+
+def is_documented(name):
+    owner, _, attribute = name.partition(".")
+    return not (attribute in UNDOCUMENTED or (attribute and owner in ONLY_HANDED))
 
 
 def signature(function):
@@ -42,11 +49,11 @@ def exported():
     for name in truestep.__all__:
         value = getattr(truestep, name)
         is_plain = isinstance(value, type) and issubclass(value, enum.Enum | BaseException)
-        found[name] = None if is_plain or name in MADE_FOR_USERS else signature(value)
+        found[name] = None if is_plain or name in (*MADE_FOR_USERS, *ONLY_HANDED) else signature(value)
         for owner in getattr(value, "__mro__", ())[::-1]:
             if owner.__module__.startswith("truestep"):
                 found |= {f"{name}.{key}": member(getattr(value, key)) for key in vars(owner) if key[0] != "_"}
-    return found
+    return {name: entry for name, entry in found.items() if is_documented(name)}
 
 
 def handed():
@@ -73,10 +80,7 @@ def flags():
     """For each command's flag: how many values it takes, and a setting's default and choices."""
     found = {}
     for command in COMMANDS:
-        try:
-            importlib.import_module(f"truestep.cli.{command}").run(["--help"])
-        except HelpShown as shown:
-            parser = shown.parser
+        parser = importlib.import_module(f"truestep.cli.{command}").build_parser()
         defaults = {field.name: field.default for group in parser.groups for field in dataclasses.fields(group)}
         for action in parser._actions:
             choices = (action.help or "").partition("One of: ")[2].partition(".")[0]

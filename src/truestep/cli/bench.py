@@ -1,13 +1,13 @@
 """`truestep bench`: times a job on several layouts."""
 
 import dataclasses
-import sys
 import tempfile
 
 from truestep.cli.flags import FlagParser
 from truestep.cli.job import job_flags, resolve_for_tool
 from truestep.cli.output import print_json, print_table, stdout_reserved
 from truestep.config.fields import Count, Settings, setting
+from truestep.launch.capture_output import say
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -28,7 +28,7 @@ def run(argv: list[str]) -> int:
         from truestep.tools.bench import bench
         from truestep.tools.worker import start
 
-        rows = bench(job, steps, folder, start, lambda line: print(line, file=sys.stderr))
+        rows = bench(job, steps, folder, start, say)
     batch = job.recipe.global_batch_size or job.layout.implied_batch_size
     best = f"--global_batch_size {batch} {max(rows, key=lambda row: row['tokens_per_second'])['flags']}"
     if options.json:

@@ -26,7 +26,7 @@ class CacheSettings(Settings):
 
 def build_parser() -> FlagParser:
     description = "Show or clear the tokenized data, compiled code and built kernels that are kept between runs."
-    parser = FlagParser("cache", description, [CacheSettings], usage="truestep cache [show|clear] [flags]")
+    parser = FlagParser("cache", description, [CacheSettings], usage="[show|clear] [flags]")
     meaning = "show (the default), or clear: remove what no run is using."
     parser.add_argument("action", nargs="?", default=argparse.SUPPRESS, help=meaning)
     return parser

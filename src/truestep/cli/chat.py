@@ -15,8 +15,8 @@ from truestep.launch.environment import read_placement
 
 def build_parser() -> FlagParser:
     description = "Talk to a language model. Each line that is typed or piped in is a message."
-    parser = FlagParser("chat", description, [LoadingSettings, ChatSettings, HubSettings])
-    # Suppressed, or argparse would record an absent one as a use.
+    parser = FlagParser("chat", description, [LoadingSettings, ChatSettings, HubSettings], usage="MODEL [flags]")
+    # The default is suppressed, or argparse would record an absent MODEL as if it had been given.
     parser.add_argument("model", nargs="?", default=argparse.SUPPRESS, help="Short for --model_name_or_path.")
     return parser
 
@@ -39,7 +39,4 @@ def run(argv: list[str]) -> int:
         beside_json = captured.stderr if keyboard.is_terminal else None  # a person still has to see the answers
         return chat(engine, settings, keyboard, beside_json if options.json else captured.stdout, captured.stderr)
 
-    try:
-        return run_job(["chat", *argv], engine, body, as_json=options.json)
-    except BrokenPipeError:  # the reader has seen enough, as `head` does
-        return 0
+    return run_job(["chat", *argv], engine, body, as_json=options.json)

@@ -25,11 +25,15 @@ class HoldOutSettings(Settings):
     seed: Natural = setting(42, "Chooses the examples of --validation_split_percentage, as in training.")
 
 
-def run(argv: list[str]) -> int:
+def build_parser() -> FlagParser:
     groups: list[type[Settings]] = [DataSettings, *settings_groups(), TokenizerSettings, HoldOutSettings, HubSettings]
-    parser = FlagParser("data", "Show what training would see of the data.", groups)
+    parser = FlagParser("data", "Show what training would see of the data.", groups, usage="FILE [flags]")
     parser.add_argument("file", nargs="*", help="Files, folders or globs: the same as --train_file.")
-    stated, options = parser.parse(argv)
+    return parser
+
+
+def run(argv: list[str]) -> int:
+    stated, options = build_parser().parse(argv)
     if options.file:
         stated.state("train_file", options.file, "the FILE argument")
     settings, model = stated.build(DataSettings), stated.build(TokenizerSettings)
@@ -68,7 +72,7 @@ def _summarize(candidates: Candidates, model: TokenizerSettings, seed: int, disp
 
 
 def _printable(text: str) -> str:
-    """With control characters spelt out, so that the data cannot steer the terminal."""
+    """Spells out control characters, so that the data cannot steer the terminal."""
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 
 

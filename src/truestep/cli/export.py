@@ -1,7 +1,6 @@
 """`truestep export`: a checkpoint as a model's folder."""
 
 import dataclasses
-import sys
 from pathlib import Path
 from typing import Literal
 
@@ -11,6 +10,7 @@ from truestep.config.fields import LocalPath, Settings, local_path, setting
 from truestep.config.job import HubSettings
 from truestep.errors import UsageError
 from truestep.inference.settings import DTYPE_NAMES
+from truestep.launch.capture_output import say
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -26,7 +26,7 @@ class ExportSettings(Settings):
 
 def build_parser() -> FlagParser:
     description = "Write a checkpoint as a folder that from_pretrained loads, with a model card."
-    parser = FlagParser("export", description, [ExportSettings, HubSettings])
+    parser = FlagParser("export", description, [ExportSettings, HubSettings], usage="CHECKPOINT [flags]")
     parser.add_argument("checkpoint", help="A checkpoint-N folder, or a run's folder for its final model.")
     return parser
 
@@ -47,7 +47,7 @@ def run(argv: list[str]) -> int:
             name=settings.model,
             merge=settings.merge,
             trust_remote_code=settings.trust_remote_code,
-            notify=lambda message: print(message, file=sys.stderr),
+            notify=say,
         )
     if options.json:
         print_json({"checkpoint": str(checkpoint.path), "step": checkpoint.step, "output_dir": settings.output_dir})

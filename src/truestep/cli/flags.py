@@ -29,12 +29,6 @@ from truestep.launch.environment import read_placement
 _BOOLEANS = ("true", "false", "yes", "no", "1", "0")
 
 
-class HelpShown(SystemExit):
-    def __init__(self, parser: "FlagParser") -> None:
-        super().__init__(0)
-        self.parser = parser
-
-
 class _Recorded(argparse.Action):
     """Keeps every use of a flag, where argparse keeps the last."""
 
@@ -50,10 +44,11 @@ class FlagParser(argparse.ArgumentParser):
         description: str,
         groups: Sequence[type[Settings]],
         *,
-        usage: str | None = None,
+        usage: str = "[flags]",
         common_flags: bool = True,
     ) -> None:
-        super().__init__(prog=f"truestep {command}", description=description, usage=usage, allow_abbrev=False)
+        prog = f"truestep {command}"
+        super().__init__(prog=prog, description=description, usage=f"{prog} {usage}", allow_abbrev=False)
         self.register("action", None, _Recorded)
         self.groups = tuple(groups)
         self._switches: set[str] = set()
@@ -80,29 +75,17 @@ class FlagParser(argparse.ArgumentParser):
             f"--{field.name}",
             default=argparse.SUPPRESS,
             nargs="+" if tuple in allowed else "?" if field.name == "token" else None,
-            const="true" if field.name == "token" else None,  # bare, Trainer's scripts mean the stored one
+            const="true" if field.name == "token" else None,  # in Trainer's scripts, a bare one means the stored token
             metavar=value_hint(group, field.name).replace("...", ""),
             help=describe(group, field).replace("%", "%%"),
         )
 
     def add_hidden(self, name: str, *, is_switch: bool) -> None:
-        """Another tool's flag, bare or with a value."""
+        """Accepts another tool's flag, bare or with a value, and leaves it out of the help."""
         self._names.append(name)
         if is_switch:
             self._switches.add(name)
         self.add_argument(f"--{name}", nargs="?", const="true", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
-
-    @override
-    def format_help(self) -> str:
-        positionals = [
-            str(action.metavar or action.dest).upper() for action in self._actions if not action.option_strings
-        ]
-        self.usage = self.usage or " ".join([self.prog, *positionals, "[flags]"])
-        return super().format_help()
-
-    @override
-    def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
-        raise HelpShown(self)
 
     @override
     def error(self, message: str) -> NoReturn:
@@ -151,7 +134,7 @@ class FlagParser(argparse.ArgumentParser):
         return [short.get(word, word) for word in argv[:index]], list(argv[index:])
 
     def _normalised(self, argv: Sequence[str]) -> list[str]:
-        """With underscores in flags, and a value for each bare switch, which would else swallow a positional."""
+        """Spells flags with underscores, and gives each bare switch a value so that it swallows no positional."""
         words = [_canonical(word) for word in argv]
         for index, (word, following) in enumerate(zip(words, [*words[1:], ""], strict=False)):
             if word.startswith("--") and word[2:] in self._switches and following.lower() not in _BOOLEANS:

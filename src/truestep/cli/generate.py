@@ -33,10 +33,7 @@ def run(argv: list[str]) -> int:
 
         return generate(engine, files, settings, None if options.json else captured.stdout, captured.stderr)
 
-    try:
-        return run_job(["generate", *argv], engine, body, as_json=options.json)
-    except BrokenPipeError:  # the reader has seen enough, as `head` does
-        return 0
+    return run_job(["generate", *argv], engine, body, as_json=options.json)
 
 
 def _check_prompt(stated: Stated, engine: EngineSettings, files: FileSettings) -> None:

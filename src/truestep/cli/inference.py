@@ -1,5 +1,6 @@
 """What `predict`, `generate` and `chat` share: the mistakes that need no torch, and starting the ranks."""
 
+import contextlib
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -13,6 +14,7 @@ from truestep.inference.settings import EngineSettings, FileSettings
 from truestep.launch.capture_output import CapturedOutput, capturing_output
 from truestep.launch.environment import read_placement
 from truestep.launch.failures import reporting_failures
+from truestep.launch.ranks import run_ranks
 
 
 def check_files(files: FileSettings) -> None:
@@ -26,7 +28,7 @@ def check_files(files: FileSettings) -> None:
     is_csv(output)
     find_files(files.input_file)
     placement = read_placement()
-    if placement is None or placement.world_size == 1:  # among ranks the chief looks, or one may see its new file
+    if placement is None or placement.world_size == 1:  # a late rank would find the file that the chief has just made
         refuse_existing(output)
     source = Path(files.input_file).absolute()
     if output.absolute().match(str(source)) or source.resolve() in (output.resolve(), *output.resolve().parents):
@@ -40,18 +42,17 @@ def run_job(
     placement = read_placement()
     asked = engine.tensor_parallel if engine.tensor_parallel > 1 else engine.num_processes
     if placement is None and asked not in (None, 1):
-        from truestep.launch.ranks import run_ranks
-
         return run_ranks([sys.executable, "-m", "truestep", *command], asked or 1)
     if placement is not None and asked not in (None, placement.world_size):
         raise UsageError(f"{asked} processes are asked for, and the launcher started {placement.world_size}. Drop one.")
-    with reporting_failures(), capturing_output() as captured:
-        summary = body(captured)
-    if placement is None or placement.rank == 0:
-        if as_json:
-            print_json(summary)
-        elif "output_file" in summary:
-            print(_describe(summary))
+    with contextlib.suppress(BrokenPipeError):  # the reader has seen enough, as `head` does
+        with reporting_failures(), capturing_output() as captured:
+            summary = body(captured)
+        if placement is None or placement.rank == 0:
+            if as_json:
+                print_json(summary)
+            elif "output_file" in summary:
+                print(_describe(summary))
     return 0
 
 

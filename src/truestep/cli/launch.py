@@ -19,7 +19,7 @@ def build_parser() -> FlagParser:
         "launch",
         "Start a script on several processes or hosts. It takes accelerate launch's flags and config files.",
         GROUPS,
-        usage="truestep launch [flags] SCRIPT|-m MODULE [arguments]",
+        usage="[flags] SCRIPT|-m MODULE [arguments]",
         common_flags=False,
     )
     parser.add_argument("--config_file", metavar="FILE", help="Accelerate's YAML config. Flags override it.")

@@ -11,7 +11,7 @@ from truestep.launch.failures import report
 from truestep.launch.internals import restart_without_malloc_caches
 from truestep.version import VERSION
 
-# Each is a module of this package with `run(argv) -> int`, imported only when it is called.
+# Each is a module of this package with `build_parser()` and `run(argv) -> int`, imported only when it is called.
 COMMANDS = {
     "train": "Fine-tune a Hugging Face model, or resume a run.",
     "launch": "Start a script on several processes or hosts, with accelerate launch's flags.",

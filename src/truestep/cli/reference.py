@@ -1,11 +1,8 @@
 """Writes the manual's page of flags from the parsers: `python -m truestep.cli.reference > docs/flags.md`."""
 
 import argparse
-import contextlib
 import importlib
-import io
 
-from truestep.cli.flags import FlagParser, HelpShown
 from truestep.cli.main import COMMANDS
 
 _HEADER = """# Flags
@@ -22,7 +19,7 @@ def reference() -> str:
     parts = [_HEADER]
     first_shown: dict[str, str] = {}
     for command in COMMANDS:
-        parser = _parser_of(command)
+        parser = importlib.import_module(f"truestep.cli.{command}").build_parser()
         parts.append(f"## {command}\n\n`{parser.usage}`\n\n{parser.description}\n")
         for section in parser._action_groups:
             rows = [_row(action) for action in section._group_actions if _is_documented(action)]
@@ -34,15 +31,6 @@ def reference() -> str:
             elif rows:
                 parts.append(f"{title}\n\n{table}".lstrip())
     return "\n".join(parts)
-
-
-def _parser_of(command: str) -> FlagParser:
-    try:
-        with contextlib.redirect_stdout(io.StringIO()):
-            importlib.import_module(f"truestep.cli.{command}").run(["--help"])
-    except HelpShown as shown:
-        return shown.parser
-    raise TypeError(f"{command} does not use FlagParser")
 
 
 def _is_documented(action: argparse.Action) -> bool:

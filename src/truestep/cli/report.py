@@ -17,7 +17,7 @@ class ReportSettings(Settings):
 
 def build_parser() -> FlagParser:
     description = "Write a run, or several side by side, as one self-contained HTML page."
-    parser = FlagParser("report", description, [ReportSettings], usage="truestep report RUN [RUN...] [flags]")
+    parser = FlagParser("report", description, [ReportSettings], usage="RUN [RUN...] [flags]")
     parser.add_argument("runs", metavar="RUN", nargs="+", help="A run's folder. The run need not be finished.")
     return parser
 

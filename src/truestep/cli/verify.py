@@ -1,7 +1,6 @@
 """`truestep verify`: shows that a job takes the reference's steps on its layout."""
 
 import dataclasses
-import sys
 import tempfile
 from pathlib import Path
 
@@ -9,6 +8,7 @@ from truestep.cli.flags import FlagParser
 from truestep.cli.job import job_flags, resolve_for_tool
 from truestep.cli.output import print_json, print_table, stdout_reserved
 from truestep.config.fields import Settings, setting
+from truestep.launch.capture_output import say
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -32,7 +32,7 @@ def run(argv: list[str]) -> int:
         from truestep.tools.verify.plan import make_plan
         from truestep.tools.worker import start
 
-        rows, cause = verify(make_plan(job, trial, Path(root)), start, lambda line: print(line, file=sys.stderr))
+        rows, cause = verify(make_plan(job, trial, Path(root)), start, say)
     if options.json:
         checks = [dataclasses.asdict(row) | {"agrees": row.agrees} for row in rows]
         print_json({"agrees": cause is None, "cause": cause, "checks": checks})

@@ -63,10 +63,7 @@ def _complete_file(
                     for request in finished
                 ]
 
-        choices = vars(settings) | {"batch_size": None}
-        for name in ("system", "num_beams"):
-            if choices[name] is None:  # as in the first release's journals
-                del choices[name]
+        choices = vars(settings) | {"batch_size": None}  # a resume may change it, as the rows do not depend on it
         job.write_rows(files, table, rows, renderer.header, choices, work)
     return {"output_file": files.output_file} | job.summary(rows)
 

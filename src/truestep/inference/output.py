@@ -36,7 +36,7 @@ class Output:
         """`identity` is all that decides the rows."""
         self.path = path
         self.values: list[Any] = []  # of the rows written
-        self.waiting: dict[int, Result] = {}  # for an earlier row
+        self.waiting: dict[int, Result] = {}  # finished, but an earlier row is not yet
         refuse_existing(path)
         with contextlib.ExitStack() as files:
             try:
@@ -75,8 +75,6 @@ class Output:
         self._file.seek(0)
         entries = self._entries()
         stored = next(entries, None)
-        if isinstance(stored, dict) and stored.get("settings"):  # an older journal has more keys beside the reader's
-            stored["settings"][0] = {name: stored["settings"][0].get(name) for name in identity["settings"][0]}
         if stored != identity and not self.path.stat().st_size:  # nothing is written, so this job may start afresh
             self._journal.truncate(0)
             self._record([identity])
@@ -95,7 +93,7 @@ class Output:
         self._file.flush()
 
     def _entries(self) -> Iterator[Any]:
-        """Up to a line that a kill has cut short, which is dropped."""
+        """The journal's entries. A last line that a kill has cut short is removed from it."""
         while line := self._journal.readline():
             if not line.endswith(b"\n"):
                 self._journal.truncate(self._journal.tell() - len(line))
@@ -135,4 +133,4 @@ class Output:
 
 
 def _encode(text: str) -> bytes:
-    return text.encode(errors="backslashreplace")  # half a character, in a column that is only passed on
+    return text.encode(errors="backslashreplace")  # a column that is only passed on may hold half a character

@@ -28,8 +28,13 @@ class UnfailingStream:
                 os.dup2(nowhere.fileno(), self._stream.fileno())
 
 
+def say(message: str) -> None:
+    """Prints a line to standard error, which may be gone after a SIGHUP."""
+    print(message, file=UnfailingStream(sys.stderr))
+
+
 class CapturedOutput:
-    """Collects in a temporary file until the run's folder may be written."""
+    """Collects the process's output in a temporary file until the run's folder may be written."""
 
     def __init__(self, stdout: TextIO, stderr: TextIO, log: TextIO) -> None:
         self.stdout, self.stderr = stdout, stderr  # the user's
@@ -37,7 +42,7 @@ class CapturedOutput:
         _redirect(log.fileno(), log.fileno())
 
     def move_to(self, path: Path) -> None:
-        _flush()
+        flush_streams()
         with path.open("a", encoding="utf-8") as log:
             self._log.seek(0)
             shutil.copyfileobj(self._log, log)
@@ -59,12 +64,12 @@ def capturing_output() -> Iterator[CapturedOutput]:
 
 
 def _redirect(stdout: int, stderr: int) -> None:
-    _flush()
+    flush_streams()
     os.dup2(stdout, 1)
     os.dup2(stderr, 2)
 
 
-def _flush() -> None:
+def flush_streams() -> None:
     for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError):  # a full disk must not hide the error that says so
+        with contextlib.suppress(OSError, ValueError):  # a full disk must not hide the error that says so
             stream.flush()

@@ -19,7 +19,7 @@ from types import TracebackType
 from typing_extensions import override
 
 from truestep.errors import Interrupted, RestartNeeded, TruestepError, UsageError
-from truestep.launch.capture_output import UnfailingStream
+from truestep.launch.capture_output import flush_streams, say
 
 # The launcher's folder for its ranks' records.
 RECORDS_VARIABLE = "TRUESTEP_FAILURE_RECORDS"
@@ -65,14 +65,14 @@ class Failure:
         return f"Error on rank {self.rank}:{separator}{self.message}"
 
     def as_error(self) -> TruestepError:
-        """For the process that started the ranks to raise."""
+        """The error that the process which started the ranks raises."""
         if self.kind == "interrupted":
             return Interrupted(self.message, self.exit_code - 128)
         return UsageError(self.message) if self.kind == "usage" else TruestepError(str(self))
 
 
 def first_cause(failures: Iterable[Failure]) -> Failure | None:
-    """The earliest, but symptoms come last, and a rank that was killed first: its peers notice before the launcher."""
+    """The earliest failure. A lost peer is only a symptom, and a kill comes first, as peers notice it before we do."""
     order = {"killed": -1, "lost_peer": 1}
     return min(failures, key=lambda failure: (order.get(failure.kind, 0), failure.time), default=None)
 
@@ -107,10 +107,11 @@ def report(error: BaseException) -> int:
     """Has the error that ends this process shown once for the job, and gives the exit code."""
     exit_code = Failure.of(error).exit_code
     if _record(error):
-        _exit_now(exit_code)
+        flush_streams()
+        # The interpreter's shutdown is skipped, as it can wait for ever on a collective that the other ranks have left.
+        os._exit(exit_code)
     if _is_first_on_host(str(error)):
-        stderr = UnfailingStream(sys.stderr)
-        print(str(error) if isinstance(error, Interrupted) else f"Error: {error}", file=stderr, flush=True)
+        say(str(error) if isinstance(error, Interrupted) else f"Error: {error}")
     return exit_code
 
 
@@ -145,14 +146,6 @@ def _report_if_unhandled(error: BaseException) -> None:
         previous(kind, unhandled, trace)
 
     sys.excepthook = hook
-
-
-def _exit_now(exit_code: int) -> None:
-    """Skips the interpreter's shutdown, which can wait for ever on a collective that the other ranks have left."""
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError, ValueError):
-            stream.flush()
-    os._exit(exit_code)
 
 
 def _is_first_on_host(message: str) -> bool:
