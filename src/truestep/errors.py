@@ -14,12 +14,12 @@ class Wording(NamedTuple):
     """How messages, which are written for the command line, read for a caller in Python."""
 
     arguments: Mapping[str, bool]  # the flags that are arguments there, and whether each is a switch
-    phrases: Mapping[str, str]  # what else is said otherwise
+    phrases: Mapping[str, str]  # other words of a message, and what replaces them
 
 
 _WORDING: contextvars.ContextVar[Wording] = contextvars.ContextVar("wording")
 _VALUES = r"true|false|\d+|auto|off|torch|fsdp|deepspeed|cpu|nvme|inductor|eager|bf16|fp16"
-_COMMAND = r"`[^`]*`|(?<=: )truestep \w+ .*"  # which stays as it is
+_COMMAND = r"`[^`]*`|(?<=: )truestep \w+ .*"  # a quoted command is never reworded
 _FLAG = rf"(?<![^\s(])--(?P<name>\w+)(?: (?P<value>(?:{_VALUES})\b(?![.,/]\w)|'.'))?"
 
 
@@ -93,7 +93,12 @@ class Interrupted(TruestepError):
         return type(self), (str(self), self.exit_code - 128)
 
 
+def first_line(error: object) -> str:
+    """The start of another library's error, to quote inside a sentence."""
+    return str(error).strip().partition("\n")[0].rstrip(".")
+
+
 def require_extra(extra: str, modules: list[str], subject: str) -> None:
-    """For libraries that only one feature needs."""
+    """Refuses a feature whose optional libraries are not installed."""
     if not all(map(importlib.util.find_spec, modules)):
         raise UsageError(f"{subject} needs an extra. In truestep's folder, run: pip install '.[{extra}]'")

@@ -18,7 +18,7 @@ from truestep.checkpoint import format
 from truestep.checkpoint.files import set_aside
 from truestep.checkpoint.reader import Checkpoint, Damaged
 from truestep.config.urls import shown, without_credentials
-from truestep.errors import CheckpointError, TruestepError, UsageError
+from truestep.errors import CheckpointError, TruestepError, UsageError, first_line
 
 # In a checkpoint that is being uploaded or removed. It lists the files, so that no others are ever removed.
 _MARKER = ".partial"
@@ -91,7 +91,7 @@ class Remote:
         self.remove_file(f"{folder}/{_MARKER}")
 
     def download(self, step: int, run: Path) -> None:
-        """Into the run's folder, where it appears once it has passed its checksums. A damaged one is set aside then."""
+        """The checkpoint appears in the run's folder once it has passed its checksums. One there is set aside."""
         folder = format.folder_name(step)
         aside = run / f".{folder}.partial"
 
@@ -159,4 +159,4 @@ class Remote:
             raise StoreError(self._cause(error)) from None
 
     def _cause(self, error: Exception) -> str:
-        return without_credentials(str(error) or type(error).__name__, self._url).partition("\n")[0].rstrip(".")
+        return first_line(without_credentials(str(error) or type(error).__name__, self._url))

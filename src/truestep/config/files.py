@@ -10,7 +10,7 @@ import yaml
 from typing_extensions import override
 
 from truestep.config.encoding import detect_encoding
-from truestep.errors import UsageError
+from truestep.errors import UsageError, first_line
 
 
 class _Loader(yaml.SafeLoader):
@@ -49,11 +49,11 @@ def read_yaml(path: str) -> dict[str, Any]:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UsageError(f"{path}{line} is not valid YAML: {error.problem}.") from None
     except yaml.YAMLError as error:
-        raise UsageError(f"{path} is not valid YAML: {str(error).splitlines()[0]}.") from None
+        raise UsageError(f"{path} is not valid YAML: {first_line(error)}.") from None
 
 
 def read_json(path: str) -> dict[str, Any]:
-    """With DeepSpeed's own parser, which allows comments and trailing commas."""
+    """Reads it with DeepSpeed's own parser, which allows comments and trailing commas."""
 
     def without_repeats(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
         mapping: dict[str, Any] = {}

@@ -1,12 +1,12 @@
 """Merges hyperparameters into a DeepSpeed config."""
 
 import copy
-import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from truestep.data.readers.json_rows import parse_json
 from truestep.errors import TrialError
 
 
@@ -31,13 +31,6 @@ def _merged(base: Any, changes: Any) -> Any:
 
 def _read(path: Path) -> Any:
     try:
-        return json.loads(path.read_bytes(), object_pairs_hook=_once_each)
+        return parse_json(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
         raise TrialError(f"`overwrite_deepspeed_config` cannot read {path}: {error}. Give a JSON file.") from None
-
-
-def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    keys = [key for key, _ in pairs]
-    if repeated := [key for key in keys if keys.count(key) > 1]:
-        raise ValueError(f"it has the key {repeated[0]!r} twice")
-    return dict(pairs)

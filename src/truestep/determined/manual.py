@@ -34,7 +34,7 @@ class LateRanks(Ranks):
 
     _channel: Any = None
 
-    @property
+    @property  # type: ignore[explicit-override]  # mypy misses the mark on a property that has a setter
     @override
     def _group(self) -> Any:
         require_group()

@@ -1,6 +1,7 @@
 """What the commands share: an engine on each rank, rows assigned to the ranks, and one output in order."""
 
 import contextlib
+import dataclasses
 import signal
 import time
 from collections.abc import Callable, Iterator
@@ -60,34 +61,32 @@ def open_job(
                 raise TruestepError(f"Out of memory. {remedy}") from None
 
 
+@dataclasses.dataclass
 class InferenceJob:
-    def __init__(
-        self,
-        settings: EngineSettings,
-        kind: ModelKind,
-        source: ModelSource,
-        ranks: Ranks,
-        display: Display,
-        compiler: Compiler,
-    ) -> None:
-        self.settings, self.source, self.ranks, self.display, self.compiler = settings, source, ranks, display, compiler
-        self._kind = kind
-        self._tuner = CompileTuner(compiler, ranks.device.type)
+    settings: EngineSettings
+    kind: ModelKind
+    source: ModelSource
+    ranks: Ranks
+    display: Display
+    compiler: Compiler
+
+    def __post_init__(self) -> None:
+        self._tuner = CompileTuner(self.compiler, self.ranks.device.type)
         # Ranks that split a model all work on every row.
-        self._share, self.shares = (ranks.rank, ranks.size) if settings.tensor_parallel == 1 else (0, 1)
+        self._share, self.shares = (self.ranks.rank, self.ranks.size) if self.settings.tensor_parallel == 1 else (0, 1)
         self.written = self.resumed = 0  # rows in the output: now, and before this start
         self.tokens = 0
         self._seconds = 0.0
 
     def load_model(self, *, writes_rows: bool = False) -> PlacedModel:
         with self.display.waiting(f"loading {self.source.name}"):
-            model = self.source.model(as_dtype(self.settings.dtype), self.ranks.device, self._kind)
-        if writes_rows and self.ranks.is_chief:  # which reads every weight, and only an output's journal needs it
+            model = self.source.model(as_dtype(self.settings.dtype), self.ranks.device, self.kind)
+        if writes_rows and self.ranks.is_chief:  # only the journal needs the fingerprint, which reads every weight
             self._fingerprint = [fingerprint(model), self.source.settings_digest(model)]
         return PlacedModel(model, self.ranks.device, self.settings.tensor_parallel, self.compiler, self.display.notice)
 
     def time_step(self, seconds: float, size: int, steps_left: float, *, by_halves: bool = True) -> None:
-        """For `--compile auto`. Ranks share no graph, so each may decide for itself."""
+        """Tells `--compile auto` a step's time. Ranks share no graph, so each may decide for itself."""
         if not self._tuner.decided:
             self._tuner.by_halves = by_halves
             self._tuner.record(seconds, size, steps_left, self._tuner.eager_share(), failed=bool(self.compiler.failure))
@@ -145,7 +144,7 @@ class InferenceJob:
         return output.values if output else None
 
     def _work_together(self, steps: Iterator[list[Result]], output: Output | None, total: int) -> int:
-        """Until all ranks are done, or one has had a signal. Returns its number, or 0."""
+        """Works until all ranks are done, or one has had a signal. Returns the signal's number, or 0."""
         done, latest = False, 0
         while True:
             finished: list[Result] = []

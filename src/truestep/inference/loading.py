@@ -1,6 +1,7 @@
 """A finished model from a Hub name, a model's or an adapter's folder, a run's folder or a checkpoint."""
 
 import contextlib
+import dataclasses
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -25,33 +26,23 @@ from truestep.models.lora import Adapter
 REVISION = "truestep_revision"  # on a config, for those who read more of its model's files
 
 
+@dataclasses.dataclass
 class ModelSource:
-    """The config and the tokenizer come first, so that bad input is refused before the weights are read."""
+    """A finished model. Its weights are read last, so that bad input is refused early."""
 
-    def __init__(
-        self,
-        name: str,
-        folder: str,
-        trust_remote_code: bool,
-        notify: Callable[[str], None],
-        revision: str | None = None,
-        precision: str | None = None,
-    ) -> None:
-        """`precision` is a checkpoint's, which its `folder` does not tell."""
-        self._precision = precision
-        self.name, self._folder, self._trust, self._notify, self._revision = (
-            name,
-            folder,
-            trust_remote_code,
-            notify,
-            revision,
-        )
-        self._adapter = Adapter(Path(folder), trust_remote_code) if adapter_in(Path(folder)) else None
-        self.config = (
-            self._adapter.config if self._adapter else loading.load_config(folder, trust_remote_code, revision)
-        )
-        if revision:
-            setattr(self.config, REVISION, revision)
+    name: str  # for messages
+    folder: str  # or a name on the Hub
+    trust_remote_code: bool
+    notify: Callable[[str], None]
+    revision: str | None = None
+    precision: str | None = None  # that a checkpoint was trained in, which its exported `folder` does not tell
+
+    def __post_init__(self) -> None:
+        folder, trust = self.folder, self.trust_remote_code
+        self._adapter = Adapter(Path(folder), trust) if adapter_in(Path(folder)) else None
+        self.config = self._adapter.config if self._adapter else loading.load_config(folder, trust, self.revision)
+        if self.revision:
+            setattr(self.config, REVISION, self.revision)
         self._architecture = (self.config.architectures or [""])[0]
 
     @property
@@ -68,31 +59,35 @@ class ModelSource:
     def tokenizer(self) -> Any:
         if self._adapter is not None:
             return self._adapter.tokenizer()
-        return loading.load_tokenizer(self._folder, self._trust, self._revision)
+        return loading.load_tokenizer(self.folder, self.trust_remote_code, self.revision)
 
     def settings_digest(self, model: Any) -> str:
-        """Of all that decides the loaded model's outputs besides its weights."""
+        """A digest of all that decides the loaded model's outputs besides its weights."""
         generation = getattr(model, "generation_config", None)
         own = [cache.tokenizer_digest(self.tokenizer()), cache.config_digest(self.config)]
         return cache.digest([*own, generation and cache.config_digest(generation)])
 
     def model(self, dtype: torch.dtype | None, device: torch.device, kind: ModelKind | None = None) -> Any:
-        """On the CPU. Without a `dtype` it is fp32 for a CPU, where 16 bits are slow, and as trained for a GPU."""
+        """Without a `dtype` the model is in fp32 for a CPU, where 16 bits are slow, and as trained for a GPU."""
         if dtype is None and device.type == "cuda":
-            precision = self._precision or precision_at(self._folder, self._revision)
-            dtype = gpu_dtype(precision, self.config.dtype, self._notify)
+            precision = self.precision or precision_at(self.folder, self.revision)
+            dtype = gpu_dtype(precision, self.config.dtype, self.notify)
         dtype = dtype or torch.float32
         kind = kind or self.kind
         if self._adapter is not None and self._adapter.is_over_quantized:
             return self._adapter.unmerged(kind, dtype=dtype, device=device)
         if self._adapter is not None:
-            return cast(self._adapter.merged(self._notify, kind), dtype)
-        options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": self._trust, "revision": self._revision}
+            return cast(self._adapter.merged(self.notify, kind), dtype)
+        options: dict[str, Any] = {
+            "dtype": dtype,
+            "trust_remote_code": self.trust_remote_code,
+            "revision": self.revision,
+        }
         if kind is None:
             own_class = getattr(transformers, self._architecture, transformers.AutoModel)
             with loading.explained("model", self.name):
-                return own_class.from_pretrained(self._folder, **options)
-        model, absent = loading.load_model(self._folder, self.config, kind, device=device, **options)
+                return own_class.from_pretrained(self.folder, **options)
+        model, absent = loading.load_model(self.folder, self.config, kind, device=device, **options)
         if absent:
             raise UsageError(
                 f"{self.name} lacks the weight {absent[0]}, so it is no trained {kind.noun}. {kind.remedy}"

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from truestep.engines.ranks import join_ranks
-from truestep.errors import UsageError
+from truestep.errors import UsageError, first_line
 from truestep.inference.decoding.check import agrees
 from truestep.launch.environment import read_placement
 
@@ -28,7 +28,7 @@ def check_heads(config: Any, size: int) -> None:
 
 
 def join_group(size: int) -> torch.device:
-    """This rank's device."""
+    """Joins the ranks that share the model, and returns this rank's device."""
     placement = read_placement()
     if (ranks := placement.world_size if placement else 1) != size:
         raise UsageError(
@@ -56,8 +56,7 @@ def split(model: Any, size: int, device: torch.device) -> nn.Module:
     except (AssertionError, ValueError, RuntimeError, AttributeError) as error:
         if isinstance(error, torch.OutOfMemoryError):
             raise
-        cause = str(error).strip().partition("\n")[0].rstrip(".")
-        raise UsageError(f"DeepSpeed cannot split {type(model).__name__}: {cause}. {remedy}") from error
+        raise UsageError(f"DeepSpeed cannot split {type(model).__name__}: {first_line(error)}. {remedy}") from error
     if found.shape != expected.shape or not agrees(found, expected, model.dtype):
         raise UsageError(f"{type(model).__name__} gives other outputs once DeepSpeed has split it. {remedy}")
     return model

@@ -21,7 +21,7 @@ from torch.distributed.elastic.rendezvous import (
 from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
 from typing_extensions import override
 
-from truestep.errors import TruestepError, UsageError
+from truestep.errors import TruestepError, UsageError, first_line
 from truestep.launch.environment import LOOPBACK
 from truestep.launch.failures import Failure
 from truestep.launch.settings import Cluster
@@ -99,7 +99,7 @@ class SeveralHosts(OneHost):
             others = (state.address for state in self.states if not ipaddress.ip_address(state.address).is_loopback)
             self.own.address = _route_to(next(others))
         self._is_closed = False
-        # In a thread, because a call to the store blocks for minutes once the link is cut.
+        # The heartbeat has a thread of its own, because a call to the store blocks for minutes once the link is cut.
         self._thread = threading.Thread(target=self._beat, daemon=True)
         self._thread.start()
 
@@ -187,7 +187,7 @@ def _rendezvous(cluster: Cluster) -> SeveralHosts:
         return SeveralHosts(cluster, meeting.store, meeting.rank)
     except (RuntimeError, RendezvousError, TimeoutError) as error:
         raise TruestepError(
-            f"The {cluster.hosts} hosts did not meet at {endpoint}: {str(error).splitlines()[0].rstrip('.')}. Start "
+            f"The {cluster.hosts} hosts did not meet at {endpoint}: {first_line(error)}. Start "
             "the same command on each, with its own --machine_rank, and check that the port is open and free."
         ) from None
 

@@ -12,7 +12,7 @@ from torch import nn
 
 from truestep.data.batching.seeds import seed_generators
 from truestep.engines.choose import gathered
-from truestep.errors import UsageError
+from truestep.errors import UsageError, first_line
 from truestep.models import internals
 from truestep.models.kinds import LANGUAGE_MODEL, ModelKind
 from truestep.models.large import quantized
@@ -27,7 +27,7 @@ def explained(what: str, name: str, flag: str = "--model_name_or_path") -> Itera
     except (OSError, ValueError, KeyError, ImportError, RuntimeError) as error:
         if isinstance(error, UsageError | torch.OutOfMemoryError):
             raise
-        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        cause = first_line(error)
         remedy = f"Check {flag}: it is a name on the Hugging Face Hub, or a model's folder."
         if "trust_remote_code" in str(error):
             cause, remedy = "it runs code of its own", "Give --trust_remote_code if you trust it."
@@ -65,7 +65,7 @@ def load_tokenizer(
 
 
 def tokenizer_at(name: str, revision: str | None) -> Any:
-    """The one that lies beside a loaded model, if any."""
+    """The tokenizer that lies beside a loaded model, if any."""
     if any(file_at(name, file, revision) for file in ("tokenizer_config.json", "tokenizer.json")):
         with contextlib.suppress(UsageError):
             return load_tokenizer(name, revision=revision)
@@ -172,7 +172,7 @@ def model_without_weights(
     trust_remote_code: bool,
     attention: str | None = None,
 ) -> Any:
-    """On the meta device."""
+    """Builds the model on the meta device."""
     auto_class, attention = _auto_class(name, kind, config), exact_attention(config, attention)
     with explained("model", name), torch.device("meta"):
         options = {"attn_implementation": attention} if attention else {}
@@ -192,7 +192,7 @@ def _auto_class(name: str, kind: ModelKind, config: Any) -> Any:
 
 @torch.no_grad()
 def _add_tokens(model: Any, known: int, tokens: int) -> None:
-    """Their rows start as the mean of the others, which is the same on every layout and barely moves the loss."""
+    """New rows start as the mean of the others, which is the same on every layout and barely moves the loss."""
     model.resize_token_embeddings(tokens, mean_resizing=False)
     modules = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
     with gathered(parameters := list(dict.fromkeys(each for module in modules for each in module.parameters()))):

@@ -15,7 +15,7 @@ from truestep.data.batching.seeds import seed_generators
 from truestep.data.store.cache import file_digest
 from truestep.engines.choose import gathered
 from truestep.engines.state import full_shape
-from truestep.errors import UsageError
+from truestep.errors import UsageError, first_line
 from truestep.models import loading
 from truestep.models.adapters import BASE_CONFIG, BASE_FINGERPRINT, adapter_in
 from truestep.models.kinds import BY_PEFT_TYPE, TAGGER, ModelKind, kind_of
@@ -26,7 +26,7 @@ MERGE_FIRST = "Or merge the adapter with `truestep export --merge`, and start fr
 # LoRA's flags, and what peft calls them.
 _PEFT_NAMES = {"lora_r": "r", "lora_target_modules": "target_modules", "lora_modules_to_save": "modules_to_save"}
 _PEFT_NAMES |= {name: name for name in ("lora_alpha", "lora_dropout", "use_rslora", "use_dora")}
-_MAMBA_TYPES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")  # for which peft refuses that layer
+_MAMBA_TYPES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")  # peft refuses their out_proj
 
 
 def stated_lora_flags(settings: ModelSettings) -> list[str]:
@@ -77,8 +77,7 @@ def add_adapters(
         with gathered(model.get_submodule(name).weight for name in rows):
             return peft.get_peft_model(model, config)
     except ValueError as error:
-        cause = str(error).partition("\n")[0]
-        raise UsageError(f"Cannot add LoRA adapters: {cause} Check --lora_target_modules.") from error
+        raise UsageError(f"Cannot add LoRA adapters: {first_line(error)}. Check --lora_target_modules.") from error
 
 
 def check_targets(model: Any, settings: ModelSettings) -> None:
@@ -123,7 +122,7 @@ def _rows_to_train(model: Any, tokens: list[int]) -> dict[str, list[int]]:
 
 
 def _in_head(name: str) -> bool:
-    """peft saves these by itself."""
+    """Whether a weight belongs to a classifier's head, which peft saves by itself."""
     return name.startswith(("classifier.", "score."))
 
 
@@ -169,19 +168,19 @@ class Adapter:
 
     @property
     def content(self) -> list[str]:
-        """Of its weights and its settings."""
+        """Digests of the adapter's weights and of its settings."""
         return [*self.fingerprint, file_digest(str(Path(self._place, "adapter_config.json")))]
 
     @property
     def copies_weights(self) -> bool:
-        """Of its base, which then cannot be loaded straight into shards."""
+        """Whether the adapter copies weights of its base, which then cannot be loaded straight into shards."""
         return any(
             getattr(self._own, name, None) for name in ("modules_to_save", "trainable_token_indices", "use_dora")
         )
 
     @property
     def mixes_rows(self) -> bool:
-        """Of its base's weights as it loads, so that a rank's own rows would not do."""
+        """Whether loading the adapter reads whole weights of its base, so that a rank's own rows would not do."""
         reads_base = getattr(self._own, "init_lora_weights", True) not in (True, False, "gaussian")
         return reads_base or any(getattr(self._own, name, None) for name in ("trainable_token_indices", "use_dora"))
 
@@ -226,7 +225,7 @@ class Adapter:
         return peft.PeftModel.from_pretrained(model, self._place, is_trainable=trains, torch_device="cpu")
 
     def shape_on(self, model: Any, kind: ModelKind | None) -> Any:
-        """The same without the adapter's weights."""
+        """The base `model` with this adapter's layers, but without their trained weights."""
         import peft
 
         config = dataclasses.replace(self._own, inference_mode=False)
@@ -271,7 +270,7 @@ class Adapter:
         return model
 
     def whole(self, merged: Any) -> Any:
-        """With the parts of a multimodal base model that its text model was trained without."""
+        """Adds to the `merged` text model the other parts of its multimodal base, which training left out."""
         config = loading.load_config(self.base, self._trust, self.revision)
         if loading.is_multimodal(merged.config) or not loading.is_multimodal(config) or not merged.can_generate():
             return merged

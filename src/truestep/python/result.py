@@ -1,7 +1,6 @@
 """What `train` gives back."""
 
 import dataclasses
-import json
 import math
 import statistics
 from collections.abc import Mapping
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 import transformers
 
+from truestep.checkpoint.files import read_json_lines
 from truestep.config.job import Job, TokenizerSettings
 from truestep.loop.record.own_files import METRICS
 from truestep.models import loading
@@ -35,8 +35,7 @@ def result_of(job: Job, summary: Mapping[str, Any], given_model: Any) -> TrainRe
     if not job.run.do_train:
         start = starting_point(job.model, job.loaded, job.tokenizer)
         return TrainResult(_load(start, job) if given_model is None else given_model, start.tokenizer, metrics, folder)
-    with (folder / METRICS).open(encoding="utf-8") as lines:
-        losses = [line["loss"] for line in map(json.loads, lines) if line.get("loss") is not None]
+    losses = [line["loss"] for line in read_json_lines(folder / METRICS) if line.get("loss") is not None]
     metrics |= {"train_loss": statistics.fmean(losses)} if losses else {}
     trust = job.model.trust_remote_code
     start = starting_point(TokenizerSettings(model_name_or_path=str(folder), trust_remote_code=trust))

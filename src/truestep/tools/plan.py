@@ -9,7 +9,7 @@ import torch
 from truestep.config.job import Job
 from truestep.config.layout import Layout
 from truestep.engines.hardware import resolve_precision
-from truestep.errors import UsageError
+from truestep.errors import UsageError, first_line
 from truestep.loop.record.display import Display
 from truestep.models.starting_point import starting_point
 from truestep.tasks.job_data import prepare_data
@@ -41,9 +41,8 @@ def plan(
     except UsageError:
         raise
     except Exception as error:  # any architecture may be here, and may fail in any way
-        cause = str(error).partition("\n")[0]
         raise UsageError(
-            f"{start.name} does not run without its weights: {type(error).__name__}: {cause}. "
+            f"{start.name} does not run without its weights: {type(error).__name__}: {first_line(error)}. "
             "Measure its memory with `truestep bench`."
         ) from error
 

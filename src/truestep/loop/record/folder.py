@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from truestep.checkpoint import format
 from truestep.checkpoint.disks import Disks
-from truestep.checkpoint.files import write_json
+from truestep.checkpoint.files import set_aside, write_json
 from truestep.checkpoint.reader import Checkpoint
 from truestep.checkpoint.retention import remove
 from truestep.config.as_json import as_json
@@ -27,7 +27,6 @@ from truestep.loop.record.own_files import (
     RESULTS,
     OwnFiles,
     files_in,
-    move_aside,
     read_record,
 )
 from truestep.loop.record.uploads import Uploads
@@ -51,7 +50,7 @@ class RunFolder:
 
     @contextlib.contextmanager
     def held(self, url: str | None = None, patience: float = 0) -> Iterator[None]:
-        """With the `url` of a store that checkpoints also go to, and come back from."""
+        """Locks the folder for this run. `url` names a store that checkpoints also go to, and come back from."""
         with contextlib.ExitStack() as stack:
             self.on_chief(lambda: stack.enter_context(locked(self.path, self._notify)))
             self.disks = Disks.of(self.path, self._ranks)
@@ -143,7 +142,7 @@ class RunFolder:
         def prepare() -> dict[str, Any]:
             own_checkpoints = format.own_checkpoints(self.path).values()
             if self.record.get("status") == "evaluated" and not self.overwrite:
-                self._say(move_aside(self.files.find(RESULTS)))
+                self._move_aside(self.files.find(RESULTS))
             files = self.files
             if own_checkpoints and not self.record:  # only the record is lost, so the metrics beside them are theirs
                 files = OwnFiles(self.path, {"model_files": []}, self.inputs)
@@ -172,7 +171,7 @@ class RunFolder:
             if abandoned := later():
                 # With `resumed_from` in the record, the same command would go on from the newest checkpoint.
                 self.write(RECORD, record | own | {"resumed_from": None})
-                self._say(move_aside(abandoned))
+                self._move_aside(abandoned)
             self.write(RECORD, record | own)
             return record | own
 
@@ -184,7 +183,7 @@ class RunFolder:
             hook()
 
     def check_room(self, names: Collection[str]) -> None:
-        """Before work whose results go to `keep`."""
+        """Refuses now, before the work is done, if `keep` could not write files of these names."""
         if not self.overwrite:
             self.on_chief(lambda: self._make_room(self.files, [RECORD, *names], may_move=False))
 
@@ -195,7 +194,7 @@ class RunFolder:
             files = self.files
             self._make_room(files, [RECORD, *contents], may_move=True)
             if "recipe" in self.record:
-                self._say(move_aside(files.find(renames)))
+                self._move_aside(files.find(renames))
             self.record = self.record or {"status": "evaluated", "versions": {"truestep": VERSION}}
             self.update_record(files=sorted({*files.others, *contents}), **changes)
             for name, content in contents.items():
@@ -254,11 +253,11 @@ class RunFolder:
                 f"{self.path} holds {foreign[0].relative_to(self.path)}, which truestep did not write and a run would "
                 "replace. Choose another --output_dir, or give --overwrite_output_dir to have it renamed."
             )
-        self._say(move_aside(foreign))
+        self._move_aside(foreign)
 
-    def _say(self, notices: list[str]) -> None:
-        for notice in notices:
-            self._notify(notice)
+    def _move_aside(self, paths: list[Path]) -> None:
+        if moved := [f"{path.name} is now {set_aside(path).name}" for path in paths]:
+            self._notify(f"{'; '.join(moved)}. Delete what you do not need.")
 
     def _checked_record(self) -> dict[str, Any]:
         record, own = read_record(self.path), format.own_checkpoints(self.path)

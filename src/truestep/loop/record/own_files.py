@@ -9,7 +9,6 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from truestep.checkpoint.files import set_aside
 from truestep.errors import UsageError
 
 RECORD = "run.json"
@@ -32,7 +31,7 @@ _UNLISTED = (*ALWAYS_WRITTEN, EVAL_RESULTS, SAMPLES, RANK_LOGS, PROFILES, f"{TEN
 _HALF_WRITTEN = re.compile(r"\.(checkpoint-\d+|model|[0-9a-f]{32}|[\w-]+\.jsonl?\.\d+)\.partial")
 _WEIGHTS = ("model.safetensors*", "model-[0-9]*-of-*.safetensors", "pytorch_model*.bin*", "adapter_model.*")
 _IN_FOLDER = ("config.json", "adapter_config.json", *_WEIGHTS)
-# Beside the first, the others would be loaded with it or in its place.
+# For each of these files, the others that a library would load with it or in its place.
 _LOADED_WITH = {
     "config.json": ("adapter_config.json", "generation_config.json", *_WEIGHTS),
     "adapter_config.json": ("config.json", *_WEIGHTS),
@@ -41,7 +40,7 @@ _LOADED_WITH = {
 
 
 def read_record(folder: Path) -> dict[str, Any]:
-    """Empty where truestep has written none."""
+    """The folder's run.json. It is empty where truestep has written none."""
     with contextlib.suppress(OSError):
         return record_in((folder / RECORD).read_bytes())
     return {}
@@ -106,12 +105,6 @@ class OwnFiles:
 
 def files_in(folder: Path) -> list[str]:
     return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("[!.]*") if path.is_file())
-
-
-def move_aside(paths: Iterable[Path]) -> list[str]:
-    """Returns notices."""
-    moved = [f"{path.name} is now {set_aside(path).name}" for path in paths]
-    return [f"{'; '.join(moved)}. Delete what you do not need."] if moved else []
 
 
 def _delete(path: Path) -> None:

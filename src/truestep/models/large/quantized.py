@@ -1,6 +1,5 @@
 """Frozen weights in 4 bits, through bitsandbytes, and models whose files are quantized already."""
 
-import importlib.util
 from collections.abc import Collection
 from typing import Any
 
@@ -11,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.auto import AutoQuantizationConfig
 
 from truestep.engines.four_bit import is_packed
-from truestep.errors import UsageError
+from truestep.errors import require_extra
 from truestep.models.kinds import ModelKind
 
 
@@ -42,11 +41,10 @@ def loading_options(
     dtype: torch.dtype,
     device: torch.device | None,
 ) -> dict[str, Any]:
-    """For `from_pretrained`."""
+    """The arguments with which `from_pretrained` quantizes a model, or loads one that is quantized."""
     if not (in_4bit or stored or method_of(config) == "bitsandbytes"):
         return {}
-    if importlib.util.find_spec("bitsandbytes") is None:
-        raise UsageError("Quantized weights need an extra. In truestep's folder, run: pip install '.[4bit]'")
+    require_extra("4bit", ["bitsandbytes"], "A quantized model")
     options = {"device_map": {"": device or torch.device("cpu")}}
     if method_of(config):
         return options
@@ -59,7 +57,7 @@ def loading_options(
 
 
 def settle(model: Any, absent: Collection[str], dtype: torch.dtype) -> None:
-    """After loading. A layer that the files lack is going to be trained, so it becomes a plain one."""
+    """Readies a loaded model. A layer that the files lack is going to be trained, so it becomes a plain one."""
     for name, layer in list(model.named_modules()):
         if not type(layer).__module__.startswith("bitsandbytes"):
             continue
@@ -84,7 +82,8 @@ def compute_in(model: Any, dtype: torch.dtype) -> None:
 
 
 def dequantized(model: Any) -> Any:
-    """In fp32. transformers leaves a linear layer where GPT-2 has a Conv1D, whose weight is stored transposed."""
+    """The model with plain weights, in fp32."""
+    # transformers leaves a linear layer where GPT-2 has a Conv1D, whose weight is stored transposed.
     transposed = [name for name, layer in model.named_modules() if getattr(layer, "source_cls", None) is Conv1D]
     model = model.dequantize(torch.float32).float()
     for name in transposed:

@@ -36,7 +36,7 @@ def requested(plan: Plan) -> str:
 
 
 def reference_and_move(plan: Plan) -> dict[str, Any]:
-    """All that takes one process."""
+    """The runs that take one process: the reference, and the resume on another layout."""
     findings = _reference(plan)
     is_plain = (plan.job.layout.engine, plan.job.layout.num_processes) == ("torch", 1)
     cut = {"gradient_accumulation_steps": 3} if is_plain and plan.trial is None else {}
@@ -77,24 +77,16 @@ def _reference(plan: Plan) -> dict[str, Any]:
 
 
 def _reference_task(plan: Plan, trial: Any, context: Context) -> dict[str, Any]:
-    from truestep.models.adapters import adapter_in
-    from truestep.models.loading import load_config, load_model
-    from truestep.models.lora import Adapter
+    from truestep.inference.loading import ModelSource
 
     examples = trial.eval_data()
     trial.path.switch("own", packed=False)
     trial.eval_data, trial.collate = lambda: None, lambda alone: _Alone(alone[0])
     trial.loss = lambda model, batch: trial.own_loss(model, batch.example)
     _fit(trial, context)
-    exported, trust = plan.root / "requested", plan.job.model.trust_remote_code
-    if (adapter := adapter_in(exported) and Adapter(exported, trust)) and adapter.is_over_quantized:
-        reloaded = adapter.unmerged(trial.model_kind, device=context.device)
-    elif adapter:
-        reloaded = adapter.merged(context.notice, trial.model_kind)
-    else:
-        reloaded, _ = load_model(
-            str(exported), load_config(str(exported), trust), trial.model_kind, trust_remote_code=trust
-        )
+    folder = str(plan.root / "requested")
+    exported = ModelSource(folder, folder, plan.job.model.trust_remote_code, context.notice)
+    reloaded = exported.model(torch.float32, context.device, trial.model_kind)
 
     @torch.no_grad()
     def mean_loss(model: Any) -> float:
@@ -160,7 +152,7 @@ def _import_trial(name: str) -> Any:
 
 
 def _switch_dropout_off(model: torch.nn.Module) -> bool:
-    """Whether any was on."""
+    """Returns whether any dropout was on."""
     was_on = False
     for module in model.modules():
         for owner in (module, getattr(module, "config", module)):
