@@ -44,6 +44,10 @@ def test_few_private_names_of_others_are_used_outside_internals():
     assert len(uses) <= 20, uses
 
 
+def test_no_patch_is_made_with_a_testing_library():
+    assert [path for path, text in SOURCES.items() if re.search(r"(from|import) unittest", text)] == []
+
+
 def test_each_class_has_a_name_of_its_own():
     names = [name for text in SOURCES.values() for name in re.findall(r"^class _?(\w+)", text, re.MULTILINE)]
     names.remove("Trainer")  # truestep.hf's has transformers' name

@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from truestep.compile.halves import Halves
 from truestep.config.layout import Layout
 from truestep.errors import TruestepError, UsageError
 from truestep.launch.failures import stop_signals_blocked
+from truestep.patching import patched
 
 
 class Compiler:
@@ -21,7 +22,7 @@ class Compiler:
         self.backend = resolve_backend(layout.compile, device, notify)
         self.is_auto = layout.compile == "auto"
         self.active = self.backend is not None and not self.is_auto
-        self.halves: Halves | None = None  # while `auto` compares
+        self.halves: Halves | None = None  # set while `--compile auto` times compiled blocks against eager ones
         self.failure: str | None = None
         self.seconds = 0.0
         self.reasons: list[str] = []
@@ -69,13 +70,8 @@ class Compiler:
             self._kinds_seen.add(kind)
         return result
 
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        was_active, self.active = self.active, False
-        try:
-            yield
-        finally:
-            self.active = was_active
+    def paused(self) -> contextlib.AbstractContextManager[None]:
+        return patched(self, "active", False)
 
     def explain(self, reason: str) -> None:
         self.reasons.append(reason)
@@ -105,7 +101,7 @@ class Compiler:
         self._has_settings = False
 
     def _start(self) -> None:
-        from truestep.compile import internals  # which takes a second
+        from truestep.compile import internals  # imported late, because importing Dynamo takes a second
 
         self.until_closed(internals.compile_settings())
         self._has_settings, self._errors = True, internals.CompileError

@@ -12,6 +12,8 @@ from torch._dynamo.utils import counters, guard_failures
 from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
 from truestep.config.cache import cache_dir
+from truestep.errors import first_line
+from truestep.patching import exported
 from truestep.version import VERSION
 
 _CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
@@ -29,24 +31,19 @@ def compile_settings() -> Iterator[None]:
         autograd_config.patch(force_non_lazy_backward_lowering=True),
         # Symbolic floats (an epsilon, a dropout rate) make Dynamo trace twice and miss its cache.
         torch._dynamo.config.patch(specialize_float=True, recompile_limit=64),
-        # Blocks share a graph, and by default one with a hook inside would silently run without it.
+        # Blocks share a graph, and by default a block with a hook inside would silently run without that hook.
         torch._dynamo.config.patch(skip_nnmodule_hook_guards=False),
     ):
         yield
 
 
-@contextlib.contextmanager
-def persistent_cache() -> Iterator[None]:
-    before = os.environ.get(_CACHE_VARIABLE)
+def persistent_cache() -> contextlib.AbstractContextManager[None]:
+    """Keeps compiled code in truestep's cache, unless the user has named a folder for Inductor."""
     # Importing Dynamo writes its default, a temporary folder, into this variable.
-    if before in (None, default_cache_dir()) or "TRUESTEP_CACHE" in os.environ:
-        # A cached graph holds the backward formulas of truestep's operators, which its key does not cover.
-        os.environ[_CACHE_VARIABLE] = str(cache_dir("compile") / VERSION)
-    try:
-        yield
-    finally:
-        os.environ.pop(_CACHE_VARIABLE)
-        os.environ.update({_CACHE_VARIABLE: before} if before else {})
+    if os.environ.get(_CACHE_VARIABLE) not in (None, default_cache_dir()) and "TRUESTEP_CACHE" not in os.environ:
+        return contextlib.nullcontext()
+    # A cached graph holds the backward formulas of truestep's operators, which its key does not cover.
+    return exported({_CACHE_VARIABLE: str(cache_dir("compile") / VERSION)})
 
 
 def graphs_so_far() -> int:
@@ -74,14 +71,10 @@ class Findings:
         """Call after a compile. Dynamo logs a failed guard for each older graph: the last one is the nearest."""
         for code, failures in list(guard_failures.items()):
             if len(failures) > self._failures.get(code, 0) and not expected:
-                self.recompiles.append(f"recompile at {place}: {_first_line(failures[-1])}")
+                self.recompiles.append(f"recompile at {place}: {first_line(failures[-1]):.300}")
             self._failures[code] = len(failures)
 
 
 def _describe_break(found: Any) -> str:
     place = f"{found.user_stack[-1].filename}:{found.user_stack[-1].lineno}" if found.user_stack else "an unknown line"
-    return f"graph break at {place}: {_first_line(found.reason)}"
-
-
-def _first_line(text: object) -> str:
-    return str(text).strip().partition("\n")[0][:300]
+    return f"graph break at {place}: {first_line(found.reason):.300}"

@@ -53,6 +53,7 @@ class DeepSpeedTrialContext(Context):
             raise TrialError("`wrap_model_engine` got an engine that is already wrapped. Wrap each once.")
         name = f"model_{len(self.models) + 1}" if self.models else "model"
         engine = self._own.engines[name] = AdoptedEngine(name, model, self.distributed, self.notice)
+        self._state.cleanup.enter_context(engine.cleanup)
         if not self.models and engine.is_pipeline:
             self._own.mpu = make_deepspeed_mpu(engine.deepspeed.mpu)
         self._state.export_with(name, engine.model)

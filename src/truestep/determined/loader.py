@@ -5,16 +5,14 @@ All passes over the data form one stream of micro-batches, which are assigned to
 
 import contextlib
 import itertools
-import random
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils import data
 
-from truestep.data.batching.seeds import seed_generators
+from truestep.data.batching.seeds import keeping_generators, seed_generators
 from truestep.errors import TrialError
 
 # A pass over the data, and how many examples of it have been assigned. No layout enters it.
@@ -92,7 +90,7 @@ def loading(loader: DataLoader, tickets: Iterable[Ticket], seed: int) -> data.Da
 
 
 def repeated(loader: Iterable[Any], method: str) -> Iterator[Any]:
-    """Another kind of loader, started again whenever it ends."""
+    """Iterates over a loader that is not truestep's, and starts it again whenever it ends."""
     while True:
         is_empty = True
         for batch in loader:
@@ -128,11 +126,6 @@ def _as_it_is(batch: Any) -> Any:
 @contextlib.contextmanager
 def _seeded(*place: int | str) -> Iterator[None]:
     """Seeds the CPU's generators for a while, and leaves the model's random numbers undisturbed."""
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    seed_generators(*place)
-    try:
+    with keeping_generators():
+        seed_generators(*place)
         yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])

@@ -14,6 +14,7 @@ from truestep.engines.internals import keeping_freed_memory
 from truestep.inference import parallel
 from truestep.inference.decoding.generator import Generator
 from truestep.kernels.few_rows import few_rows_kernel
+from truestep.patching import patched
 
 
 class PlacedModel:
@@ -29,14 +30,13 @@ class PlacedModel:
 
     @contextlib.contextmanager
     def compiled_blocks(self) -> Iterator[None]:
-        """Only for a call's length, so that the model and the process stay as they were for any other use."""
+        """Compiles the blocks for one call. Afterwards the model and the process are as they were."""
         with contextlib.ExitStack() as stack, torch.no_grad():
             stack.enter_context(keeping_freed_memory(self.device))
             stack.enter_context(torch.cuda.device(self.device if self.device.type == "cuda" else -1))
             stack.callback(self.compiler.close)
             for block in self._blocks if self.compiler.backend else ():
-                (stand_in := BlockForward(block, self.compiler, recompute=False)).install()
-                stack.callback(stand_in.remove)
+                stack.enter_context(patched(block, "forward", BlockForward(block, self.compiler, recompute=False)))
             if self.compiler.backend and "deepspeed" in sys.modules:
                 from truestep.engines.zero.internals import traceable
 
@@ -47,7 +47,7 @@ class PlacedModel:
     def decoding(self) -> Iterator[Generator]:
         if self._generator is None:
             self._generator = Generator(self.core, self.device, self.core.dtype, self.notify, lambda run: run())
-            if self._parts == 1:  # else its steps hold collectives
+            if self._parts == 1:  # a split model's steps hold collectives, so they are not recorded as CUDA graphs
                 self._generator.decoder.variant = lambda: self.compiler.active
         with self.compiled_blocks(), few_rows_kernel(self.module, self.notify):
             yield self._generator

@@ -3,14 +3,14 @@
 import importlib
 import os
 
+from truestep.patching import exported
+
 
 def import_torch_quietly() -> None:
     """torch's store logs a native stack for each lost connection, which the launcher explains in one line."""
-    is_set = "TORCH_CPP_LOG_LEVEL" in os.environ
-    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "FATAL")  # read once, on import
-    importlib.import_module("torch")
-    if not is_set:
-        del os.environ["TORCH_CPP_LOG_LEVEL"]  # the ranks' logs stay as they were
+    # torch reads the level once, on import. The ranks do not inherit it, so their logs stay as they were.
+    with exported({"TORCH_CPP_LOG_LEVEL": os.environ.get("TORCH_CPP_LOG_LEVEL", "FATAL")}):
+        importlib.import_module("torch")
 
 
 def count_gpus() -> int:

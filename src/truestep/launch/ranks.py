@@ -13,18 +13,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from truestep.errors import Interrupted, TruestepError, UsageError
+from truestep.errors import Interrupted, TruestepError, UsageError, first_line
 from truestep.launch import rank_wrapper
+from truestep.launch.capture_output import say
 from truestep.launch.devices import count_gpus, import_torch_quietly
 from truestep.launch.environment import LOOPBACK, put_scripts_on_path, threads_per_rank
 from truestep.launch.failures import RECORDS_VARIABLE, Failure, first_cause, heeded_stop_signals
 from truestep.launch.internals import NO_MALLOC_CACHES
 from truestep.launch.settings import Cluster
+from truestep.patching import exported
 
 if TYPE_CHECKING:
     from truestep.launch.hosts import OneHost
 
-# Each halves the micro-batch, so a rank that asks for more is going round in circles.
+# Each requested restart halves the micro-batch, so a rank that asks for more of them is going round in circles.
 _MOST_REQUESTED_RESTARTS = 30
 _ABORTED = "Killed the ranks. Work since the last checkpoint is lost."
 
@@ -32,7 +34,7 @@ _ABORTED = "Killed the ranks. Work since the last checkpoint is lost."
 def run_ranks(command: Sequence[str], ranks_here: int, **options: Any) -> int:
     """`supervise`, for a command: says why the job failed, and gives its exit code."""
     if cause := supervise(command, ranks_here, **options):
-        _say(str(cause))
+        say(str(cause))
     return cause.exit_code if cause else 0
 
 
@@ -60,9 +62,9 @@ def supervise(
                 defaults["GLIBC_TUNABLES"] = NO_MALLOC_CACHES
             exports = {name: value for name, value in defaults.items() if name not in os.environ}
             exports[RECORDS_VARIABLE] = f"{os.getpid()}:{scratch}"
-            exports["TORCHELASTIC_SIGNALS_TO_HANDLE"] = "SIGQUIT"  # torch would kill the ranks on the others too
+            exports["TORCHELASTIC_SIGNALS_TO_HANDLE"] = "SIGQUIT"  # torch kills the ranks on any signal listed here
             job = _Supervisor(command, ranks_here, max_restarts, hosts, Path(scratch), port, log_dir or scratch, tee)
-            with _exported({**exports, **(variables or {})}), _handling(job.signal_handlers()):
+            with exported({**exports, **(variables or {})}), _handling(job.signal_handlers()):
                 return job.run()
 
 
@@ -101,10 +103,10 @@ class _Supervisor:
                 break
             if cause.kind == "restart" and requested < _MOST_REQUESTED_RESTARTS:
                 requested += 1
-                _say(f"{cause.message}\nRestarting the ranks.")
+                say(f"{cause.message}\nRestarting the ranks.")
             elif cause.kind != "restart" and failed < self.max_restarts:
                 failed += 1
-                _say(f"{cause}\nRestarting the ranks ({failed} of {self.max_restarts}).")
+                say(f"{cause}\nRestarting the ranks ({failed} of {self.max_restarts}).")
             else:
                 break
         return cause
@@ -118,7 +120,7 @@ class _Supervisor:
         from truestep.launch.hosts import Attempt
 
         hosts = self.hosts
-        # A store of its own for each attempt: a new rank would read a dead one's address in the last one's.
+        # Each attempt gets a new store, because a new rank would find a dead rank's address in the old store.
         store = _serve_store(hosts.is_local, self.port if number == 0 else 0) if hosts.rank == 0 else None
         attempt = Attempt(port=store.port if store else 0)
         hosts.own.attempts.append(attempt)
@@ -139,8 +141,7 @@ class _Supervisor:
         except RuntimeError as error:
             if len(hosts.states) == 1:
                 raise
-            reason = str(error).splitlines()[0].rstrip(".")
-            raise TruestepError(f"The hosts could not start their ranks together: {reason}.") from None
+            raise TruestepError(f"The hosts could not start their ranks together: {first_line(error)}.") from None
         attempt.is_over = True
         hosts.wait_for_all(lambda state: state.attempts[number].is_over)
         return first_cause(hosts.failures(number))
@@ -164,11 +165,6 @@ def _serve_store(is_local: bool, port: int) -> Any:
     )
 
 
-def _say(message: str) -> None:
-    with contextlib.suppress(OSError):  # the terminal is gone after a SIGHUP
-        print(message, file=sys.stderr, flush=True)
-
-
 @contextlib.contextmanager
 def _quiet_agent() -> Iterator[None]:
     before = (logger := logging.getLogger("torch.distributed.elastic")).level
@@ -180,22 +176,8 @@ def _quiet_agent() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _exported(variables: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in variables}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value
-
-
-@contextlib.contextmanager
 def _handling(handlers: Mapping[signal.Signals, Any]) -> Iterator[None]:
-    handlers = handlers if threading.current_thread() is threading.main_thread() else {}  # no other may set them
+    handlers = handlers if threading.current_thread() is threading.main_thread() else {}  # only it may set them
     before = {number: signal.signal(number, handler) for number, handler in handlers.items()}
     try:
         yield

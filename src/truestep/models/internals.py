@@ -1,15 +1,15 @@
 """Every use of transformers' private names, and of its process-wide switches."""
 
 import contextlib
-import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import safetensors
 import torch
 import transformers
+
+from truestep.patching import exported, patched
 
 
 def attention_of(config: Any) -> str:
@@ -17,7 +17,7 @@ def attention_of(config: Any) -> str:
 
 
 def set_attention(config: Any, name: str) -> None:
-    """The model's own setter checks much, and takes too long for each decoding step."""
+    """Sets it directly, because the model's `set_attn_implementation` is too slow to call at each decoding step."""
     config._attn_implementation = name
 
 
@@ -36,7 +36,7 @@ def loads_only_text(config: Any) -> bool:
 
 
 def initialise(model: Any, module: Any, new: list[Any]) -> None:
-    """Draws the `new` ones among the module's own parameters."""
+    """Initialises those of the module's own parameters that are in `new`, and leaves the others as they are."""
     from transformers.initialization import guard_torch_init_functions
 
     for parameter in module.parameters(recurse=False):
@@ -61,7 +61,7 @@ def saved_names(model: Any) -> tuple[set[str], set[str]]:
 
 
 def as_published(model: Any) -> Callable[[dict[str, Any]], dict[str, Any]]:
-    """From the names and shapes that tensors have in memory to those that they have in files."""
+    """Returns a function that gives the model's tensors the names and shapes that they have in its files."""
     from transformers.core_model_loading import revert_weight_conversion
 
     def convert(tensors: dict[str, Any]) -> dict[str, Any]:
@@ -94,8 +94,7 @@ def sharded_loading(deepspeed_config: dict[str, Any] | None) -> Iterator[None]:
         integration.unset_hf_deepspeed_config()
 
 
-@contextlib.contextmanager
-def experts_under_autocast() -> Iterator[None]:
+def experts_under_autocast() -> contextlib.AbstractContextManager[None]:
     """Autocast leaves out `grouped_mm`, so experts with fp32 weights would compute in fp32, and on a GPU one by one."""
     from transformers.integrations import moe
 
@@ -107,21 +106,23 @@ def experts_under_autocast() -> Iterator[None]:
             weight = weight.to(torch.get_autocast_dtype(kind))
         return own(input, weight, offs)  # which gives the input the weight's type
 
-    with mock.patch.object(moe, "_grouped_mm", grouped_mm):
-        yield
+    return patched(moe, "_grouped_mm", grouped_mm)
 
 
 @contextlib.contextmanager
 def reading_by_tensor() -> Iterator[None]:
-    """transformers reads ahead, and every page that it has read stays in memory until the last file is through.
+    """Makes transformers load a model one tensor at a time.
 
-    On a GPU it also reserves room for the whole model.
+    Left alone, it reads ahead, and every page that it has read stays in memory until the last file is through. On a GPU
+    it also reserves room for the whole model.
     """
     from transformers import modeling_utils
 
-    in_turn = mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1")
-    no_reserve = mock.patch.object(modeling_utils, "caching_allocator_warmup", lambda *_, **__: None)
-    with in_turn, no_reserve, mock.patch.object(modeling_utils, "safe_open", _Reopened):
+    with (
+        exported({"HF_DEACTIVATE_ASYNC_LOAD": "1"}),
+        patched(modeling_utils, "caching_allocator_warmup", lambda *_, **__: None),
+        patched(modeling_utils, "safe_open", _Reopened),
+    ):
         yield
 
 

@@ -3,32 +3,33 @@
 import contextlib
 import gc
 import os
-import random
 import sys
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from transformers.utils import logging
 
 from truestep.config.job import HubSettings
+from truestep.data.batching.seeds import keeping_generators
+from truestep.patching import patched
 
 
 @contextlib.contextmanager
 def borrowing_process(hub: HubSettings, *, is_rank: bool) -> Iterator[None]:
     """A launcher's rank keeps its process group, for the next call and for the script's own collectives."""
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()  # reading a state would start CUDA
     with contextlib.ExitStack() as stack:
         stack.enter_context(_same_environment())
         stack.enter_context(_hub_settings(hub))
-        stack.enter_context(_same_generators())
+        stack.enter_context(keeping_generators(*(torch.device("cuda", index) for index in gpus)))
         stack.enter_context(_quiet_transformers())
         if not is_rank:
             stack.enter_context(warnings.catch_warnings())
-            stack.enter_context(_setting(sys, "excepthook", sys.excepthook))  # which a new process group wraps
+            stack.enter_context(patched(sys, "excepthook", sys.excepthook))  # a new process group wraps the hook
         if not is_rank and not dist.is_initialized():
             stack.callback(lambda: dist.is_initialized() and dist.destroy_process_group())
         stack.callback(torch.cuda.empty_cache)
@@ -38,7 +39,7 @@ def borrowing_process(hub: HubSettings, *, is_rank: bool) -> Iterator[None]:
 
 
 def has_hooks(model: Any) -> bool:
-    """Besides those that transformers and peft add by themselves."""
+    """Whether the model has hooks or a replaced forward, besides those that transformers and peft add themselves."""
 
     def is_users(function: Any) -> bool:
         module = getattr(getattr(function, "func", function), "__module__", None) or ""
@@ -50,16 +51,6 @@ def has_hooks(model: Any) -> bool:
         for function in (*each._forward_hooks.values(), *each._forward_pre_hooks.values(), vars(each).get("forward"))
         if function
     )
-
-
-@contextlib.contextmanager
-def _setting(owner: Any, name: str, value: Any) -> Iterator[None]:
-    before = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, before)
 
 
 @contextlib.contextmanager
@@ -75,35 +66,23 @@ def _same_environment() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _hub_settings(hub: HubSettings) -> Iterator[None]:
-    """The token is read at each request, but the caches' places only on import."""
+    """The libraries read the token from the environment at each request, but their caches' places only on import."""
     with contextlib.ExitStack() as stack:
         if hub.cache_dir:
             import datasets
             from huggingface_hub import constants
 
-            stack.enter_context(_setting(constants, "HF_HUB_CACHE", hub.cache_dir))
-            stack.enter_context(_setting(datasets.config, "HF_DATASETS_CACHE", Path(hub.cache_dir)))
+            stack.enter_context(patched(constants, "HF_HUB_CACHE", hub.cache_dir))
+            stack.enter_context(patched(datasets.config, "HF_DATASETS_CACHE", Path(hub.cache_dir)))
             downloads = Path(hub.cache_dir, datasets.config.DOWNLOADED_DATASETS_DIR)
-            stack.enter_context(_setting(datasets.config, "DOWNLOADED_DATASETS_PATH", downloads))
+            stack.enter_context(patched(datasets.config, "DOWNLOADED_DATASETS_PATH", downloads))
         hub.export()
         yield
 
 
 @contextlib.contextmanager
-def _same_generators() -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state()
-    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()  # asking would start CUDA
-    try:
-        with torch.random.fork_rng(gpus, device_type="cuda"):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-
-
-@contextlib.contextmanager
 def _quiet_transformers() -> Iterator[None]:
-    """Its report on each load, and its bars. The run says itself which weights are new."""
+    """Hides transformers' progress bars and its report on each load. The run says itself which weights are new."""
     level, hook = logging.get_verbosity(), logging.set_tqdm_hook(_no_bar)
     logging.set_verbosity(logging.ERROR if level == logging.WARNING else level)
     try:

@@ -15,12 +15,12 @@ from truestep.engines.tracing import with_fake_tensors
 from truestep.errors import UsageError
 from truestep.loop.state import LoopState
 from truestep.models import internals, loading, lora
-from truestep.models.dropout import use_example_dropout
+from truestep.models.dropout import use_example_dropout, use_torch_dropout
 from truestep.models.kinds import LANGUAGE_MODEL, ModelKind
 from truestep.models.large import quantized
 from truestep.models.origin import weights_fingerprint
 from truestep.models.starting_point import StartingPoint
-from truestep.models.trained_rows import look_rows_up_directly
+from truestep.models.trained_rows import looking_rows_up_directly
 from truestep.tasks.prepare import PreparedData
 
 WEIGHTS, ADAPTER = "model_name_or_path's content", "the adapter's content"  # in a run's identity
@@ -88,8 +88,9 @@ def load_for(
                 lora.check_targets(model, settings)
             rows = [] if state.weightless else sorted({*new_tokens, *untrained})
             model = lora.add_adapters(model, settings, new, rows, state.recipe.seed, kind, notify)
-    look_rows_up_directly(model)
+    state.cleanup.enter_context(looking_rows_up_directly(model))
     use_example_dropout(model)
+    state.cleanup.callback(use_torch_dropout, model)
     if state.weightless:
         return with_fake_tensors(model), {}
     if "own_rows" in sharding:

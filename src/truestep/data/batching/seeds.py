@@ -24,11 +24,11 @@ def seed_generators(*place: int | str, device: torch.device | None = None) -> No
 
 
 @contextlib.contextmanager
-def keeping_generators(device: torch.device) -> Iterator[None]:
+def keeping_generators(*devices: torch.device) -> Iterator[None]:
     """Gives the caller's own streams of random numbers back afterwards."""
     own, numpys = random.getstate(), np.random.get_state()
     try:
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        with torch.random.fork_rng([device for device in devices if device.type == "cuda"]):
             yield
     finally:
         random.setstate(own)

@@ -16,6 +16,7 @@ from truestep.engines.ranks import Ranks
 from truestep.engines.state import Shard
 from truestep.engines.zero import internals
 from truestep.errors import TrialError
+from truestep.patching import patched
 
 
 class NoOptimizer:
@@ -25,7 +26,7 @@ class NoOptimizer:
 
 
 class AdoptedEngine:
-    loss_scaler: Any = None  # it is among the counters
+    loss_scaler: Any = None  # the loss scale is saved with `counters`
 
     def __init__(self, name: str, engine: Any, ranks: Ranks, notify: Callable[[str], None]) -> None:
         if not isinstance(engine, deepspeed.DeepSpeedEngine):
@@ -33,6 +34,7 @@ class AdoptedEngine:
                 f"`wrap_model_engine` got {type(engine).__name__}. Give the first result of `deepspeed.initialize`."
             )
         self.name, self.deepspeed = name, engine
+        self.cleanup = contextlib.ExitStack()  # undoes the patches of the script's engine
         self.model: nn.Module = engine.module
         self.trains = getattr(engine, "basic_optimizer", None) is not None
         self.optimizer: Any = engine.basic_optimizer if self.trains else NoOptimizer()
@@ -150,7 +152,7 @@ class AdoptedEngine:
         internals.undo_hidden_step(engine)
         if stages > 1 and limit and not (engine.bfloat16_enabled() or engine.fp16_enabled()):
             notify("Clipping by the norm over all pipeline stages. DeepSpeed's own would miss the later ones here.")
-            engine.clip_fp32_gradients = self._clip_over_stages
+            self.cleanup.enter_context(patched(engine, "clip_fp32_gradients", self._clip_over_stages))
 
     def _clip_over_stages(self) -> None:
         engine, grid = self.deepspeed, self.deepspeed.mpu

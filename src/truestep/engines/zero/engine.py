@@ -58,7 +58,7 @@ class ZeroEngine(Engine):
         if runtime.compiler.backend:
             runtime.compiler.until_closed(internals.traceable())
         if self.optimizer is not None and sums_on_host(runtime.layout):
-            internals.sum_gradients_on_host(self.deepspeed)
+            self.cleanup.enter_context(internals.summing_gradients_on_host(self.deepspeed))
         if self.optimizer is not None and runtime.dtype == torch.float16:
             self.loss_scaler = internals.ZeroLossScaler(self.deepspeed)
         if self.optimizer is not None and self.stage == 3 and self.blocks:
@@ -91,7 +91,7 @@ class ZeroEngine(Engine):
                 unrounded[name] = (internals.partition_span(name, parameter).start, parameter.ds_tensor.data)
                 internals.take_shard_in(parameter, dtype)
             elif parameter.requires_grad:
-                self.runtime.ranks.take_chiefs([parameter])  # as DeepSpeed will, with the 16-bit ones
+                self.runtime.ranks.take_chiefs([parameter])  # DeepSpeed broadcasts only the 16-bit weights
                 unrounded[name] = (0, parameter.detach().reshape(-1))
             if is_sharded and not hasattr(parameter, "ds_tensor") and parameter.is_floating_point():
                 parameter.data = parameter.data.to(dtype)  # DeepSpeed casts nothing of a model that has shards

@@ -8,6 +8,7 @@ from typing import Any
 from truestep.engines.zero import internals
 from truestep.engines.zero.adopted import AdoptedEngine
 from truestep.errors import TrialError
+from truestep.patching import patched
 
 
 @contextlib.contextmanager
@@ -20,8 +21,8 @@ def guarding_against_leaks(engines: Sequence[AdoptedEngine]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for engine in engines:
             for name, patch in patches.items() if not engine.is_pipeline else ():
-                setattr(engine.deepspeed, name, functools.partial(patch, engine, getattr(engine.deepspeed, name)))
-                stack.callback(delattr, engine.deepspeed, name)
+                stand_in = functools.partial(patch, engine, getattr(engine.deepspeed, name))
+                stack.enter_context(patched(engine.deepspeed, name, stand_in))
         yield
 
 

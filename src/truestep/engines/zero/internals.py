@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from truestep.engines.state import Shard, Span, shard_of, whole
+from truestep.patching import patched
 
 
 def skip_shared_memory_op() -> None:
@@ -56,9 +57,9 @@ def keeping_class_decorators() -> Iterator[None]:
             cls.__init__ = functools.wraps(plain)(lambda *a, **k: (sharding if inside else plain)(*a, **k))
             inside.append(cls)
 
-    nn.Module.__init_subclass__ = classmethod(on_subclass)  # type: ignore[assignment,method-assign]  # `Init` resets it
     try:
-        yield
+        with patched(nn.Module, "__init_subclass__", classmethod(on_subclass)):
+            yield
     finally:
         for cls in inside:
             cls._old_init = cls.__init__
@@ -68,22 +69,17 @@ def keeping_class_decorators() -> Iterator[None]:
 @contextlib.contextmanager
 def traceable() -> Iterator[None]:
     """DeepSpeed's NVTX ranges would break a graph, and so would ZeRO-3's own `linear` on torch 2.11."""
-    before = deepspeed.utils.nvtx.enable_nvtx, nn.functional.linear
-    deepspeed.utils.nvtx.enable_nvtx = False
-    if nn.functional.linear is zero3_linear_wrap:
-        nn.functional.linear = _linear
-    try:
+    linear = _linear if nn.functional.linear is zero3_linear_wrap else nn.functional.linear
+    with patched(deepspeed.utils.nvtx, "enable_nvtx", False), patched(nn.functional, "linear", linear):
         yield
-    finally:
-        deepspeed.utils.nvtx.enable_nvtx, nn.functional.linear = before
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    # Run eagerly, torch's own would keep the gathered weight until the backward pass.
+    # Outside a compiled graph, torch's own `linear` would keep the gathered weight until the backward pass.
     return (torch._C._nn.linear if torch.compiler.is_compiling() else zero3_linear_wrap)(input, weight, bias)
 
 
-def sum_gradients_on_host(engine: Any) -> None:
+def summing_gradients_on_host(engine: Any) -> contextlib.AbstractContextManager[None]:
     """ZeRO-2 with offload: adds each reduced gradient to the host's fp32 one. DeepSpeed would add in 16 bits."""
     optimizer = engine.optimizer
 
@@ -92,7 +88,7 @@ def sum_gradients_on_host(engine: Any) -> None:
         group, start, offset, length = optimizer.grad_position[key]
         stored = optimizer.single_partition_of_fp32_groups[group].grad.view(-1)[offset : offset + length]
         total = parameter.grad.view(-1)[start : start + length].float()
-        if key in optimizer._offload_accumulated_param_ids:  # in this step
+        if key in optimizer._offload_accumulated_param_ids:  # an earlier micro-batch of this step added to it
             optimizer._wait_for_offload_copies()
             total += stored.to(total.device, non_blocking=True)
         optimizer._offload_accumulated_param_ids.add(key)
@@ -103,19 +99,17 @@ def sum_gradients_on_host(engine: Any) -> None:
         optimizer._record_offload_copy()
         parameter.grad = None
 
-    optimizer.copy_grads_in_partition = add
+    return patched(optimizer, "copy_grads_in_partition", add)
 
 
-@contextlib.contextmanager
-def masters_in_bf16() -> Iterator[None]:
-    """Around `initialize`. DeepSpeed's own option for this insists on its CPU Adam under offload."""
-    configure: Any = ZeROOptimizer._configure_master_weights
-    options = {"bf16_master_weights_and_gradients": True}
-    ZeROOptimizer._configure_master_weights = lambda self, **_: configure(self, **options)
-    try:
-        yield
-    finally:
-        ZeROOptimizer._configure_master_weights = configure
+def masters_in_bf16() -> contextlib.AbstractContextManager[None]:
+    """Makes `initialize` keep the master weights in bf16. DeepSpeed's own option would need its CPU Adam to offload."""
+    configure = ZeROOptimizer._configure_master_weights
+
+    def in_bf16(optimizer: Any, **_: Any) -> Any:
+        return configure(optimizer, bf16_master_weights_and_gradients=True)
+
+    return patched(ZeROOptimizer, "_configure_master_weights", in_bf16)
 
 
 def step_weights_in_place(engine: Any) -> None:
@@ -187,7 +181,7 @@ def shards(engine: Any, named: dict[str, nn.Parameter], *, writing: bool) -> Ite
     elif optimizer is not None:
         for group in inner_optimizer(engine).param_groups:
             yield from (whole(names.pop(id(weights)), weights, inner_optimizer(engine)) for weights in group["params"])
-    yield from _frozen({name: named[name] for name in names.values()}, writing=writing)  # what is left
+    yield from _frozen({name: named[name] for name in names.values()}, writing=writing)  # no optimizer has these
 
 
 def untrained_shards(engine: Any, named: dict[str, nn.Parameter], *, writing: bool) -> Iterator[Shard]:
@@ -326,7 +320,7 @@ def is_at_boundary(engine: Any) -> bool:
 
 
 def holds_unapplied_gradients(engine: Any) -> bool:
-    """In the parameters' own `grad`. Stages 2 and 3 take each micro-batch's away at once."""
+    """Whether the parameters' `grad` holds part of a step. Stages 2 and 3 take each micro-batch's away at once."""
     if engine.zero_optimization_stage() > 1 or engine._running_engine_step or is_at_boundary(engine):
         return False
     return any(parameter.grad is not None for parameter in engine.module.parameters())
@@ -338,8 +332,7 @@ def expert_place(parameter: Any) -> tuple[int, int]:
     return torch.distributed.get_rank(group), torch.distributed.get_world_size(group)
 
 
-@contextlib.contextmanager
-def before_implicit_start(check: Callable[[], None]) -> Iterator[None]:
+def before_implicit_start(check: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
     """Runs `check` when `deepspeed.initialize` is about to start a process group by itself."""
     start = deepspeed.comm.init_distributed
 
@@ -348,8 +341,4 @@ def before_implicit_start(check: Callable[[], None]) -> Iterator[None]:
             check()
         start(*args, **kwargs)
 
-    deepspeed.comm.init_distributed = checked
-    try:
-        yield
-    finally:
-        deepspeed.comm.init_distributed = start
+    return patched(deepspeed.comm, "init_distributed", checked)

@@ -4,15 +4,17 @@ import contextlib
 import importlib.util
 import os
 import re
+import sys
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, Protocol
 
 from truestep.config.record import flattened, settings_in
+from truestep.config.urls import without_secrets
 from truestep.errors import UsageError
 from truestep.loop.record.folder import RunFolder
-from truestep.loop.record.internals import hiding_secret_arguments
 from truestep.loop.record.own_files import TENSORBOARD
+from truestep.patching import patched
 
 
 class Tracker(Protocol):
@@ -105,7 +107,7 @@ class MLflow:
             self._client.set_terminated(self.id, status)
 
     def _find(self, run_id: str | None) -> Any:
-        """Nothing, where the run was deleted or is in another store."""
+        """The earlier run, or None if it was deleted or is in another store."""
         from mlflow.exceptions import MlflowException
 
         try:
@@ -134,7 +136,8 @@ class Service:
         self._name, self._notify, self._has_failed = name, notify, False
         kind, ids = _SERVICES[name], folder.record["trackers"]
         try:
-            with hiding_secret_arguments():
+            # wandb copies the command line into a run as it starts one, and has no setting to stop that.
+            with patched(sys, "argv", without_secrets(sys.argv)):
                 self._tracker = kind(folder, ids.get(name))
         except Exception as error:
             raise UsageError(
@@ -163,7 +166,7 @@ class Service:
 
 
 def chosen_trackers(names: Collection[str]) -> list[str]:
-    """`all` stands for those that are installed."""
+    """The trackers to open. `all` stands for those that are installed."""
     choices = ("none", "all", "tensorboard", *_SERVICES)
     for name in names:
         if name not in choices:
