@@ -49,8 +49,8 @@ def truesteps_steps(flags, options, folder, ranks=None):
     """Each step's metrics. `options` are a contender's: how to compile, and more flags."""
     from truestep.cli.train import build_parser
     from truestep.config.resolve import resolve_job
+    from truestep.jobs.run import build_trial, open_job_context
     from truestep.loop.trainer import Trainer
-    from truestep.tasks.job import build_trial, open_job_context
 
     flags = [*flags, "--shuffle", "false", "--max_steps", STEPS, "--mixed_precision", "no", "--use_cpu"]
     flags += ["--output_dir", folder / "run", "--compile", options[0], *(f"--{option}" for option in options[1:])]

@@ -251,10 +251,10 @@ def train_with_truestep(job, options, meter):
     from truestep.cli.train import build_parser
     from truestep.config.resolve import resolve_job
     from truestep.config.units import Batch
+    from truestep.jobs.memory.estimate import CUDA_CONTEXT
+    from truestep.jobs.run import build_trial, open_job_context
     from truestep.loop.record.display import Display
     from truestep.loop.trainer import Trainer
-    from truestep.tasks.job import build_trial, open_job_context
-    from truestep.tasks.memory.estimate import CUDA_CONTEXT
     from truestep.tools.plan import plan
 
     flags = ["--model_name_or_path", job.model, "--train_file", job.folder / "rows.jsonl", "--shuffle", "false"]

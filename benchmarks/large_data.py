@@ -17,7 +17,7 @@ import types
 from pathlib import Path
 
 from truestep.config.job import DataSettings
-from truestep.tasks.prepare import SplitBuilder
+from truestep.jobs.prepare import SplitBuilder
 from truestep.tasks.registry import Candidates
 
 WORDS = [f"word{number:04}" for number in range(5000)]

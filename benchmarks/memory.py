@@ -110,7 +110,7 @@ def rank(options):
     """A job up to its first step."""
     from truestep.cli.train import build_parser
     from truestep.config.resolve import resolve_job
-    from truestep.tasks.job import build_trial, open_job_context
+    from truestep.jobs.run import build_trial, open_job_context
     from truestep.tasks.trial import ModelTrial
 
     flags = f"--model_name_or_path {options.folder}/model {GSM8K} --engine fsdp --compile off --max_train_samples 8"

@@ -18,8 +18,8 @@ from truestep.checkpoint.engine_state import stored_shards
 from truestep.cli.train import build_parser
 from truestep.config.resolve import resolve_job
 from truestep.engines.state import local
+from truestep.jobs.run import build_trial, open_job_context
 from truestep.loop.trainer import Trainer
-from truestep.tasks.job import build_trial, open_job_context
 
 
 class Mallinfo(ctypes.Structure):

@@ -49,8 +49,8 @@ def truestep(folder):
     from truestep import Batch, Trainer
     from truestep.cli.train import build_parser
     from truestep.config.resolve import resolve_job
+    from truestep.jobs.run import build_trial, open_job_context
     from truestep.loop.context import state_of
-    from truestep.tasks.job import build_trial, open_job_context
 
     (folder / "rows.jsonl").write_text(json.dumps(ROW) + "\n")
     flags = f"--model_name_or_path {SMOL} --train_file {folder}/rows.jsonl --output_dir {folder}/run --compile off"

@@ -24,5 +24,5 @@ from .loop.context import Context as Context
 from .loop.reducers import MetricReducer as MetricReducer
 from .loop.trainer import Trainer as Trainer
 from .loop.trial import Trial as Trial
-from .models.padded import packed_loss as packed_loss
+from .models.forward.padded import packed_loss as packed_loss
 from .python.train import train as train

@@ -1,9 +1,13 @@
 """Labels that differ from those of release 8272a20, whose runs know their data by its fingerprint."""
 
 import pytest
+import transformers
 
 from tests.support.chat import SCHEMA, TOOLS, assistant, call, result, taught, template, tokenizer_for, user
+from tests.support.data import candidates
 from truestep.errors import UsageError
+from truestep.jobs.migrations import first_fingerprint
+from truestep.jobs.prepare import SplitBuilder
 
 pytestmark = pytest.mark.quick
 
@@ -53,29 +57,31 @@ def rows_of(messages, tools):
     return [{"messages": PLAIN[:2]}, {"messages": messages, "tools": tools}, {"messages": PLAIN[2:]}]
 
 
+def fingerprints(tokenizer, path, length=4096):
+    """As today's release resumes such a run, and as the first one read its data."""
+    flags = candidates(train_file=path, former_defaults=True)
+    data = SplitBuilder(flags, tokenizer, transformers.PretrainedConfig(), length).prepare()
+    return data.train.fingerprint, first_fingerprint(data, tokenizer)
+
+
 @pytest.mark.parametrize("case", CASES)
-def test_the_released_fingerprint_is_kept_or_known(prepared, write, case):
+def test_the_released_fingerprint_is_kept_or_known(write, case):
     name, messages, tools, length, correction = CASES[case]
     tokenizer, path = tokenizer_for(name and template(name)), write("a.jsonl", rows_of(messages, tools))
-    for data in (prepared(tokenizer, path, max_length=length, former_defaults=True) for _ in ("built", "cached")):
-        if correction:
-            assert data.former_fingerprint == RELEASED[case] != data.train.fingerprint
-            assert [correction in phrase for phrase in data.corrections] == [True]
-        else:
-            assert (data.train.fingerprint, data.former_fingerprint, data.corrections) == (RELEASED[case], None, [])
+    today, first = fingerprints(tokenizer, path, length)
+    assert first == RELEASED[case] and (today != first) == bool(correction)
 
 
 @pytest.mark.parametrize("change", [{1: assistant("SAY3", loss=False)}, {1: assistant("SAY1", weight=0, loss=False)}])
-def test_changed_data_does_not_pass_for_corrected(prepared, write, change):
+def test_changed_data_does_not_pass_for_corrected(write, change):
     messages = [change.get(index, turn) for index, turn in enumerate(MARKED)]
-    data = prepared(tokenizer_for(template("qwen2_5")), write("a.jsonl", rows_of(messages, None)), max_length=4096)
-    assert RELEASED["marked"] not in (data.train.fingerprint, data.former_fingerprint)
+    path = write("a.jsonl", rows_of(messages, None))
+    assert RELEASED["marked"] not in fingerprints(tokenizer_for(template("qwen2_5")), path)
 
 
-def test_data_that_was_refused_has_no_former_fingerprint(prepared, write):
+def test_data_that_was_refused_has_no_former_fingerprint(write):
     rows = [{"messages": MARKED}, {"messages": CALLED, "tools": TOOLS}]
-    data = prepared(tokenizer_for(template("gemma")), write("a.jsonl", rows))
-    assert (data.former_fingerprint, data.corrections) == (None, [])
+    assert fingerprints(tokenizer_for(template("gemma")), write("a.jsonl", rows))[1] is None
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,8 @@ from truestep.data.columns import UnclearTask
 from truestep.data.readers import conll
 from truestep.data.store.cache import config_digest, tokenizer_digest
 from truestep.errors import UsageError
+from truestep.jobs.data import split_builder
 from truestep.models.starting_point import StartingPoint
-from truestep.tasks.job_data import split_builder
 
 
 def texts(*words):

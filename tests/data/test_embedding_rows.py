@@ -7,9 +7,9 @@ import transformers
 
 from tests.support.data import candidates
 from truestep.errors import UsageError
+from truestep.jobs.data import split_builder
 from truestep.models.starting_point import StartingPoint
 from truestep.tasks.embedding.pooling import Pooling
-from truestep.tasks.job_data import split_builder
 from truestep.tasks.pairs.sequences import sequences_of
 
 pytestmark = pytest.mark.quick

@@ -8,7 +8,7 @@ import transformers
 from tests.support.data import candidates
 from truestep.cli.data import run
 from truestep.errors import UsageError
-from truestep.tasks.prepare import SplitBuilder
+from truestep.jobs.prepare import SplitBuilder
 from truestep.tasks.seq2seq.examples import references, split
 
 pytestmark = pytest.mark.quick

@@ -18,7 +18,7 @@ from truestep.engines.device_traits import TRAITS
 from truestep.engines.memory import free_host_memory
 from truestep.engines.zero import config
 from truestep.loop.context import state_of
-from truestep.loop.steps.planned import PlannedSteps, step_source
+from truestep.loop.steps.planned import PlannedSteps, StepOptions, step_source
 
 pytestmark = pytest.mark.gpu
 
@@ -127,7 +127,9 @@ class BreaksAhead(Ahead):
         return super().collate(examples)
 
 
-step_source.register(Ahead, lambda trial, context: PlannedSteps(trial, state_of(context), may_load_ahead=True))
+step_source.register(
+    Ahead, lambda trial, context: PlannedSteps(trial, state_of(context), StepOptions(loads_ahead=True))
+)
 
 
 def test_the_next_window_is_built_before_the_optimizer_is_waited_for_and_nothing_changes(tmp_path):

@@ -16,7 +16,7 @@ from truestep.data.batching.tree import Tree
 from truestep.kernels import cuda_attention
 from truestep.kernels.cuda_attention import Rules, lay_in_rows
 from truestep.kernels.tree_attention import TreeIndex
-from truestep.models import attention
+from truestep.models.forward import attention
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 LENGTHS = [5, 1, 12, 7, 6, 9]

@@ -15,11 +15,12 @@ from truestep.compile.compiler import Compiler
 from truestep.data.example import Example
 from truestep.errors import UsageError
 from truestep.kernels import lm_head
-from truestep.models.dropout import ExampleDropout
+from truestep.models.forward.check import Check, tolerance
+from truestep.models.forward.dropout import ExampleDropout
+from truestep.models.forward.next_token import NextTokenPath
+from truestep.models.forward.probe import choose_path
 from truestep.models.kinds import LANGUAGE_MODEL
 from truestep.models.loading import load_config, load_model
-from truestep.models.next_token import NextTokenPath
-from truestep.models.probe import choose_path, tolerance
 
 pytestmark = pytest.mark.quick
 
@@ -117,11 +118,9 @@ def test_sdpa_is_refused_where_it_would_drop_a_soft_cap(tiny_model):
 
 
 def fastest_path(model, max_length=64):
-    path, cpu = NextTokenPath(model.eval(), max_length), torch.device("cpu")
-    with torch.no_grad():
-        notices = choose_path(
-            path, lambda run: run(), Compiler(Layout(compile="off"), cpu, print), cpu, torch.float32, packing=True
-        )
+    path, cpu, notices = NextTokenPath(model.eval(), max_length), torch.device("cpu"), []
+    compiler = Compiler(Layout(compile="off"), cpu, print)
+    choose_path(path, Check(model, compiler, cpu, torch.float32, notices.append), packing=True)
     return path, notices
 
 

@@ -12,7 +12,7 @@ from truestep.compile.compiler import Compiler
 from truestep.data.example import Example
 from truestep.kernels import build, short_attention
 from truestep.kernels.segment_attention import segment_attention
-from truestep.models.pooled import PooledPath
+from truestep.models.forward.pooled import PooledPath
 
 LENGTHS = [1, 2, 7, 16, 17, 45]  # every remainder of a tile, and blocks that are whole, short and several
 

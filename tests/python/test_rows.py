@@ -11,9 +11,9 @@ from PIL import Image
 from tests.support.data import candidates
 from tests.support.models import text_rows, write_rows
 from truestep.errors import UsageError
+from truestep.jobs.data import split_builder
 from truestep.models.starting_point import starting_point
 from truestep.python.arguments import resolve_call
-from truestep.tasks.job_data import split_builder
 
 ROWS = [{"text": row["first"], "label": row["label"]} for row in text_rows(9)]
 COLUMNS = {name: [row[name] for row in ROWS] for name in ROWS[0]}

@@ -6,7 +6,7 @@ import transformers
 
 from truestep.config.job import DataSettings
 from truestep.data.readers.files import open_table
-from truestep.tasks.prepare import SplitBuilder
+from truestep.jobs.prepare import SplitBuilder
 from truestep.tasks.registry import Candidates
 
 

@@ -22,7 +22,7 @@ def import_libraries():
     for name in (
         "pytest",
         "truestep.cli.train",
-        "truestep.tasks.job",
+        "truestep.jobs.run",
         *(() if ON_CUDA else STARTING_CUDA),
         "torch.profiler._cupti_monitor",
         "pydantic.dataclasses",
@@ -35,7 +35,7 @@ def import_libraries():
         "truestep.hf",
         "truestep.cli.main",
         "truestep.engines.fsdp",
-        "truestep.tasks.train",
+        "truestep.jobs.train",
         "pydantic.validate_call_decorator",
         "peft.utils.transformers_weight_conversion",
         "transformers.training_args_seq2seq",

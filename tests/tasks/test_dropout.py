@@ -179,9 +179,9 @@ def test_the_masks_are_as_defined_and_only_their_keys_are_saved(backend):
 
 
 def _train_as_first_released(argv):
-    from truestep.tasks import trial
+    from truestep.loop import resume
 
-    trial._MASKS = "unknown"  # so that its checkpoints say nothing of their masks
+    resume.judged_by = lambda *_: None  # which that release did not store
     return main(["train", *argv])
 
 

@@ -18,7 +18,7 @@ from tests.support.hub import COMMANDS, start_hub
 from tests.support.jobs import flags, read_json, train
 from tests.support.models import text_rows, write_rows
 from truestep.cli.main import main
-from truestep.tasks.publishing.publisher import _for_others
+from truestep.jobs.publishing.publisher import _for_others
 
 LABELS = ["<script>alert(1)</script>", "`` [x](http://a.example) ![y](z)", "a | b\n---\n# c"]
 

@@ -7,8 +7,8 @@ from tests.support.models import write_rows
 from tests.support.ranks import run_ranks
 from truestep.cli import verify
 from truestep.cli.bench import build_parser
-from truestep.cli.job import resolve_for_tool
 from truestep.config.resolve import resolve_job
+from truestep.jobs.flags import resolve_for_tool
 from truestep.tools import worker
 from truestep.tools.bench import bench
 

@@ -70,12 +70,12 @@ def _traced_and_real(argv):
 
     from truestep.cli.train import build_parser
     from truestep.config.resolve import resolve_job
+    from truestep.jobs.data import prepare_data
+    from truestep.jobs.memory.trace import Trace
+    from truestep.jobs.run import build_trial, open_job_context
     from truestep.loop.context import state_of
     from truestep.loop.steps.planned import step_source
     from truestep.models.starting_point import starting_point
-    from truestep.tasks.job import build_trial, open_job_context
-    from truestep.tasks.job_data import prepare_data
-    from truestep.tasks.memory.trace import Trace
 
     job = resolve_job(build_parser().parse(argv)[0], None)
     with open_job_context(job) as context:
@@ -166,8 +166,8 @@ def _held_after_a_step(argv):
     """The bytes of a real run's weights, with the scales of those in 4 bits, and of its optimizer's state."""
     from truestep.cli.train import build_parser
     from truestep.config.resolve import resolve_job
+    from truestep.jobs.run import build_trial, open_job_context
     from truestep.loop.trainer import Trainer
-    from truestep.tasks.job import build_trial, open_job_context
 
     job = resolve_job(build_parser().parse(argv)[0], None)
     with open_job_context(job) as context:
@@ -199,7 +199,7 @@ def test_a_size_needs_its_unit(large, size):
 
 
 def _train_with_free_memory(free, argv):
-    from truestep.tasks.memory import estimate, start
+    from truestep.jobs.memory import estimate, start
 
     start.free_host_memory = lambda: free + estimate._FIRST_USE
     return main(["train", *argv])
@@ -229,7 +229,7 @@ def test_train_refuses_a_model_that_no_host_holds_before_it_looks_for_the_weight
 
 def _train_on_a_small_device(capacity, argv):
     """The process itself takes none of that memory."""
-    from truestep.tasks.memory import start
+    from truestep.jobs.memory import start
 
     start.capacity_of_rank = start.memory_of_rank = lambda *_: capacity
     construct = start.Estimator.__init__

@@ -32,7 +32,7 @@ def replace(owner, name, wrapper):
 
 def leaky_packing():
     """Only in training, so that the start-up check does not see it."""
-    from truestep.models import attention
+    from truestep.models.forward import attention
 
     def leak(*args, **rules):
         if torch.is_grad_enabled():
@@ -154,15 +154,14 @@ def test_a_planted_fault_is_caught_and_named(tmp_path, job, fault, layout, row, 
 
 
 def forgetful_prefixes():
-    from truestep.engines.plain import TorchEngine
-    from truestep.kernels.open_prefixes import OPEN
+    from truestep.tasks import prefixes
 
-    def step(original, self, *args, **kwargs):
-        original(self, *args, **kwargs)
-        for prefix in OPEN.values():
+    def run_prefix(original, path, batch, *, opens):
+        for prefix in batch["prefixes"].values():
             prefix.gradients.clear()
+        return original(path, batch, opens=opens)
 
-    replace(TorchEngine, "_micro_step", step)
+    replace(prefixes, "run_prefix", run_prefix)
 
 
 @pytest.mark.parametrize(("fault", "cause"), [(None, None), (forgetful_prefixes, "shared prefixes")])

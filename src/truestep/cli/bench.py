@@ -4,9 +4,9 @@ import dataclasses
 import tempfile
 
 from truestep.cli.flags import FlagParser
-from truestep.cli.job import job_flags, resolve_for_tool
 from truestep.cli.output import print_json, print_table, stdout_reserved
 from truestep.config.fields import Count, Settings, setting
+from truestep.jobs.flags import job_flags, resolve_for_tool
 from truestep.launch.capture_output import say
 
 

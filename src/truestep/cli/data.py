@@ -11,9 +11,9 @@ from truestep.config.fields import Natural, Settings, setting
 from truestep.config.job import DataSettings, HubSettings, TokenizerSettings
 from truestep.config.resolve import task_flags
 from truestep.errors import UsageError
+from truestep.jobs.summary import summarize_rows, summarize_tokens
 from truestep.loop.record.display import Display
 from truestep.tasks.registry import Candidates, settings_groups
-from truestep.tasks.summary import summarize_rows, summarize_tokens
 
 SHOWN_LABELS = 20
 
@@ -63,8 +63,8 @@ def _summarize(candidates: Candidates, model: TokenizerSettings, seed: int, disp
         with display.stages("data") as progress:
             return summarize_rows(candidates, progress)
 
+    from truestep.jobs.data import split_builder
     from truestep.models.starting_point import starting_point
-    from truestep.tasks.job_data import split_builder
 
     start = starting_point(model)
     with display.stages("data") as progress:

@@ -17,11 +17,10 @@ from typing import Any, NoReturn
 
 from typing_extensions import override
 
-from truestep.cli.repeats import settle_repeats
 from truestep.config import hugging_face
 from truestep.config.fields import Settings, choices, kinds, suggestion
-from truestep.config.files import read_yaml
 from truestep.config.job import DataSettings, ReaderSettings
+from truestep.config.repeats import settle_repeats, state_file
 from truestep.config.stated import Stated
 from truestep.errors import UsageError
 from truestep.launch.environment import read_placement
@@ -140,14 +139,6 @@ class FlagParser(argparse.ArgumentParser):
             if word.startswith("--") and word[2:] in self._switches and following.lower() not in _BOOLEANS:
                 words[index] = f"{word}=true"
         return words
-
-
-def state_file(stated: Stated, path: str) -> list[str]:
-    """States what a YAML file of settings gives. Returns notices of repeated keys."""
-    keys = [(key.replace("-", "_"), value) for key, value in read_yaml(path).items()]
-    in_file, repeats = settle_repeats(keys, stated.homes, lambda name: f"{name} in {path}")
-    hugging_face.state_all(stated, in_file, lambda name: f"{name} in {path}")
-    return repeats
 
 
 def value_hint(group: type[Settings], name: str) -> str:

@@ -8,10 +8,10 @@ import pydantic
 from typing_extensions import override
 
 from truestep.cli.flags import FlagParser
-from truestep.cli.job import job_flags, resolve_for_tool
 from truestep.cli.output import print_json, stdout_reserved
 from truestep.config.fields import Settings, setting
 from truestep.errors import UsageError
+from truestep.jobs.flags import job_flags, resolve_for_tool
 
 _ROWS = {name: name.replace("_", " ") for name in ("weights", "gradients", "optimizer_state")}
 _ROWS |= {"activations": "activations, buffers", "other": "the rest", "peak": "a rank's peak", "offloaded": "offloaded"}

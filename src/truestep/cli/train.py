@@ -6,14 +6,6 @@ import sys
 from typing import Any
 
 from truestep.cli.flags import FlagParser
-from truestep.cli.job import (
-    job_flags,
-    note_launchers_restarts,
-    refuse_missing,
-    refuse_missing_files,
-    require_output_dir,
-    set_environment,
-)
 from truestep.cli.output import labelled, print_json, stdout_reserved
 from truestep.config.fields import Settings, setting
 from truestep.config.job import Job
@@ -21,6 +13,14 @@ from truestep.config.resolve import resolve_job
 from truestep.config.stated import Stated
 from truestep.config.urls import without_secrets
 from truestep.errors import RestartNeeded
+from truestep.jobs.flags import (
+    job_flags,
+    note_launchers_restarts,
+    refuse_missing,
+    refuse_missing_files,
+    require_output_dir,
+    set_environment,
+)
 from truestep.launch.environment import put_scripts_on_path, read_placement
 from truestep.launch.failures import reporting_failures
 
@@ -80,15 +80,15 @@ def _train(job: Job, notices: list[str], *, quiet: bool) -> dict[str, Any]:
         from truestep.loop import signals
 
         signals.install()  # before the slow imports, so that a signal during them only asks for a stop
-        from truestep.tasks.train import train
+        from truestep.jobs.train import train
 
         return train(job, notices, quiet=quiet)
 
 
 def _show(job: Job, stated: Stated, as_json: bool) -> None:
     with stdout_reserved():
+        from truestep.jobs.dry_run import derived_settings
         from truestep.loop.record.display import Display
-        from truestep.tasks.dry_run import derived_settings
 
         derived, notices = derived_settings(job, Display(sys.stderr))
     stated.notices += notices

@@ -16,4 +16,3 @@ class Example:
     target: int | float | None = None  # one number for the whole example
     extras: dict[str, np.ndarray] = field(default_factory=dict)  # a task's own, each flat and of any length
     seed: int = 0  # of its dropout masks. The loader gives it, from the step and the place in the window
-    former: "Example | None" = None  # as the first release made it, if otherwise. It is not stored

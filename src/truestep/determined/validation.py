@@ -11,9 +11,9 @@ from truestep.determined.feeds import ValidationFeed
 from truestep.determined.metrics import Reducer, detached, reduce, scalars
 from truestep.determined.trial import DeepSpeedTrial
 from truestep.engines.agreement import failing_together
+from truestep.engines.base import evaluating
 from truestep.errors import TrialError
 from truestep.loop import signals
-from truestep.loop.steps.evaluation import evaluating
 
 _LOSS_NAMES = re.compile(r"(val|valid|validation|test)_?loss")
 

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -139,7 +139,7 @@ class Engine(abc.ABC):
         if self.relay:
             self.relay.seed = seed_of(self.runtime.seed, "rounding", window.step, len(self.runtime.updates))
         while True:
-            passes = window_loss and WindowPasses(window_loss, self.runtime.ranks)
+            passes = window_loss and WindowPasses(window_loss, self.runtime.ranks.mesh.data)
             with self._others_frozen():
                 on_device = self._accumulate(window, loss, passes)
             self.runtime.while_device_works()
@@ -159,8 +159,8 @@ class Engine(abc.ABC):
             self.loss_scaler.restore(scale)
         self.advance_schedule()
         self._take_chiefs_buffers()
-        if self.runtime.sum_check:
-            self.runtime.sum_check.judge(self, window, loss, terms)
+        if window.sum_check:
+            window.sum_check.judge(self, window, loss, terms)
         update = Update(self.name, sum(terms.values()), terms, grad_norm, learning_rate, seconds)
         self.runtime.updates.append(update)
         return update
@@ -181,25 +181,22 @@ class Engine(abc.ABC):
     def _accumulate(
         self, window: Window, loss: Callable[[nn.Module, Any], Losses], passes: WindowPasses | None
     ) -> dict[str, Tensor]:
-        runtime, ranks = self.runtime, self.runtime.ranks
+        runtime, ranks = self.runtime, self.runtime.ranks.mesh.data
         sums: dict[str, Tensor] = {}
         if passes:
             self._look_ahead(window, loss, passes)
         for index, micro_batch in enumerate(window.micro_batches):
             if micro_batch.role == Role.OPENS:
-                self.open_prefix(micro_batch.batch)
+                self.open_prefix(micro_batch)
                 continue
 
             def objective(model: nn.Module, micro_batch: Any = micro_batch, index: int = index) -> Tensor:
-                closes = micro_batch.role == Role.CLOSES
-                result = (
-                    runtime.run_prefix(micro_batch.batch, opens=False) if closes else loss(model, micro_batch.batch)
-                )
+                result = micro_batch.run() if micro_batch.run else loss(model, micro_batch.batch)
                 terms, rows = split_rows(result) if passes else (named_sums(result), {})
-                if runtime.sum_check:
-                    runtime.sum_check.note(self, loss, terms, micro_batch.examples)
+                if window.sum_check:
+                    window.sum_check.note(self, loss, terms, micro_batch.examples)
                 # Engines average gradients over ranks, and the step needs their sum.
-                factor = ranks.size if micro_batch.examples or closes else 0
+                factor = ranks.size if micro_batch.examples or micro_batch.run else 0
                 total: Any = sum(term * (factor * share_of_mean(name, window.weights)) for name, term in terms.items())
                 if passes:
                     total = total + passes.objective(model, index, rows, is_filler=not micro_batch.examples)
@@ -217,9 +214,10 @@ class Engine(abc.ABC):
             runtime.note_progress()
         return sums
 
-    def open_prefix(self, batch: Any) -> None:
+    def open_prefix(self, prefix: Any) -> None:
+        """Runs a micro-batch whose role is to open a prefix."""
         with torch.set_grad_enabled(torch.is_grad_enabled() and self.keeps_graphs):
-            self._run(lambda _: self.runtime.run_prefix(batch, opens=True))
+            self._run(lambda _: prefix.run())
         self.runtime.note_progress()
 
     def _look_ahead(self, window: Window, loss: Callable[[nn.Module, Any], Losses], passes: WindowPasses) -> None:
@@ -232,12 +230,12 @@ class Engine(abc.ABC):
             self.runtime.note_progress()
 
     def _seed(self, window: Window, index: int) -> None:
-        runtime, ranks = self.runtime, self.runtime.ranks
+        runtime, ranks = self.runtime, self.runtime.ranks.mesh.data
         seed_generators(runtime.seed, window.step, ranks.rank, len(runtime.updates), index, device=ranks.device)
 
     def _means(self, sums: dict[str, float], window: Window) -> dict[str, float]:
         totals: dict[str, float] = {}
-        for theirs in self.runtime.ranks.allgather(sums):
+        for theirs in self.runtime.ranks.mesh.data.allgather(sums):
             totals.update({name: totals.get(name, 0.0) + value for name, value in theirs.items()})
         return {name: total * share_of_mean(name, window.weights) for name, total in totals.items()}
 
@@ -287,6 +285,21 @@ class Engine(abc.ABC):
     def adopt_scheduler(self, scheduler: Any) -> None:
         self.scheduler = scheduler
         optimizer_setup.drop_groups(scheduler, self._kept_groups)
+
+
+@contextlib.contextmanager
+def evaluating(models: Iterable[nn.Module]) -> Iterator[None]:
+    """Evaluation mode without gradients. Each module gets its own mode back."""
+    models = list(models)
+    modes = [(module, module.training) for model in models for module in model.modules()]
+    for model in models:
+        model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, mode in modes:
+            module.training = mode
 
 
 def _call(loss: Callable[[nn.Module, Any], Losses], batch: Any, model: nn.Module) -> Losses:

@@ -6,7 +6,7 @@ import os
 import socket
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -20,14 +20,29 @@ _finished: list["Ranks"] = []
 class Ranks:
     """Messages go over gloo on the CPU, so that agreeing on something never waits for a GPU."""
 
-    def __init__(self, device: torch.device, timeout: timedelta) -> None:
-        self.device = device
-        self.rank = dist.get_rank()
-        self.size = dist.get_world_size()
+    def __init__(self, device: torch.device, timeout: timedelta, groups: list[list[int]] | None = None) -> None:
+        """`groups` divides the world's ranks. These are then the ranks of the group that this process is in."""
+        groups = groups or [list(range(dist.get_world_size()))]
+        members = next(group for group in groups if dist.get_rank() in group)
+        self.device, self.rank, self.size = device, members.index(dist.get_rank()), len(members)
         self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
         self.is_chief = self.rank == 0
         self._timeout = timeout
-        self._group = dist.new_group(backend="gloo", timeout=timeout) if self.size > 1 else None
+        self._group = dist.new_subgroups_by_enumeration(groups, timeout, "gloo")[0] if self.size > 1 else None
+        self._mesh: Mesh | None = None
+
+    @property
+    def mesh(self) -> "Mesh":
+        return self._mesh or Mesh(data=self, sequence=NoOtherRanks(self.device))
+
+    def arrange(self, sequence: int) -> None:
+        """Gives each run of `sequence` neighbours the same examples. Every rank must call this."""
+        rows = torch.arange(self.size).view(-1, sequence)  # [data, sequence]
+        self._mesh = Mesh(*(Ranks(self.device, self._timeout, groups.tolist()) for groups in (rows.T, rows)))
+
+    def share(self, items: Sequence[T]) -> Sequence[T]:
+        """This rank's items, where they are dealt out in turn."""
+        return items[self.rank :: self.size]
 
     def get_rank(self) -> int:  # these three are Determined's spellings
         return self.rank
@@ -48,7 +63,7 @@ class Ranks:
         self.forget_group()
 
     def forget_group(self) -> None:
-        self._group = None  # the last reference, so this waits for gloo's threads
+        self._group = self._mesh = None  # the last reference, so this waits for gloo's threads
 
     def sum(self, values: Sequence[float]) -> list[float]:
         return self._reduce(values, dist.ReduceOp.SUM)
@@ -101,9 +116,16 @@ class Ranks:
 class NoOtherRanks(Ranks):
     """For work of one process alone, whatever job it is part of."""
 
-    def __init__(self) -> None:
-        self.device, self.rank, self.size, self.local_rank, self.is_chief = torch.device("cpu"), 0, 1, 0, True
-        self._group = None
+    def __init__(self, device: torch.device | None = None) -> None:
+        self.device, self.rank, self.size, self.local_rank, self.is_chief = device or torch.device("cpu"), 0, 1, 0, True
+        self._group = self._mesh = None
+
+
+class Mesh(NamedTuple):
+    """The ranks that differ from this one along each dimension. Weights are replicated or sharded over all."""
+
+    data: Ranks  # each has other examples. "My share of the data" and "the sum over all examples" go by these
+    sequence: Ranks  # all have the same examples
 
 
 @contextlib.contextmanager

@@ -31,9 +31,6 @@ class Runtime:
     before_weights_change: Callable[[], None] = lambda: None
     # Keeps a filler micro-batch out of the trial's own metrics.
     around_filler: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
-    # Opens or closes a prefix that several micro-batches share, as `run_prefix(batch, opens=...)`.
-    run_prefix: Any = None
-    sum_check: Any = None  # during a step of a user's trial, what refuses a loss that is a mean
     last_progress: float = 0.0  # on the monotonic clock, for the watchdog
 
     def note_progress(self) -> None:

@@ -18,10 +18,9 @@ from truestep.data.example import IGNORED
 from truestep.hf.collation import Collator
 from truestep.hf.loss import check_loss, collator_of, sampled
 from truestep.hf.loss_check import LossFacts
-from truestep.hf.shares import CollatedShares, Rows, Weighted
+from truestep.hf.planner import CollatingPlanner, Rows, Weighted
 from truestep.loop import signals
-from truestep.loop.steps.shares import is_stream
-from truestep.loop.steps.windows import Windows
+from truestep.loop.steps.examples import ExampleSource, is_stream
 from truestep.loop.trial import Trial
 
 
@@ -83,26 +82,25 @@ def _results(trainer: Any, loader: Any, loss_only: bool, ignore_keys: Any) -> It
     session, args, size = trainer.session, trainer.args, loader.batch_size
     # Evaluations in training draw alike, so that they can be compared. A script's own calls each draw anew.
     seed = args.seed if trainer.is_in_train else args.seed + next(session.calls)
-    engine, ranks, collate = session.engine, session.ranks, collator_of(trainer, loader, seed)
+    engine, ranks, collate = session.engine, session.ranks.mesh.data, collator_of(trainer, loader, seed)
     data, sample = sampled(loader.dataset, seed)
-    shares = CollatedShares(
-        trial=_Fillers(collate),
-        data=data if is_stream(data) else Rows(data, None),
-        batch_size=size * ranks.size,
-        limits=Limits(size),
-        seed=seed,
-        shuffle=False,
-        rank=ranks.rank,
-        ranks=ranks.size,
+    first_number = 0 if is_stream(data) else 1
+    planner = CollatingPlanner(
+        _Fillers(collate),
+        Limits(size),
+        ranks,
         lockstep=True,
-        workers=args.dataloader_num_workers,
+        trains=False,
         collate=collate,
         findings=_findings(trainer, collate, sample),
         main_input=getattr(trainer.model, "main_input_name", "input_ids"),
-        trains=False,
         as_asked=True,
+        first_row=lambda batch: (batch.number - first_number) * size * ranks.size,
     )
-    windows = Windows(shares, ranks, "eval_dataset")
+    source = ExampleSource(
+        data if is_stream(data) else Rows(data, None), size * ranks.size, seed, ranks, "eval_dataset"
+    )
+    source.plan_ahead, source.workers = planner.plan, args.dataloader_num_workers
 
     def predict(batch: Weighted, examples: int) -> _BatchResult:
         with trainer.accelerator.alone():
@@ -112,20 +110,20 @@ def _results(trainer: Any, loader: Any, loss_only: bool, ignore_keys: Any) -> It
         logits = _widened(logits)
         if logits is not None and trainer.preprocess_logits_for_metrics is not None:
             logits = trainer.preprocess_logits_for_metrics(logits, labels)
-        inputs = batch.inputs if args.batch_eval_metrics else batch.inputs.get(shares.main_input)
+        inputs = batch.inputs if args.batch_eval_metrics else batch.inputs.get(planner.main_input)
         rows = send_to_device((logits, labels, inputs if "inputs" in args.include_for_metrics else None), "cpu")
         return _BatchResult(examples, batch.weight, None if loss is None else float(loss), *rows)
 
     engine.model.eval()  # and so it stays, as in transformers
-    with contextlib.closing(windows), torch.no_grad():
-        while windows.epoch == 0:
-            if session.may_cut_short and ranks.max([signals.received()])[0]:
+    with contextlib.closing(source), torch.no_grad():
+        while source.epoch == 0:
+            if session.may_cut_short and session.ranks.max([signals.received()])[0]:
                 raise CutShort
-            (own,) = windows.next(windows.position + 1).micro_batches
-            seed_generators(seed, "evaluation", windows.position, ranks.rank, device=ranks.device)
+            (own,) = planner.window(source.next(), 0).micro_batches
+            seed_generators(seed, "evaluation", source.position, ranks.rank, device=ranks.device)
             results = [each for each in ranks.allgather(predict(own.batch, own.examples)) if each.examples]
             engine.runtime.note_progress()
-            yield from ((each, windows.epoch > 0 and each is results[-1]) for each in results)
+            yield from ((each, source.epoch > 0 and each is results[-1]) for each in results)
 
 
 def _findings(trainer: Any, collate: Collator, sample: list[Any]) -> LossFacts | None:

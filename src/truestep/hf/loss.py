@@ -23,8 +23,8 @@ from truestep.errors import UsageError
 from truestep.hf import internals
 from truestep.hf.collation import Collator
 from truestep.hf.loss_check import LossCheck, LossFacts
-from truestep.loop.steps.shares import digest_of, is_stream
-from truestep.models.padded.head import forward_replaced
+from truestep.loop.steps.examples import digest_of, is_stream
+from truestep.models.forward.padded.head import forward_replaced
 
 _SAMPLE = 32
 

@@ -16,9 +16,8 @@ from truestep.engines.hardware import is_out_of_memory
 from truestep.hf import batches, weighting
 from truestep.hf.collation import Collator
 from truestep.hf.weighting import Collated, Weighting
-from truestep.loop.steps.evaluation import evaluating
-from truestep.models.padded.loss import computing_dtype
-from truestep.models.probe import tolerance
+from truestep.models.forward.check import Check
+from truestep.models.forward.padded.loss import computing_dtype
 
 _ROWS = 3
 _DRAWS = 20  # of a random collator, until every row has a label
@@ -62,9 +61,9 @@ class LossCheck:
     ) -> None:
         """`loss(model, inputs, scale)` multiplies its count of items by `scale`. `is_own`: the script wrote it."""
         self._engine, self._loss, self._collate, self._is_own = engine, loss, collate, is_own
-        self._stated_names, dtype = label_names, computing_dtype(engine)
-        self._sharp = _SHARP[dtype != torch.float32]
-        self._limit = max(self._sharp, tolerance(dtype, engine.runtime.ranks.device) / 5)
+        self._stated_names, self._check = label_names, Check.on(engine, computing_dtype(engine))
+        self._sharp = _SHARP[self._check.dtype != torch.float32]
+        self._limit = max(self._sharp, self._check.tolerance / 5)
         self._head: nn.Module | None = None
         self._classes = 0
 
@@ -72,7 +71,7 @@ class LossCheck:
         """Each of `stages` makes the run seem to be at some step, as a loss may have a term that comes or goes."""
         examples, model, found = self._choose(sample), self._engine.model, []
         together = self._collate_with_labels(examples)
-        with evaluating([model]), self._engine.runtime.compiler.paused():
+        with self._check.quietly():
             for stage in stages:
                 stage()
                 try:

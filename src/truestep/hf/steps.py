@@ -13,7 +13,6 @@ from transformers.trainer_utils import has_length
 from typing_extensions import override
 
 from truestep.checkpoint.reader import Checkpoint
-from truestep.data.batching.plan import Limits
 from truestep.data.batching.window import UNNAMED, Window
 from truestep.engines.device_traits import traits_of
 from truestep.engines.internals import BatchNorm
@@ -21,13 +20,14 @@ from truestep.errors import UsageError
 from truestep.hf import batches, internals
 from truestep.hf.evaluation import CutShort
 from truestep.hf.loss import check_loss, collator_of, compute_loss, is_own_loss, loss_of_whole_step, rehearsal, sampled
-from truestep.hf.shares import INPUTS, CollatedShares, Rows, Weighted
+from truestep.hf.planner import INPUTS, CollatingPlanner, Rows, Weighted
 from truestep.loop.context import Context, state_of
-from truestep.loop.steps.planned import PlannedSteps
-from truestep.loop.steps.shares import ShareLoader, is_stream
+from truestep.loop.steps.examples import is_stream
+from truestep.loop.steps.planned import PlannedSteps, StepOptions
+from truestep.loop.steps.planner import Planner
 from truestep.loop.trial import Trial
-from truestep.models.dropout import use_example_dropout, use_torch_dropout
-from truestep.models.padded.loss import PackedLoss, fastest_loss
+from truestep.models.forward.dropout import use_example_dropout, use_torch_dropout
+from truestep.models.forward.padded.loss import PackedLoss, fastest_loss
 
 TRAINER_STATE = "trainer_state.json"
 
@@ -73,6 +73,14 @@ class ScriptTrial(Trial):
 
     @override
     def train_step(self, window: Window) -> None:
+        with contextlib.ExitStack() as stack:
+            events = _OptimizerEvents(self._trainer, stack, is_zero=self._engine.runtime.layout.engine == "deepspeed")
+            self._trainer.model.train()
+            self._trainer.session.check_what_trains()
+            self._update(window)
+        events.finish()
+
+    def _update(self, window: Window) -> None:
         found, self.inputs_seen = self.findings, int(window.weights[INPUTS])
         if found.weighting is None:
             own = [each.batch.inputs for each in window.micro_batches if each.examples]
@@ -80,8 +88,39 @@ class ScriptTrial(Trial):
                 items = internals.count_items(self._trainer, own or [found.filler.inputs])
             self._items = items if items is None else self._trainer.accelerator.gather(items * bool(own)).sum()
         # transformers' Trainer adds up the losses that divide by the step's items, and averages over ranks.
-        total = found.weighting.adds_up if found.weighting else found.counts_items * self._engine.runtime.ranks.size
+        total = (
+            found.weighting.adds_up
+            if found.weighting
+            else found.counts_items * self._engine.runtime.ranks.mesh.data.size
+        )
         self._engine.update(dataclasses.replace(window, weights={UNNAMED: total}) if total else window, self.loss)
+
+    def step_options(self) -> StepOptions:
+        found, model = self.findings, self._trainer.model
+        is_seen = not found.collates_apart or batches.length_of(self.sample[0]) is not None
+        has_lengths = is_seen and batches.tokens_by_row(found.filler.inputs) is not None
+        has_batch_norm = any(isinstance(module, BatchNorm) for module in model.modules())
+
+        def planner(plain: Planner) -> Planner:
+            return CollatingPlanner(
+                # A loss that nothing explains may talk to the other ranks.
+                **vars(dataclasses.replace(plain, lockstep=plain.lockstep or found.weighting is None)),
+                collate=self.collator,
+                findings=found,
+                main_input=getattr(model, "main_input_name", "input_ids"),
+                as_asked=found.weighting is None or has_batch_norm,
+            )
+
+        return StepOptions(
+            planner,
+            pads=not self.whole_loss.packs,
+            # A script's own loss is cut no finer than asked, in case the check has missed a term.
+            finds_lengths=has_lengths and not is_own_loss(self._trainer),
+            loads_ahead=True,
+            shuffles=False,
+            checks_sums=False,
+            announces_batch=False,
+        )
 
     @override
     def identity(self) -> Mapping[str, Any]:
@@ -92,17 +131,14 @@ class ScriptTrial(Trial):
 
 
 class ScriptSteps(PlannedSteps):
-    leaves_results = announces_batch = False
+    """The step is any trial's. The script's Trainer decides only an epoch's length, and evaluates."""
+
+    leaves_results = False
 
     def __init__(self, trainer: Any, trial: ScriptTrial, context: Context, ignore_keys: Any) -> None:
-        super().__init__(trial, state_of(context), pads=not trial.whole_loss.packs, may_load_ahead=True)
+        super().__init__(trial, state_of(context), trial.step_options())
         self._trainer, self.trial, self._ignore_keys = trainer, trial, ignore_keys
         self.evaluates = trainer.eval_dataset is not None
-
-    @property
-    def position(self) -> int:
-        """Steps done in the epoch."""
-        return self._windows.position if self._windows else 0
 
     @override
     def start(self, stored: Checkpoint | None) -> None:
@@ -116,20 +152,6 @@ class ScriptSteps(PlannedSteps):
             self.steps_per_epoch = math.ceil(len(counted) / size)
         if self.steps_per_epoch == 0:
             raise UsageError(f"dataloader_drop_last leaves no example, as a step has {size}. Drop it.")
-
-    def go_to(self, epoch: int, position: int = 0) -> None:
-        self.close()
-        self._seek(epoch, position)
-
-    @override
-    def train_step(self, step: int) -> dict[str, Any]:
-        with contextlib.ExitStack() as stack:
-            events = _OptimizerEvents(self._trainer, stack, is_zero=self._state.layout.engine == "deepspeed")
-            self._trainer.model.train()
-            self._trainer.session.check_what_trains()
-            metrics = super().train_step(step)
-        events.finish()
-        return metrics
 
     @override
     def evaluate(self, *, one_batch: bool) -> dict[str, Any] | None:
@@ -147,29 +169,6 @@ class ScriptSteps(PlannedSteps):
         if self._state.ranks.is_chief:
             self._trainer.state.save_to_json(user_folder.with_name(TRAINER_STATE))
         return super().save(user_folder)
-
-    @override
-    def _has_lengths(self, data: Any) -> bool:
-        found = self.trial.findings
-        is_seen = not found.collates_apart or batches.length_of(self.trial.sample[0]) is not None
-        return is_seen and batches.tokens_by_row(found.filler.inputs) is not None
-
-    @override
-    def _loader(self, data: Any, batch_size: int, limits: Limits, *, shuffle: bool) -> ShareLoader:
-        trial, plain = self.trial, super()._loader(data, batch_size, limits, shuffle=False)
-        if trial.findings.weighting is None:  # the loss may talk to the other ranks
-            plain = dataclasses.replace(plain, lockstep=True)
-        if is_own_loss(self._trainer):  # which is cut no finer than asked, in case the check has missed a term
-            plain = dataclasses.replace(plain, limits=dataclasses.replace(plain.limits, tokens=self._token_cap))
-        has_batch_norm = any(isinstance(module, BatchNorm) for module in self._trainer.model.modules())
-        return CollatedShares(
-            **vars(plain),
-            collate=trial.collator,
-            findings=trial.findings,
-            main_input=getattr(self._trainer.model, "main_input_name", "input_ids"),
-            trains=True,
-            as_asked=trial.findings.weighting is None or has_batch_norm,
-        )
 
 
 class _OptimizerEvents:

@@ -11,7 +11,7 @@ from transformers.trainer_utils import EvalLoopOutput, TrainOutput, align_specia
 from truestep.errors import UsageError
 from truestep.hf import evaluation, internals
 from truestep.hf.accelerator import RanksAsAccelerator
-from truestep.hf.run import ControlledRun
+from truestep.hf.callbacks import configure_run
 from truestep.hf.session import Session
 from truestep.hf.steps import ScriptSteps, ScriptTrial, tell
 from truestep.loop.context import Context, state_of
@@ -35,6 +35,7 @@ _INSTEAD = {
 class Trainer(internals.TrainerInternals):
     """Takes what `transformers.Trainer` takes. docs/hf.md says what differs."""
 
+    hub_model_id: str | None
     optimizer: Any
     lr_scheduler: Any
 
@@ -73,14 +74,14 @@ class Trainer(internals.TrainerInternals):
         with self.session.opened(self, trains=True) as context, state_of(context).folder.held():
             source = ScriptSteps(self, ScriptTrial(self, loader), context, ignore_keys_for_eval)
             self._describe(context, source.trial)
-            run = ControlledRun(self, context, source, resume_from_checkpoint)
+            run, events = configure_run(self, context, source, resume_from_checkpoint)
             self.is_in_train = True
             try:
                 examples = sum(metrics["examples"] for metrics in run.steps())
             finally:
                 self.is_in_train = False
-            loss = sum(run.losses) / len(run.losses) if run.losses else 0.0
-            metrics = speed_metrics("train", run.started, examples, self.state.global_step - run.first_step)
+            loss = sum(events.losses) / len(events.losses) if events.losses else 0.0
+            metrics = speed_metrics("train", events.started, examples, self.state.global_step - events.first_step)
             metrics |= {"total_flos": self.state.total_flos, "train_loss": loss}
             internals.memory_tracker(self).stop_and_update_metrics(metrics)
             self.log(metrics)

@@ -23,8 +23,9 @@ from truestep.inference.predictor import Predictor
 from truestep.inference.rendering import Renderer
 from truestep.inference.settings import EngineSettings, FileSettings, PredictSettings
 from truestep.inference.text import takes_prompts_as_turns
+from truestep.models.forward.check import Check
+from truestep.models.forward.probe import choose_path
 from truestep.models.positions import DEFAULT_MAX_LENGTH, resolve_max_length
-from truestep.models.probe import choose_path
 
 _WINDOW_ROWS = 1024  # sorted by length together
 _BATCH_TOKENS = {"cpu": 1024, "cuda": 32768}
@@ -96,8 +97,7 @@ def predict(
 
         with model.compiled_blocks():
             path = predictor.path_class(model.module, max_length)
-            for notice in choose_path(path, lambda run: run(), job.compiler, device, model.module.dtype, packing=True):
-                notify(notice)
+            choose_path(path, Check(model.module, job.compiler, device, model.module.dtype, notify), packing=True)
             choices = {"input": [predictor.schema.inputs, max_length]} | (
                 {"top_k": settings.top_k} if settings.top_k else {}
             )

@@ -14,8 +14,8 @@ from truestep.data.readers.table import Row, Table, Tally
 from truestep.data.text.encode import Encoder
 from truestep.data.text.records import Record, read_input
 from truestep.inference.settings import PredictSettings
+from truestep.models.forward.paths import ForwardPath
 from truestep.models.kinds import ModelKind
-from truestep.models.paths import ForwardPath
 from truestep.models.positions import longest_readable
 
 

@@ -7,8 +7,10 @@ has been called in the forward pass, so blocks can share a graph, and a compiler
 
 import collections
 import contextlib
+import contextvars
 import functools
 import math
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -32,44 +34,46 @@ class Draws:
     layouts: list[Tensor] = field(default_factory=list)  # flat keys, as of the tokens and of the pooled examples
     by_site: dict[str, Tensor] = field(default_factory=dict)  # for sites whose rows are other ones
     calls: collections.Counter[str] = field(default_factory=collections.Counter)
+    taken: dict[int, tuple[Tensor, int]] = field(default_factory=dict)  # each call's keys and seed, by its ticket
     has_unknown_rows: bool = False
 
 
-_current: Draws | None = None
-_taken: dict[int, tuple[Tensor, int]] = {}  # by ticket, until the next forward pass
+# A module's dropout takes no argument, so it finds the pass's draws here, while that pass runs.
+_current: contextvars.ContextVar[Draws | None] = contextvars.ContextVar("draws", default=None)
+# A recomputation runs outside its pass, on autograd's thread. An entry lasts only as long as that pass's draws do.
+_owners: weakref.WeakValueDictionary[int, Draws] = weakref.WeakValueDictionary()  # by ticket
 
 
 @contextlib.contextmanager
 def drawing(draws: Draws) -> Iterator[None]:
     """Outside of this, the rows' keys come from torch's generator."""
-    global _current
-    _taken.clear()
-    _current = draws
+    token = _current.set(draws)
     try:
         yield
     finally:
-        _current = None
+        _current.reset(token)
 
 
 def keep_rows(rows: Tensor) -> None:
     """The model goes on with these of its tokens alone."""
-    if _current and _current.layouts:
-        _current.layouts.insert(0, _current.layouts[0].index_select(0, rows))
+    if (draws := _current.get()) and draws.layouts:
+        draws.layouts.insert(0, draws.layouts[0].index_select(0, rows))
 
 
 def take_keys(site: str, rows: int, device: torch.device, tokens: Tensor | None = None) -> tuple[Tensor, int]:
     """The rows' keys, and the call's seed. `tokens` says which one each row is, where they are not all in turn."""
     # Activation checkpointing rewinds the generator, so a call that is done again gets its old ticket.
     ticket = int(torch.randint(2**62, (), device="cpu"))
-    if ticket in _taken and in_backward_pass():
-        return _taken[ticket]
-    if draws := _current:
+    if (owner := _owners.get(ticket)) and in_backward_pass():
+        return owner.taken[ticket]
+    if draws := _current.get():
         known = [draws.by_site[site]] if site in draws.by_site else draws.layouts
         known = known if tokens is None else [keys.index_select(0, tokens) for keys in known[:1]]
         if (keys := next((keys for keys in known if len(keys) == rows), None)) is not None:
             draws.calls[site] += 1
-            _taken[ticket] = keys, xxhash.xxh3_64_intdigest(f"{site} {draws.calls[site]}".encode()) >> 1
-            return _taken[ticket]
+            _owners[ticket] = draws
+            draws.taken[ticket] = keys, xxhash.xxh3_64_intdigest(f"{site} {draws.calls[site]}".encode()) >> 1
+            return draws.taken[ticket]
         draws.has_unknown_rows = True
     return _random_keys(ticket, rows, device), 0
 

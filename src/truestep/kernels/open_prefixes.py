@@ -4,6 +4,7 @@ They are kept outside of autograd's graph, and reached through an operator: so e
 its own, and all blocks share one compiled graph.
 """
 
+import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,13 +19,28 @@ class OpenPrefix:
     output: Tensor | None = None  # with its graph, where the engine can keep one
 
 
-OPEN: dict[int, OpenPrefix] = {}  # by where each starts, which is where the one before it ends
+class OpenPrefixes(dict[int, OpenPrefix]):
+    """Those of one step's passes, by where each starts, which is where the one before it ends."""
+
+    def open(self, start: int) -> OpenPrefix:
+        for stale in [each for each in self if each >= start]:
+            del self[stale]
+        return self.setdefault(start, OpenPrefix())
+
+    def to(self, device: torch.device) -> "OpenPrefixes":
+        """A batch that moves to its device keeps the same prefixes, and gets no copy of them."""
+        return self
+
+    def attach(self, span: Tensor) -> None:
+        """An operator takes only tensors, so it finds the prefixes through a pass's `span`.
+
+        The link is on the storage, which views and saved copies share. It is weak, as a prefix's graph holds `span`.
+        """
+        span.untyped_storage().open_prefixes = weakref.ref(self)  # type: ignore[attr-defined]
 
 
-def open_prefix(start: int) -> OpenPrefix:
-    for stale in [each for each in OPEN if each >= start]:
-        del OPEN[stale]
-    return OPEN.setdefault(start, OpenPrefix())
+def _prefixes_of(span: Tensor) -> OpenPrefixes:
+    return span.untyped_storage().open_prefixes()  # type: ignore[attr-defined]
 
 
 @torch.library.custom_op("truestep::after_prefixes", mutates_args=())
@@ -33,10 +49,10 @@ def after_prefixes(own: Tensor, layer: Tensor, name: str, span: Tensor, rows: Te
 
     `span` has where `own` starts, and whether it is a prefix's itself. It and `layer` are on the host.
     """
-    (start, is_prefix), place = span.tolist(), (int(layer), name)
+    (start, is_prefix), place, prefixes = span.tolist(), (int(layer), name), _prefixes_of(span)
     if is_prefix:
-        OPEN[start].values[place] = own.clone()
-    return torch.cat([*(prefix.values[place] for first, prefix in OPEN.items() if first < start), own]).contiguous()
+        prefixes[start].values[place] = own.clone()
+    return torch.cat([*(prefix.values[place] for first, prefix in prefixes.items() if first < start), own]).contiguous()
 
 
 @after_prefixes.register_fake
@@ -46,15 +62,15 @@ def _(own: Tensor, layer: Tensor, name: str, span: Tensor, rows: Tensor) -> Tens
 
 @torch.library.custom_op("truestep::after_prefixes_backward", mutates_args=())
 def _backward(gradient: Tensor, layer: Tensor, name: str, span: Tensor, like: Tensor) -> Tensor:
-    (start, is_prefix), place = span.tolist(), (int(layer), name)
-    for first, prefix in OPEN.items():
+    (start, is_prefix), place, prefixes = span.tolist(), (int(layer), name), _prefixes_of(span)
+    for first, prefix in prefixes.items():
         if first < start:
             theirs = gradient[first : first + len(prefix.values[place])]
             if place in prefix.gradients:
                 prefix.gradients[place] += theirs
             else:
                 prefix.gradients[place] = theirs.to(torch.promote_types(theirs.dtype, torch.float32), copy=True)
-    gathered = OPEN[start].gradients.pop(place, 0) if is_prefix else 0
+    gathered = prefixes[start].gradients.pop(place, 0) if is_prefix else 0
     return (gradient[start:] + gathered).to(gradient.dtype).contiguous()
 
 

@@ -44,6 +44,11 @@ class Hook:
 
     def after_evaluation(self, metrics: Metrics) -> None: ...
 
+    def before_save(self) -> None: ...
+
+    def after_save(self) -> None:
+        """The checkpoint may still be on its way to the disk."""
+
 
 class Timing(Hook):
     """The slowest rank's time, and the fullest rank's memory."""

@@ -1,4 +1,4 @@
-"""The arguments of `Trainer.fit`, checked. Their defaults are there."""
+"""The arguments of `Trainer.fit`, checked. One that is left out here asks for nothing."""
 
 import os
 import re
@@ -30,19 +30,19 @@ def is_greater_better(metric: str) -> bool | None:
 
 @dataclass(frozen=True)
 class FitOptions:
-    max_length: TrainUnit | None
-    checkpoint_period: TrainUnit | None
-    validation_period: TrainUnit | None
-    reporting_period: TrainUnit
-    checkpoint_policy: Literal["best", "all", "none"]
-    latest_checkpoint: str | os.PathLike[str] | None
-    step_zero_validation: bool
-    test_mode: bool
-    profiling_enabled: bool
-    save_total_limit: int | None
-    metric_for_best_model: str | None
-    greater_is_better: bool | None
-    load_best_model_at_end: bool
+    max_length: TrainUnit | None = None
+    checkpoint_period: TrainUnit | None = None
+    validation_period: TrainUnit | None = None
+    reporting_period: TrainUnit | None = None
+    checkpoint_policy: Literal["best", "all", "none"] = "none"
+    latest_checkpoint: str | os.PathLike[str] | None = None
+    step_zero_validation: bool = False
+    test_mode: bool = False
+    profiling_enabled: bool = False
+    save_total_limit: int | None = None
+    metric_for_best_model: str | None = None
+    greater_is_better: bool | None = None
+    load_best_model_at_end: bool = False
 
     def __post_init__(self) -> None:
         for name in ("max_length", "checkpoint_period", "validation_period", "reporting_period"):

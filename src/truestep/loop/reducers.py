@@ -91,7 +91,7 @@ class Reducers:
 
     def reduce(self, *, training: bool) -> dict[str, Any]:
         chosen = [each for each in self._wrapped if (each.for_training if training else each.for_validation)]
-        shares = self._ranks.allgather([each.reducer.per_slot_reduce() for each in chosen]) if chosen else []
+        shares = self._ranks.mesh.data.allgather([each.reducer.per_slot_reduce() for each in chosen]) if chosen else []
         metrics: dict[str, Any] = {}
         for each, parts in zip(chosen, zip(*shares, strict=True), strict=True):
             if (result := each.reducer.cross_slot_reduce(list(parts))) is None:

@@ -20,38 +20,53 @@ from truestep.loop.state import LoopState
 from truestep.loop.steps.source import StepSource
 
 
-def choose_checkpoint(state: LoopState, asked: Path | None) -> Checkpoint | None:
-    folder = state.folder
-    folder.refresh()
-    own = [] if folder.overwrite else list(folder.checkpoints().values())[::-1]
-    paths = own
-    if asked is not None:
-        source = asked.resolve()
-        is_own = folder.path.resolve() in (source, source.parent)
-        if is_own:
-            folder.overwrite = False  # or the checkpoint would be removed
-        # The same command, run again after its folder has got further, must not go back.
-        is_repeat = own and (is_restart() or folder.record.get("resumed_from") == str(source))
-        if own and not is_repeat and not is_own:
-            raise UsageError(
-                f"{folder.path} holds checkpoints of its own, and the resume is from {asked}. "
-                "Choose another --output_dir, or give --overwrite_output_dir."
-            )
-        if not is_repeat:
-            folder.on_chief(lambda: folder.uploads.repair(source) if folder.uploads and is_own else None)
-            paths = folder.on_chief(lambda: candidates(asked))
-    return first_valid(paths, state.notice, state.ranks, folder.opened) if paths else None
+class Resumption:
+    """Where a run goes on from: the checkpoint that was asked for, or else the newest in its own folder."""
+
+    start_afresh = "choose another --output_dir, or start afresh with --overwrite_output_dir"  # as advice
+
+    def __init__(self, state: LoopState) -> None:
+        self.state = state
+
+    def choose(self, asked: Path | None) -> Checkpoint | None:
+        state, folder = self.state, self.state.folder
+        folder.refresh()
+        own = [] if folder.overwrite else list(folder.checkpoints().values())[::-1]
+        paths = own
+        if asked is not None:
+            source = asked.resolve()
+            is_own = folder.path.resolve() in (source, source.parent)
+            if is_own:
+                folder.overwrite = False  # or the checkpoint would be removed
+            # The same command, run again after its folder has got further, must not go back.
+            is_repeat = own and (is_restart() or folder.record.get("resumed_from") == str(source))
+            if own and not is_repeat and not is_own:
+                raise UsageError(
+                    f"{folder.path} holds checkpoints of its own, and the resume is from {asked}. "
+                    "Choose another --output_dir, or give --overwrite_output_dir."
+                )
+            if not is_repeat:
+                folder.on_chief(lambda: folder.uploads.repair(source) if folder.uploads and is_own else None)
+                paths = folder.on_chief(lambda: candidates(asked))
+        return first_valid(paths, state.notice, state.ranks, folder.opened) if paths else None
+
+    def after_restore(self, stored: Checkpoint | None) -> None:
+        """Runs just before the run takes its folder over."""
+
+    def load_best(self, path: Path) -> None:
+        """For a run that writes no final model: loads the best step, from `path` unless an earlier run has it."""
+        raise NotImplementedError
 
 
-def stored_identity(state: LoopState, asked: str | None) -> dict[str, Any] | None:
-    """Of the run that `fit` is going to resume, for a trial that has to be built as that run's was."""
+def stored_state(state: LoopState, asked: str | None) -> dict[str, Any] | None:
+    """The state.json of the run that `fit` is going to resume, for a trial that has to be built as that run's was."""
     folder = state.folder
 
     def read() -> dict[str, Any] | None:
         own = [] if folder.overwrite else list(format.own_checkpoints(folder.path).values())[::-1]
         for path in candidates(Path(asked)) if asked else own:
             with contextlib.suppress(Damaged, OSError, ValueError, KeyError):
-                return dict(Checkpoint(path).state["identity"])
+                return Checkpoint(path).state
         return None
 
     return folder.on_chief(read)
@@ -91,7 +106,7 @@ def evaluation_change(stored: Checkpoint, state: LoopState, now: dict[str, Any])
     return None if progress.evaluated_step is None else change
 
 
-def check_same_run(stored: Checkpoint, state: LoopState, source: StepSource) -> None:
+def check_same_run(stored: Checkpoint, state: LoopState, source: StepSource, start_afresh: str) -> None:
     saved, engines = stored.state, list(source.engines)
     if sorted(saved["engines"]) != sorted(engines):
         raise TrialError(
@@ -104,32 +119,27 @@ def check_same_run(stored: Checkpoint, state: LoopState, source: StepSource) -> 
         for name in new
         if name not in LENGTH_FIELDS and old[name] != new[name]
     ]
-    old, new = saved["identity"], json.loads(json.dumps(source.identity()))
-    corrections: list[str] = []
-    if Progress.of(stored).judged_by is None:  # which only the first release left out
-        new, corrections = json.loads(json.dumps(source.as_first_released(old)))
+    old, new = saved["identity"] | state.migrated_identity, json.loads(json.dumps(source.identity()))
     changes += [
         f"{name} has changed" if name.endswith("content") else f"{name} was {old.get(name)}, and is {new.get(name)}"
         for name in old | new
         if old.get(name) != new.get(name)
     ]
     if changes:
-        others = "choose another --output_dir, or start afresh with --overwrite_output_dir"
+        others = start_afresh
         if state.folder.record.get(DOWNLOADED):
             others = "or leave the store to the run that it holds: choose another --checkpoint_url and --output_dir"
         raise UsageError(
             f"Cannot resume {stored.path}, which would then be another run: {'; '.join(changes)}. Undo that, {others}."
         )
-    _check_length(stored, state)
-    if corrections:
-        state.notice(f"An earlier truestep read this data otherwise. From here on: {'; '.join(corrections)}.")
+    _check_length(stored, state, start_afresh)
     if (before := saved["layout"]["mixed_precision"]) != state.layout.mixed_precision:
         state.notice(f"Mixed precision changes from {before} to {state.layout.mixed_precision} with this resume.")
     if saved["layout"].get("master_weights", True) and not state.layout.master_weights:
         state.notice("The master weights are rounded to bf16 with this resume.")
 
 
-def _check_length(stored: Checkpoint, state: LoopState) -> None:
+def _check_length(stored: Checkpoint, state: LoopState, start_afresh: str) -> None:
     old, new = stored.state["total_steps"], state.total_steps
     if old is None or new is None or old == new:
         return
@@ -137,7 +147,7 @@ def _check_length(stored: Checkpoint, state: LoopState) -> None:
     if new < stored.step or (new < old and follows_length):
         raise UsageError(
             f"Cannot shorten the run in {stored.path} from {old} steps to {new}: "
-            "max_steps and num_train_epochs may only grow. Or start afresh with --overwrite_output_dir."
+            f"max_steps and num_train_epochs may only grow. Or {start_afresh}."
         )
     effect = "Its scheduler resumes from where it was."
     if follows_length:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import math
 import signal
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -13,7 +13,6 @@ from truestep.checkpoint.codec import decode, encode
 from truestep.checkpoint.reader import Checkpoint
 from truestep.config.as_json import finite_or_null
 from truestep.config.fields import local_path
-from truestep.config.units import Batch, TrainUnit
 from truestep.errors import Interrupted, TruestepError, UsageError
 from truestep.loop import final_model, hooks, resume, signals, startup
 from truestep.loop.callbacks import Callback, EarlyStopping
@@ -25,39 +24,52 @@ from truestep.loop.progress import FINAL_PROGRESS, Progress
 from truestep.loop.record.metrics_log import MetricsLog
 from truestep.loop.record.own_files import EVAL_RESULTS
 from truestep.loop.record.trackers import open_trackers
+from truestep.loop.schedule import Action, Schedule
 from truestep.loop.steps.source import StepSource
 from truestep.loop.watchdog import Watchdog
 
 
 class Run:
+    """The command, a trial and a Trainer script all run this loop. They differ in the parts that they pass in."""
+
     def __init__(
-        self, context: Context, source: StepSource, callbacks: Sequence[Callback], options: FitOptions
+        self,
+        context: Context,
+        source: StepSource,
+        callbacks: Sequence[Callback],
+        options: FitOptions,
+        *,
+        schedule: Schedule | None = None,
+        resumption: resume.Resumption | None = None,
+        choose_hooks: Callable[["Run", list[hooks.Hook]], list[hooks.Hook]] = lambda _, usual: usual,
     ) -> None:
         self.context, self.source, self.callbacks, self.options = context, source, callbacks, options
         self.state = state_of(context)
+        self._schedule = schedule or Schedule(self.state, source)
+        self._resumption, self._choose_hooks = resumption or resume.Resumption(self.state), choose_hooks
         self.results: dict[str, Any] = {}
         self._unreported: list[dict[str, Any]] = []
         self._signal = 0
-        self._ended_epoch = False
 
     def steps(self) -> Iterator[dict[str, Any]]:
         with signals.deferred(), contextlib.ExitStack() as stack:
             stack.callback(self.source.close)
             stored = self._choose_start()
-            if stored and self._is_finished(stored):
+            if stored and self.source.leaves_results and self._is_finished(stored):
                 return
             self._open(stored, stack)
             self._evaluate_if_due()
             while self._continues():
+                epochs = self.source.epochs_done
                 yield self._take_step()
-                self._do_what_is_due()
+                self._carry_out(self._schedule.after_step(self.options, ended_epoch=self.source.epochs_done > epochs))
             self._finish()
 
     # Before the first step.
 
     def _choose_start(self) -> Checkpoint | None:
         state, source, asked = self.state, self.source, self.options.latest_checkpoint
-        stored = self._choose_checkpoint(Path(local_path(asked)) if asked else None)
+        stored = self._resumption.choose(Path(local_path(asked)) if asked else None)
         source.start(stored)
         self.options = source.complete(self.options)
         self._total_epochs = startup.plan_run(state, source, self.options, resumes=stored is not None)
@@ -68,12 +80,9 @@ class Run:
         self._judged_by = resume.judged_by(source, self.options)
         self._evaluation_change = stored and resume.evaluation_change(stored, state, self._judged_by)
         if stored:
-            resume.check_same_run(stored, state, source)
-        source.prepare(stored)
+            resume.check_same_run(stored, state, source, self._resumption.start_afresh)
+        source.before_weights_load(stored)
         return stored
-
-    def _choose_checkpoint(self, asked: Path | None) -> Checkpoint | None:
-        return resume.choose_checkpoint(self.state, asked)
 
     def _is_finished(self, stored: Checkpoint) -> bool:
         state, folder = self.state, self.state.folder
@@ -111,7 +120,11 @@ class Run:
         state, options, folder = self.state, self.options, self.state.folder
         state.rewind()
         self.checkpoints = CheckpointManager(self.context, self.source, self.callbacks, options.save_total_limit)
-        self._start_from(stored)
+        if stored:
+            self.checkpoints.restore(stored, same_evaluation=not self._evaluation_change)
+        else:
+            state.progress.evaluation_due = options.step_zero_validation
+        self._resumption.after_restore(stored)
         if self._evaluation_change:
             state.notice(f"As {self._evaluation_change}, earlier evaluations no longer count towards the best.")
         state.progress.judged_by = self._judged_by
@@ -123,17 +136,11 @@ class Run:
         if stored:
             self.log.event(state.step, "resume", layout=folder.record["layout"])
         stack.push(self._close)
-        self.hooks = self._make_hooks()
+        self.hooks = self._choose_hooks(self, self._usual_hooks())
         for hook in self.hooks:
             stack.enter_context(hook.active())
 
-    def _start_from(self, stored: Checkpoint | None) -> None:
-        if stored:
-            self.checkpoints.restore(stored, same_evaluation=not self._evaluation_change)
-        else:
-            self.state.progress.evaluation_due = self.options.step_zero_validation
-
-    def _make_hooks(self) -> list[hooks.Hook]:
+    def _usual_hooks(self) -> list[hooks.Hook]:
         state, options = self.state, self.options
         return [
             hooks.Timing(state),
@@ -154,7 +161,8 @@ class Run:
         if self._signal:
             self._interrupt()
         ran_out = self._total_epochs is not None and self.source.epochs_done >= self._total_epochs
-        return self.state.steps_left > 0 and not ran_out and not self.state.progress.stopped_early
+        is_stopped = self._schedule.stops() or self.state.progress.stopped_early
+        return self.state.steps_left > 0 and not ran_out and not is_stopped
 
     def _agree(self) -> None:
         """What one rank has seen, all act on at the same step."""
@@ -167,7 +175,7 @@ class Run:
             self.checkpoints.prune()
 
     def _take_step(self) -> dict[str, Any]:
-        step, epochs = self.state.step + 1, self.source.epochs_done
+        step = self.state.step + 1
         for hook in self.hooks:
             hook.before_step()
         try:
@@ -178,25 +186,16 @@ class Run:
                 self._signal = signals.received()
                 self._interrupt()
             raise
-        self.state.step, self._ended_epoch = step, self.source.epochs_done > epochs
+        self.state.step = step
         self._unreported.append(metrics)
         for hook in self.hooks:
             hook.after_step(metrics)
         return dict(metrics)
 
-    def _do_what_is_due(self) -> None:
-        if self._is_due(self.options.reporting_period):
-            self._report()
-        is_last = self.state.steps_left == 0 and self.source.evaluates
-        self.state.progress.evaluation_due = is_last or self._is_due(self.options.validation_period)
-        self._evaluate_if_due()
-        if self._is_due(self.options.checkpoint_period):
-            self._save()
-
-    def _is_due(self, period: TrainUnit | None) -> bool:
-        if isinstance(period, Batch):
-            return period.should_stop(self.state.step)
-        return period is not None and self._ended_epoch and period.should_stop(self.source.epochs_done)
+    def _carry_out(self, actions: Iterator[Action]) -> None:
+        methods = {Action.REPORT: self._report, Action.EVALUATE: self._evaluate_if_due, Action.SAVE: self._save}
+        for action in actions:
+            methods[action]()
 
     def _report(self) -> None:
         lines, self._unreported = self._unreported, []
@@ -218,7 +217,13 @@ class Run:
 
     def _save(self) -> None:
         self._agree()  # a request to stop belongs to the state that is saved
+        if self.checkpoints.saved_step == self.state.step:
+            return
+        for hook in self.hooks:
+            hook.before_save()
         self.checkpoints.save(self.log)
+        for hook in self.hooks:
+            hook.after_save()
 
     # The end.
 
@@ -235,20 +240,22 @@ class Run:
 
     def _finish(self) -> None:
         state, checkpoints, progress = self.state, self.checkpoints, self.state.progress
-        self._report()
         state.tuner.finish()
-        progress.evaluation_due = self.source.evaluates and progress.evaluated_step != state.step
-        self._evaluate_if_due()
-        self._save()
+        self._carry_out(self._schedule.at_end(self.options))
         if progress.evaluation_due:
             self._interrupt()
         checkpoints.wait()
         takes_best = self.options.load_best_model_at_end and progress.best_step not in (None, state.step)
         if divergence := self._divergence():
-            if not takes_best:
+            if self.source.leaves_results and not takes_best:
                 self._fail(divergence)
             state.notice(f"Warning: {divergence}")
         final_step = progress.best_step if takes_best and progress.best_step is not None else state.step
+        if not self.source.leaves_results:
+            if takes_best:
+                self._resumption.load_best(checkpoints.path(final_step))
+            self._close_record(final_step)
+            return
         final = self._take_final(final_step, state.folder.on_chief(self._last_checkpoint))
         if takes_best:
             state.notice(

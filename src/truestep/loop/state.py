@@ -63,6 +63,9 @@ class LoopState:
         self.write_assets: dict[str, Callable[[Path], object]] = {}  # by engine: what its export needs
         self.final_dtype = torch.float32
         self.description: dict[str, Any] = {}  # more for run.json
+        self.migrated_identity: dict[
+            str, Any
+        ] = {}  # today's values for entries that an earlier release stored otherwise
 
         self.total_steps: int | None = None
         self.rewind()

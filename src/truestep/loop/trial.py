@@ -1,6 +1,5 @@
 """What a user writes: the data, and the loss."""
 
-import contextvars
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,12 +7,8 @@ from torch import Tensor, nn
 from torch.utils.data import default_collate
 
 from truestep.data.batching.window import Window
-from truestep.engines.base import Engine
 from truestep.engines.losses import Losses
 from truestep.errors import TrialError
-
-# While `fit` calls a trial's `train_step`: the engines that train.
-TRAINED_ENGINES: contextvars.ContextVar[list[Engine]] = contextvars.ContextVar("trained_engines")
 
 
 class Trial:
@@ -32,6 +27,13 @@ class Trial:
     def eval_data(self) -> Any:
         """Like `train_data`, or None for no evaluation."""
         return None
+
+    def prepare(self, examples: list[Any]) -> list[Any]:
+        """May replace a step's examples before they are cut into micro-batches, such as prompts by their rollouts.
+
+        Every rank gets the whole global batch, and must return the same examples. The models are in evaluation mode.
+        """
+        return examples
 
     def collate(self, examples: list[Any]) -> Any:
         """A micro-batch. Its tensors are moved to the device afterwards."""
@@ -54,7 +56,7 @@ class Trial:
 
     def train_step(self, window: Window) -> Mapping[str, float] | None:
         """One step. Override it to update several engines. What it returns is logged with the step."""
-        if len(engines := TRAINED_ENGINES.get()) != 1:
+        if len(engines := window.engines) != 1:
             raise TrialError(
                 f"The default `train_step` trains one model, but {len(engines)} were wrapped with an optimizer. "
                 "Call `context.wrap(model, optimizer)` once, or override `train_step` to update each engine."

@@ -6,15 +6,15 @@ import typing
 from collections.abc import Mapping
 from typing import Any
 
-from truestep.cli.flags import state_file
-from truestep.cli.job import job_flags, refuse_missing, require_output_dir
 from truestep.config import hugging_face
 from truestep.config.fields import choices, kinds
 from truestep.config.job import Job
+from truestep.config.repeats import state_file
 from truestep.config.resolve import resolve_job
 from truestep.config.stated import Stated
 from truestep.data.readers.files import READER_SETTINGS
 from truestep.errors import Wording
+from truestep.jobs.flags import job_flags, refuse_missing, require_output_dir
 from truestep.python.rows import is_path, sources_of
 
 # The arguments that take an object, and the flag that each stands for.

@@ -128,7 +128,7 @@ def _serve(folder: Path) -> int:
         from truestep.loop import signals
 
         signals.install()  # before the slow imports, so that a signal during them only asks for a stop
-        from truestep.tasks.train import train
+        from truestep.jobs.train import train
 
         with (folder / _CALL).open("rb") as file:
             (wording, notices, has_bar), job, callbacks = (pickle.load(file) for _ in range(3))

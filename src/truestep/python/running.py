@@ -11,11 +11,12 @@ from typing import Any
 
 import torch
 
-from truestep.cli.job import note_launchers_restarts
 from truestep.config.job import HubSettings, Job
 from truestep.engines.agreement import on_chief
 from truestep.engines.ranks import join_ranks
 from truestep.errors import UsageError, Wording, in_wording
+from truestep.jobs.flags import note_launchers_restarts
+from truestep.jobs.run import open_job_context, run_job
 from truestep.launch.environment import Placement, put_scripts_on_path
 from truestep.loop.callbacks import Callback
 from truestep.loop.record.own_files import read_record
@@ -23,7 +24,6 @@ from truestep.python import loaded
 from truestep.python.arguments import Call, resolve_call, wording
 from truestep.python.internals import borrowing_process
 from truestep.python.result import TrainResult, result_of
-from truestep.tasks.job import open_job_context, run_job
 
 
 def run_call(arguments: dict[str, Any], callbacks: Sequence[Callback], placement: Placement | None) -> TrainResult:

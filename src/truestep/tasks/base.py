@@ -14,7 +14,7 @@ from truestep.data.readers.table import Table, Tally
 from truestep.data.store.token_store import TokenStore
 from truestep.data.text.encode import Encoder
 from truestep.data.text.records import Record
-from truestep.tasks.misfits import AnotherJob, Misfit
+from truestep.tasks.mismatches import AnotherJob, Mismatch
 from truestep.tasks.survey import Scan, Survey, count_rows
 
 
@@ -53,7 +53,6 @@ class Task(abc.ABC):
         self.data, self.is_named = data, flags.get("task") == self.name
         self.config: Any = None  # the model's, once one is named
         self.model_settings: Any = None  # what `read_model` found. It enters the cache's key
-        self._resumes = flags.get("resumes", False)  # no flag of the user's
         # True for a stored run that began before the defaults in CHANGELOG.md changed. No user gives this flag.
         self.has_former_defaults = flags.get("former_defaults", False)
         own = vars(self.settings_class())
@@ -82,15 +81,17 @@ class Task(abc.ABC):
             name for name, default in vars(self.settings_class()).items() if getattr(self.settings, name) != default
         ]
 
-    def refuse_unless_named(self, table: Table, misfit: Misfit | None) -> list[str]:
+    def refuse_unless_named(self, table: Table, mismatch: Mismatch | None) -> list[str]:
         """A stored run names its task, and must resume: so that always goes on, with this note."""
-        if misfit is None:
+        if mismatch is None:
             return []
-        if misfit.is_final and not self._resumes:
-            raise AnotherJob(f"{table.name}: {misfit.cause}. {misfit.remedy}.")
+        if mismatch.is_final and not self.has_former_defaults:
+            raise AnotherJob(f"{table.name}: {mismatch.cause}. {mismatch.remedy}.")
         if self.is_named:
-            return [f"{misfit.cause}. It is read for {self.name} all the same, as --task says."]
-        raise AnotherJob(f"{table.name}: {misfit.cause}. {misfit.remedy}. To go on anyway, give --task {self.name}.")
+            return [f"{mismatch.cause}. It is read for {self.name} all the same, as --task says."]
+        raise AnotherJob(
+            f"{table.name}: {mismatch.cause}. {mismatch.remedy}. To go on anyway, give --task {self.name}."
+        )
 
     @abc.abstractmethod
     def match(self, table: Table) -> Match:
@@ -116,9 +117,9 @@ class Task(abc.ABC):
         """What it adds to the loss's denominator."""
         return 1
 
-    def flags_to_resume(self, identity: Mapping[str, Any], facts: Mapping[str, Any]) -> dict[str, Any]:
-        """Where a stored run read its data otherwise than `facts` say: the flags that read it so again."""
-        return {}
+    def needs_reference(self) -> bool:
+        """Whether its loss compares the model with another. That task's settings have a `ref_model`."""
+        return False
 
     def column_flags(self, schema: Schema) -> dict[str, Any]:
         """The flags that would name these columns, for --dry_run."""

@@ -1,6 +1,6 @@
-"""Whether a job may compute shared prefixes once, and the loader that then plans its windows as trees."""
+"""Whether a job may compute shared prefixes once, and the planner that then lays its steps out as trees."""
 
-import logging
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,16 +13,26 @@ from truestep.data.batching.tree_plan import Pass, plan_tree
 from truestep.data.batching.window import UNNAMED, MicroBatch, Role
 from truestep.data.example import Example
 from truestep.engines.hardware import to_device
-from truestep.kernels.open_prefixes import OPEN
-from truestep.loop.steps.shares import Share, ShareLoader
-from truestep.models.paths import ForwardPath
-from truestep.models.prefixes import as_tree, idle_batch, number_layers, prefix_batch, run_prefix, with_merged_targets
-from truestep.models.probe import RunModel, made_up_examples, tolerance
+from truestep.kernels.open_prefixes import OpenPrefixes
+from truestep.loop.steps.examples import GlobalBatch
+from truestep.loop.steps.planner import Planner, RankPlan
+from truestep.models.forward.check import Check
+from truestep.models.forward.paths import ForwardPath
+from truestep.models.forward.prefixes import (
+    as_tree,
+    idle_batch,
+    joined_to,
+    number_layers,
+    prefix_batch,
+    run_prefix,
+    with_merged_targets,
+)
+from truestep.models.forward.probe import made_up_examples, outputs_of
 
 _IDLE = np.array([1, 2])
 
 
-def objection_to_sharing(path: ForwardPath, run: RunModel, device: torch.device, dtype: torch.dtype) -> str | None:
+def objection_to_sharing(path: ForwardPath, check: Check) -> str | None:
     """The start-up check: a tree on an open prefix has to give what its sequences give in a plain pack."""
     if not path.shape.packed:
         return "it is not packed"
@@ -34,58 +44,66 @@ def objection_to_sharing(path: ForwardPath, run: RunModel, device: torch.device,
         return "its head is of an unusual kind"
     first, second, third = (example.input_ids for example in made_up_examples(path, (19, 9, 5)))
     rows = [first, np.append(first[:12], second), np.append(first[:7], third)]
-    batch = path.collate(list(map(path.example_for_check, rows)))
+    batch, prefixes = path.collate(list(map(path.example_for_check, rows))), OpenPrefixes()
     number_layers(path)
-    try:
-        expected = run(lambda: path.logits(to_device(batch, device)))
-        run(lambda: run_prefix(path, to_device(prefix_batch(path, first[:5], 0), device), opens=True))
-        found = run(lambda: path.logits(to_device(as_tree(path, batch, 5, least=1), device)))
-    except Exception as error:  # any architecture may be here, and may fail in any way
-        logging.getLogger(__name__).warning("Sharing prefixes failed its check", exc_info=True)
-        return f"it raises {type(error).__name__} on a tree"
-    finally:
-        OPEN.clear()
-    agrees = (found - expected).norm() <= tolerance(dtype, device) * expected.norm()
-    return None if agrees else "a token's outputs depend on the other tokens in the pack, as with routing by capacity"
+
+    def attempt() -> str | None:
+        expected, prefix = outputs_of(path, batch, check), joined_to(prefixes, prefix_batch(path, first[:5], 0))
+        check.run(lambda: run_prefix(path, to_device(prefix, check.device), opens=True))
+        if check.agrees(outputs_of(path, joined_to(prefixes, as_tree(path, batch, 5, least=1)), check), expected):
+            return None
+        return "a token's outputs depend on the other tokens in the pack, as with routing by capacity"
+
+    return check.objection(attempt, "on a tree")
 
 
 @dataclass(frozen=True)
-class TreeLoader(ShareLoader):
-    """Every rank reads all of the window's tokens, and makes the same plan."""
+class TreePlanner(Planner):
+    """Every rank reads all of the step's tokens, and so makes the same plan."""
 
     path: ForwardPath
     sums_tokens: bool  # the loss is a sum over labelled tokens
-    trains: bool
 
     @override
-    def share(self, lengths: list[int], load: Callable[[int], Any], place: tuple[int, int], *, alone: bool) -> Share:
-        examples = list(map(load, range(len(lengths))))
+    def plan(self, batch: GlobalBatch) -> RankPlan:
+        examples = batch.load_all()
         if (passes := self.passes(examples)) is None:
-            return super().share(lengths, examples.__getitem__, place, alone=alone)
-        share, weight = Share(), 0.0
+            return super().plan(replace(batch, read=examples.__getitem__))
+        own, weight = RankPlan(), 0.0
         for each, micro_batch in zip(passes, self.collated(passes, examples, self.trial.collate), strict=True):
-            share.micro_batches.append(micro_batch)
+            own.micro_batches.append(micro_batch)
             computed = micro_batch.batch["inputs"]["input_ids"].numel()
-            share.computed_tokens += computed if each.positions and each.role != Role.CLOSES else 0
+            own.computed_tokens += computed if each.positions and each.role != Role.CLOSES else 0
             if each.role == Role.EXAMPLES:
-                share.tokens += sum(lengths[position] for position in each.positions)
-                share.largest = max(share.largest, computed if len(each.positions) > 1 else 0)
-                weight += sum(self._weigh(examples[position])[UNNAMED] for position in each.positions)
-        return replace(share, weights={UNNAMED: weight})
+                own.tokens += sum(batch.lengths[position] for position in each.positions)
+                own.largest = max(own.largest, computed if len(each.positions) > 1 else 0)
+                weight += sum(self.weigh(examples[position])[UNNAMED] for position in each.positions)
+        return replace(own, weights={UNNAMED: weight})
+
+    @override
+    def on_device(self, micro_batches: list[MicroBatch], device: torch.device) -> list[MicroBatch]:
+        """The passes get open prefixes of their own, which are freed with them."""
+        prefixes, passes = OpenPrefixes(), []
+        for each in super().on_device(micro_batches, device):
+            batch = joined_to(prefixes, each.batch)
+            run = functools.partial(run_prefix, self.path, batch, opens=each.role == Role.OPENS)
+            passes.append(replace(each, batch=batch, run=None if each.role == Role.EXAMPLES else run))
+        return passes
 
     @override
     def forward_passes(
         self, examples: list[Any], collate: Callable[[list[Any]], Any]
-    ) -> Iterator[tuple[list[int], MicroBatch]]:
-        loader = replace(self, trains=False)
-        if (passes := loader.passes(examples)) is None:
+    ) -> list[tuple[list[int], MicroBatch]]:
+        planner = replace(self, trains=False)
+        if (passes := planner.passes(examples)) is None:
             return super().forward_passes(examples, collate)
-        return zip((each.positions for each in passes), loader.collated(passes, examples, collate), strict=True)
+        own = self.on_device(list(planner.collated(passes, examples, collate)), self.ranks.device)
+        return list(zip((each.positions for each in passes), own, strict=True))
 
     def passes(self, examples: Sequence[Example]) -> list[Pass] | None:
         """This rank's, if there is anything to share."""
-        planned = plan_tree(examples, self.ranks, self.limits, lockstep=self.lockstep, trains=self.trains)
-        return None if planned is None else planned[self.rank]
+        planned = plan_tree(examples, self.ranks.size, self.limits, lockstep=self.lockstep, trains=self.trains)
+        return None if planned is None else planned[self.ranks.rank]
 
     def collated(
         self, passes: list[Pass], examples: Sequence[Example], collate: Callable[[list[Example]], Any]

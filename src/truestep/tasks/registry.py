@@ -13,7 +13,7 @@ from truestep.data.readers import names
 from truestep.data.readers.table import Table, fold, listing
 from truestep.errors import UsageError
 from truestep.tasks.base import Task
-from truestep.tasks.misfits import misfit_of_rows
+from truestep.tasks.mismatches import mismatch_of_rows
 
 TASKS = [
     "truestep.tasks.classification:Classification",
@@ -80,8 +80,8 @@ class Candidates:
             task = self.tasks[0] if len(self.tasks) == 1 else self._infer(table)
             schema = checked_schema(task, table)
         except UnclearTask as unclear:
-            if misfit := misfit_of_rows(table, None, ()):
-                raise UnclearTask(f"{table.name}: {misfit.cause}. {misfit.remedy}.\n{unclear}") from None
+            if mismatch := mismatch_of_rows(table, None, ()):
+                raise UnclearTask(f"{table.name}: {mismatch.cause}. {mismatch.remedy}.\n{unclear}") from None
             raise UnclearTask(str(unclear).removesuffix(table.hint) + table.hint) from None
         self._check_fit(task, table, schema)
         return task, schema
@@ -115,7 +115,7 @@ class Candidates:
     def _check_fit(self, task: Task, table: Table, schema: Schema) -> None:
         flagged = set(map(fold, self.reading.named_columns))
         asked = [column for index, column in enumerate(table.columns) if flagged & {fold(column), str(index)}]
-        table.notes += task.refuse_unless_named(table, misfit_of_rows(table, schema, asked))
+        table.notes += task.refuse_unless_named(table, mismatch_of_rows(table, schema, asked))
 
     def _infer(self, table: Table) -> Task:
         matches = {task: task.match(table) for task in self.tasks}

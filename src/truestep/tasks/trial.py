@@ -4,8 +4,7 @@ import abc
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -13,36 +12,26 @@ import transformers
 from torch import Tensor
 from typing_extensions import override
 
-from truestep.checkpoint.reader import Checkpoint
-from truestep.config.job import Job
-from truestep.data.batching.plan import Limits
 from truestep.data.batching.tree import seems_to_share
 from truestep.data.example import Example
 from truestep.data.store.mixture import Examples
 from truestep.errors import UsageError
 from truestep.inference.text import remember_template_use
 from truestep.kernels.dropout import Draws, token_keys
-from truestep.kernels.open_prefixes import OPEN
 from truestep.loop.context import Context, state_of
 from truestep.loop.state import LoopState
-from truestep.loop.steps.evaluation import evaluating
-from truestep.loop.steps.planned import PlannedSteps, step_source
-from truestep.loop.steps.shares import ShareLoader
+from truestep.loop.steps.planned import PlannedSteps, StepOptions, step_source
+from truestep.loop.steps.planner import Planner
 from truestep.loop.trial import Trial
-from truestep.models.dropout import plain_masks
+from truestep.models.forward.check import Check
+from truestep.models.forward.dropout import plain_masks
+from truestep.models.forward.paths import ForwardPath
+from truestep.models.forward.probe import check_masks, choose_path, skips_layers
 from truestep.models.kinds import ModelKind
-from truestep.models.paths import ForwardPath
-from truestep.models.prefixes import run_prefix
-from truestep.models.probe import check_masks, choose_path, skips_layers
-from truestep.models.starting_point import StartingPoint
-from truestep.tasks.job_data import DEFAULTS
-from truestep.tasks.model import load_for
-from truestep.tasks.prefixes import TreeLoader, objection_to_sharing
-from truestep.tasks.prepare import PreparedData
+from truestep.tasks.inputs import Models, TaskData
+from truestep.tasks.prefixes import TreePlanner, objection_to_sharing
 
-DAY = "the date in the chat template"
-_CONTENT = "the training data's content"
-_MASKS = "dropout_masks"
+CONTENT = "the training data's content"  # in a run's identity
 _UNSHARED_TOKENS = 4  # for each of a micro-batch's, where attention takes whole sequences
 
 
@@ -55,26 +44,30 @@ class ModelTrial(Trial, abc.ABC):
     balances_experts: ClassVar[bool] = False
     has_details: ClassVar[bool] = False
     sums_tokens: ClassVar[bool] = False  # its loss is its path's `head_loss`
-    shares_prefixes = False
 
-    def __init__(
-        self, context: Context, job: Job, start: StartingPoint, data: PreparedData, resumed: Mapping[str, Any] | None
-    ) -> None:
-        self.tokenizer, self.data, self._evaluated, state = start.tokenizer, data, data.eval, state_of(context)
-        self.smoothing, config = job.recipe.label_smoothing_factor, start.config
+    def __init__(self, context: Context, models: Models, data: TaskData) -> None:
+        self.context, self.models, self.data, self._evaluated = context, models, data, data.eval
+        self.tokenizer, config, state, trains = (
+            models.tokenizer,
+            models.config,
+            state_of(context),
+            data.train is not None,
+        )
+        self.smoothing = context.recipe.label_smoothing_factor
         if self.smoothing and not self.smooths_labels:
             raise UsageError("--label_smoothing_factor needs classes or tokens, and the labels are neither. Drop it.")
         state.recipe_fields_used.add("label_smoothing_factor")
         self.last_results: Mapping[str, Any] = {}  # what `metrics` was given, for a trial with details to keep
-        if data.train is not None:
+        if trains:
             remember_template_use(self.tokenizer, data.prompts_as_turns)
         self.describe_model(config)
-        model, self._identity = load_for(job, start, self.model_kind, data, state, resumed)
+        model = models.load_policy(self.model_kind)
         self.path = self.path_class(model, self.longest_sequence())
-        factories = (context.recipe_optimizer, context.recipe_scheduler) if job.run.do_train else ()
+        factories = (context.recipe_optimizer, context.recipe_scheduler) if trains else ()
         self.engine = context.wrap(model, *factories, tokenizer=self.tokenizer)
-        self.choose_dropout(job)
-        self._choose_path(state, trains=job.run.do_train)
+        self.choose_dropout()
+        self.check = Check.on(self.engine)
+        self._choose_path(state, trains=trains)
         # A model that takes an example's rows in turn runs more often on a rank whose example has more of them.
         if self.engine.lockstep and not (skips_layers(config) or self.path.most_examples):
             self.engine.lockstep.trust_modules()
@@ -91,7 +84,7 @@ class ModelTrial(Trial, abc.ABC):
     def describe_model(self, config: Any) -> None:
         """Before the model loads: sets its config and tokenizer up for the data. Both are saved with it."""
 
-    def choose_dropout(self, job: Job) -> None:
+    def choose_dropout(self) -> None:
         """May put modules into evaluation mode for good."""
 
     def longest_sequence(self) -> int:
@@ -139,16 +132,16 @@ class ModelTrial(Trial, abc.ABC):
     def identity(self) -> Mapping[str, Any]:
         """Stored with each run, so a key is never renamed, and a new one is None wherever older runs lack it."""
         assert self.data.train is not None
-        own: dict[str, Any] = {"task": self.data.task.name, _CONTENT: self.data.train.fingerprint}
-        own |= {} if self.data.task.has_former_defaults else {DEFAULTS: 2}
-        return own | self._identity | ({DAY: self.data.day} if self.data.day else {})
+        return {"task": self.data.task.name, CONTENT: self.data.train.fingerprint} | self.models.identity
 
     def objection_to_sharing(self) -> str | None:
         """What in its loss keeps a prefix from being computed once."""
         return None
 
-    def choose_sharing(self, state: LoopState) -> bool:
-        path, layout, data = self.path, state.layout, self.data
+    @functools.cached_property
+    def shares_prefixes(self) -> bool:
+        """Runs a start-up check, so every rank must ask at the same time."""
+        path, layout, data = self.path, self.context.layout, self.data
         is_causal = path.model.can_generate() or hasattr(path.model, "score")
         is_asked = layout.share_prefixes and layout.packing and data.task.shares_prefixes and is_causal
         if not (is_asked and any(map(seems_to_share, data.in_use))):
@@ -156,96 +149,37 @@ class ModelTrial(Trial, abc.ABC):
         objection = self.objection_to_sharing()
         if not objection and "token_type_ids" in path.collate([data.in_use[0][0]])["inputs"]:
             objection = "its tokens have types"
-        with evaluating([self.engine.model]), state.compiler.paused():
-            objection = objection or objection_to_sharing(path, self._run, state.ranks.device, state.runtime.dtype)
-        if objection := state.ranks.broadcast(objection):
-            state.notice(f"Not sharing prefixes in {type(path.model).__name__}, as {objection}.")
-            return False
-        state.runtime.run_prefix = functools.partial(run_prefix, path)
-        return True
+        if objection := objection or objection_to_sharing(path, self.check):
+            self.context.notice(f"Not sharing prefixes in {type(path.model).__name__}, as {objection}.")
+        return not objection
 
-    def _run(self, function: Callable[[], Any]) -> Any:
-        return self.engine.run(lambda _: function())
+    def step_options(self) -> StepOptions:
+        return StepOptions(self._planner, pads=not self.path.shape.packed, loads_ahead=True, checks_sums=False)
+
+    def _planner(self, plain: Planner) -> Planner:
+        limits = dataclasses.replace(plain.limits, examples=self.path.most_examples or plain.limits.examples)
+        if not self.shares_prefixes:
+            return dataclasses.replace(plain, limits=limits)
+        has_cap = getattr(self.path.model.config.get_text_config(), "attn_logit_softcapping", None)
+        if limits.tokens and (self.path.shape.in_rows or has_cap):
+            limits = dataclasses.replace(limits, unshared_tokens=_UNSHARED_TOKENS * limits.tokens)
+        return TreePlanner(
+            **vars(dataclasses.replace(plain, limits=limits)), path=self.path, sums_tokens=self.sums_tokens
+        )
 
     def _choose_path(self, state: LoopState, *, trains: bool) -> None:
-        layout, device, dtype = state.layout, state.ranks.device, state.runtime.dtype
-        with evaluating([self.engine.model]):
-            notices = choose_path(self.path, self._run, state.compiler, device, dtype, packing=layout.packing)
-        self.path.most_examples = state.ranks.broadcast(self.path.most_examples)
-        notices += check_masks(self.path, self._run, state.compiler, device) if trains else []
-        if layout.attn_implementation and self.path.shape.packed:
-            notices.append(
-                f"--attn_implementation {layout.attn_implementation} only checks truestep's packed attention here. "
+        choose_path(self.path, self.check, packing=state.layout.packing)
+        if trains:
+            check_masks(self.path, self.check)
+        if (attention := state.layout.attn_implementation) and self.path.shape.packed:
+            state.notice(
+                f"--attn_implementation {attention} only checks truestep's packed attention here. "
                 "To train with it, give --packing false."
             )
-        for notice in notices:
-            state.notice(notice)
         state.description["packed"] = self.path.shape.packed
 
 
-class ModelSteps(PlannedSteps):
-    _trial: ModelTrial
-
-    def __init__(self, trial: ModelTrial, context: Context) -> None:
-        super().__init__(trial, state_of(context), pads=not trial.path.shape.packed, may_load_ahead=True)
-        self._data, self._has_dropout = trial.data, trial.path.masks.is_random
-
-    @override
-    def train_step(self, step: int) -> dict[str, Any]:
-        try:
-            return super().train_step(step)
-        finally:
-            OPEN.clear()
-
-    @override
-    def evaluate(self, *, one_batch: bool) -> dict[str, Any] | None:
-        try:
-            return super().evaluate(one_batch=one_batch)
-        finally:
-            OPEN.clear()
-
-    @override
-    def undo_step(self) -> bool:
-        OPEN.clear()
-        return super().undo_step()
-
-    @override
-    def _loader(self, data: Any, batch_size: int, limits: Limits, *, shuffle: bool) -> ShareLoader:
-        limits = dataclasses.replace(limits, examples=self._trial.path.most_examples or limits.examples)
-        trial, plain = self._trial, super()._loader(data, batch_size, limits, shuffle=shuffle)
-        if not trial.shares_prefixes:
-            return plain
-        has_cap = getattr(trial.path.model.config.get_text_config(), "attn_logit_softcapping", None)
-        if plain.limits.tokens and (trial.path.shape.in_rows or has_cap):
-            limits = dataclasses.replace(plain.limits, unshared_tokens=_UNSHARED_TOKENS * plain.limits.tokens)
-            plain = dataclasses.replace(plain, limits=limits)
-        return TreeLoader(**vars(plain), path=trial.path, sums_tokens=trial.sums_tokens, trains=True)
-
-    @override
-    def _evaluation_loader(self, data: Any, one_batch: bool) -> ShareLoader:
-        loader = super()._evaluation_loader(data, one_batch)
-        return dataclasses.replace(loader, trains=False) if isinstance(loader, TreeLoader) else loader
-
-    @override
-    def save(self, user_folder: Path) -> dict[str, Any]:
-        return super().save(user_folder) | {_MASKS: "by example"}
-
-    @override
-    def load(self, stored: Checkpoint, state: dict[str, Any]) -> None:
-        if self._has_dropout and _MASKS not in state:
-            self._state.notice("An earlier truestep drew this run's dropout masks. From here on they are other ones.")
-        super().load(stored, state)
-
-    @override
-    def as_first_released(self, stored: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
-        data, former = self._data, {name: value for name, value in self.identity().items() if name != DAY}
-        if data.day:  # which was not stored, so those tokens cannot be made again
-            dated = f"the chat template's date stays {data.day}, and the data cannot be compared with the earlier one"
-            return former | {_CONTENT: stored.get(_CONTENT)}, [dated, *data.corrections]
-        return former | ({_CONTENT: data.former_fingerprint} if data.former_fingerprint else {}), data.corrections
-
-
-step_source.register(ModelTrial, ModelSteps)
+step_source.register(ModelTrial, lambda trial, context: PlannedSteps(trial, state_of(context), trial.step_options()))
 
 
 def set_padding(config: Any, tokenizer: Any, *, as_formerly: bool = False) -> None:

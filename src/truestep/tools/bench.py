@@ -79,10 +79,10 @@ def _distributions(job: Job) -> Iterator[Job]:
 
 def measure(job: Job, steps: int, counts_operations: bool) -> dict[str, Any]:
     """On each rank. Every layout gets the same windows."""
+    from truestep.jobs.run import build_trial, open_job_context
     from truestep.loop.context import state_of
     from truestep.loop.steps.planned import DEFAULT_MICRO_BATCH_TOKENS
     from truestep.loop.trainer import Trainer
-    from truestep.tasks.job import build_trial, open_job_context
 
     with open_job_context(job) as context:
         ranks = context.distributed

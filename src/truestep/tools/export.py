@@ -11,11 +11,11 @@ from safetensors import SafetensorError
 
 from truestep.checkpoint.reader import Checkpoint
 from truestep.errors import CheckpointError, UsageError
+from truestep.jobs.publishing.card import CARD, model_card, scores_on_test_file
 from truestep.loop.final_model import checkpoint_to_use
 from truestep.loop.progress import Progress
 from truestep.loop.record.own_files import read_record
 from truestep.models import saving
-from truestep.tasks.publishing.card import CARD, model_card, scores_on_test_file
 
 
 def export(

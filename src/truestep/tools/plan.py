@@ -10,12 +10,12 @@ from truestep.config.job import Job
 from truestep.config.layout import Layout
 from truestep.engines.hardware import resolve_precision
 from truestep.errors import UsageError, first_line
+from truestep.jobs.data import prepare_data
+from truestep.jobs.memory.advice import Adviser
+from truestep.jobs.memory.estimate import PARTS, Estimate, Estimator
+from truestep.jobs.memory.start import memory_of_rank
 from truestep.loop.record.display import Display
 from truestep.models.starting_point import starting_point
-from truestep.tasks.job_data import prepare_data
-from truestep.tasks.memory.advice import Adviser
-from truestep.tasks.memory.estimate import PARTS, Estimate, Estimator
-from truestep.tasks.memory.start import memory_of_rank
 
 
 def plan(

@@ -1,8 +1,8 @@
 import torch
 
 from truestep.inference.predictor import Predictor
+from truestep.models.forward.pooled import PooledPath
 from truestep.models.kinds import CLASSIFIER
-from truestep.models.pooled import PooledPath
 from truestep.tasks.trial import ModelTrial, own_logits
 
 

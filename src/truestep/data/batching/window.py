@@ -1,6 +1,7 @@
 """One optimizer step's data, as one rank sees it."""
 
 import enum
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,7 @@ class MicroBatch:
     batch: Any  # what `collate` returned
     examples: int  # 0 for a filler, which only keeps this rank in step with the others and counts for nothing
     role: Role = Role.EXAMPLES
+    run: Callable[[], Any] | None = None  # a prefix's forward pass, which takes the place of the loss
 
 
 @dataclass(frozen=True)
@@ -30,3 +32,7 @@ class Window:
     examples: int
     tokens: int
     computed_tokens: int = 0  # with a shared prefix counted once
+    largest: int = 0  # the tokens, or else the examples, in this rank's largest micro-batch that could be cut finer
+    spare: Sequence[Any] = ()  # one example, to make a filler from
+    engines: Sequence[Any] = ()  # those that the step trains
+    sum_check: Any = None  # is shown each loss, to refuse one that is a mean

@@ -5,7 +5,7 @@ import contextlib
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -39,10 +39,6 @@ class _Ledger:
     integer_targets: bool = False
     labels_are_ids: bool = False
 
-    def fork(self) -> "_Ledger":
-        digests = {name: digest.copy() for name, digest in self.digests.items()}
-        return replace(self, types=self.types.copy(), digests=digests, totals=self.totals.copy())
-
     def add(self, example: Example) -> dict[str, bytes]:
         totals, weight, self.integer_targets = self.totals, self.weigh(example), isinstance(example.target, int)
         if not totals:
@@ -75,15 +71,11 @@ class _Ledger:
         return xxhash.xxh3_128_hexdigest(b"".join(self.digests.get(name, xxhash.xxh3_128()).digest() for name in names))
 
 
-def write_store(folder: Path, examples: Iterable[Example], weigh: Callable[[Example], int]) -> str | None:
-    """The examples must all have the same fields. If some have a former self, returns the fingerprint with those."""
-    ledger, former, files = _Ledger(weigh), None, {}
+def write_store(folder: Path, examples: Iterable[Example], weigh: Callable[[Example], int]) -> None:
+    """The examples must all have the same fields."""
+    ledger, files = _Ledger(weigh), {}
     with contextlib.ExitStack() as stack:
         for example in examples:
-            if example.former and not former:
-                former = ledger.fork()
-            if former:
-                former.add(example.former or example)
             for name, content in ledger.add(example).items():
                 if name not in files:
                     files[name] = stack.enter_context((folder / name).open("wb", buffering=1 << 18))
@@ -101,7 +93,6 @@ def write_store(folder: Path, examples: Iterable[Example], weigh: Callable[[Exam
         "fingerprint": ledger.fingerprint(),
     }
     (folder / _INDEX).write_text(json.dumps(index))
-    return former.fingerprint() if former else None
 
 
 class TokenStore:

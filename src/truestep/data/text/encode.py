@@ -1,6 +1,5 @@
 """Turns records into examples, and counts what happened to them on the way."""
 
-import dataclasses
 import itertools
 import re
 from collections import Counter
@@ -12,7 +11,7 @@ import numpy as np
 from truestep.data.example import IGNORED, Example
 from truestep.data.readers.table import Row, Tally, excerpt
 from truestep.data.text import long_texts
-from truestep.data.text.chat import Lesson
+from truestep.data.text.chat import LabelledText
 from truestep.data.text.messages import Conversation, stated_weights
 from truestep.data.text.prompts import PromptFormat
 from truestep.data.text.records import Completion, Record
@@ -67,7 +66,7 @@ class Encoder:
     ) -> None:
         """With `allows_losses`, what the chat template drops of an answer is counted, and not mended or refused."""
         self._tokenizer, self._max_length, self._vocab_size, self._tally = tokenizer, max_length, vocab_size, tally
-        self._prompts = PromptFormat(tokenizer, use_chat_template)
+        self.prompts = PromptFormat(tokenizer, use_chat_template)
         self._allows_losses = allows_losses
         self.unknown = UnknownTokens(tokenizer, self.count)
         self._truncated = f"truncated to {max_length} tokens"
@@ -78,7 +77,6 @@ class Encoder:
         self._to_learn = self._cut_off = 0  # tokens
         self.has_conversations = self._adapts_template = self._has_bare_prompts = False
         self._end_tokens: dict[str, None] = {}  # a set in order
-        self.corrections: list[str] | None = []  # since the first release, or None if that refused a row
 
     @property
     def tokenizer(self) -> Any:
@@ -103,13 +101,13 @@ class Encoder:
         """To save with the model, where the tokenizer's own would not write what is trained."""
         if not self.has_conversations:
             return None
-        template = self._prompts.chat.template
+        template = self.prompts.chat.template
         return template.adapted if self._adapts_template else template.plain
 
     @property
     def has_bare_prompts(self) -> bool:
         """Whether a prompt is trained on without the chat template."""
-        return self._has_bare_prompts or not (self._prompts.uses_template or self.has_conversations)
+        return self._has_bare_prompts or not (self.prompts.uses_template or self.has_conversations)
 
     @property
     def end_tokens(self) -> list[int]:
@@ -124,7 +122,7 @@ class Encoder:
     def notes(self) -> list[str]:
         if not self.has_conversations:
             return []
-        chat, notes = self._prompts.chat, []
+        chat, notes = self.prompts.chat, []
         if chat.template.plain:
             notes.append("the tokenizer has no chat template, so a plain one is used, and saved with the model.")
         if self._adapts_template:
@@ -173,14 +171,11 @@ class Encoder:
         if share < 1:
             self.count(_ESTIMATED, record.row)
 
-    def _kept(self, ids: Any, labels: Any) -> Example:
-        return Example(np.asarray(ids[: self._max_length]), np.asarray(labels[: self._max_length]))
-
     def _language_example(self, record: Record, ids: Any, labels: Any, share: float = 1) -> Example:
         self._measure(record, len(ids), share, np.asarray(labels) != IGNORED)
         if (np.asarray(labels[1 : self._max_length]) == IGNORED).all():
             self.count(NO_LABELLED_TOKEN, record.row)
-        return self._kept(ids, labels)
+        return Example(np.asarray(ids[: self._max_length]), np.asarray(labels[: self._max_length]))
 
     def texts(self, records: Iterable[Record]) -> Iterator[Example]:
         for batch in self._batches(records):
@@ -208,65 +203,57 @@ class Encoder:
 
     def exchanges(self, records: Iterable[Record], *, may_split: bool = False) -> Iterator[Example]:
         """An example for each record. With `may_split`, a conversation gives several where one would lose an answer."""
-        for rows in self._batches(Record(each.row, self._prompts.exchange(each.content)) for each in records):
-            batch, lessons = zip(*(pair for record in rows for pair in self._lessons(record, may_split)), strict=True)
-            texts = [long_texts.clip_segments(self._tokenizer, lesson.segments, self._max_length) for lesson in lessons]
-            encoded = self._prompts.encode(texts, [isinstance(record.content, Completion) for record in batch])
-            for record, lesson, text, (ids, labels) in zip(batch, lessons, texts, encoded, strict=True):
-                share = long_texts.characters(text) / (long_texts.characters(lesson.segments) or 1)
+        for rows in self._batches(Record(each.row, self.prompts.exchange(each.content)) for each in records):
+            batch, wholes = zip(
+                *(pair for record in rows for pair in self._labelled_parts(record, may_split)), strict=True
+            )
+            texts = [long_texts.clip_segments(self._tokenizer, whole.segments, self._max_length) for whole in wholes]
+            encoded = self.prompts.encode(texts, [isinstance(record.content, Completion) for record in batch])
+            for record, whole, text, (ids, labels) in zip(batch, wholes, texts, encoded, strict=True):
+                share = long_texts.characters(text) / (long_texts.characters(whole.segments) or 1)
                 answers = "".join(segment.text for segment in text if segment.labelled)
                 self.unknown.see(record.row, [label for label in labels if label != IGNORED], answers)
-                yield self._with_former(self._language_example(record, ids, labels, share), lesson)
+                yield self._language_example(record, ids, labels, share)
 
-    def _lessons(self, record: Record, may_split: bool) -> Iterator[tuple[Record, Lesson]]:
+    def _labelled_parts(self, record: Record, may_split: bool) -> Iterator[tuple[Record, LabelledText]]:
         """An answer that the template shortens once it is not the last is learned in a conversation that it ends."""
-        while (lesson := self._lesson(record)).losses and not self._allows_losses:
-            whole, (turn, loss) = record.content, max(lesson.losses.items())
+        while (labelled := self._labelled(record)).losses and not self._allows_losses:
+            whole, (turn, loss) = record.content, max(labelled.losses.items())
             if not may_split or turn == len(whole.messages) - 1:
                 raise record.row.error(
                     f"the tokenizer's chat template drops {loss} of turn {turn + 1}, so it would not be learned. "
                     "Give a --chat_template that writes it, or remove it from the data."
                 )
             self.count("split into several examples, as the chat template shortens earlier answers", record.row)
-            if kept := tuple(each for each in whole.taught if each not in lesson.losses):
-                yield from self._lessons(Record(record.row, Conversation(whole.messages, whole.tools, kept)), may_split)
-            record = Record(record.row, Conversation(whole.messages[: turn + 1], whole.tools, tuple(lesson.losses)))
-        for loss in dict.fromkeys(lesson.losses.values()):
+            if kept := tuple(each for each in whole.taught if each not in labelled.losses):
+                yield from self._labelled_parts(
+                    Record(record.row, Conversation(whole.messages, whole.tools, kept)), may_split
+                )
+            record = Record(record.row, Conversation(whole.messages[: turn + 1], whole.tools, tuple(labelled.losses)))
+        for loss in dict.fromkeys(labelled.losses.values()):
             self.count(f"with an answer of which the chat template drops {loss}", record.row)
-        yield record, lesson
+        yield record, labelled
 
-    def _lesson(self, record: Record) -> Lesson:
+    def _labelled(self, record: Record) -> LabelledText:
         content = record.content
         try:
-            lesson = self._prompts.lesson(content, with_former=self.corrections is not None)
+            labelled = self.prompts.labelled(content)
         except TemplateRefusal as refusal:
             raise record.row.error(str(refusal)) from None
         if isinstance(content, Conversation):
             self.has_conversations = True
-            adapts = self._prompts.chat.template.adapts
+            adapts = self.prompts.chat.template.adapts
             self._adapts_template = self._adapts_template or adapts(content.messages, content.tools)
-            self._end_tokens |= dict.fromkeys(self._prompts.chat.end_tokens)
+            self._end_tokens |= dict.fromkeys(self.prompts.chat.end_tokens)
             weights = [each for turn in content.taught for each in stated_weights(content.messages[turn]) if each != 1]
             if weights and not self._allows_losses:
                 raise record.row.error(f"a turn has the weight {excerpt(weights[0])}. Use 1 to learn it, or 0 not to.")
         else:
-            self._has_bare_prompts = self._has_bare_prompts or not self._prompts.spells_template(content.turns)
+            self._has_bare_prompts = self._has_bare_prompts or not self.prompts.spells_template(content.turns)
             self._end_tokens[end_token(self._tokenizer)] = None
-        for remark in lesson.remarks:
+        for remark in labelled.remarks:
             self.count(remark, record.row)
-        if lesson.former is None:
-            self.corrections = None
-        return lesson
-
-    def _with_former(self, example: Example, lesson: Lesson) -> Example:
-        if self.corrections is None or lesson.former is None or lesson.former == lesson.segments:
-            return example
-        text = long_texts.clip_segments(self._tokenizer, lesson.former, self._max_length)
-        former = self._kept(*next(self._prompts.encode([text], [False])))
-        if np.array_equal(former.input_ids, example.input_ids) and np.all(former.labels == example.labels):
-            return example  # they differ only in what is cut off
-        self.corrections += [correction for correction in lesson.corrections if correction not in self.corrections]
-        return dataclasses.replace(example, former=former)
+        return labelled
 
     def documents(self, records: Iterable[Record]) -> Iterator[Example]:
         end_token(self._tokenizer)

@@ -1,6 +1,5 @@
 """Conversations in OpenAI's and ShareGPT's spellings, brought to the one that chat templates read."""
 
-import dataclasses
 import json
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +17,7 @@ _ROLES = {
 }
 _READ_HERE = ("role", "from", "content", "value", "weight", "tool_calls", "function_call")
 # How other trainers' data marks a turn that is not to be learned: false or 0 under one of these, or a true "masked".
-_WEIGHTS = ("loss", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask", "train", "training", "trainable")
+WEIGHTS = ("loss", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask", "train", "training", "trainable")
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 
 
@@ -27,7 +26,6 @@ class Conversation:
     messages: list[Message]
     tools: list[Any] | None = None
     taught: tuple[int, ...] = ()  # the turns to learn
-    former: "Conversation | None" = None  # as the first release read it, if otherwise
 
 
 def read_conversation(
@@ -41,16 +39,13 @@ def read_conversation(
         raise row.error(f"the tools are {excerpt(tools)}. Write them as a list of JSON schemas.")
     messages = [_message(row, number, turn) for number, turn in enumerate(turns, 1)]
     opening = [{"role": "system", "content": system}] if system and system != messages[0]["content"] else []
-    answers = tuple(
+    taught = tuple(
         index + len(opening)
-        for index, turn in enumerate(turns)
-        if index >= taught_from and messages[index]["role"] == "assistant" and turn.get("weight") != 0
+        for index, (turn, message) in enumerate(zip(turns, messages, strict=True))
+        if index >= taught_from and message["role"] == "assistant"
+        if 0 not in (turn.get("weight"), *stated_weights(message))
     )
-    former = Conversation(opening + list(map(_as_first_read, messages, turns)), _without_nulls(tools) or None, answers)
-    messages = opening + messages
-    taught = tuple(turn for turn in answers if 0 not in stated_weights(messages[turn]))
-    conversation = Conversation(messages, former.tools, taught)
-    return conversation if conversation == former else dataclasses.replace(conversation, former=former)
+    return Conversation(opening + messages, _without_nulls(tools) or None, taught)
 
 
 def role_of(turn: Any) -> str | None:
@@ -61,9 +56,7 @@ def role_of(turn: Any) -> str | None:
 def stated_weights(message: Message) -> list[Any]:
     """Under other names than "weight"."""
     words = {"false": 0, "no": 0, "0": 0, "0.0": 0, "true": 1, "yes": 1, "1": 1, "1.0": 1}
-    stated = {
-        key: words.get(str(message[key]).lower(), message[key]) for key in (*_WEIGHTS, "masked") if key in message
-    }
+    stated = {key: words.get(str(message[key]).lower(), message[key]) for key in (*WEIGHTS, "masked") if key in message}
     return [value != 1 if key == "masked" else value for key, value in stated.items()]
 
 
@@ -73,14 +66,6 @@ def reasoning(message: Message) -> str:
 
 def without_reasoning(message: Message) -> Message:
     return {key: value for key, value in message.items() if key not in _REASONING}
-
-
-def _as_first_read(message: Message, turn: Message) -> Message:
-    """Of a result in parts, only those spelt "text" were read as parts."""
-    content = turn.get("value") if turn.get("content") is None else turn["content"]
-    if message["role"] == "tool" and isinstance(content, list) and _joined(content, ("text",)) is None:
-        return message | {"content": json.dumps(content, ensure_ascii=False, default=str)}
-    return message
 
 
 def _without_nulls(value: Any) -> Any:
@@ -112,7 +97,7 @@ def _message(row: Row, number: int, turn: Message) -> Message:
 def _content(row: Row, number: int, content: Any, role: str) -> str:
     if content is None or isinstance(content, str):
         return content or ""
-    if isinstance(content, list) and (text := _joined(content, ("text", "value", "content"))) is not None:
+    if isinstance(content, list) and (text := _joined(content)) is not None:
         return text
     if role == "tool" or isinstance(content, int | float):
         return json.dumps(content, ensure_ascii=False, default=str)
@@ -122,9 +107,9 @@ def _content(row: Row, number: int, content: Any, role: str) -> str:
     )
 
 
-def _joined(parts: list[Any], keys: tuple[str, ...]) -> str | None:
+def _joined(parts: list[Any]) -> str | None:
     """The parts' text, unless one is something else. An image's part may have a "value" too."""
-    texts = []
+    texts, keys = [], ("text", "value", "content")
     for part in parts:
         own = [key for key in keys if key == "text" or part.get("type") == "text"] if isinstance(part, dict) else []
         if not (found := [part[key] for key in own if isinstance(part.get(key), str)]):

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from truestep.data.example import IGNORED
-from truestep.data.text.chat import ChatFormat, Lesson
+from truestep.data.text.chat import ChatFormat, LabelledText
 from truestep.data.text.messages import Conversation, Message
 from truestep.data.text.records import Completion
 from truestep.data.text.tokens import Segment, end_token, start_ids, tokenize_segments
@@ -59,13 +59,13 @@ class PromptFormat:
             segments = [Segment(prompt if not prompt or prompt[-1].isspace() else prompt + separator, False)]
         return next(self.encode([segments], [isinstance(prompt, str)]))[0]
 
-    def lesson(self, content: Completion | Conversation, with_former: bool = False) -> Lesson:
+    def labelled(self, content: Completion | Conversation) -> LabelledText:
         if isinstance(content, Conversation):
-            return self.chat.lesson(content, with_former)
+            return self.chat.labelled(content)
         prompt, answer, end = content.prompt, content.answer, end_token(self._tokenizer)
         prompt += separator_of(prompt, [answer]) if content.separator is None else content.separator
         segments = [Segment(prompt, False), Segment(answer.removesuffix(end) + end, True)]
-        return Lesson(segments, former=segments)
+        return LabelledText(segments)
 
     def encode(
         self, texts: Sequence[Sequence[Segment]], needs_start: Sequence[bool]

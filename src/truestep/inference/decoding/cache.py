@@ -19,7 +19,7 @@ from torch.nn.attention import sdpa_kernel
 from truestep.data.batching.tree import LEAST_SHARED, common_length
 from truestep.engines.device_traits import traits_of
 from truestep.kernels.cuda_attention import WITHOUT_CUDNN, lay_in_rows
-from truestep.models.attention import objections, packed_attention
+from truestep.models.forward.attention import objections, packed_attention
 
 CACHED = "truestep_cached"
 _SHORTEST_REACH = 256

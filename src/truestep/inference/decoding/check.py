@@ -10,10 +10,11 @@ from torch import Tensor
 from truestep.inference.decoding.cache import Unsupported
 from truestep.inference.decoding.decoder import SlotDecoder
 from truestep.inference.decoding.sampling import Request, Sampler
+from truestep.models.forward.check import tolerance
+from truestep.models.forward.probe import REACHES
+from truestep.models.forward.rope import rescaling_length
 from truestep.models.internals import can_replace_attention
 from truestep.models.positions import position_limit
-from truestep.models.probe import REACHES, tolerance
-from truestep.models.rope import rescaling_length
 
 
 def agrees(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:

@@ -16,8 +16,8 @@ from truestep.inference.decoding.cache import CACHED, SlotCache, Step, Unsupport
 from truestep.inference.decoding.graphs import DecodeGraphs
 from truestep.inference.decoding.sampling import Request, Sampler
 from truestep.inference.decoding.sources import padded_sources, search
+from truestep.models.forward.check import RunModel
 from truestep.models.internals import attention_of, set_attention
-from truestep.models.probe import RunModel
 
 _PROMPT_TOKENS = 2048  # no more rows join a step that has so many, which bounds its activations
 

@@ -10,8 +10,8 @@ from truestep.inference.decoding import check
 from truestep.inference.decoding.calls import GenerateCall
 from truestep.inference.decoding.decoder import DecodeStep, SlotDecoder, padded_steps
 from truestep.inference.decoding.sampling import Request, Sampler, settings_objection
-from truestep.models.probe import RunModel
-from truestep.models.rope import rescaling_length
+from truestep.models.forward.check import RunModel
+from truestep.models.forward.rope import rescaling_length
 
 
 class Generator:

@@ -3,75 +3,65 @@
 import collections
 import contextlib
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import nn
 
 from truestep.data.batching.seeds import seed_generators
-from truestep.data.batching.window import UNNAMED, Role
+from truestep.data.batching.window import UNNAMED, Role, Window
 from truestep.engines.base import Engine
 from truestep.errors import TrialError
 from truestep.loop import signals
-from truestep.loop.steps.windows import Windows
+from truestep.loop.state import LoopState
+from truestep.loop.steps.examples import ExampleSource
+from truestep.loop.steps.planner import Planner
+from truestep.loop.steps.preparation import prepare
 from truestep.loop.trial import Trial
 
 
-def evaluate(trial: Trial, engine: Engine, parts: Mapping[str, Windows], *, one_batch: bool) -> dict[str, Any] | None:
-    """Over all parts together. One that has a name also gets a loss of its own."""
-    ranks, tally, losses = engine.runtime.ranks, _Totals(), {}
-    for name, windows in parts.items():
-        loss, weight = tally.own_loss()
-        with contextlib.closing(windows):
-            if not _add_up(trial, engine, windows, tally, one_batch):
-                return None
-        if name:
-            loss_now, weight_now = tally.own_loss()
-            losses[f"{name}_loss"] = sum(ranks.allgather(loss_now - loss)) / (weight_now - weight or math.inf)
-    means, rows = tally.merge(ranks.allgather(tally.own()))
-    if means and "loss" not in means and type(trial).evaluate is Trial.evaluate:
-        means["loss"] = sum(means.values())
-    figures = means | {name: float(value) for name, value in trial.metrics(rows | means).items()}
-    figures |= losses if "loss" in means else {}
-    return {f"eval_{name}": value for name, value in figures.items()} | {"eval_samples": tally.examples}
+class Evaluation:
+    """One pass over the evaluation data. Its stages are a step's, with `trial.evaluate` in place of the update."""
 
+    def __init__(self, trial: Trial, engine: Engine, state: LoopState) -> None:
+        self._trial, self._engine, self._state, self._totals = trial, engine, state, _Totals()
+        self.largest = 0  # of the latest window
 
-def _add_up(trial: Trial, engine: Engine, windows: Windows, tally: "_Totals", one_batch: bool) -> bool:
-    """False if a signal cut it short."""
-    runtime, ranks = engine.runtime, engine.runtime.ranks
-    while windows.epoch == 0 and not (one_batch and windows.position):
-        if ranks.max([signals.received()])[0]:
-            return False
-        window = windows.next(windows.position + 1)
-        tally.weights.update(window.weights)
-        tally.examples += window.examples
+    def run(self, parts: Mapping[str, tuple[ExampleSource, Planner]], *, one_batch: bool) -> dict[str, Any] | None:
+        """The metrics over all parts together, or None after a signal. A part with a name also gets its own loss."""
+        trial, ranks, totals, losses = self._trial, self._state.ranks.mesh.data, self._totals, {}
+        for name, (source, planner) in parts.items():
+            loss, weight = totals.own_loss()
+            with contextlib.closing(source):
+                while source.epoch == 0 and not (one_batch and source.position):
+                    if self._state.ranks.max([signals.received()])[0]:
+                        return None
+                    number = source.position + 1
+                    self._add(planner.window(prepare(trial, source.next(), self._state), number))
+            if name:
+                loss_now, weight_now = totals.own_loss()
+                losses[f"{name}_loss"] = sum(ranks.allgather(loss_now - loss)) / (weight_now - weight or math.inf)
+        means, rows = totals.merge(ranks.allgather(totals.own()))
+        if means and "loss" not in means and type(trial).evaluate is Trial.evaluate:
+            means["loss"] = sum(means.values())
+        figures = means | {name: float(value) for name, value in trial.metrics(rows | means).items()}
+        figures |= losses if "loss" in means else {}
+        return {f"eval_{name}": value for name, value in figures.items()} | {"eval_samples": totals.examples}
+
+    def _add(self, window: Window) -> None:
+        runtime, ranks, self.largest = self._state.runtime, self._state.ranks.mesh.data, window.largest
+        self._totals.weights.update(window.weights)
+        self._totals.examples += window.examples
         for index, micro_batch in enumerate(window.micro_batches):
             seed_generators(runtime.seed, "evaluation", window.step, ranks.rank, index, device=ranks.device)
             if micro_batch.role == Role.OPENS:
-                engine.open_prefix(micro_batch.batch)
+                self._engine.open_prefix(micro_batch)
                 continue
             with contextlib.nullcontext() if micro_batch.examples else runtime.around_filler():
-                results = engine.run(lambda model: trial.evaluate(model, micro_batch.batch))  # noqa: B023
+                results = self._engine.run(lambda model: self._trial.evaluate(model, micro_batch.batch))  # noqa: B023
             if micro_batch.examples:
-                tally.add(results)
+                self._totals.add(results)
             runtime.note_progress()
-    return True
-
-
-@contextlib.contextmanager
-def evaluating(models: Iterable[nn.Module]) -> Iterator[None]:
-    """Evaluation mode without gradients. Each module gets its own mode back."""
-    models = list(models)
-    modes = [(module, module.training) for model in models for module in model.modules()]
-    for model in models:
-        model.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for module, mode in modes:
-            module.training = mode
 
 
 class _Totals:

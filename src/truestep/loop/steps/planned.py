@@ -1,10 +1,10 @@
-"""The steps of a `Trial`: planned windows, handed to its `train_step`."""
+"""The step of every `Trial`, a built-in task's and a Trainer script's too. `PlannedSteps.step` has its four stages."""
 
 import dataclasses
 import functools
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from truestep.data.batching.plan import Limits
 from truestep.data.batching.seeds import seed_generators
 from truestep.data.batching.window import Window
 from truestep.data.store.mixture import Mixture
-from truestep.engines.base import Engine
+from truestep.engines.base import Engine, evaluating
 from truestep.engines.device_traits import traits_of
 from truestep.engines.hardware import is_out_of_memory
 from truestep.engines.runtime import Update
@@ -26,16 +26,33 @@ from truestep.errors import RestartNeeded, TrialError, TruestepError, UsageError
 from truestep.loop.context import Context, state_of
 from truestep.loop.means import means_by_name
 from truestep.loop.state import LoopState
-from truestep.loop.steps.evaluation import evaluate, evaluating
-from truestep.loop.steps.shares import ShareLoader, epoch_size, is_stream
+from truestep.loop.steps.evaluation import Evaluation
+from truestep.loop.steps.examples import ExampleSource, epoch_size, is_stream
+from truestep.loop.steps.planner import Planner
+from truestep.loop.steps.preparation import prepare
 from truestep.loop.steps.source import StepSource
 from truestep.loop.steps.sum_check import SumCheck
-from truestep.loop.steps.windows import Windows
-from truestep.loop.trial import TRAINED_ENGINES, Trial
+from truestep.loop.trial import Trial
 
 # On a CPU, matmuls are at full speed by this size, and more only costs memory.
 DEFAULT_MICRO_BATCH_TOKENS = {"cpu": 1024, "cuda": 16384}
 EVALUATION_WINDOW = 64  # examples for each rank
+
+
+@dataclasses.dataclass(frozen=True)
+class StepOptions:
+    """What differs between kinds of trial. The defaults are those for a trial that a user wrote."""
+
+    planner: Callable[[Planner], Planner] = lambda plain: plain  # may put another planner in the plain one's place
+    pads: bool = True  # a micro-batch costs its longest example in every row
+    finds_lengths: bool = False  # the planner counts each example's tokens, also in data that has no `lengths`
+    loads_ahead: bool = False  # no step changes the data, so the next batch may be loaded during this one
+    shuffles: bool = True  # false for data that has an order of its own
+    checks_sums: bool = True  # the loss may be a mean by mistake
+    announces_batch: bool = True  # where the global batch follows from the layout
+    # Is called while the models still have their first weights, with the checkpoint that is about to be loaded.
+    before_weights_load: Callable[["PlannedSteps", Checkpoint | None], None] = lambda *_: None
+    before_evaluation: Callable[["PlannedSteps", Any], None] = lambda *_: None  # gets the data
 
 
 @functools.singledispatch
@@ -44,31 +61,49 @@ def step_source(trial: object, context: Context) -> StepSource:
     raise NotImplementedError
 
 
-@step_source.register
-def _(trial: Trial, context: Context) -> StepSource:
-    steps = PlannedSteps(trial, state := state_of(context))
-    steps.sum_check = SumCheck(trial, state)
-    return steps
+step_source.register(Trial, lambda trial, context: PlannedSteps(trial, state_of(context), StepOptions()))
 
 
 class PlannedSteps(StepSource):
-    announces_batch = True  # where it follows from the layout
-    sum_check: SumCheck | None = None  # only a user's loss needs one
-
-    def __init__(self, trial: Trial, state: LoopState, *, pads: bool = True, may_load_ahead: bool = False) -> None:
-        """`pads`: a micro-batch costs its longest example in every row. `may_load_ahead`: no step changes the data."""
-        self._trial, self._state, self._runtime = trial, state, state.runtime
-        self._pads, self._traits = pads, traits_of(state.ranks.device.type)
-        if may_load_ahead and self._traits.loads_ahead:
+    def __init__(self, trial: Trial, state: LoopState, options: StepOptions) -> None:
+        self._trial, self._state, self._runtime, self._options = trial, state, state.runtime, options
+        self._ranks, self._traits = state.ranks.mesh.data, traits_of(state.ranks.device.type)
+        if options.loads_ahead and self._traits.loads_ahead:
             self._runtime.while_device_works = self._load_ahead
+        self._sum_check = SumCheck(trial, state) if options.checks_sums else None
         seed_generators(state.recipe.seed, "eval_data")
         self._eval_data = _checked(trial.eval_data(), "eval_data")
         self.evaluates = self._eval_data is not None
-        self._windows: Windows | None = None
         self._token_cap = min(filter(None, (state.folder.memory_cap(state.layout), state.token_cap)), default=None)
         self._evaluation_cap: int | None = None
-        self._step_start = (0, 0)
+        self._step_start, self._largest = (0, 0), 0
         self.global_batch_size = state.recipe.global_batch_size or state.layout.implied_batch_size
+
+    def step(self, number: int) -> dict[str, Any]:
+        """Takes one optimizer step, and returns its metrics."""
+        started = time.perf_counter()
+        examples = self.examples.next()
+        examples = prepare(self._trial, examples, self._state)
+        window = self.planner.window(examples, number)
+        seconds, self._largest = time.perf_counter() - started, window.largest
+        window = dataclasses.replace(window, engines=list(self.engines.values()), sum_check=self._sum_check)
+        seed_generators(self._runtime.seed, number, self._ranks.rank, device=self._ranks.device)
+        returned = self._trial.train_step(window)  # by default `engine.update(window, trial.loss)`
+        return self._metrics(window, returned) | {"data_seconds": seconds}
+
+    @override
+    def train_step(self, step: int) -> dict[str, Any]:
+        """`step`, taken again in smaller micro-batches if it runs out of memory."""
+        while True:
+            self._runtime.updates.clear()
+            self._step_start = (self.examples.epoch, self.examples.position)
+            try:
+                return self.step(step)
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                self._halve_micro_batches(step, error)
+            torch.cuda.empty_cache()  # out here, the error no longer holds the failed step's tensors
 
     @override
     def start(self, stored: Checkpoint | None) -> None:
@@ -84,16 +119,20 @@ class PlannedSteps(StepSource):
         self.global_batch_size = state.recipe.global_batch_size or kept or derived
         if state.recipe.global_batch_size is None and self.global_batch_size != derived:
             state.notice(f"Keeping the run's global batch of {kept}, though this layout alone would give {derived}.")
-        elif state.recipe.global_batch_size is None and not stored and self.announces_batch:
+        elif state.recipe.global_batch_size is None and not stored and self._options.announces_batch:
             state.notice(
                 f"The global batch of {derived} grows with the ranks. To pin it: --global_batch_size {derived}."
             )
         if layout.micro_batch_tokens and not hasattr(data, "lengths"):
             raise UsageError("micro_batch_tokens needs each example's tokens. Give the dataset a `lengths` sequence.")
-        if self._trial.per_rank_streams and self.global_batch_size < state.ranks.size:
+        if self._trial.per_rank_streams and self.global_batch_size < self._ranks.size:
             raise UsageError("With `per_rank_streams`, the global batch needs an example from each rank. Raise it.")
         self.steps_per_epoch = None if is_stream(data) else math.ceil(epoch_size(data) / self.global_batch_size)
-        self._seek(0, 0)
+        self.go_to(0)
+
+    @override
+    def before_weights_load(self, stored: Checkpoint | None) -> None:
+        self._options.before_weights_load(self, stored)
 
     @property
     @override
@@ -101,21 +140,16 @@ class PlannedSteps(StepSource):
         return self._state.trained_engines
 
     @property
-    def train_loader(self) -> ShareLoader:
-        assert self._windows is not None
-        return self._windows.loader
-
-    @property
     @override
     def epochs_done(self) -> int:  # type: ignore[override]
-        return self._windows.epoch if self._windows else 0
+        return self.examples.epoch
 
     @override
     def identity(self) -> dict[str, Any]:
         own = dict(self._trial.identity())
         if not is_stream(self._train_data):
             return own | {"the number of training examples": len(self._train_data)}
-        return own | ({"the number of streams": self._state.ranks.size} if self._trial.per_rank_streams else {})
+        return own | ({"the number of streams": self._ranks.size} if self._trial.per_rank_streams else {})
 
     @override
     def evaluation_identity(self) -> Any:
@@ -123,58 +157,30 @@ class PlannedSteps(StepSource):
         return None if data is None or is_stream(data) else [len(data), str(getattr(data, "fingerprint", ""))]
 
     @override
-    def train_step(self, step: int) -> dict[str, Any]:
-        while True:
-            assert self._windows is not None
-            self._runtime.updates.clear()
-            self._step_start = (self._windows.epoch, self._windows.position)
-            started = time.perf_counter()
-            window = self._windows.next(step)
-            data_seconds = time.perf_counter() - started
-            seed_generators(self._runtime.seed, step, self._runtime.ranks.rank, device=self._state.ranks.device)
-            if check := self.sum_check:
-                check.spare, self._runtime.sum_check = self._windows.spare, check
-            token = TRAINED_ENGINES.set(list(self.engines.values()))
-            try:
-                returned = self._trial.train_step(window)
-            except Exception as error:
-                if not is_out_of_memory(error):
-                    raise
-                self._halve_micro_batches(step, error)
-            else:
-                return self._metrics(window, returned) | {"data_seconds": data_seconds}
-            finally:
-                TRAINED_ENGINES.reset(token)
-                self._runtime.sum_check = None
-            torch.cuda.empty_cache()  # out here, the error no longer holds the failed step's tensors
-
-    @override
     def evaluate(self, *, one_batch: bool) -> dict[str, Any] | None:
-        reducers, ranks = self._state.reducers, self._runtime.ranks
+        reducers, data = self._state.reducers, self._eval_data
         engine = next(iter((self.engines or self._state.engines).values()))
+        self._options.before_evaluation(self, data)
         while True:
-            parts = (isinstance(self._eval_data, Mixture) and self._eval_data.parts) or {"": self._eval_data}
-            windows = {
-                name: Windows(self._evaluation_loader(part, one_batch), ranks, "eval_data")
-                for name, part in parts.items()
-            }
+            parts = (isinstance(data, Mixture) and data.parts) or {"": data}
+            stages = {name: self.evaluation_stages(part, one_batch) for name, part in parts.items()}
+            evaluation = Evaluation(self._trial, engine, self._state)
             try:
                 with reducers.validating(), evaluating(each.model for each in self._state.engines.values()):
-                    metrics = evaluate(self._trial, engine, windows, one_batch=one_batch)
+                    metrics = evaluation.run(stages, one_batch=one_batch)
                     reduced = reducers.reduce(training=False) if metrics else {}
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
-                self._halve_evaluation_batches(max(each.largest for each in windows.values()) // 2, error)
+                self._halve_evaluation_batches(evaluation.largest // 2, error)
             else:
                 return metrics and metrics | {f"eval_{name}": value for name, value in reduced.items()}
             torch.cuda.empty_cache()
 
     @override
     def save(self, user_folder: Path) -> dict[str, Any]:
-        assert self._windows is not None
-        own = {"epoch": self._windows.epoch, "position": self._windows.position, "trial": self._trial.state_dict()}
-        return own | ({"checks_sums": True} if self.sum_check else {})
+        own = {"epoch": self.examples.epoch, "position": self.examples.position, "trial": self._trial.state_dict()}
+        return own | ({"checks_sums": True} if self._sum_check else {})
 
     @override
     def load(self, stored: Checkpoint, state: dict[str, Any]) -> None:
@@ -185,70 +191,69 @@ class PlannedSteps(StepSource):
             engine_state.restore(engine, parts[name])
         self._trial.load_state_dict(state["trial"])
         if "checks_sums" not in state:  # a run that began before the check goes on with the loss that it had
-            self.sum_check = None
-        self._seek(state["epoch"], state["position"])
+            self._sum_check = None
+        self.go_to(state["epoch"], state["position"])
 
     @override
     def undo_step(self) -> bool:
         if self._runtime.updates or not all(engine.discard_gradients() for engine in self.engines.values()):
             return False
-        self._seek(*self._step_start)
+        self.go_to(*self._step_start)
         return True
 
     @override
     def close(self) -> None:
-        if self._windows:
-            self._windows.close()
+        if hasattr(self, "examples"):
+            self.examples.close()
 
-    def _seek(self, epoch: int, position: int) -> None:
-        layout = self._state.layout
+    def go_to(self, epoch: int, position: int = 0) -> None:
+        """The next step has the batch at this place in the training data."""
+        layout, data = self._state.layout, self._train_data
         limits = Limits(layout.per_device_train_batch_size, min_parts=layout.gradient_accumulation_steps or 1)
-        loader = self._loader(self._train_data, self.global_batch_size, limits, shuffle=self._state.recipe.shuffle)
-        self._windows = Windows(loader, self._runtime.ranks, "train_data", epoch, position)
+        self.close()
+        self.examples, self.planner = self._stages(data, self.global_batch_size, limits, trains=True)
+        self.examples.epoch, self.examples.position = epoch, position
+
+    def evaluation_stages(self, data: Any, one_batch: bool = False) -> tuple[ExampleSource, Planner]:
+        layout, ranks = self._state.layout, self._ranks.size
+        examples = layout.per_device_eval_batch_size or layout.per_device_train_batch_size
+        if examples is None and not hasattr(data, "lengths"):  # a micro-batch is then no larger than in training
+            examples = math.ceil(self.global_batch_size / ranks / (layout.gradient_accumulation_steps or 1))
+        a_rank = examples or 1
+        size = a_rank * ranks * (1 if one_batch else math.ceil(EVALUATION_WINDOW / a_rank))
+        return self._stages(data, size, Limits(examples, self._evaluation_cap), trains=False)
+
+    def _stages(self, data: Any, batch_size: int, limits: Limits, *, trains: bool) -> tuple[ExampleSource, Planner]:
+        state, trial, options = self._state, self._trial, self._options
+        has_lengths = hasattr(data, "lengths") or options.finds_lengths
+        tokens = state.layout.micro_batch_tokens if has_lengths else None
+        if tokens is None and has_lengths and not (limits.examples and self._traits.fills_stated_batches):
+            tokens = DEFAULT_MICRO_BATCH_TOKENS[self._ranks.device.type]
+        tokens = min(filter(None, (tokens, limits.tokens, self._token_cap)), default=None)
+        limits = dataclasses.replace(limits, tokens=tokens, padded=options.pads)
+        lockstep = any(engine.needs_lockstep for engine in state.engines.values())
+        planner = options.planner(Planner(trial, limits, self._ranks, lockstep, trains))
+        source = ExampleSource(
+            data,
+            batch_size,
+            self._runtime.seed,
+            self._ranks,
+            "train_data" if trains else "eval_data",
+            shuffle=trains and options.shuffles and state.recipe.shuffle,
+            per_rank_streams=trial.per_rank_streams,
+            # What `prepare` makes of a batch depends on the weights, which the steps before it have yet to change.
+            plan_ahead=planner.plan if type(trial).prepare is Trial.prepare else None,
+            workers=state.layout.dataloader_num_workers,
+        )
+        return source, planner
 
     def _load_ahead(self) -> None:
-        """Not past the run's end: a trial need not be able to collate a window that no step takes."""
-        if self._windows and self._state.steps_left > 1:
-            self._windows.load_ahead()
-
-    def _evaluation_loader(self, data: Any, one_batch: bool) -> ShareLoader:
-        layout, ranks = self._state.layout, self._runtime.ranks
-        examples = layout.per_device_eval_batch_size or layout.per_device_train_batch_size
-        if examples is None and not hasattr(data, "lengths"):  # no more than a training step holds
-            share = self.global_batch_size / ranks.size
-            examples = math.ceil(share / (layout.gradient_accumulation_steps or 1))
-        a_rank = examples or 1
-        size = a_rank * ranks.size * (1 if one_batch else math.ceil(EVALUATION_WINDOW / a_rank))
-        return self._loader(data, size, Limits(examples, self._evaluation_cap), shuffle=False)
-
-    def _loader(self, data: Any, batch_size: int, limits: Limits, *, shuffle: bool) -> ShareLoader:
-        layout, ranks = self._state.layout, self._runtime.ranks
-        tokens = layout.micro_batch_tokens if self._has_lengths(data) else None
-        is_stated = limits.examples is not None and self._traits.fills_stated_batches
-        if tokens is None and self._has_lengths(data) and not is_stated:
-            tokens = DEFAULT_MICRO_BATCH_TOKENS[ranks.device.type]
-        tokens = min(filter(None, (tokens, limits.tokens, self._token_cap)), default=None)
-        return ShareLoader(
-            trial=self._trial,
-            data=data,
-            batch_size=batch_size,
-            limits=dataclasses.replace(limits, tokens=tokens, padded=self._pads),
-            seed=self._runtime.seed,
-            shuffle=shuffle,
-            rank=ranks.rank,
-            ranks=ranks.size,
-            lockstep=any(engine.needs_lockstep for engine in self._state.engines.values()),
-            workers=layout.dataloader_num_workers,
-        )
-
-    def _has_lengths(self, data: Any) -> bool:
-        """Whether the loader will know each example's tokens."""
-        return hasattr(data, "lengths")
+        """Stops at the run's end, as a trial need not be able to collate a batch that no step takes."""
+        if hasattr(self, "examples") and self._state.steps_left > 1:
+            self.examples.load_ahead()
 
     def _halve_micro_batches(self, step: int, error: Exception) -> None:
-        assert self._windows is not None
-        cap = self._windows.largest // 2
-        if not cap:
+        if not (cap := self._largest // 2):
             raise TruestepError(
                 f"Out of memory in step {step}, with one example in a micro-batch. Try --gradient_checkpointing, "
                 f"a higher --zero_stage, offload or a lower --max_seq_length. {str(error).partition('. ')[0]}."
@@ -304,10 +309,10 @@ class PlannedSteps(StepSource):
             raise TrialError(
                 f"`train_step` returned {returned!r}. Return None, or a mapping of names to numbers."
             ) from None
-        return means_by_name(self._runtime.ranks.allgather(own))
+        return means_by_name(self._ranks.allgather(own))
 
     def _unit(self, data: Any) -> str:
-        return "tokens" if self._has_lengths(data) else "examples"
+        return "tokens" if hasattr(data, "lengths") or self._options.finds_lengths else "examples"
 
 
 def _checked(data: Any, method: str) -> Any:

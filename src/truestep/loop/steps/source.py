@@ -30,7 +30,7 @@ class StepSource(abc.ABC):
         """After `start`: the options, with any that the trial states in its own way."""
         return options
 
-    def prepare(self, stored: Checkpoint | None) -> None:  # noqa: B027
+    def before_weights_load(self, stored: Checkpoint | None) -> None:  # noqa: B027
         """Once the run's length is settled, and before any weight is loaded or trained."""
 
     @property
@@ -45,10 +45,6 @@ class StepSource(abc.ABC):
     def evaluation_identity(self) -> Any:
         """A JSON value that changes with the evaluation data, as far as that can be seen."""
         return None
-
-    def as_first_released(self, stored: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
-        """The `identity` that the first release, which `stored` is from, gave this input, and what has changed."""
-        return self.identity(), []
 
     @abc.abstractmethod
     def train_step(self, step: int) -> dict[str, Any]:

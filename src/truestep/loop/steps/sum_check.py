@@ -16,13 +16,12 @@ from torch import Tensor, nn
 
 from truestep.data.batching.seeds import keeping_generators, seed_generators
 from truestep.data.batching.window import UNNAMED, Window
-from truestep.engines.base import Engine
+from truestep.engines.base import Engine, evaluating
 from truestep.engines.hardware import to_device
 from truestep.engines.internals import last_means
 from truestep.engines.losses import Losses
 from truestep.errors import TrialError
 from truestep.loop.state import LoopState
-from truestep.loop.steps.evaluation import evaluating
 from truestep.loop.trial import Trial
 
 Loss = Callable[[nn.Module, Any], Losses]
@@ -32,7 +31,6 @@ _DRAWS = 16  # of a loss that is random
 class SumCheck:
     def __init__(self, trial: Trial, state: LoopState) -> None:
         self._trial, self._state = trial, state
-        self.spare: list[Any] = []  # one example of the step in progress
         self._settled: set[Hashable] = set()
         self._graphs: list[tuple[str, int, int, bool]] = []  # a term's name, its examples, and its `last_means`
 
@@ -54,7 +52,7 @@ class SumCheck:
             if any(divides if has_several else means and is_weighted for _, means, divides in seen):
                 is_plain_mean = any(0 < means < examples for examples, means, _ in seen)
                 verdicts = self._state.ranks.allgather(
-                    self._is_mean(engine, loss, name, 1 + has_several, is_plain_mean)
+                    self._is_mean(engine, loss, name, list(window.spare) * (1 + has_several), is_plain_mean)
                 )
                 if any(verdicts):
                     raise TrialError(
@@ -66,13 +64,13 @@ class SumCheck:
                     continue
             self._settled.add(_key(engine, loss, name))
 
-    def _is_mean(self, engine: Engine, loss: Loss, name: str, unit: int, is_plain_mean: bool) -> bool | None:
+    def _is_mean(self, engine: Engine, loss: Loss, name: str, unit: list[Any], is_plain_mean: bool) -> bool | None:
         """None where the example's loss is zero, and so tells nothing."""
         device = self._state.ranks.device
 
         def measure(draw: int) -> list[float]:
             seed_generators("sum check", draw, device=device)
-            batches = (self._trial.collate(copy.deepcopy(self.spare) * unit * times) for times in (1, 2, 3))
+            batches = (self._trial.collate(copy.deepcopy(unit) * times) for times in (1, 2, 3))
             results = (engine.run(lambda model: loss(model, to_device(batch, device))) for batch in batches)  # noqa: B023
             return [float(result[name] if isinstance(result, Mapping) else result) for result in results]
 

@@ -13,7 +13,7 @@ from truestep.data.text.encode import Encoder
 from truestep.data.text.records import Record, is_blank, read_packed_tokens, read_texts
 from truestep.errors import UsageError
 from truestep.tasks.base import Certainty, Match, Task
-from truestep.tasks.misfits import misfit_of_language_model
+from truestep.tasks.mismatches import mismatch_of_language_model
 from truestep.tasks.survey import Scan, Survey
 
 
@@ -53,7 +53,7 @@ class CausalLm(Task):
 
     @override
     def survey(self, scan: Scan) -> Survey:
-        scan.table.notes.extend(self.refuse_unless_named(scan.table, misfit_of_language_model(scan)))
+        scan.table.notes.extend(self.refuse_unless_named(scan.table, mismatch_of_language_model(scan)))
         if not scan.table.documents or scan.schema.kind != "documents":
             return super().survey(scan)
         lines = characters = 0

@@ -15,11 +15,10 @@ from truestep.data.example import Example
 from truestep.engines.losses import Losses
 from truestep.errors import UsageError
 from truestep.loop.context import Context, state_of
-from truestep.loop.steps.evaluation import evaluating
+from truestep.models.forward.check import tolerance
+from truestep.models.forward.next_token import NextTokenPath
+from truestep.models.forward.routers import balancing_loss, routing_counts
 from truestep.models.kinds import LANGUAGE_MODEL
-from truestep.models.next_token import NextTokenPath
-from truestep.models.probe import tolerance
-from truestep.models.routers import balancing_loss, routing_counts
 from truestep.tasks.trial import ModelTrial, own_output
 
 
@@ -35,7 +34,7 @@ class LanguageModelTrial(ModelTrial):
         asked = getattr(config, "router_aux_loss_coef", 0) if getattr(config, "output_router_logits", False) else 0
         self._balance, self._chosen = asked if stated is None else stated, getattr(config, "num_experts_per_tok", 0)
         state_of(context).recipe_fields_used.add("router_aux_loss_coef")
-        if self._balance and not self._has_usual_routers(context):
+        if self._balance and not self._has_usual_routers():
             lack = f"{type(self.path.model).__name__} has no routers with transformers' usual balancing loss"
             if stated:
                 raise UsageError(f"{lack}. Drop --router_aux_loss_coef.")
@@ -78,14 +77,14 @@ class LanguageModelTrial(ModelTrial):
             return total
         return {UNNAMED: total, "routing": routing_counts(router_logits, mask, self._chosen)}
 
-    def _has_usual_routers(self, context: Context) -> bool:
+    def _has_usual_routers(self) -> bool:
         """Whether the formula gives the model's own figure."""
         example, model = Example(np.arange(1, 12)), self.path.model
         output: Any
-        with evaluating([self.engine.model]), state_of(context).compiler.paused(), self.path.plain():
-            output = self._chosen and self.engine.run(lambda _: own_output(model, example, output_router_logits=True))
+        with self.check.quietly(), self.path.plain():
+            output = self._chosen and self.check.run(lambda: own_output(model, example, output_router_logits=True))
         if not getattr(output, "router_logits", None) or getattr(output, "aux_loss", None) is None:
             return False
         ours = balancing_loss(routing_counts(output.router_logits, None, self._chosen), self._chosen)
-        limit = tolerance(output.router_logits[0].dtype, context.device)
-        return context.distributed.broadcast(math.isclose(ours, output.aux_loss, rel_tol=limit))
+        limit = tolerance(output.router_logits[0].dtype, self.check.device)
+        return self.check.ranks.broadcast(math.isclose(ours, output.aux_loss, rel_tol=limit))

@@ -20,10 +20,10 @@ from truestep.data.text.records import Record, read_input
 from truestep.errors import UsageError
 from truestep.tasks.base import Certainty, Match, Task
 from truestep.tasks.classification.doubts import (
-    misfit_of_amounts,
-    misfit_of_joined_labels,
-    misfit_of_placeholders,
-    misfit_of_texts,
+    mismatch_of_amounts,
+    mismatch_of_joined_labels,
+    mismatch_of_placeholders,
+    mismatch_of_texts,
     missing_marks,
     placeholders,
     sure_separator,
@@ -259,8 +259,8 @@ class Classification(Task):
         # A flag, the data set or the model may already say what the labels are.
         is_settled = regression or declared or (known and (len(known) == 1 or labels.names == tuple(known)))
         if not is_settled:
-            joined = misfit_of_joined_labels(census.counts) if self.settings.multi_label is None else None
-            census.notes += self.refuse_unless_named(scan.table, joined or misfit_of_texts(census.counts))
+            joined = mismatch_of_joined_labels(census.counts) if self.settings.multi_label is None else None
+            census.notes += self.refuse_unless_named(scan.table, joined or mismatch_of_texts(census.counts))
         if scan.training and not (declared or self.has_former_defaults):
             self._check_doubts(scan, census, labels, is_settled=bool(is_settled) or regression is not None)
         census.notes += [
@@ -272,10 +272,10 @@ class Classification(Task):
 
     def _check_doubts(self, scan: Scan, census: LabelCensus, labels: Labels, *, is_settled: bool) -> None:
         if labels.origin != "the model":
-            census.notes += self.refuse_unless_named(scan.table, misfit_of_placeholders(census.counts))
+            census.notes += self.refuse_unless_named(scan.table, mismatch_of_placeholders(census.counts))
         if labels.names and not is_settled:
-            misfit = misfit_of_amounts(census.counts, str(scan.schema.target))
-            census.notes += self.refuse_unless_named(scan.table, misfit)
+            mismatch = mismatch_of_amounts(census.counts, str(scan.schema.target))
+            census.notes += self.refuse_unless_named(scan.table, mismatch)
         is_stated = self.settings.regression or getattr(scan.config, "problem_type", None) == "regression"
         if labels.names is None and census.counts.keys() == {"0", "1"} and not is_stated:
             raise UsageError(
@@ -305,11 +305,6 @@ class Classification(Task):
         encode = encoder.tokens if scan.schema.kind == "tokens" else encoder.texts
         examples = encode(map(numbered, survey.records()))
         return map(_with_label_set, examples) if has_sets else examples
-
-    @override
-    def flags_to_resume(self, identity: Mapping[str, Any], facts: Mapping[str, Any]) -> dict[str, Any]:
-        was_single = MULTI_LABEL in facts and MULTI_LABEL not in identity
-        return {"multi_label": False} if was_single and not self.settings.asks_for_sets else {}
 
     @override
     def column_flags(self, schema: Schema) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from truestep.data.readers.table import Table, Tally, excerpt, fold, listing, plural
 from truestep.tasks.classification.label_sets import SEPARATORS
 from truestep.tasks.classification.labels import parse_number
-from truestep.tasks.misfits import Misfit
+from truestep.tasks.mismatches import Mismatch
 
 # What pandas, R, databases and spreadsheets write for a missing value or a failed formula.
 _MISSING = re.compile(r"nan|<na>|null|\\n|#(n/a|name\?|(value|ref|div/0|num|null|spill|calc)!)")
@@ -35,7 +35,7 @@ def placeholders(counts: Counter[str]) -> list[str]:
     return [text for text in counts if _OFTEN_MISSING.fullmatch(fold(text))]
 
 
-def misfit_of_placeholders(counts: Counter[str]) -> Misfit | None:
+def mismatch_of_placeholders(counts: Counter[str]) -> Mismatch | None:
     """A label that mostly stands for none: a lone question mark, or a number such as -1 that is far from the rest."""
     found = ["?"] if [text for text in counts if not any(map(str.isalnum, text))] == ["?"] else []
     for mark in (mark for mark in _UNLABELLED if mark in counts and not counts.keys() <= {"-1", "1", "+1"}):
@@ -44,20 +44,20 @@ def misfit_of_placeholders(counts: Counter[str]) -> Misfit | None:
             found.append(mark)
     if not found:
         return None
-    return Misfit(
+    return Mismatch(
         f"the label {excerpt(found[0])}, in {plural(counts[found[0]], 'row')}, often stands for none",
         "To skip such rows, empty their label",
     )
 
 
-def misfit_of_amounts(counts: Counter[str], column: str) -> Misfit | None:
+def mismatch_of_amounts(counts: Counter[str], column: str) -> Mismatch | None:
     """Many whole numbers are classes if they count up from about 0, or if their column's name says so."""
     if len(counts) <= _FEW_CLASSES or re.search("class|categor|intent|code|(?<![a-z])id$", fold(column)):
         return None
     numbers = [number for text in counts if (number := parse_number(text)) is not None]
     if len(numbers) < len(counts) or (0 <= min(numbers) < 5 and max(numbers) < 4 * len(numbers)):
         return None
-    return Misfit(
+    return Mismatch(
         f"the labels are {len(numbers):,} whole numbers from {min(numbers):.0f} to {max(numbers):.0f}, "
         "which may be amounts or classes",
         "Give --regression true to predict the number, or --regression false for classes",
@@ -72,30 +72,30 @@ def sure_separator(counts: Counter[str]) -> str | None:
     return None
 
 
-def misfit_of_joined_labels(counts: Counter[str]) -> Misfit | None:
+def mismatch_of_joined_labels(counts: Counter[str]) -> Mismatch | None:
     for separator in f"{SEPARATORS} ":
         if joined := _several_labels(counts, separator):
             remedy = "If it does, give " + ("--label_separator ' '" if separator == " " else "--multi_label")
             if _is_number(joined):
                 remedy += ". If the commas are decimal, give --regression true"
-            return Misfit(f"a label such as {excerpt(joined)} probably lists several classes", remedy)
+            return Mismatch(f"a label such as {excerpt(joined)} probably lists several classes", remedy)
     return None
 
 
-def misfit_of_repeats(repeating: int, several: int, example: Sequence[str]) -> Misfit | None:
+def mismatch_of_repeats(repeating: int, several: int, example: Sequence[str]) -> Mismatch | None:
     """Of the rows with `several` labels, so many have one twice."""
     if 2 * repeating <= several:
         return None
-    return Misfit(
+    return Mismatch(
         f"a row's labels repeat ({listing(example, 6)}), so they are tags or numbers in an order, not a set",
         "To learn only which of them occur, give --multi_label",
     )
 
 
-def misfit_of_texts(counts: Counter[str]) -> Misfit | None:
+def mismatch_of_texts(counts: Counter[str]) -> Mismatch | None:
     phrases = [text for text in counts if len(text.split()) > 3]
     if len(phrases) > max(20, 0.8 * counts.total()):
-        return Misfit(
+        return Mismatch(
             f"the labels are texts that differ from row to row, such as {excerpt(phrases[0])}, not classes",
             "To learn to write them, give --prompt_column and --completion_column",
         )

@@ -8,10 +8,8 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
-from truestep.config.job import Job
 from truestep.data.example import Example
 from truestep.errors import UsageError
-from truestep.loop.context import Context
 from truestep.tasks.classification.details import label_set_details
 from truestep.tasks.classification.labels import LABEL_SET, MULTI_LABEL, PROBLEM_TYPE
 from truestep.tasks.classification.scores import LABEL_SET_NOTE, label_set_scores
@@ -22,13 +20,10 @@ from truestep.tasks.trial import own_logits
 class MultiLabelTrial(ClassificationTrial):
     """transformers' loss: binary cross-entropy, as a mean over labels and examples."""
 
-    def __init__(self, context: Context, job: Job, *arguments: Any) -> None:
-        if job.recipe.label_smoothing_factor:
-            raise UsageError("--label_smoothing_factor needs one class in each row, and these have several. Drop it.")
-        super().__init__(context, job, *arguments)
-
     @override
     def describe_model(self, config: Any) -> None:
+        if self.smoothing:
+            raise UsageError("--label_smoothing_factor needs one class in each row, and these have several. Drop it.")
         super().describe_model(config)
         config.problem_type = PROBLEM_TYPE
 

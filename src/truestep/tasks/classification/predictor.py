@@ -16,8 +16,8 @@ from truestep.data.readers.table import Table, fold, listing, plural
 from truestep.errors import UsageError
 from truestep.inference.predictor import Predictor
 from truestep.inference.settings import PredictSettings
+from truestep.models.forward.pooled import PooledPath
 from truestep.models.kinds import CLASSIFIER
-from truestep.models.pooled import PooledPath
 from truestep.tasks.classification.label_sets import LabelColumns, SetReader
 from truestep.tasks.classification.labels import INPUTS, PROBLEM_TYPE, LabelCensus, label_text
 from truestep.tasks.classification.scores import (

@@ -11,9 +11,9 @@ from truestep.data.text.records import Record, read_input
 from truestep.errors import UsageError
 from truestep.tasks.base import Task
 from truestep.tasks.classification.doubts import (
-    misfit_of_placeholders,
-    misfit_of_repeats,
-    misfit_of_texts,
+    mismatch_of_placeholders,
+    mismatch_of_repeats,
+    mismatch_of_texts,
     missing_marks,
     placeholders,
 )
@@ -59,10 +59,10 @@ def survey_sets(task: Task, scan: Scan, separator: str | None) -> Survey:
     survey.shown = {"label_counts": {name: counts[index] for index, name in enumerate(labels.names or ())}}
     if facts is None:
         if not task.settings.asks_for_sets:
-            misfit = misfit_of_repeats(len(repeating), sizes[2], repeating[0] if repeating else ())
-            survey.notes += task.refuse_unless_named(scan.table, misfit or misfit_of_texts(census.counts))
+            mismatch = mismatch_of_repeats(len(repeating), sizes[2], repeating[0] if repeating else ())
+            survey.notes += task.refuse_unless_named(scan.table, mismatch or mismatch_of_texts(census.counts))
         if scan.training and not (reader.declared or names or task.has_former_defaults):
-            survey.notes += task.refuse_unless_named(scan.table, misfit_of_placeholders(census.counts))
+            survey.notes += task.refuse_unless_named(scan.table, mismatch_of_placeholders(census.counts))
         survey.shown |= {"regression": False, MULTI_LABEL: True}
         survey.notes += [*census.notes, *_notes(reader, census, sizes)]
     return survey

@@ -9,9 +9,8 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from truestep.data.example import Example
-from truestep.loop.context import Context
+from truestep.models.forward.pooled import PooledPath
 from truestep.models.kinds import CLASSIFIER
-from truestep.models.pooled import PooledPath
 from truestep.tasks.classification.details import class_details, digest, regression_details
 from truestep.tasks.classification.labels import INPUTS
 from truestep.tasks.classification.scores import classification_scores, regression_scores, which_average
@@ -21,10 +20,6 @@ from truestep.tasks.trial import ModelTrial, own_logits, set_padding
 class ClassificationTrial(ModelTrial):
     model_kind, path_class = CLASSIFIER, PooledPath
     has_details = True
-
-    def __init__(self, context: Context, *arguments: Any) -> None:
-        super().__init__(context, *arguments)
-        self._notice = context.notice
 
     @property
     def names(self) -> list[str] | None:
@@ -42,8 +37,7 @@ class ClassificationTrial(ModelTrial):
         config.label2id = {name: index for index, name in config.id2label.items()}
         config.problem_type = "single_label_classification" if self.names else "regression"
         set_padding(config, self.tokenizer, as_formerly=self.data.task.has_former_defaults)
-        if self.data.train is not None:
-            schema = self.data.splits[0].schema
+        if self.data.train is not None and (schema := self.data.schema):
             texts = list(schema.inputs) if schema.kind == "texts" else []
             setattr(config, INPUTS, {"columns": texts, "max_length": self.data.max_length})
 
@@ -82,7 +76,7 @@ class ClassificationTrial(ModelTrial):
     def metrics(self, results: Mapping[str, Any]) -> Mapping[str, float]:
         self.last_results, self._last_examples = results, self.eval_data()
         if self.names:
-            self._notice(self._note())  # a notice shows once: above the first scores
+            self.context.notice(self._note())  # a notice shows once: above the first scores
         return self._scores(results["targets"].numpy(), results["predictions"].numpy())
 
     @override

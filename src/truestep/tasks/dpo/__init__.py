@@ -14,7 +14,7 @@ from truestep.data.store.token_store import TokenStore
 from truestep.data.text.encode import Encoder
 from truestep.errors import UsageError
 from truestep.tasks.base import Certainty, Match
-from truestep.tasks.misfits import misfit_of_language_model
+from truestep.tasks.mismatches import mismatch_of_language_model
 from truestep.tasks.pairs import PairSettings, PairTask
 from truestep.tasks.pairs.rows import holds_pairs
 from truestep.tasks.pairs.sequences import answer_length, pair_examples, sequences_of
@@ -56,13 +56,17 @@ class Dpo(PairTask):
     trial = "truestep.tasks.dpo.trial:DpoTrial"
 
     @override
+    def needs_reference(self) -> bool:
+        return self.settings.loss_type not in ("orpo", "simpo")
+
+    @override
     def match(self, table: Table) -> Match:
         is_stated = self.settings.chosen_column or self.settings.rejected_column
         return Match(Certainty.SURE, "preferences") if is_stated or holds_pairs(table) else Match()
 
     @override
     def survey(self, scan: Scan) -> Survey:
-        scan.table.notes.extend(self.refuse_unless_named(scan.table, misfit_of_language_model(scan)))
+        scan.table.notes.extend(self.refuse_unless_named(scan.table, mismatch_of_language_model(scan)))
         return super().survey(scan)
 
     @override

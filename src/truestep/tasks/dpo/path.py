@@ -8,7 +8,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from truestep.data.example import Example
-from truestep.models.next_token import NextTokenPath
+from truestep.models.forward.next_token import NextTokenPath
 from truestep.tasks.pairs.sequences import answer_length, sequences_of
 
 

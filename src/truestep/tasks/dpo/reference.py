@@ -18,7 +18,8 @@ from truestep.data.store.token_store import write_store
 from truestep.errors import Interrupted, UsageError
 from truestep.loop import signals
 from truestep.loop.state import LoopState
-from truestep.loop.steps.shares import ShareLoader
+from truestep.loop.steps.examples import ExampleSource
+from truestep.loop.steps.planner import Planner
 
 Table = dict[str, np.ndarray]  # "digests" of pairs, sorted, and their "values" as [pairs, 2]
 Scores = Iterator[tuple[list[int], Tensor]]  # for each of a rank's passes, its pairs' positions and their [pairs, 2]
@@ -26,9 +27,9 @@ Scores = Iterator[tuple[list[int], Tensor]]  # for each of a rank's passes, its 
 
 class Reference:
     def __init__(
-        self, state: LoopState, score: Callable[[ShareLoader, list[Example]], Scores], key: Callable[[], Any]
+        self, state: LoopState, score: Callable[[Planner, list[Example]], Scores], key: Callable[[], Any] | None
     ) -> None:
-        """`score` runs the model on every rank. `key` gives all that decides its results, but the pairs."""
+        """`score` runs the model on every rank. `key` gives all that decides its results, but for the pairs."""
         self._state, self._score, self._key = state, score, key
         self.table: Table = {"digests": np.empty(0, np.int64), "values": np.empty((0, 2))}
 
@@ -43,15 +44,15 @@ class Reference:
         digests, first = np.unique(np.concatenate([self.table["digests"], table["digests"]]), return_index=True)
         self.table = {"digests": digests, "values": np.concatenate([self.table["values"], table["values"]])[first]}
 
-    def cover(self, loader: ShareLoader, steps: int | None, use: str) -> None:
-        """Gets the pairs of the loader's first `steps` windows, or of one epoch, while the model is untrained."""
-        folder, windows = self._state.folder, list(_first_windows(loader, steps))
-        digests = [np.array([_digest(loader.data[row]) for row in rows]) for rows in windows]
+    def cover(self, source: ExampleSource, planner: Planner, steps: int | None, use: str) -> None:
+        """Scores the pairs of the source's first `steps` batches, or of one epoch, while the model is untrained."""
+        folder, windows = self._state.folder, list(_first_windows(source, steps))
+        digests = [np.array([_digest(source.data[row]) for row in rows]) for rows in windows]
         wanted = np.unique(np.concatenate(digests))
         if self._has(wanted).all():
             return
-        key = folder.on_chief(lambda: cache.digest([self._key(), xxhash.xxh3_128_hexdigest(wanted.data)]))
-        if cached := folder.on_chief(lambda: _read(key)):
+        key = folder.on_chief(lambda: self._key and cache.digest([self._key(), xxhash.xxh3_128_hexdigest(wanted.data)]))
+        if key and (cached := folder.on_chief(lambda: _read(key))):
             self.add(cached)
             return
         missing = [(rows, own) for rows, own in zip(windows, digests, strict=True) if not self._has(own).all()]
@@ -60,19 +61,20 @@ class Reference:
         values = []
         with self._state.display.progress("reference", 0, len(missing)):
             for rows, _ in missing:
-                values.append(self._compute(loader, [loader.data[row] for row in rows]))
+                values.append(self._compute(planner, [source.data[row] for row in rows]))
                 self._state.display.advance(len(values), len(missing))
         self.add({"digests": np.concatenate([own for _, own in missing]), "values": np.concatenate(values)})
-        folder.on_chief(lambda: self._write(key, {"digests": wanted, "values": self._values(wanted)}))
+        if key:
+            folder.on_chief(lambda: self._write(key, {"digests": wanted, "values": self._values(wanted)}))
 
-    def _compute(self, loader: ShareLoader, window: list[Example]) -> np.ndarray:
+    def _compute(self, planner: Planner, window: list[Example]) -> np.ndarray:
         """In the micro-batches that the step will have, so that its rounding is the same, even in 16 bits."""
         ranks, values = self._state.ranks, np.zeros((len(window), 2))
         if number := int(ranks.max([signals.received()])[0]):
             raise Interrupted("A signal stopped the reference's pass. Run the same command to go on.", number)
-        for part, found in self._score(loader, window):
+        for part, found in self._score(planner, window):
             values[part] = found[: len(part)].cpu().numpy()
-        return np.reshape(ranks.sum(values.flatten().tolist()), values.shape)
+        return np.reshape(planner.ranks.sum(values.flatten().tolist()), values.shape)
 
     def _places(self, digests: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.table["digests"], digests).clip(max=len(self.table["digests"]) - 1)
@@ -105,10 +107,10 @@ def _digest(pair: Example) -> int:
     return xxhash.xxh3_64_intdigest(content.data) - 2**63
 
 
-def _first_windows(loader: ShareLoader, steps: int | None) -> Iterator[list[int]]:
+def _first_windows(source: ExampleSource, steps: int | None) -> Iterator[list[int]]:
     """The rows of each window that has some for the first time."""
-    seen, unseen = np.zeros(len(loader.data), bool), len(loader.data)
-    for rows in loader.window_rows(steps):
+    seen, unseen = np.zeros(len(source.data), bool), len(source.data)
+    for rows in source.rows(steps):
         if new := len({row for row in rows if not seen[row]}):
             seen[rows], unseen = True, unseen - new
             yield rows

@@ -1,11 +1,9 @@
-"""DPO's training, and the steps that see to its reference first."""
+"""DPO's training. The reference scores every pair once, before the first step."""
 
 import contextlib
 import copy
+import dataclasses
 import functools
-import re
-from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,34 +12,22 @@ from typing_extensions import override
 
 from truestep.checkpoint.codec import decode
 from truestep.checkpoint.reader import Checkpoint
-from truestep.config.as_json import as_json
-from truestep.config.job import Job
 from truestep.data.batching.window import Role
 from truestep.data.example import Example
-from truestep.data.store.cache import config_digest, file_digest
-from truestep.engines.hardware import to_device
 from truestep.loop.context import Context, state_of
-from truestep.loop.steps.evaluation import evaluating
-from truestep.loop.steps.planned import step_source
-from truestep.loop.steps.shares import ShareLoader
+from truestep.loop.steps.planned import PlannedSteps, StepOptions
+from truestep.loop.steps.planner import Planner
+from truestep.models.forward.check import Check
+from truestep.models.forward.probe import choose_path
 from truestep.models.kinds import LANGUAGE_MODEL
-from truestep.models.origin import commit_of, weights_fingerprint
-from truestep.models.probe import choose_path
-from truestep.models.starting_point import StartingPoint
 from truestep.tasks.dpo.losses import PairLoss
 from truestep.tasks.dpo.path import AnswerPath
 from truestep.tasks.dpo.reference import Reference, Scores
-from truestep.tasks.dpo.reference_model import REFERENCE, content_of, load_reference, reference_of_run, stated_reference
+from truestep.tasks.inputs import REFERENCE, Models, TaskData
 from truestep.tasks.pairs.sequences import answer_length, sequences_of
-from truestep.tasks.pairs.trial import PairTrial, evened
+from truestep.tasks.pairs.trial import PairTrial, equal_on_ties
 from truestep.tasks.sft.trial import AnsweringTrial
-from truestep.tasks.trial import ModelSteps, own_logits
-from truestep.version import VERSION
-
-# These name files whose content counts instead, shape a new adapter that adds nothing, or do not reach the pass.
-_WITHOUT_EFFECT = re.compile(
-    r"model_name_or_path|tokenizer_name|lora_(r|alpha|dropout)|compile.*|ddp_timeout|dataloader.*"
-)
+from truestep.tasks.trial import own_logits
 
 
 class DpoTrial(PairTrial, AnsweringTrial):
@@ -49,23 +35,20 @@ class DpoTrial(PairTrial, AnsweringTrial):
     figure_names = ("reward_accuracy", "reward_margin", "chosen_reward", "rejected_reward")
     path: AnswerPath
 
-    def __init__(self, context: Context, job: Job, start: StartingPoint, *arguments: Any) -> None:
-        super().__init__(context, job, start, *arguments)
-        self._start, self._state, settings = start, state_of(context), self.data.task.settings.resolved()
-        self._state.description["data"] |= settings
-        self._identity |= settings
+    def __init__(self, context: Context, models: Models, data: TaskData) -> None:
+        super().__init__(context, models, data)
+        state, settings = state_of(context), data.task.settings.resolved()
+        state.description.setdefault("data", {}).update(settings)
+        models.identity.update(settings)
         self.pair_loss = PairLoss(**settings)
-        self.reference = Reference(self._state, self._score, self._key) if self.pair_loss.needs_reference else None
-        self._job, self._other, self._adapter_is_off = job, None, False
-        if stated := self.data.task.settings.ref_model:
-            self._other = stated_reference(job, start, stated)
-            self._identity[REFERENCE] = content_of(self._other)
-        elif self.reference and not job.run.do_train:
-            self._other = reference_of_run(job, start)
-            self._adapter_is_off = self._other is None
-            context.notice(f"The reference is that of the run: {(self._other or start).name}.")
-        elif self.reference and start.adapter:
-            context.notice(f"The reference for {start.adapter.folder} is the model with the adapter as it is now.")
+        key = models.cache_key and (lambda: [models.cache_key(), self.shares_prefixes])  # type: ignore[misc]
+        self.reference = Reference(state, self._score, key) if self.pair_loss.needs_reference else None
+        self._load_reference = models.frozen.get(REFERENCE)  # without it, the policy is its own reference
+
+    @override
+    def step_options(self) -> StepOptions:
+        hooks: dict[str, Any] = {"before_weights_load": self._cover_run, "before_evaluation": self._cover_evaluation}
+        return dataclasses.replace(super().step_options(), **hooks if self.reference else {})
 
     @override
     def collate(self, examples: list[Any]) -> Any:
@@ -73,8 +56,8 @@ class DpoTrial(PairTrial, AnsweringTrial):
 
     @override
     def compare(self, batch: Any) -> tuple[Tensor, Tensor]:
-        reference = evened(batch["reference"], batch) if self.reference else None
-        return self.pair_loss(evened(self.path.answers(batch), batch), reference, batch["answer_lengths"])
+        reference = equal_on_ties(batch["reference"], batch) if self.reference else None
+        return self.pair_loss(equal_on_ties(self.path.answers(batch), batch), reference, batch["answer_lengths"])
 
     @override
     def own_loss(self, model: Any, example: Example) -> Tensor:
@@ -90,90 +73,49 @@ class DpoTrial(PairTrial, AnsweringTrial):
     @functools.cached_property
     def _untrained(self) -> nn.Module:
         """For `verify`, which asks for a loss before its first step, and must not trust the kept values."""
-        if self._other:
-            return load_reference(self._job, self._other, self.path.model, self._state)
+        if self._load_reference:
+            return self._load_reference(self.path.model)
         return copy.deepcopy(self.engine.model).requires_grad_(False)
 
+    def _cover_run(self, steps: PlannedSteps, stored: Checkpoint | None) -> None:
+        """Also on a resume, this is the last time that the policy has its original weights."""
+        assert self.reference is not None
+        if stored:
+            self.reference.add(decode(stored.state["source"])["trial"]["reference"])
+        if (evaluated := self.eval_data()) is not None:
+            self.reference.cover(*steps.evaluation_stages(evaluated), None, "evaluation")
+        self.reference.cover(steps.examples, steps.planner, self.context.total_steps, "training")
+        if self.data.test is not None:
+            self.reference.cover(*steps.evaluation_stages(self.data.test), None, "test")
+        vars(self).pop("_reference_path", None)
+
+    def _cover_evaluation(self, steps: PlannedSteps, data: Any) -> None:
+        if self.reference and self.data.train is None:
+            self.reference.cover(*steps.evaluation_stages(data), None, "evaluation")
+            vars(self).pop("_reference_path", None)
+
     @functools.cached_property
-    def _other_path(self) -> AnswerPath:
-        assert self._other is not None
-        state, model = self._state, load_reference(self._job, self._other, self.path.model, self._state)
-        path = AnswerPath(model, self.longest_sequence())
-        with torch.no_grad():
-            choose_path(path, lambda run: run(), state.compiler, state.ranks.device, state.runtime.dtype, packing=True)
+    def _reference_path(self) -> AnswerPath:
+        """Of a reference that is another model. It is dropped again as soon as the pairs are scored."""
+        assert self._load_reference is not None
+        path, own = AnswerPath(self._load_reference(self.path.model), self.longest_sequence()), self.check
+        choose_path(path, Check(path.model, own.compiler, own.device, own.dtype, own.notify), packing=True)
         return path
 
-    def unload_reference(self) -> None:
-        vars(self).pop("_other_path", None)
-
-    def _score(self, loader: ShareLoader, pairs: list[Example]) -> Scores:
+    def _score(self, planner: Planner, pairs: list[Example]) -> Scores:
         model: Any = self.engine.model
-        device = self._state.ranks.device
-        adapter = model.disable_adapter() if self._adapter_is_off else contextlib.nullcontext()
-        with self._state.compiler.paused(), evaluating([model]), adapter:  # one pass seldom repays a graph of its own
-            if self._other:
-                for part, micro_batch in ShareLoader.forward_passes(loader, pairs, self._other_path.collate):
-                    yield part, self._other_path.answers(to_device(micro_batch.batch, device))
+        is_base = REFERENCE in self.models.frozen and not self._load_reference
+        with self.check.quietly(), model.disable_adapter() if is_base else contextlib.nullcontext():
+            if self._load_reference:
+                plain = Planner(self, planner.limits, planner.ranks, lockstep=False, trains=False)
+                for part, own in plain.forward_passes(pairs, self._reference_path.collate):
+                    yield part, self._reference_path.answers(own.batch)
                 return
-            for part, micro_batch in loader.forward_passes(pairs, self.path.collate):
-                batch = to_device(micro_batch.batch, device)
-                if micro_batch.role == Role.OPENS:
-                    self.engine.open_prefix(batch)
+            for part, own in planner.forward_passes(pairs, self.path.collate):
+                if own.role == Role.OPENS:
+                    self.engine.open_prefix(own)
                 else:
-                    yield part, self.engine.run(lambda _: self.path.answers(batch))  # noqa: B023
-
-    def _key(self) -> Any:
-        """Every setting of the model and the layout counts, unless it is listed as unable to move the scores."""
-        start, state = self._other or self._start, self._state
-        given = start.loaded and start.loaded.fingerprint
-        files = [weights_fingerprint(start.name, start.revision), config_digest(start.config), given]
-        code = commit_of(start.name, start.revision) or sorted(
-            map(file_digest, map(str, Path(start.name).glob("*.py")))
-        )
-        adapter = start.adapter and not self._adapter_is_off and start.adapter.content
-        # New tokens get rows, and weights that the files lack are drawn from the seed.
-        changes = [
-            start.own_tokens,
-            len(self.tokenizer),
-            bool(self._other),
-            state.recipe.seed,
-            hasattr(self.engine.model, "peft_config"),
-        ]
-        flags = state.description["model"] | as_json(state.layout)
-        settings = {name: value for name, value in flags.items() if not _WITHOUT_EFFECT.fullmatch(name)}
-        in_effect = [state.ranks.device.type, self.shares_prefixes, self._identity.get("load_in_4bit")]
-        versions = [VERSION, *map(metadata.version, ("torch", "transformers", "peft"))]
-        return [files, code, adapter, changes, settings, in_effect, versions]
-
-
-class DpoSteps(ModelSteps):
-    _trial: DpoTrial
-
-    @override
-    def prepare(self, stored: Checkpoint | None) -> None:
-        """Also on a resume, this is the last time that the model has its original weights."""
-        if (reference := self._trial.reference) is None:
-            return
-        if stored:
-            reference.add(decode(stored.state["source"])["trial"]["reference"])
-        self._cover(self._eval_data, "evaluation")
-        reference.cover(self.train_loader, self._state.total_steps, "training")
-        self._cover(self._trial.data.test, "test")
-        self._trial.unload_reference()
-
-    @override
-    def evaluate(self, *, one_batch: bool) -> dict[str, Any] | None:
-        if self._trial.data.train is None:
-            self._cover(self._eval_data, "evaluation")
-            self._trial.unload_reference()
-        return super().evaluate(one_batch=one_batch)
-
-    def _cover(self, data: Any, use: str) -> None:
-        if self._trial.reference and data is not None:
-            self._trial.reference.cover(self._evaluation_loader(data, one_batch=False), None, use)
-
-
-step_source.register(DpoTrial, DpoSteps)
+                    yield part, self.check.run(functools.partial(self.path.answers, own.batch))
 
 
 def _own_answers(model: Any, pair: Example) -> Tensor:

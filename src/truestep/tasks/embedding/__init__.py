@@ -90,7 +90,6 @@ class Embedding(Task):
 
     @override
     def examples(self, scan: Scan, survey: Survey, encoder: Encoder) -> Iterator[Example]:
-        encoder.corrections = None  # the first release had no such task
         for record, sequences in encoded(survey.records(), encoder.texts):
             yield dataclasses.replace(joined(sequences), target=record.target)
 

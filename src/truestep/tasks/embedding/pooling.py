@@ -15,10 +15,10 @@ from truestep.checkpoint.files import write_json
 from truestep.data.example import Example
 from truestep.errors import UsageError
 from truestep.inference.loading import REVISION
-from truestep.models.batches import starts_of
+from truestep.models.forward.batches import starts_of
+from truestep.models.forward.paths import ForwardPath
 from truestep.models.kinds import BY_PEFT_TYPE
 from truestep.models.origin import file_at
-from truestep.models.paths import ForwardPath
 from truestep.tasks.pairs.sequences import sequences_of
 
 HEADLESS = BY_PEFT_TYPE["FEATURE_EXTRACTION"]

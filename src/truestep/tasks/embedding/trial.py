@@ -11,34 +11,32 @@ import xxhash
 from torch import Tensor, nn
 from typing_extensions import override
 
-from truestep.config.job import Job
 from truestep.data.example import Example
 from truestep.errors import UsageError
 from truestep.loop.context import Context, state_of
-from truestep.models.starting_point import StartingPoint
 from truestep.tasks.embedding.losses import Rows, loss_of, scores_of
 from truestep.tasks.embedding.pooling import HEADLESS, Pooling, VectorPath
+from truestep.tasks.inputs import Models, TaskData
 from truestep.tasks.pairs.sequences import sequences_of
-from truestep.tasks.prepare import PreparedData
 from truestep.tasks.trial import ModelTrial, own_output
 
 
 class EmbeddingTrial(ModelTrial):
     model_kind, path_class = HEADLESS, VectorPath
 
-    def __init__(self, context: Context, job: Job, start: StartingPoint, data: PreparedData, *others: Any) -> None:
-        own = Pooling.of(start.config, start.revision, is_strict=not data.task.has_former_defaults) or Pooling()
+    def __init__(self, context: Context, models: Models, data: TaskData) -> None:
+        own = Pooling.of(models.config, models.revision, is_strict=not data.task.has_former_defaults) or Pooling()
         own = Pooling(own.modes, own.normalizes) if data.task.has_former_defaults else own
         if (similarity := own.settings.get("similarity_fn_name", "cosine")) != "cosine" and not own.normalizes:
             raise UsageError(
-                f"{start.name} compares vectors by {similarity}, and truestep trains their cosine. Choose another "
-                'model, or set similarity_fn_name to "cosine" in config_sentence_transformers.json of a copy.'
+                f"The model compares vectors by {similarity}, and truestep trains their cosine. Choose another, "
+                'or set similarity_fn_name to "cosine" in config_sentence_transformers.json of a copy.'
             )
         self._pooling = dataclasses.replace(own, max_seq_length=data.max_length)
         self._scale = data.task.settings.similarity_scale
         if any(len({example.target is None for example in examples}) > 1 for examples in data.in_use):
             raise UsageError("Some of the files have scores and some do not, so their rows cannot be compared.")
-        super().__init__(context, job, start, data, *others)
+        super().__init__(context, models, data)
         assets, width = state_of(context).write_assets, self.path.model.config.get_text_config().hidden_size
         if write_model := assets.get(self.engine.name):
 

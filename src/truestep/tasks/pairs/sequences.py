@@ -49,7 +49,6 @@ def encoded(records: Iterable[Record], encode: Encode) -> Iterator[tuple[Record,
 
 def pair_examples(records: Iterable[Record], encode: Encode, encoder: Encoder) -> Iterator[Example]:
     """Without the pairs that truncation has left nothing to compare in."""
-    encoder.corrections = None  # the first release read no pairs
     for record, sequences in encoded(records, encode):
         pair, cut = joined(sequences), [each for each in sequences if len(each.input_ids) == encoder.max_length]
         lacks_answer = any(each.labels is not None and not answer_length(each) for each in cut)

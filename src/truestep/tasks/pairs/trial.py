@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
-from truestep.config.job import Job
 from truestep.data.batching.window import Window
 from truestep.tasks.pairs.sequences import is_tie
 from truestep.tasks.trial import ModelTrial
@@ -23,10 +22,10 @@ class PairTrial(ModelTrial):
         self._step_figures: dict[int, Tensor] = {}  # by the id of a micro-batch's batch
 
     @override
-    def choose_dropout(self, job: Job) -> None:
+    def choose_dropout(self) -> None:
         """It would be noise between two answers, and between a model and its reference."""
         for name, module in self.engine.model.named_modules():
-            module.training = bool(job.model.lora_dropout and job.run.do_train) and ".lora_dropout" in name
+            module.training = self.models.adapter_dropout and ".lora_dropout" in name
 
     @abc.abstractmethod
     def compare(self, batch: Any) -> tuple[Tensor, Tensor]:
@@ -51,7 +50,7 @@ class PairTrial(ModelTrial):
         self.engine.update(window, self.loss)
         own = [self._step_figures.get(id(each.batch)) for each in window.micro_batches if each.examples]
         sums = sum((figures.cpu() for figures in own if figures is not None), torch.zeros(4, dtype=torch.float64))
-        totals = self.engine.runtime.ranks.sum(sums.tolist())
+        totals = self.context.distributed.mesh.data.sum(sums.tolist())
         return {name: total / window.examples for name, total in zip(self.figure_names, totals, strict=True)}
 
     @override
@@ -69,6 +68,6 @@ class PairTrial(ModelTrial):
         return losses.sum().float(), torch.stack([chosen > rejected, chosen - rejected, chosen, rejected]).sum(1)
 
 
-def evened(values: Tensor, batch: Any) -> Tensor:
+def equal_on_ties(values: Tensor, batch: Any) -> Tensor:
     """[pairs, 2], with one value for the same answer twice. Adam would make whole steps of their rounding."""
     return torch.where(batch["ties"][:, None], values[:, :1], values)

@@ -65,7 +65,6 @@ class RewardPredictor(Predictor):
 
     @override
     def examples(self, records: Iterable[Record], encoder: Encoder) -> Iterator[Example]:
-        encoder.corrections = None
         return (joined(sequences) for _, sequences in encoded(records, functools.partial(scored_sequences, encoder)))
 
     @override

@@ -9,10 +9,10 @@ from torch.nn.functional import logsigmoid
 from typing_extensions import override
 
 from truestep.data.example import Example
+from truestep.models.forward.pooled import PooledPath
 from truestep.models.kinds import CLASSIFIER
-from truestep.models.pooled import PooledPath
 from truestep.tasks.pairs.sequences import sequences_of
-from truestep.tasks.pairs.trial import PairTrial, evened
+from truestep.tasks.pairs.trial import PairTrial, equal_on_ties
 from truestep.tasks.reward import LABELS
 from truestep.tasks.trial import own_logits, set_padding
 
@@ -45,7 +45,7 @@ class RewardTrial(PairTrial):
 
     @override
     def compare(self, batch: Any) -> tuple[Tensor, Tensor]:
-        rewards = evened(self.path.logits(batch), batch)
+        rewards = equal_on_ties(self.path.logits(batch), batch)
         return -logsigmoid(rewards[:, 0] - rewards[:, 1] - batch["margins"]), rewards
 
     @override

@@ -17,7 +17,7 @@ from truestep.engines.device_traits import traits_of
 from truestep.kernels.cuda_attention import WITHOUT_CUDNN, lay_in_rows
 from truestep.kernels.dropout import ATTENTION
 from truestep.kernels.dropout import dropout as drop
-from truestep.models.attention import note_call, objections
+from truestep.models.forward.attention import calls_so_far, objections
 
 FOLDED = "truestep_folded"
 
@@ -64,7 +64,7 @@ def folded_attention(
 ) -> tuple[Tensor, None]:
     if not torch.compiler.is_compiling():
         rules = [f"its attention takes {name}" for name in ("sliding_window", "softcap") if others.get(name)]
-        note_call(objections(attention_mask, others) + rules)
+        calls_so_far().append(objections(attention_mask, others) + rules)
     queries = source_fold if target_fold is None else target_fold
     keys, kind = queries if module.is_causal else source_fold, query.device.type
     tokens = query.shape[2]

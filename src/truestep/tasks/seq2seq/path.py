@@ -14,9 +14,9 @@ from typing_extensions import override
 from truestep.compile.blocks import find_blocks
 from truestep.data.example import IGNORED, Example
 from truestep.kernels.dropout import Draws
-from truestep.models.batches import dropout_keys, lay_out
+from truestep.models.forward.batches import dropout_keys, lay_out
+from truestep.models.forward.next_token import NextTokenPath
 from truestep.models.internals import attention_of, set_attention
-from truestep.models.next_token import NextTokenPath
 from truestep.tasks.seq2seq.attention import FOLDED, fold, supply_bias
 from truestep.tasks.seq2seq.examples import split
 

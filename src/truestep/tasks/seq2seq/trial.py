@@ -13,8 +13,8 @@ from truestep.errors import UsageError, require_extra
 from truestep.inference.decoding.sampling import token_set
 from truestep.inference.decoding.sources import search
 from truestep.kernels.dropout import token_keys
-from truestep.loop.context import Context, state_of
-from truestep.models.dropout import plain_masks
+from truestep.loop.context import Context
+from truestep.models.forward.dropout import plain_masks
 from truestep.models.kinds import ENCODER_DECODER
 from truestep.models.positions import position_limit
 from truestep.tasks.causal_lm.trial import LanguageModelTrial
@@ -34,7 +34,6 @@ class Seq2SeqTrial(LanguageModelTrial):
 
     def __init__(self, context: Context, *arguments: Any) -> None:
         super().__init__(context, *arguments)
-        self._notice, self._compiler, self._device = context.notice, state_of(context).compiler, context.device
         if self._has_language_codes:
             write_in_target_language(self.tokenizer, self.path.model.generation_config)
 
@@ -80,8 +79,8 @@ class Seq2SeqTrial(LanguageModelTrial):
         options = {"max_new_tokens": max(length - 1, 1), "synced_gpus": bool(self.engine.lockstep)}
         options["num_beams"] = own.generation_num_beams or model.generation_config.num_beams or 1
         ends = token_set(model.generation_config.eos_token_id)
-        with self._compiler.paused(), self.path.plain():
-            outputs = search(model.generate, self._device, sources, ends, **options)
+        with self.check.compiler.paused(), self.path.plain():
+            outputs = search(model.generate, self.context.device, sources, ends, **options)
         texts = (self.tokenizer.batch_decode(side, skip_special_tokens=True) for side in (sources, outputs))
         rows = map(Generated, *texts, map(references, examples), map(len, outputs))
         return [row for row in rows if row.references]
@@ -91,7 +90,7 @@ class Seq2SeqTrial(LanguageModelTrial):
         self.last_results = results
         if not self.has_details:
             return super().metrics(results)
-        self._notice(scores.NOTE)
+        self.context.notice(scores.NOTE)
         return {**super().metrics(results), **scores.text_scores(results.get("rows", ()))}
 
     @override

@@ -18,7 +18,7 @@ from truestep.data.text.records import Record, ends_unanswered, read_exchange, r
 from truestep.errors import UsageError
 from truestep.tasks.base import Certainty, Match, Task
 from truestep.tasks.causal_lm import CausalLm
-from truestep.tasks.misfits import misfit_of_language_model
+from truestep.tasks.mismatches import mismatch_of_language_model
 from truestep.tasks.pairs.rows import holds_pairs
 from truestep.tasks.survey import Scan, Survey
 
@@ -121,7 +121,7 @@ class Sft(Task):
 
     @override
     def survey(self, scan: Scan) -> Survey:
-        scan.table.notes.extend(self.refuse_unless_named(scan.table, misfit_of_language_model(scan)))
+        scan.table.notes.extend(self.refuse_unless_named(scan.table, mismatch_of_language_model(scan)))
         return super().survey(scan)
 
     @override

@@ -21,7 +21,7 @@ from truestep.data.text.records import Record
 from truestep.errors import UsageError
 from truestep.models.kinds import TAGGER
 from truestep.tasks.base import Certainty, Match, Task
-from truestep.tasks.misfits import Misfit
+from truestep.tasks.mismatches import Mismatch
 from truestep.tasks.survey import Scan, Survey, count_rows
 from truestep.tasks.token_classification import rows
 from truestep.tasks.token_classification.tags import TagSet, tag_names
@@ -113,7 +113,7 @@ class TokenClassification(Task):
             )
             if scan.training and not self.has_former_defaults:
                 remedy = "Correct it, or remove its line if that is a title or a header"
-                survey.notes += self.refuse_unless_named(scan.table, Misfit(cause, remedy))
+                survey.notes += self.refuse_unless_named(scan.table, Mismatch(cause, remedy))
             else:
                 survey.notes.append(f"Warning: {cause}.")
         if all(map(str.isdecimal, tags.names)) and not scan.training_facts:

@@ -8,9 +8,9 @@ from torch import Tensor
 from typing_extensions import override
 
 from truestep.data.example import IGNORED, Example
-from truestep.models.batches import lay_out
-from truestep.models.paths import ForwardPath
-from truestep.models.pooled import PooledPath
+from truestep.models.forward.batches import lay_out
+from truestep.models.forward.paths import ForwardPath
+from truestep.models.forward.pooled import PooledPath
 
 
 class WordPath(PooledPath):

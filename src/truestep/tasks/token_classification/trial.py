@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from truestep.data.example import GROUP, IGNORED, Example
-from truestep.loop.context import Context
 from truestep.models.kinds import TAGGER
 from truestep.tasks.token_classification.path import WordPath
 from truestep.tasks.token_classification.tags import TagSet
@@ -30,10 +29,6 @@ class TaggedWindow(NamedTuple):
 class TaggingTrial(ModelTrial):
     model_kind, path_class = TAGGER, WordPath
     smooths_labels = has_details = True
-
-    def __init__(self, context: Context, *arguments: Any) -> None:
-        super().__init__(context, *arguments)
-        self._notice = context.notice
 
     @override
     def describe_model(self, config: Any) -> None:
@@ -72,7 +67,7 @@ class TaggingTrial(ModelTrial):
     @override
     def metrics(self, results: Mapping[str, Any]) -> Mapping[str, float]:
         self.last_results, self._last_examples = results, self.eval_data()
-        self._notice(self.tags.note)
+        self.context.notice(self.tags.note)
         return self.tags.scores(*_sentences(results["windows"]))
 
     @override

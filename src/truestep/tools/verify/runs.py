@@ -19,7 +19,7 @@ from truestep.engines.internals import Dropout
 from truestep.engines.memory import free_host_memory
 from truestep.errors import UsageError
 from truestep.loop.context import Context, state_of
-from truestep.loop.steps.shares import is_stream
+from truestep.loop.steps.examples import is_stream
 from truestep.loop.trainer import Trainer
 from truestep.loop.trial import Trial
 from truestep.tools.verify.plain import ReferenceEngine
@@ -120,7 +120,7 @@ def _fit(trial: Trial, context: Context, **options: Any) -> dict[str, Any]:
 def _build(plan: Plan, context: Context) -> Any:
     trial: Any
     if plan.trial is None:
-        from truestep.tasks.job import build_trial
+        from truestep.jobs.run import build_trial
 
         trial = build_trial(plan.job, context)
     else:

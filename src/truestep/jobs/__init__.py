@@ -1,0 +1,1 @@
+"""From a job's settings to a finished folder: its data, its models, its memory, and its run."""

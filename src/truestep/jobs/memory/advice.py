@@ -1,0 +1,117 @@
+"""Searches for the fastest flags under which a job fits a device."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from truestep.config.layout import NO_ZERO, Layout
+from truestep.jobs.memory.estimate import Estimate, Estimator
+from truestep.jobs.memory.sizes import is_quantized
+from truestep.jobs.policy import can_hold_quantized
+
+_ZERO = {"engine": "deepspeed"}
+_OFFLOADED = _ZERO | {"offload_optimizer_device": "cpu"}
+# Rules of thumb: a step's time against DDP's, and a micro-batch's fixed cost in tokens.
+_Engines = list[tuple[dict[str, Any], float, int]]
+_ON_DEVICE: _Engines = [
+    ({"engine": "torch"}, 1.0, 256),
+    (_ZERO | {"zero_stage": 1}, 1.02, 256),
+    (_ZERO | {"zero_stage": 2}, 1.05, 512),
+    ({"engine": "fsdp"}, 1.1, 1024),
+]
+_WITH_OFFLOAD: _Engines = [
+    (_OFFLOADED | {"zero_stage": 2}, 2.5, 1024),
+    (_OFFLOADED | {"zero_stage": 3, "offload_param_device": "cpu"}, 4.0, 2048),
+]
+_RECOMPUTING = 4 / 3
+_SUGGESTED_RANK = 16
+
+
+@dataclass(frozen=True)
+class Advice:
+    layout: Layout
+    estimate: Estimate
+    lean: dict[str, Any]  # the lean settings that it adds, which change how the run rounds
+
+    @property
+    def flags(self) -> str:
+        names = ["engine", "zero_stage", "offload_optimizer_device", "offload_param_device"]
+        values = {name: getattr(self.layout, name) for name in names if not self.layout.deepspeed}
+        values["gradient_checkpointing"] = self.layout.gradient_checkpointing
+        values["micro_batch_tokens"] = self.estimate.micro_batch_tokens
+        return _as_flags({name: value for name, value in values.items() if value and value != "none"} | self.lean)
+
+
+@dataclass(frozen=True)
+class Adviser:
+    """`layout` has its precision resolved. The memory is a rank's, in bytes."""
+
+    estimator: Estimator
+    layout: Layout
+    memory: float
+    host_memory: float
+
+    def fits(self, found: Estimate) -> bool:
+        return found.needed <= self.memory and found.offloaded <= self.host_memory
+
+    def fastest(self) -> Advice | None:
+        """Lean settings come only after the layouts that keep the result, and offload only after those."""
+        if self.layout.deepspeed:  # a DeepSpeed config is kept, as it may hold part of the recipe
+            tiers: list[_Engines] = [[({}, 1.0, 512)]]
+        else:
+            is_alone, has_host = (self.layout.num_processes or 1) == 1, self.estimator.device_type == "cuda"
+            tiers = [_ON_DEVICE[:1] if is_alone else _ON_DEVICE, _WITH_OFFLOAD * has_host]
+        settings: list[list[dict[str, Any]]] = [[{}], self._lean_settings()]
+        found = (self._fastest_of(engines, leans) for engines in tiers for leans in settings)
+        return next(filter(None, found), None)
+
+    def other_recipe(self) -> str | None:
+        """The flags of LoRA, or else of QLoRA, where that fits without offload."""
+        job, start = self.estimator.job, self.estimator.start
+        lora: dict[str, Any] = {} if job.model.lora_r or start.adapter else {"lora_r": _SUGGESTED_RANK}
+        plain = dataclasses.replace(self.layout, **NO_ZERO, engine="torch")
+        for changes in filter(None, (lora, None if is_quantized(job, start) else lora | {"load_in_4bit": True})):
+            estimator = self.estimator.for_model(dataclasses.replace(job.model, **changes))
+            if found := Adviser(estimator, plain, self.memory, host_memory=0).fastest():
+                return f"{_as_flags(changes)} {found.flags}"
+        return None
+
+    def _lean_settings(self) -> list[dict[str, Any]]:
+        """Each that the job could add, and then both."""
+        job, layout, on_cpu = self.estimator.job, self.layout, self.estimator.device_type == "cpu"
+        has_bf16 = layout.mixed_precision == "bf16" or (on_cpu and job.layout.mixed_precision == "auto")
+        uses_nvme = layout.deepspeed and "nvme" in (layout.offload_optimizer_device, layout.offload_param_device)
+        singles: list[dict[str, Any]] = []
+        if layout.master_weights and has_bf16 and not uses_nvme:
+            singles.append({"master_weights": False})
+        if job.recipe.optim == "adamw" and not job.recipe.optim_args and not layout.deepspeed:  # which may name AdamW
+            singles.append({"optim": "adamw_8bit"})
+        return [*singles, singles[0] | singles[1]] if len(singles) == 2 else singles
+
+    def _fastest_of(self, engines: _Engines, leans: list[dict[str, Any]]) -> Advice | None:
+        best, least = None, math.inf
+        for layout, lean, factor, overhead in sorted(self._candidates(engines, leans), key=lambda each: each[2]):
+            estimator = self.estimator.in_8_bits() if "optim" in lean else self.estimator
+            if factor < least and self.fits(estimator.without_activations(layout)):
+                found = estimator.within(layout, self.memory)
+                if self.fits(found) and (cost := factor * (1 + overhead / found.heaviest_tokens)) < least:
+                    best, least = Advice(layout, found, lean), cost
+        return best
+
+    def _candidates(
+        self, engines: _Engines, leans: list[dict[str, Any]]
+    ) -> Iterator[tuple[Layout, dict[str, Any], float, int]]:
+        job, start = self.estimator.job, self.estimator.start
+        for (own, factor, overhead), lean, recomputes in itertools.product(engines, leans, (False, True)):
+            changes = (own and NO_ZERO | own) | {"gradient_checkpointing": recomputes, "micro_batch_tokens": None}
+            changes |= {"master_weights": False, "mixed_precision": "bf16"} if "master_weights" in lean else {}
+            layout = dataclasses.replace(self.layout, **changes)
+            if not is_quantized(job, start) or can_hold_quantized(job, start, layout):
+                yield layout, lean, factor * (_RECOMPUTING if recomputes else 1), overhead
+
+
+def _as_flags(values: dict[str, Any]) -> str:
+    return " ".join(f"--{name} {str(value).lower()}" for name, value in values.items())

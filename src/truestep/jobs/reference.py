@@ -1,0 +1,80 @@
+"""A reference that is another model than the one that is trained or scored."""
+
+import copy
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from truestep.config.job import Job, TokenizerSettings
+from truestep.errors import UsageError
+from truestep.jobs.policy import ADAPTER, WEIGHTS, is_in_4bit
+from truestep.loop.record.own_files import read_record
+from truestep.loop.state import LoopState
+from truestep.models import loading
+from truestep.models.kinds import LANGUAGE_MODEL
+from truestep.models.origin import commit_of, weights_fingerprint
+from truestep.models.starting_point import StartingPoint, starting_point
+
+REFERENCE_CONTENT = "ref_model's content"  # in a run's identity
+
+
+def stated_reference(job: Job, start: StartingPoint, name: str, revision: str | None = None) -> StartingPoint:
+    trust = job.model.trust_remote_code
+    try:
+        found = starting_point(
+            TokenizerSettings(model_name_or_path=name, model_revision=revision, trust_remote_code=trust)
+        )
+    except UsageError as error:
+        raise UsageError(str(error).replace("--model_name_or_path", "--ref_model")) from None
+    if not found.tokenizer.get_vocab().items() <= start.tokenizer.get_vocab().items():
+        raise UsageError(f"The reference {name} has other tokens than the model. Give a --ref_model that has the same.")
+    return found
+
+
+def reference_of_run(job: Job, start: StartingPoint, task: str) -> StartingPoint | None:
+    """The model that a finished run was compared with. None if that is its adapter's base."""
+    record = read_record(Path(name := str(job.model.model_name_or_path)))
+    identity, stated = record.get("identity", {}), record.get("data", {}).get("ref_model")
+    if record.get("task") != task or not (stated or WEIGHTS in identity):
+        raise UsageError(
+            f"{name} is no folder of a run with --task {task}, so its reference is unknown. Give --ref_model."
+        )
+    if start.adapter and not stated and ADAPTER not in identity:
+        return None
+    commit = None if stated or ADAPTER in identity else record["model_commit"]
+    found = stated_reference(job, start, stated or record["model"]["model_name_or_path"], commit)
+    if stated:
+        is_same = identity[REFERENCE_CONTENT] == content_of(found)
+    elif found.adapter:  # which checks its base itself. Older runs know it by its weights alone
+        is_same = identity.get(ADAPTER) in (found.adapter.content, found.adapter.fingerprint)
+    else:
+        is_same = commit or identity[WEIGHTS] == weights_fingerprint(found.name, like=identity[WEIGHTS])
+    if not is_same:
+        raise UsageError(f"The reference of {name} has changed since that run. Restore it, or give --ref_model.")
+    return found
+
+
+def content_of(reference: StartingPoint) -> list[Any]:
+    weights = commit_of(reference.name, reference.revision) or weights_fingerprint(reference.name)
+    return [weights, reference.adapter and reference.adapter.content]
+
+
+def load_reference(job: Job, reference: StartingPoint, state: LoopState, policy: Any) -> Any:
+    """Whole on every rank. It gets the rows that the policy has for new tokens, and is quantized if that is."""
+    config, adapter = copy.deepcopy(reference.config), reference.adapter
+    config.get_text_config().vocab_size = max(map(loading.vocabulary_size, (config, policy.config)))
+    model_settings = dataclasses.replace(job.model, load_in_4bit=getattr(policy, "is_loaded_in_4bit", False))
+    model, absent = loading.load_model(
+        reference.name,
+        config,
+        LANGUAGE_MODEL,
+        dtype=state.runtime.dtype,
+        trust_remote_code=job.model.trust_remote_code,
+        revision=reference.revision,
+        in_4bit=is_in_4bit(dataclasses.replace(job, model=model_settings), reference),
+        quantization=adapter.quantization if adapter else None,
+        device=state.ranks.device,
+    )
+    if absent:
+        raise UsageError(f"The reference {reference.name} lacks the weight {absent[0]}. Give another --ref_model.")
+    return (adapter.on(model) if adapter else model).to(state.ranks.device).requires_grad_(False).eval()

@@ -1,0 +1,89 @@
+"""`--sample_prompts`: greedy completions at each evaluation, on any engine."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from typing_extensions import override
+
+from truestep.checkpoint.files import read_json_lines, write_json_lines
+from truestep.data.readers.files import open_table
+from truestep.data.readers.table import empty, excerpt
+from truestep.engines.base import evaluating
+from truestep.errors import UsageError
+from truestep.inference.decoding.generator import Generator
+from truestep.inference.decoding.sampling import Request, Sampler
+from truestep.inference.text import TextFormat
+from truestep.loop.callbacks import Callback
+from truestep.loop.context import Context, state_of
+from truestep.loop.record.own_files import SAMPLES
+from truestep.tasks.trial import ModelTrial
+
+_NEW_TOKENS = 128
+_SLOTS = 8
+_SHOWN = 2
+
+
+class Samples(Callback):
+    def __init__(self, path: str, trial: ModelTrial, context: Context) -> None:
+        if not trial.path.model.can_generate():
+            raise UsageError(
+                f"--sample_prompts is for language models, and this is a {trial.model_kind.noun}. Drop it."
+            )
+        if trial.data.train is None:
+            raise UsageError("--sample_prompts is for training. For a finished model, use `truestep generate`.")
+        if trial.data.eval is None:
+            raise UsageError(
+                "--sample_prompts are completed at each evaluation, and there is none. Give --validation_file."
+            )
+        state_of(context).folder.will_write.append(SAMPLES)
+        self._trial, self._runtime = trial, state_of(context).runtime
+        model, table = trial.path.model, open_table(path)
+        self._text = TextFormat(trial.tokenizer, model.config, _NEW_TOKENS)
+        schema, tally = self._text.schema(table), table.new_tally()
+        self._prompts = [self._text.request(index, row, schema, tally) for index, row in enumerate(table)]
+        if not self._prompts:
+            raise empty(path)
+        for note in tally.notes():
+            context.notice(f"{path}: {note}")
+        stored = model.generation_config
+        self._sampler = Sampler(self._text.end_tokens(stored), repetition_penalty=stored.repetition_penalty or 1.0)
+        self._generator = Generator(model, context.device, self._runtime.dtype, context.notice, self._run)
+
+    @override
+    def on_evaluation(self, context: Context, metrics: Mapping[str, Any]) -> None:
+        with self._runtime.compiler.paused(), evaluating([self._trial.engine.model]), self._trial.path.plain():
+            completions = self._complete()
+        lines = [
+            {"step": context.step, "row": prompt.source.values, "completion": completions[prompt.index]}
+            for prompt in self._prompts
+        ]
+        for line in lines[:_SHOWN]:
+            state_of(context).display.line(f"step {context.step}  sample {excerpt(line['completion'], 100)}")
+        state_of(context).folder.on_chief(lambda: _append(context, lines))
+
+    def _run(self, function: Callable[[], Any]) -> Any:
+        self._runtime.note_progress()
+        return self._trial.engine.run(lambda _: function())
+
+    def _complete(self) -> dict[int, str]:
+        ranks, compiler, generator = self._runtime.ranks, self._runtime.compiler, self._generator
+        requests = [Request(prompt.index, prompt.prompt, prompt.limit) for prompt in self._prompts]
+        capacity = max(request.length + request.limit for request in requests)
+        if generator.prepare(capacity, compiler):
+            requests = list(ranks.mesh.data.share(requests))
+            steps = generator.decoder.steps(requests, self._sampler, min(_SLOTS, len(requests)), capacity)
+            # Every forward pass gathers weights from all ranks, so each takes as many as the slowest.
+            while ranks.max([not all(request.finished for request in requests)])[0]:
+                if next(steps, None) is None:
+                    generator.decoder.idle_step()
+        else:  # all ranks complete all prompts, in the same number of batches
+            for _ in generator.padded_steps(requests, self._sampler, _SLOTS, compiler, sharded=ranks.size > 1):
+                pass
+        own = {request.index: self._text.completion(request, self._sampler.end_tokens)[0] for request in requests}
+        return {index: text for theirs in ranks.mesh.data.allgather(own) for index, text in theirs.items()}
+
+
+def _append(context: Context, lines: list[dict[str, Any]]) -> None:
+    """A resumed run may repeat steps, whose earlier samples are then dropped."""
+    path = context.output_dir / SAMPLES
+    write_json_lines(path, [line for line in read_json_lines(path) if line["step"] < context.step] + lines)

@@ -1,0 +1,1 @@
+"""The ways to run a transformers model on a batch, and the start-up checks that choose among them."""

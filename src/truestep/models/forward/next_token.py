@@ -1,0 +1,111 @@
+"""The forward paths of a model that predicts each next token."""
+
+import dataclasses
+import types
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from typing_extensions import override
+
+from truestep.data.example import IGNORED, Example
+from truestep.engines.device_traits import traits_of
+from truestep.errors import UsageError
+from truestep.kernels.lm_head import ChunkedHead, LogitRule
+from truestep.models.forward.batches import lay_out
+from truestep.models.forward.check import Check
+from truestep.models.forward.paths import ForwardPath
+from truestep.models.forward.probe import LABELLED_TOKENS, Probe
+from truestep.models.forward.trained_rows import plain_layer, trained_rows
+
+
+class NextTokenPath(ForwardPath):
+    """Its shortcut is `chunked`: the model's body, then the head on labelled tokens only."""
+
+    def __init__(self, model: Any, max_length: int) -> None:
+        super().__init__(model, max_length)
+        self.rule = LogitRule.of(self.model.config.get_text_config())
+
+    @override
+    def collate(self, examples: Sequence[Example]) -> dict[str, Any]:
+        # A token predicts the next one's label, and an example's last token predicts nothing.
+        rows = [np.append(example.labels[1:], IGNORED) for example in examples]  # type: ignore[index]
+        shifted = lay_out(rows, IGNORED, self.shape).flatten()
+        labelled = (shifted != IGNORED).nonzero().flatten()
+        return super().collate(examples) | {"labelled": labelled, "targets": shifted[labelled]}
+
+    @override
+    def logits(self, batch: dict[str, Any]) -> Tensor:
+        """[labelled tokens, vocabulary]"""
+        if self.shortcut == "own":
+            return self._forward(batch).flatten(0, 1)[batch["labelled"]].float()
+        return self.rule.apply_(
+            self.model.get_output_embeddings()(self.hidden_states(batch)[batch["labelled"]]).float()
+        )
+
+    def loss(self, batch: dict[str, Any]) -> Tensor:
+        """Summed over the labelled tokens."""
+        if self.shortcut == "own":
+            return nn.functional.cross_entropy(
+                self.logits(batch), batch["targets"], reduction="sum", label_smoothing=self.rule.smoothing
+            )
+        return self.head_loss(self.hidden_states(batch), batch)
+
+    @override
+    def head_loss(self, hidden: Tensor, batch: dict[str, Any]) -> Tensor:
+        return self._head(hidden, batch, counts=batch.get("counts"))
+
+    def log_probabilities(self, batch: dict[str, Any]) -> Tensor:
+        """[labelled tokens]"""
+        if self.shortcut == "own":
+            return -nn.functional.cross_entropy(self.logits(batch), batch["targets"], reduction="none")
+        return self._head(self.hidden_states(batch), batch, by_token=True)
+
+    def _head(self, hidden: Tensor, batch: dict[str, Any], **options: Any) -> Tensor:
+        head, hidden = self.model.get_output_embeddings(), hidden.index_select(0, batch["labelled"])
+        return plain_layer(head)(hidden, batch["targets"], self.rule, rows=trained_rows(head), **options)
+
+    @override
+    def example_for_check(self, ids: np.ndarray) -> Example:
+        return Example(ids, np.where(np.arange(len(ids)) >= len(ids) - LABELLED_TOKENS, ids, IGNORED))
+
+    @override
+    def shortcuts(self, probe: Probe) -> tuple[list[str], str]:
+        name = type(self.model).__name__
+        if self._sees_the_future(probe):
+            raise UsageError(f"{name} lets a token see the ones after it, so it is no causal language model.")
+        if self._head_is_known(probe) and not probe.objection("chunked", packed=False):
+            return ["chunked"], "chunked"
+        probe.check.notify(f"{name} has a head of an unusual kind, so its full logits are computed.")
+        return ["own"], "own"
+
+    @override
+    def fit_kernels(self, check: Check) -> None:
+        if traits_of(check.device.type).compiles_head:
+            self.rule = dataclasses.replace(self.rule, compiler=check.compiler)
+        super().fit_kernels(check)
+
+    @override
+    def _take_shortcut(self) -> list[Any]:
+        head = plain_layer(self.model.get_output_embeddings())
+        if self.shortcut != "chunked":
+            return []
+        head.__class__ = ChunkedHead
+        return [types.SimpleNamespace(remove=lambda: setattr(head, "__class__", nn.Linear))]
+
+    def _head_is_known(self, probe: Probe) -> bool:
+        """Small logits would hide a soft cap, so the head's output is replaced by large ones."""
+        head = self.model.get_output_embeddings()
+        if type(linear := plain_layer(head)) not in (nn.Linear, ChunkedHead):
+            return False
+        ramp = torch.linspace(-60, 60, linear.out_features, device=probe.check.device)
+        with head.register_forward_hook(lambda _, __, output: ramp.to(output.dtype).expand_as(output).clone()):
+            found = probe.outputs(probe.examples[-1:])[0]
+        return probe.check.agrees(found, self.rule.apply_(ramp.clone()))
+
+    def _sees_the_future(self, probe: Probe) -> bool:
+        example, other = probe.examples[:2]
+        found = probe.outputs([Example(np.append(example.input_ids[:-1], other.input_ids[0]), example.labels)])
+        return not probe.check.agrees(found, probe.expected[: len(found)])

@@ -1,0 +1,182 @@
+"""Packs a padded batch on its way into a transformer's body, and pads the hidden states on their way out."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor, nn
+from typing_extensions import override
+
+from truestep.compile.blocks import BlockForward
+from truestep.data.batching.seeds import seed_of
+from truestep.data.example import Example
+from truestep.engines.hardware import to_device
+from truestep.kernels.dropout import Draws, keep_rows, token_keys
+from truestep.models.forward.attention import PACKED
+from truestep.models.forward.next_token import NextTokenPath
+from truestep.models.forward.paths import ForwardPath
+from truestep.models.forward.probe import reaches_of
+from truestep.models.internals import set_attention
+
+_TOKENS = ("input_ids", "attention_mask", "token_type_ids")
+_WITHOUT_EFFECT = ("num_items_in_batch", "return_dict")
+_BY_LAYER = ("output_hidden_states", "output_attentions", "output_router_logits")
+
+
+class RowSeeds(NamedTuple):
+    """What a micro-batch's dropout masks follow from."""
+
+    step: int
+    positions: list[int]  # its examples', in the window
+
+    def of(self, rows: list[Example]) -> list[int]:
+        """An example may make several rows, in an order that only the loss knows. Their tokens then tell them apart."""
+        positions = self.positions if len(rows) == len(self.positions) else [-1] * len(rows)
+        return [
+            xxhash.xxh3_64_intdigest(row.input_ids.tobytes(), seed_of(self.step, position))
+            for row, position in zip(rows, positions, strict=True)
+        ]
+
+
+class BodyPath(ForwardPath):
+    """The start-up check compares its hidden states, whatever the head."""
+
+    @override
+    def logits(self, batch: dict[str, Any]) -> Tensor:
+        hidden, mask = self.hidden_states(batch), batch["inputs"].get("attention_mask")
+        return (hidden if mask is None else hidden[mask.flatten().bool()]).float()
+
+    def inputs(self, examples: list[Example] | None) -> dict[str, Any]:
+        """Readies the model for a pack of these examples, or with None for its own inputs."""
+        batch = ForwardPath.collate(self, examples) if examples else {"inputs": {}, "lengths": None}
+        set_attention(self.model.config, PACKED if examples else self._own_attention)
+        self._rope.lengths = batch["lengths"]
+        return batch["inputs"] | self._options
+
+
+class CausalBodyPath(NextTokenPath, BodyPath):
+    """The check also tells whether the fused head is right."""
+
+
+class PackedBody:
+    """Hooks on the body. A call that they cannot pack goes through as it is, so any call is right."""
+
+    def __init__(self, path: BodyPath) -> None:
+        self.path, self._config = path, path.model.config.get_text_config()
+        self.packs = self.takes_padding = self.takes_left_padding = self._is_paused = False
+        self.is_under_own_head = False  # so nothing but the model's own forward sees the hidden states
+        self.cuts_early = False  # to each row's first token, after the last attention
+        self.after: Callable[[Tensor, Tensor], Tensor] | None = None  # for the check: may replace the hidden states
+        self.seeds: RowSeeds | None = None
+        self.draws = Draws()  # of the loss in progress
+        self._mask: Tensor | None = None  # of the call in progress, if it is packed
+        self._firsts: Tensor | None = None  # kept until the next call, for a recomputation in the backward pass
+        unchecked = (reach for reach in reaches_of(path.model.config) if reach >= path.shape.max_length)
+        self._checked_length = min(unchecked, default=np.inf)
+        body = path.model.base_model
+        self._hooks = [
+            body.register_forward_pre_hook(self._pack, with_kwargs=True),
+            body.register_forward_hook(self._pad_output),
+        ]
+        if isinstance(pooler := getattr(body, "pooler", None), nn.Module):
+            self._hooks.append(pooler.register_forward_pre_hook(self._pad_input))
+        path.inputs(None)
+
+    def cut_early(self) -> bool:
+        """Returns whether the model has a place for that."""
+        if (module := self.path.attention_output()) is None:
+            return False
+        self.cuts_early = True
+        self._hooks.append(module.register_forward_pre_hook(self._cut))
+        if isinstance(forward := self.path.blocks[-1].forward, BlockForward):
+            forward.stays_eager = True  # little but matmuls is left of it
+        return True
+
+    def under_own_head(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.is_under_own_head = True
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            self.is_under_own_head = False
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """For the path's own calls."""
+        self._is_paused, self._mask, self._firsts = True, None, None
+        set_attention(self.path.model.config, PACKED)
+        try:
+            yield
+        finally:
+            self._is_paused = False
+            self.path.inputs(None)
+
+    def close(self) -> None:
+        self.path.close()
+        for hook in self._hooks:
+            hook.remove()
+
+    def gives_layers(self, inputs: Mapping[str, Any]) -> bool:
+        return any(inputs.get(name) or getattr(self._config, name, False) for name in _BY_LAYER)
+
+    def _pack(self, body: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._is_paused:
+            return None
+        given = dict(zip(_TOKENS, args[:1], strict=False)) | kwargs
+        examples = self._examples(given) if self.packs and len(args) <= 1 else None
+        inputs, self._mask, self._firsts = self.path.inputs(examples), None, None
+        self.draws.layouts = []
+        if not examples:
+            return None
+        ids, mask = given["input_ids"], given.get("attention_mask")
+        inputs = to_device(inputs, ids.device)
+        self._mask = (torch.ones_like(ids) if mask is None else mask).bool()
+        self._firsts = inputs["cu_seq_lens_q"][:-1] if self.cuts_early and self.is_under_own_head else None
+        if self.seeds and self.path.masks.is_random:
+            keys = token_keys(self.seeds.of(examples), [len(example.input_ids) for example in examples])
+            packed = to_device(torch.from_numpy(keys), ids.device)
+            padded = torch.ones_like(ids, dtype=packed.dtype).masked_scatter(self._mask, packed)  # for the head
+            self.draws.layouts = [packed, padded.flatten(), packed[inputs["cu_seq_lens_q"][:-1]]]
+        return (), inputs
+
+    def _examples(self, given: Mapping[str, Any]) -> list[Example] | None:
+        stated = {name: value for name, value in given.items() if value is not None and value is not False}
+        tokens = {name: stated.pop(name) for name in _TOKENS if name in stated}
+        if "input_ids" not in tokens or stated.keys() - set(_WITHOUT_EFFECT) or self.gives_layers(given):
+            return None
+        if any(each.dim() != 2 or each.shape != tokens["input_ids"].shape for each in tokens.values()):
+            return None
+        on_host = dict(zip(tokens, torch.stack([each.long() for each in tokens.values()]).cpu().numpy(), strict=True))
+        ids, types = on_host["input_ids"], on_host.get("token_type_ids")
+        mask = on_host.get("attention_mask", np.ones_like(ids))
+        starts, lengths, places = mask.argmax(1)[:, None], mask.sum(1)[:, None], np.arange(ids.shape[1])
+        is_one_run = np.array_equal(mask, (places >= starts) & (places < starts + lengths)) and lengths.min() > 0
+        is_checked = (self.takes_padding or mask.all()) and (self.takes_left_padding or not starts.any())
+        if not is_one_run or not is_checked or lengths.max() > self._checked_length:
+            return None
+        return [
+            Example(ids[row][kept], token_type_ids=None if types is None else types[row][kept])
+            for row, kept in enumerate(mask.astype(bool))
+        ]
+
+    def _cut(self, module: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
+        if (firsts := self._firsts) is None:
+            return None
+        keep_rows(firsts)
+        return tuple(hidden[0].index_select(0, firsts)[:, None] for hidden in inputs)  # [rows, 1, width]
+
+    def _padded(self, hidden: Tensor) -> Tensor:
+        if (mask := self._mask) is not None and self._firsts is None:
+            padded = hidden.new_zeros(*mask.shape, hidden.shape[-1])
+            hidden = padded.masked_scatter(mask[..., None], hidden)
+        return hidden if self.after is None or mask is None else self.after(hidden, mask)
+
+    def _pad_input(self, pooler: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
+        return None if self._mask is None else (self._padded(inputs[0]), *inputs[1:])
+
+    def _pad_output(self, body: nn.Module, inputs: Any, output: Any) -> Any:
+        if self._mask is not None:
+            output["last_hidden_state"], self._mask = self._padded(output["last_hidden_state"]), None
+        return output

@@ -1,0 +1,157 @@
+"""The ways to run a Hugging Face model on a batch, from the fastest down to its own padded forward."""
+
+import abc
+import contextlib
+import dataclasses
+import inspect
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from truestep.compile.blocks import find_blocks
+from truestep.data.example import Example
+from truestep.kernels import short_attention
+from truestep.kernels.build import NEEDS
+from truestep.kernels.cuda_attention import flex_builds
+from truestep.kernels.dropout import Draws
+from truestep.kernels.open_prefixes import after_prefixes
+from truestep.models.forward.attention import PACKED
+from truestep.models.forward.batches import Shape, dropout_keys, model_inputs
+from truestep.models.forward.check import Check
+from truestep.models.forward.dropout import Masks
+from truestep.models.forward.rope import RopeByExample
+from truestep.models.internals import attention_of, set_attention
+
+_NO_LAYER = torch.tensor([-1], device="cpu")
+
+
+class ForwardPath(abc.ABC):
+    """Starts as the model's own forward. `choose_path` moves it to the fastest way that gives the same outputs."""
+
+    def __init__(self, model: Any, max_length: int) -> None:
+        self.model = model.get_base_model() if hasattr(model, "get_base_model") else model  # an adapter works in place
+        pad_id = getattr(self.model.config.get_text_config(), "pad_token_id", None) or 0
+        self.shape = Shape(packed=False, pad_id=pad_id, max_length=max_length)
+        self.shortcut = "own"  # how the head is reached. A subclass has the others
+        self.blocks = find_blocks(self.model.base_model)
+        self._own_attention = attention_of(self.model.config)
+        accepted = inspect.signature(self.model.base_model.forward).parameters
+        self._options = {"use_cache": False} if "use_cache" in accepted else {}
+        self._takes_token_types = "token_type_ids" in accepted
+        self._rope = RopeByExample(self.model, max_length)
+        self._hooks: list[Any] = self._rope.install()
+        self.router_logits: Any = None
+        self.masks = Masks()
+        self.most_examples: int | None = None  # in a batch. It is 1 for a model whose outputs change with padding
+
+    @abc.abstractmethod
+    def logits(self, batch: dict[str, Any]) -> Tensor:
+        """In fp32, and the examples' in turn, so that the start-up check can compare them."""
+
+    def example_for_check(self, ids: np.ndarray) -> Example:
+        return Example(ids)
+
+    def shortcuts(self, probe: Any) -> tuple[list[str], str]:
+        """Those to try on a pack, the fastest first, and the one for padded batches."""
+        return ["own"], "own"
+
+    def attention_output(self) -> Any:
+        """In BERT's family, the module after which the last block treats each token on its own."""
+        return getattr(getattr(self.blocks[-1], "attention", None), "output", None) if self.blocks else None
+
+    def _take_shortcut(self) -> list[Any]:
+        """Returns what it has done to the model, as handles with a `remove` method."""
+        return []
+
+    def fit_kernels(self, check: Check) -> None:
+        """Once the path is chosen: builds the kernel that applies, if the run may compile."""
+        config, may_compile = self.model.config.get_text_config(), check.compiler.backend == "inductor"
+        device, dtype = check.device, check.dtype
+        if self.shape.packed and self.shape.in_rows and getattr(config, "attn_logit_softcapping", None):
+            width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+            is_built = may_compile and not getattr(config, "attention_dropout", 0) and flex_builds(width, dtype, device)
+            lack = "with a soft cap it needs FlexAttention, which is compiled, and has no dropout"
+        elif self.shape.packed and not self.shape.in_rows and may_compile and dtype == torch.float32:
+            is_built, lack = short_attention.is_built(), f"it needs {NEEDS}"
+        else:
+            return
+        self.shape = dataclasses.replace(self.shape, native_attention=is_built)
+        if not is_built:
+            check.notify(f"Attention is slower than it could be: {lack}.")
+
+    def switch(self, shortcut: str, *, packed: bool, first_position: int = 0) -> None:
+        self.shortcut = shortcut
+        self.shape = dataclasses.replace(self.shape, packed=packed, first_position=first_position)
+        set_attention(self.model.config, PACKED if packed else self._own_attention)
+        for hook in self._hooks:
+            hook.remove()
+        self._hooks = self._take_shortcut() + self._rope.install()
+
+    def close(self) -> None:
+        """Leaves the model as transformers made it."""
+        self.switch("own", packed=False)
+        for hook in self._hooks:
+            hook.remove()
+
+    @contextlib.contextmanager
+    def plain(self) -> Iterator[None]:
+        """The model as transformers made it, for its own forward or `generate`."""
+        shortcut, shape = self.shortcut, self.shape
+        self.switch("own", packed=False)
+        try:
+            yield
+        finally:
+            self.switch(shortcut, packed=shape.packed, first_position=shape.first_position)
+
+    def collate(self, examples: Sequence[Example]) -> dict[str, Any]:
+        """`inputs` go to the model. A subclass adds what indexes its output."""
+        inputs = model_inputs(examples, self.shape)
+        if not self._takes_token_types:
+            inputs.pop("token_type_ids", None)
+        seeds, lengths = [example.seed for example in examples], [len(example.input_ids) for example in examples]
+        keys = dropout_keys(seeds, lengths, self.shape) if self.masks.is_random else []
+        return {"inputs": inputs, "lengths": lengths, "dropout_keys": keys}
+
+    def _forward(self, batch: dict[str, Any]) -> Tensor:
+        return self._output(self.model, batch, "logits")
+
+    def hidden_states(self, batch: dict[str, Any]) -> Tensor:
+        """[rows x tokens, width]"""
+        hidden, tree = self._output(self.model.base_model, batch, 0).flatten(0, 1), batch["inputs"].get("tree")
+        return hidden if tree is None else after_prefixes(hidden, _NO_LAYER, "outputs", tree.span, tree.positions)
+
+    def head_loss(self, hidden: Tensor, batch: dict[str, Any]) -> Tensor:
+        """For a path that shares prefixes: the summed loss of a prefix's own tokens, which reaches the head."""
+        raise NotImplementedError
+
+    @property
+    def rope_follows_length(self) -> bool:
+        return bool(self._rope.modules)
+
+    def keep_router_logits(self) -> None:
+        """From now on, each forward pass leaves them in `router_logits`."""
+        self._options["output_router_logits"] = True
+
+    def _output(self, module: Any, batch: dict[str, Any], key: int | str) -> Tensor:
+        """One example may have several rows, as a pair has. A model that padding would change gets them in turn."""
+        if not self.most_examples or len(lengths := batch["lengths"]) == 1:
+            return self._call(module, batch)[key]
+        outputs, keys = [], batch["dropout_keys"]
+        for row, length in enumerate(lengths):
+            inputs = {name: each[row : row + 1, :length] for name, each in batch["inputs"].items()}
+            own_keys = keys and [keys[0].view(len(lengths), -1)[row, :length], keys[1][row : row + 1]]
+            outputs.append(
+                self._call(module, {"inputs": inputs, "lengths": [length], "dropout_keys": own_keys})[key][0]
+            )
+        return torch.nn.utils.rnn.pad_sequence(outputs, batch_first=True)
+
+    def _call(self, module: Any, batch: dict[str, Any]) -> Any:
+        self._rope.lengths = batch["lengths"]
+        with self.masks.of(Draws(list(batch["dropout_keys"]))):
+            output = module(**batch["inputs"], **self._options)
+        if "output_router_logits" in self._options:
+            self.router_logits = getattr(output, "router_logits", None)
+        return output

@@ -1,0 +1,55 @@
+"""What a task's trial is made from: its examples and its models. Neither has to come from a job."""
+
+import pkgutil
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from truestep.data.columns import Schema
+from truestep.data.store.mixture import Examples
+from truestep.models.kinds import ModelKind
+from truestep.tasks.base import Task
+
+REFERENCE = "reference"  # the name of the frozen model that a policy is compared with
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskData:
+    task: Task
+    max_length: int
+    train: Examples | None = None
+    eval: Examples | None = None
+    test: Examples | None = None
+    schema: Schema | None = None  # of the first file
+    facts: Mapping[str, Any] = field(default_factory=dict)  # what the task's survey found
+    end_tokens: Sequence[int] = ()  # those that end the answers that are trained
+    prompts_as_turns: bool = False  # the model learns to answer prompts through its chat template, and none without
+
+    @property
+    def in_use(self) -> list[Examples]:
+        return [each for each in (self.train, self.eval, self.test) if each is not None]
+
+    @property
+    def trial_class(self) -> Any:
+        return pkgutil.resolve_name(self.task.trial_for(self.facts))
+
+
+@dataclass(frozen=True)
+class Models:
+    """The policy, which is trained, and frozen models by name. Each is loaded only when the trial asks for it."""
+
+    config: Any  # the policy's. The trial may change it before it loads the policy
+    tokenizer: Any
+    load_policy: Callable[[ModelKind], Any]
+    # Each loader is given the policy. None stands for the policy itself, without its adapter.
+    frozen: Mapping[str, Callable[[Any], Any] | None] = field(default_factory=dict)
+    identity: dict[str, Any] = field(default_factory=dict)  # what a resume must find unchanged of them
+    cache_key: Callable[[], Any] | None = None  # gives all that decides the reference's outputs, if that is known
+    revision: str | None = None  # of the policy on the Hub
+    adapter_dropout: bool = False  # the user has asked for dropout in the policy's adapters
+
+    @classmethod
+    def of(cls, policy: Any, tokenizer: Any, **frozen: Any) -> Self:
+        """From models that are already loaded."""
+        loaders = {name: lambda _, model=model: model for name, model in frozen.items()}
+        return cls(policy.config, tokenizer, lambda _: policy, loaders)
