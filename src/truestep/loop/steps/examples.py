@@ -48,8 +48,11 @@ class GlobalBatch:
 
     def holding(self, examples: list[Any]) -> Self:
         """The same step with other examples."""
-        has_tokens = all(isinstance(example, Example) for example in examples)
-        lengths = [len(example.input_ids) if has_tokens else 1 for example in examples]
+        lengths, has_tokens = self.lengths, self.has_tokens
+        if all(isinstance(example, Example) for example in examples):
+            lengths, has_tokens = [len(example.input_ids) for example in examples], True
+        elif len(examples) != len(lengths):
+            lengths, has_tokens = [1] * len(examples), False
         return dataclasses.replace(self, lengths=lengths, read=examples.__getitem__, has_tokens=has_tokens)
 
 
