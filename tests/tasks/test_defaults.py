@@ -126,6 +126,7 @@ def test_generation_asks_as_training_did(tmp_path, instruct):
     assert model.config.eos_token_id == model.generation_config.eos_token_id == [3, 96] and tokenizer.eos_token == "w92"
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("ranks", "is_tied", "layout"),
     [(1, True, {}), (2, False, {"engine": "fsdp"}), (2, True, {"deepspeed": json.dumps(always_sharded(3))})],
@@ -157,6 +158,7 @@ def test_an_end_token_that_the_model_has_not_learned_gets_a_trained_row(
     torch.testing.assert_close(load_file(run / "adapter_model.safetensors"), expected, rtol=0, atol=1e-5)
 
 
+@pytest.mark.gpu
 def test_a_preference_runs_model_is_scored_against_its_own_reference_or_a_named_one(tmp_path, tiny_model):
     base, other = tiny_model("llama"), tiny_model("llama", tie_word_embeddings=True)
     data = write_rows(tmp_path / "rows.jsonl", rows := pair_rows(4))

@@ -28,13 +28,13 @@ SAMPLES, LONGEST = 2, 4
 PROMPTS = [[5, 6, 7], [8, 9, 10], [11, 12, 13], [14, 15, 16]]
 
 
-def roll_out(model, prompts):
+def roll_out(model, prompts, device="cpu"):
     """`SAMPLES` answers to each prompt. One ends after a multiple of three, so their lengths are not known ahead."""
     ids = torch.tensor(prompts).repeat_interleave(SAMPLES, 0)
     seeds = [100 * prompt[0] + sample for prompt in prompts for sample in range(SAMPLES)]
     generators = [torch.Generator().manual_seed(seed) for seed in seeds]
     for _ in range(LONGEST):
-        chances = model(ids).logits[:, -1].softmax(-1)
+        chances = model(ids.to(device)).logits[:, -1].cpu().softmax(-1)
         drawn = [torch.multinomial(row, 1, generator=own) for row, own in zip(chances, generators, strict=True)]
         ids = torch.cat([ids, torch.stack(drawn)], 1)
     ends = [next((at + 1 for at in range(3, len(row)) if row[at] % 3 == 0), len(row)) for row in ids]
@@ -74,7 +74,7 @@ class CountingTrial(ModelTrial):
     def prepare(self, examples):
         ranks = self.context.distributed.mesh.data
         with self.path.plain():
-            own = roll_out(self.engine, [example.input_ids.tolist() for example in ranks.share(examples)])
+            own = roll_out(self.engine, [each.input_ids.tolist() for each in ranks.share(examples)], ranks.device)
         rollouts = sorted((ids for theirs in ranks.allgather(own) for ids in theirs), key=lambda ids: ids[:3])
         return [
             Example(np.array(ids), np.array([IGNORED] * 3 + ids[3:]), target=advantage)
@@ -124,14 +124,16 @@ def assert_as_expected(run, expected):
 
 
 RECIPE = {"optim": "sgd", "learning_rate": 0.5, "max_grad_norm": 0, "lr_scheduler_type": "constant", "max_steps": 2}
+PLAIN = {"compile": "off", "report_to": "none", "mixed_precision": "no"}
 RECIPE["global_batch_size"] = len(PROMPTS)
 
 
+@pytest.mark.gpu
 def test_it_generates_scores_and_trains_on_zero_3(tmp_path, tiny_model, expected):
     rows = write_rows(tmp_path / "rows.jsonl", [{"start": make_tokenizer().decode(ids)} for ids in PROMPTS])
     layout = {"deepspeed": write_rows(tmp_path / "zero.json", [always_sharded(3)]), "micro_batch_tokens": 12}
     job = {"model_name_or_path": tiny_model("llama"), "train_file": rows, "output_dir": tmp_path / "run"}
-    code, output = try_command("train", 2, main_with_it, **job, **RECIPE, **layout, compile="off", report_to="none")
+    code, output = try_command("train", 2, main_with_it, **job, **RECIPE, **layout, **PLAIN)
     assert code == 0, output
     assert_as_expected(tmp_path / "run", expected)
 
