@@ -83,6 +83,22 @@ class Preempts(transformers.TrainerCallback):
             os.kill(os.getpid(), signal.SIGTERM)
 
 
+def best_step(folder, resume):
+    options = {"max_steps": 3, "eval_strategy": "steps", "eval_steps": 3, "metric_for_best_model": "loss"}
+    trainer, _ = build("truestep", SCRIPTS["sequences"], folder, folder / "run", [Preempts], **options)
+    trainer.train(resume)
+    return trainer.state.best_global_step
+
+
+def test_an_evaluation_that_a_resume_makes_up_for_counts_towards_the_best(tmp_path):
+    with pytest.raises(Interrupted, match="at step 3"):
+        run_ranks(1, best_step, tmp_path, None)
+    assert run_ranks(1, best_step, tmp_path, True) == [3]
+    (tmp_path / "run/checkpoint-3/state.json").write_text("damaged")
+    with pytest.raises(UsageError, match=r"no valid checkpoint.*or call train\(\) without"):
+        run_ranks(1, best_step, tmp_path, True)
+
+
 def masking_with_its_own_generator(folder):
     multiprocessing.current_process().name = "MainProcess"  # as under a launcher, which the collator looks for
     script = masked(folder)

@@ -66,6 +66,23 @@ def test_the_evaluation_loss_is_weighted_by_tokens(tmp_path):
     assert run_ranks(2, evaluate_at_each_size, tmp_path)[0] == pytest.approx([expected.item()] * 3, rel=1e-6)
 
 
+class PreparesTooMuch(ToyTrial):
+    calls = 0
+
+    def prepare(self, examples):
+        self.calls += 1
+        assert self.calls <= 2, "the step was taken again"
+        if self.calls == 2:
+            raise torch.OutOfMemoryError("in the rollouts")
+        return examples
+
+
+def test_running_out_of_memory_in_prepare_leaves_the_micro_batches_as_they_are(tmp_path):
+    with pytest.raises(torch.OutOfMemoryError, match="in the rollouts"):
+        run_ranks(1, fit, tmp_path, trial=PreparesTooMuch)
+    assert not list(tmp_path.glob("memory-cap-*"))
+
+
 class TwoTerms(ToyTrial):
     def weight(self, example):
         return {"tokens": super().weight(example), "size": 1}

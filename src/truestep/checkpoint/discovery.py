@@ -28,6 +28,7 @@ def first_valid(
     notify: Callable[[str], None],
     ranks: Ranks | None = None,
     opened: Callable[[Path], Checkpoint] = Checkpoint,
+    start_afresh: str = "start afresh with --overwrite_output_dir",
 ) -> Checkpoint:
     """Each rank checks a share of the files."""
     skipped: list[str] = []
@@ -42,7 +43,4 @@ def first_valid(
         for message in skipped:
             notify(f"Skipping a checkpoint. {message}")
         return checkpoint
-    raise UsageError(
-        f"There is no valid checkpoint. {' '.join(skipped)} Restore one from a copy, "
-        "or start afresh with --overwrite_output_dir."
-    )
+    raise UsageError(f"There is no valid checkpoint. {' '.join(skipped)} Restore one from a copy, or {start_afresh}.")

@@ -100,8 +100,12 @@ class CallbackEvents(hooks.Hook):
         tell(trainer, "on_step_end")
 
     @override
+    def after_evaluation(self, metrics: hooks.Metrics) -> None:
+        self._note_state()
+
+    @override
     def before_save(self) -> None:
-        self.note_state(saving=True)
+        self._note_state(saving=True)
 
     @override
     def after_save(self) -> None:
@@ -111,7 +115,7 @@ class CallbackEvents(hooks.Hook):
             self.run.checkpoints.wait()  # otherwise the checkpoint is written while training goes on
         tell(trainer, "on_save")
 
-    def note_state(self, *, saving: bool = False) -> None:
+    def _note_state(self, *, saving: bool = False) -> None:
         state, progress = self._trainer.state, self.state.progress
         for each in (*self._stateful_callbacks(), self._trainer.control):
             state.stateful_callbacks[type(each).__name__] = each.state()
@@ -194,7 +198,6 @@ class CallbackSchedule(Schedule):
         if progress.evaluation_due:
             yield Action.EVALUATE
             self._agree()
-            events.note_state()
         if trainer.control.should_save and not progress.evaluation_due:
             yield Action.SAVE
             trainer.control.should_save = False

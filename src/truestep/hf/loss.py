@@ -105,7 +105,7 @@ def rehearsal(trainer: Any) -> Iterator[Callable[[float], None]]:
     trainer.state = dataclasses.replace(state, log_history=[])
 
     def go_to(share: float) -> None:
-        batch = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+        batch = args.train_batch_size * args.gradient_accumulation_steps * trainer.session.ranks.mesh.data.size
         per_epoch = (
             math.ceil(len(trainer.train_dataset) / batch) if has_length(trainer.train_dataset) else args.max_steps
         )

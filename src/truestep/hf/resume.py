@@ -94,7 +94,7 @@ class ScriptResumption(Resumption):
         if format.is_from_hf_trainer(paths[0]):
             self._taken_over = TransformersCheckpoint(paths[0])
             return None
-        return first_valid(paths, self.state.notice, self.state.ranks)
+        return first_valid(paths, self.state.notice, self.state.ranks, start_afresh=self.start_afresh)
 
     @override
     def after_restore(self, stored: Checkpoint | None) -> None:

@@ -82,17 +82,14 @@ class ScriptTrial(Trial):
 
     def _update(self, window: Window) -> None:
         found, self.inputs_seen = self.findings, int(window.weights[INPUTS])
+        ranks = self._engine.runtime.ranks.mesh.data
         if found.weighting is None:
             own = [each.batch.inputs for each in window.micro_batches if each.examples]
             with self._trainer.accelerator.alone():
                 items = internals.count_items(self._trainer, own or [found.filler.inputs])
-            self._items = items if items is None else self._trainer.accelerator.gather(items * bool(own)).sum()
+            self._items = items if items is None else items.new_tensor(ranks.sum([items.item() * bool(own)])[0])
         # transformers' Trainer adds up the losses that divide by the step's items, and averages over ranks.
-        total = (
-            found.weighting.adds_up
-            if found.weighting
-            else found.counts_items * self._engine.runtime.ranks.mesh.data.size
-        )
+        total = found.weighting.adds_up if found.weighting else found.counts_items * ranks.size
         self._engine.update(dataclasses.replace(window, weights={UNNAMED: total}) if total else window, self.loss)
 
     def step_options(self) -> StepOptions:
@@ -114,8 +111,9 @@ class ScriptTrial(Trial):
         return StepOptions(
             planner,
             pads=not self.whole_loss.packs,
+            finds_lengths=has_lengths,
             # A script's own loss is cut no finer than asked, in case the check has missed a term.
-            finds_lengths=has_lengths and not is_own_loss(self._trainer),
+            fills_stated_batches=is_own_loss(self._trainer),
             loads_ahead=True,
             shuffles=False,
             checks_sums=False,

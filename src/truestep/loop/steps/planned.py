@@ -46,6 +46,7 @@ class StepOptions:
     planner: Callable[[Planner], Planner] = lambda plain: plain  # may put another planner in the plain one's place
     pads: bool = True  # a micro-batch costs its longest example in every row
     finds_lengths: bool = False  # the planner counts each example's tokens, also in data that has no `lengths`
+    fills_stated_batches: bool = False  # on any device, a stated number of examples is not cut by tokens as well
     loads_ahead: bool = False  # no step changes the data, so the next batch may be loaded during this one
     shuffles: bool = True  # false for data that has an order of its own
     checks_sums: bool = True  # the loss may be a mean by mistake
@@ -76,7 +77,8 @@ class PlannedSteps(StepSource):
         self.evaluates = self._eval_data is not None
         self._token_cap = min(filter(None, (state.folder.memory_cap(state.layout), state.token_cap)), default=None)
         self._evaluation_cap: int | None = None
-        self._step_start, self._largest = (0, 0), 0
+        self._step_start = (0, 0)
+        self._largest: int | None = None  # as in Window, or None until the step in progress has its window
         self.global_batch_size = state.recipe.global_batch_size or state.layout.implied_batch_size
 
     def step(self, number: int) -> dict[str, Any]:
@@ -96,13 +98,14 @@ class PlannedSteps(StepSource):
         """`step`, taken again in smaller micro-batches if it runs out of memory."""
         while True:
             self._runtime.updates.clear()
-            self._step_start = (self.examples.epoch, self.examples.position)
+            self._step_start, self._largest = (self.examples.epoch, self.examples.position), None
             try:
                 return self.step(step)
             except Exception as error:
-                if not is_out_of_memory(error):
+                # Smaller micro-batches do not help the stages before the window, which see the whole batch.
+                if not is_out_of_memory(error) or self._largest is None:
                     raise
-                self._halve_micro_batches(step, error)
+                self._halve_micro_batches(step, self._largest // 2, error)
             torch.cuda.empty_cache()  # out here, the error no longer holds the failed step's tensors
 
     @override
@@ -227,7 +230,8 @@ class PlannedSteps(StepSource):
         state, trial, options = self._state, self._trial, self._options
         has_lengths = hasattr(data, "lengths") or options.finds_lengths
         tokens = state.layout.micro_batch_tokens if has_lengths else None
-        if tokens is None and has_lengths and not (limits.examples and self._traits.fills_stated_batches):
+        is_stated = limits.examples and (options.fills_stated_batches or self._traits.fills_stated_batches)
+        if tokens is None and has_lengths and not is_stated:
             tokens = DEFAULT_MICRO_BATCH_TOKENS[self._ranks.device.type]
         tokens = min(filter(None, (tokens, limits.tokens, self._token_cap)), default=None)
         limits = dataclasses.replace(limits, tokens=tokens, padded=options.pads)
@@ -252,8 +256,8 @@ class PlannedSteps(StepSource):
         if hasattr(self, "examples") and self._state.steps_left > 1:
             self.examples.load_ahead()
 
-    def _halve_micro_batches(self, step: int, error: Exception) -> None:
-        if not (cap := self._largest // 2):
+    def _halve_micro_batches(self, step: int, cap: int, error: Exception) -> None:
+        if not cap:
             raise TruestepError(
                 f"Out of memory in step {step}, with one example in a micro-batch. Try --gradient_checkpointing, "
                 f"a higher --zero_stage, offload or a lower --max_seq_length. {str(error).partition('. ')[0]}."

@@ -74,7 +74,9 @@ class Planner:
 
     def assign(self, lengths: Sequence[int], *, alone: bool = False) -> list[list[int]]:
         """The positions in each of this rank's micro-batches. With `alone`, all examples are this rank's."""
-        parts = plan(lengths, 1 if alone else self.ranks.size, self.limits, lockstep=self.lockstep) if lengths else [[]]
+        if not lengths:
+            return []
+        parts = plan(lengths, 1 if alone else self.ranks.size, self.limits, lockstep=self.lockstep)
         return [sorted(part) for part in parts[0 if alone else self.ranks.rank] if part]
 
     def on_device(self, micro_batches: list[MicroBatch], device: torch.device) -> list[MicroBatch]:
