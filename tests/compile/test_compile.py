@@ -218,7 +218,7 @@ def outputs_of_a_hooked_block_and_a_copy():
     compiler, blocks, ones = make_compiler("eager"), [toy.Block(0.0), toy.Block(0.0)], torch.ones(2, toy.WIDTH)
     blocks[1].down.register_forward_hook(lambda _, __, output: output * 0)
     for block in blocks:
-        BlockForward(block, compiler, recompute=False).install()
+        block.forward = BlockForward(block, compiler, recompute=False)
     clone = copy.deepcopy(blocks[0])
     clone.down.requires_grad_(False).weight.zero_(), clone.down.bias.zero_()
     return [torch.equal(block(ones), ones) for block in (*blocks, clone)]
@@ -237,7 +237,7 @@ class Chain(nn.Module):
 
 def saved_bytes_and_gradient(name):
     block, values, saved = Chain(), torch.linspace(-1, 1, 4096, requires_grad=True), {}
-    BlockForward(block, make_compiler(name), recompute=False).install()
+    block.forward = BlockForward(block, make_compiler(name), recompute=False)
 
     def note(tensor):
         saved[tensor.data_ptr()] = tensor.nbytes

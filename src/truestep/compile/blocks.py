@@ -59,14 +59,6 @@ class BlockForward:
 
         return halves.timed(self, (*args, *kwargs.values()), call) if halves and self.compiler.active else call()
 
-    def install(self) -> None:
-        self.block.forward = self
-
-    def remove(self) -> None:
-        del self.block.forward
-        if self.own_forward is not None:
-            self.block.forward = self.own_forward
-
 
 def _call_own_forward(stand_in: BlockForward, *args: Any, **kwargs: Any) -> Any:
     assert stand_in.own_forward is not None

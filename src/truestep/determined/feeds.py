@@ -60,7 +60,7 @@ class TrainingFeed:
         self.position, self._batches = position, None
 
     def close(self) -> None:
-        self._batches = None  # which ends the workers
+        self._batches = None  # dropping the iterator ends its workers
 
     def __iter__(self) -> Self:
         return self

@@ -41,7 +41,7 @@ class TrialSteps(StepSource):
         self._storage = Storage(trial, context, hooks)
         self._cleanup = contextlib.ExitStack()
         self._steps_done, self._furthest = 0, (0, 0)
-        self._is_profiling = False
+        self._profiler: Any = None  # the trial's, once it has been started
 
     @override
     def start(self, stored: Checkpoint | None) -> None:
@@ -104,9 +104,8 @@ class TrialSteps(StepSource):
         self._own.batch_index, self._feed.examples_drawn = step - 1, 0
         self._own.loop.runtime.before_weights_change()
         self._own.seed(step)
-        if self._own.profiler is not None and not self._is_profiling:
-            self._cleanup.enter_context(self._own.profiler)
-            self._is_profiling = True
+        if self._own.profiler is not None and self._profiler is None:
+            self._profiler = self._cleanup.enter_context(self._own.profiler)
         if context.is_epoch_start():
             self._hooks.fire("on_training_epoch_start", context.current_train_epoch())
         for engine in self._trained:
@@ -115,8 +114,8 @@ class TrialSteps(StepSource):
         self._check_boundary()
         metrics = self._gather(results)
         self._steps_done = step
-        if self._own.profiler is not None and self._is_profiling:
-            self._own.profiler.step()
+        if self._profiler is not None:
+            self._profiler.step()
         if context.is_epoch_end():
             self._hooks.fire("on_training_epoch_end", context.current_train_epoch())
         return {"epoch": step / self.steps_per_epoch if self.steps_per_epoch else 0} | metrics

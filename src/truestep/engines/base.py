@@ -1,8 +1,8 @@
 """The one step that every engine takes, and the few things that an engine supplies for it."""
 
 import abc
+import collections
 import contextlib
-import functools
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -26,6 +26,7 @@ from truestep.engines.runtime import Runtime, Update
 from truestep.engines.state import Shard, buffers, full_shape, whole_state
 from truestep.engines.window_loss import WindowLoss, WindowPasses, split_rows
 from truestep.errors import TrialError, UsageError
+from truestep.patching import patched
 
 
 class Runner(nn.Module):
@@ -55,7 +56,8 @@ class Engine(abc.ABC):
         self.runner = Runner(model, runtime)
         self.cleanup = contextlib.ExitStack()  # undoes what others have done to the model for this engine
         self.blocks = find_blocks(model)
-        self._stand_ins = self._prepare_blocks(trains=optimizer is not None)
+        self._patched_blocks = contextlib.ExitStack()
+        self._prepare_blocks(trains=optimizer is not None)
         if not runtime.layout.master_weights:
             optimizer_setup.narrow_weights(model)
         elif optimizer is not None:
@@ -112,9 +114,6 @@ class Engine(abc.ABC):
         """Forgets a half-done step, if this engine can."""
         return False
 
-    def _run(self, function: Callable[[nn.Module], Any]) -> Any:
-        return self.runner(function)
-
     # What users call.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -123,7 +122,7 @@ class Engine(abc.ABC):
 
     def run(self, function: Callable[[nn.Module], Any]) -> Any:
         """`function(model)`, in the run's precision and with sharded parameters at hand. Every rank must call it."""
-        return self._run(function)
+        return self.runner(function)
 
     def update(
         self, window: Window, loss: Callable[[nn.Module, Any], Losses], window_loss: WindowLoss | None = None
@@ -140,7 +139,7 @@ class Engine(abc.ABC):
             self.relay.seed = seed_of(self.runtime.seed, "rounding", window.step, len(self.runtime.updates))
         while True:
             passes = window_loss and WindowPasses(window_loss, self.runtime.ranks.mesh.data)
-            with self._others_frozen():
+            with freezing(set(self.runtime.trained).difference(self.trained)):
                 on_device = self._accumulate(window, loss, passes)
             self.runtime.while_device_works()
             # Read before the optimizer starts, so that the host can go on to the next step while it runs.
@@ -171,8 +170,7 @@ class Engine(abc.ABC):
 
     def close(self) -> None:
         self.cleanup.close()
-        for stand_in in self._stand_ins:
-            stand_in.remove()
+        self._patched_blocks.close()
         if self.lockstep:
             self.lockstep.close()
 
@@ -217,14 +215,14 @@ class Engine(abc.ABC):
     def open_prefix(self, prefix: Any) -> None:
         """Runs a micro-batch whose role is to open a prefix."""
         with torch.set_grad_enabled(torch.is_grad_enabled() and self.keeps_graphs):
-            self._run(lambda _: prefix.run())
+            self.run(lambda _: prefix.run())
         self.runtime.note_progress()
 
     def _look_ahead(self, window: Window, loss: Callable[[nn.Module, Any], Losses], passes: WindowPasses) -> None:
         for index, micro_batch in list(enumerate(window.micro_batches))[1:]:
             self._seed(window, index)
             with torch.no_grad(), self.runtime.around_filler():
-                _, rows = split_rows(self._run(functools.partial(_call, loss, micro_batch.batch)))
+                _, rows = split_rows(self.run(lambda model: loss(model, micro_batch.batch)))  # noqa: B023
             if micro_batch.examples:
                 passes.note(index, rows)
             self.runtime.note_progress()
@@ -234,9 +232,9 @@ class Engine(abc.ABC):
         seed_generators(runtime.seed, window.step, ranks.rank, len(runtime.updates), index, device=ranks.device)
 
     def _means(self, sums: dict[str, float], window: Window) -> dict[str, float]:
-        totals: dict[str, float] = {}
+        totals: collections.Counter[str] = collections.Counter()
         for theirs in self.runtime.ranks.mesh.data.allgather(sums):
-            totals.update({name: totals.get(name, 0.0) + value for name, value in theirs.items()})
+            totals.update(theirs)
         return {name: total * share_of_mean(name, window.weights) for name, total in totals.items()}
 
     def advance_schedule(self) -> None:
@@ -250,22 +248,9 @@ class Engine(abc.ABC):
         if self._has_buffers and self.runtime.ranks.size > 1:
             internals.broadcast_from_chief(list(buffers(self.model).values()))
 
-    @contextlib.contextmanager
-    def _others_frozen(self) -> Iterator[None]:
-        """A loss may run other engines' models (a GAN's critic), but must leave no gradient in them."""
-        own = {id(parameter) for parameter in self.trained}
-        frozen = [parameter for parameter in self.runtime.trained if id(parameter) not in own]
-        for parameter in frozen:
-            parameter.requires_grad_(False)
-        try:
-            yield
-        finally:
-            for parameter in frozen:
-                parameter.requires_grad_(True)
-
     # Construction.
 
-    def _prepare_blocks(self, *, trains: bool) -> list[BlockForward]:
+    def _prepare_blocks(self, *, trains: bool) -> None:
         layout, compiler = self.runtime.layout, self.runtime.compiler
         recompute = layout.gradient_checkpointing and trains
         if recompute and not self.blocks:
@@ -275,12 +260,9 @@ class Engine(abc.ABC):
             )
         if not self.blocks and compiler.active:
             self.blocks = [self.model]
-        stand_ins = [BlockForward(block, compiler, recompute=recompute) for block in self.blocks]
-        if not recompute and compiler.backend is None:
-            return []
-        for stand_in in stand_ins:
-            stand_in.install()
-        return stand_ins
+        for block in self.blocks if recompute or compiler.backend else ():
+            stand_in = BlockForward(block, compiler, recompute=recompute)
+            self._patched_blocks.enter_context(patched(block, "forward", stand_in))
 
     def adopt_scheduler(self, scheduler: Any) -> None:
         self.scheduler = scheduler
@@ -302,5 +284,10 @@ def evaluating(models: Iterable[nn.Module]) -> Iterator[None]:
             module.training = mode
 
 
-def _call(loss: Callable[[nn.Module, Any], Losses], batch: Any, model: nn.Module) -> Losses:
-    return loss(model, batch)
+@contextlib.contextmanager
+def freezing(parameters: Iterable[Tensor]) -> Iterator[None]:
+    """A loss may run other engines' models (a GAN's critic), but must leave no gradient in their `parameters`."""
+    with contextlib.ExitStack() as stack:
+        for parameter in (each for each in parameters if each.requires_grad):
+            stack.callback(parameter.requires_grad_(False).requires_grad_, True)
+        yield

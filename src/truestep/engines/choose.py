@@ -64,12 +64,6 @@ def sharded_construction(layout: Layout) -> dict[str, Any] | None:
     return construction_config(layout)
 
 
-def build_sharded(factory: Callable[[], nn.Module], layout: Layout) -> nn.Module | None:
-    from truestep.engines.zero.startup import build_sharded
-
-    return build_sharded(factory, layout)
-
-
 def gathered(parameters: Iterable[nn.Parameter]) -> contextlib.AbstractContextManager[Any]:
     """Makes parameters that were built into shards whole for a moment, to write to them."""
     sharded = [parameter for parameter in parameters if hasattr(parameter, "ds_id")]

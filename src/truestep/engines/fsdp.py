@@ -105,7 +105,7 @@ class FsdpEngine(TorchEngine):
         self._backward(loss)
 
     @override
-    def _run(self, function: Callable[[nn.Module], Any]) -> Any:
+    def run(self, function: Callable[[nn.Module], Any]) -> Any:
         result = self.runner(function)
         if not torch.is_grad_enabled():  # the root stays gathered for a backward pass, and none is coming
             self.runner.reshard()  # type: ignore[operator]

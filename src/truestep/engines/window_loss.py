@@ -30,10 +30,6 @@ def split_rows(result: Any) -> tuple[dict[str, Tensor], Rows]:
     return named_sums(sums) if sums else {}, rows
 
 
-def named_terms(result: Losses) -> dict[str, Tensor]:
-    return {name or WINDOW: term for name, term in named_sums(result).items()}
-
-
 class WindowPasses:
     """One step's, on one rank."""
 
@@ -72,7 +68,7 @@ class WindowPasses:
             shares[ranks.rank] = joined
         shares = [share for share in shares if share]
         everyones = {name: torch.cat([share[name].to(ranks.device) for share in shares]) for name in shares[0]}
-        terms = named_terms(self._function(model, everyones))
+        terms = {name or WINDOW: term for name, term in named_sums(self._function(model, everyones)).items()}
         self.terms = {name: term.detach() for name, term in terms.items()}
         total: Any = sum(terms.values())
         if total.requires_grad:

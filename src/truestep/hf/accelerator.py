@@ -1,29 +1,22 @@
 """What `trainer.accelerator` is here: the ranks' facts and collectives, without the parts that wrap and step."""
 
 import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import accelerate
 from torch.utils.data import DataLoader
 
 from truestep.errors import UsageError
+from truestep.patching import patched
 
 
 class RanksAsAccelerator:
     parallelism_config = None
+    _is_alone = False
 
-    def __init__(self) -> None:
-        self._is_alone = False
-
-    @contextlib.contextmanager
-    def alone(self) -> Iterator[None]:
-        """Meanwhile a loss takes its micro-batch for the whole step. The loop then weighs it."""
-        was_alone, self._is_alone = self._is_alone, True
-        try:
-            yield
-        finally:
-            self._is_alone = was_alone
+    def alone(self) -> contextlib.AbstractContextManager[None]:
+        """Inside this block a loss takes its micro-batch for the whole step. The loop weighs the loss afterwards."""
+        return patched(self, "_is_alone", True)
 
     @property
     def num_processes(self) -> int:

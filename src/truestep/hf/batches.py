@@ -64,12 +64,9 @@ def trimmed(batch: Mapping[str, Any], *, has_decoder: bool) -> dict[str, Any]:
         }
         if lead == "attention_mask" and "input_ids" not in members:
             continue
-        marks = [each.ne(IGNORED if name == "labels" else 0) for name, each in members.items() if _marks_use(name)]
+        telling = (name for name in members if name == "labels" or name.endswith("attention_mask"))
+        marks = [members[name].ne(IGNORED if name == "labels" else 0) for name in telling]
         used = torch.stack(marks).flatten(0, -2).any(0).nonzero()
         width = int(used.max()) + 1 if len(used) else 1
         cut |= {name: each[..., :width].contiguous() for name, each in members.items()}
     return cut
-
-
-def _marks_use(name: str) -> bool:
-    return name == "labels" or name.endswith("attention_mask")

@@ -6,11 +6,10 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
-from accelerate.utils import send_to_device
+from accelerate.utils import convert_to_fp32, send_to_device
 from transformers import EvalPrediction
 from transformers.trainer_pt_utils import EvalLoopContainer
 from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
-from typing_extensions import override
 
 from truestep.data.batching.plan import Limits
 from truestep.data.batching.seeds import seed_generators
@@ -35,15 +34,6 @@ class _BatchResult(NamedTuple):
     predictions: Any
     labels: Any
     inputs: Any
-
-
-class _Fillers(Trial):
-    def __init__(self, collate: Collator) -> None:
-        self._collate = collate
-
-    @override
-    def collate(self, examples: list[Any]) -> Weighted:
-        return Weighted(self._collate(examples, "filler"), 0)
 
 
 def evaluation_loop(
@@ -84,9 +74,8 @@ def _results(trainer: Any, loader: Any, loss_only: bool, ignore_keys: Any) -> It
     seed = args.seed if trainer.is_in_train else args.seed + next(session.calls)
     engine, ranks, collate = session.engine, session.ranks.mesh.data, collator_of(trainer, loader, seed)
     data, sample = sampled(loader.dataset, seed)
-    first_number = 0 if is_stream(data) else 1
     planner = CollatingPlanner(
-        _Fillers(collate),
+        Trial(),
         Limits(size),
         ranks,
         lockstep=True,
@@ -95,7 +84,7 @@ def _results(trainer: Any, loader: Any, loss_only: bool, ignore_keys: Any) -> It
         findings=_findings(trainer, collate, sample),
         main_input=getattr(trainer.model, "main_input_name", "input_ids"),
         as_asked=True,
-        first_row=lambda batch: (batch.number - first_number) * size * ranks.size,
+        first_number=0 if is_stream(data) else 1,
     )
     source = ExampleSource(
         data if is_stream(data) else Rows(data, None), size * ranks.size, seed, ranks, "eval_dataset"
@@ -107,7 +96,7 @@ def _results(trainer: Any, loader: Any, loss_only: bool, ignore_keys: Any) -> It
             loss, logits, labels = engine.run(
                 lambda model: trainer.prediction_step(model, batch.inputs, loss_only, ignore_keys=ignore_keys)
             )
-        logits = _widened(logits)
+        logits = convert_to_fp32(logits)
         if logits is not None and trainer.preprocess_logits_for_metrics is not None:
             logits = trainer.preprocess_logits_for_metrics(logits, labels)
         inputs = batch.inputs if args.batch_eval_metrics else batch.inputs.get(planner.main_input)
@@ -134,14 +123,6 @@ def _findings(trainer: Any, collate: Collator, sample: list[Any]) -> LossFacts |
     if (entries := frozenset(inputs)) not in known:
         known[entries] = check_loss(trainer, trainer.session.engine, collate, sample, trains=False)
     return known[entries]
-
-
-def _widened(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return type(value)(map(_widened, value))
-    return (
-        value.float() if isinstance(value, torch.Tensor) and value.dtype in (torch.bfloat16, torch.float16) else value
-    )
 
 
 def _can_score(trainer: Any, rows: dict[str, Any]) -> bool:

@@ -1,7 +1,6 @@
 """Every use of the private names of transformers' Trainer and its arguments."""
 
 import contextlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ from transformers.integrations import deepspeed as integration
 from transformers.utils.hub import hf_api
 
 from truestep.loop.record.own_files import RECORD, RESULTS, read_record
+from truestep.patching import patched
 
 # Those that truestep calls, itself or through a public method.
 CALLED = (
@@ -58,8 +58,7 @@ def push_checkpoint(trainer: Any, checkpoint: Path) -> None:
         trainer._push_from_checkpoint(str(checkpoint))
 
 
-@contextlib.contextmanager
-def uploading_no_records(trainer: Any) -> Iterator[None]:
+def uploading_no_records(trainer: Any) -> contextlib.AbstractContextManager[None]:
     """transformers uploads nearly all of output_dir, where truestep's own files name local paths."""
     api, record = hf_api(), read_record(Path(trainer.args.output_dir))
     own = [name for name in (RECORD, *record.get("files", ())) if record and name not in RESULTS]
@@ -68,11 +67,7 @@ def uploading_no_records(trainer: Any) -> Iterator[None]:
         patterns = [*ignore_patterns, *own, "set-aside-*", ".*.partial*"]
         return type(api).upload_folder(api, ignore_patterns=patterns, **options)
 
-    vars(api)["upload_folder"] = upload_folder
-    try:
-        yield
-    finally:
-        vars(api).pop("upload_folder", None)
+    return patched(api, "upload_folder", upload_folder)
 
 
 def finish_push(trainer: Any) -> None:
@@ -107,12 +102,6 @@ def gpus_of_one_process(args: Any) -> int:
     return gpus
 
 
-@contextlib.contextmanager
-def building_whole_models() -> Iterator[None]:
+def building_whole_models() -> contextlib.AbstractContextManager[None]:
     """Arguments that ask for ZeRO-3 have transformers build every model in shards, for which all ranks must meet."""
-    switch = integration._hf_deepspeed_config_weak_ref
-    integration.unset_hf_deepspeed_config()
-    try:
-        yield
-    finally:
-        integration._hf_deepspeed_config_weak_ref = switch
+    return patched(integration, "_hf_deepspeed_config_weak_ref", None)

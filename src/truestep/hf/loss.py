@@ -25,6 +25,7 @@ from truestep.hf.collation import Collator
 from truestep.hf.loss_check import LossCheck, LossFacts
 from truestep.loop.steps.examples import digest_of, is_stream
 from truestep.models.forward.padded.head import forward_replaced
+from truestep.patching import patched
 
 _SAMPLE = 32
 
@@ -100,9 +101,7 @@ def check_loss(trainer: Any, engine: Engine, collate: Collator, sample: list[Any
 @contextlib.contextmanager
 def rehearsal(trainer: Any) -> Iterator[Callable[[float], None]]:
     """For a check, of which the callbacks and the history hear nothing. Yields a way to any part of the run."""
-    handler, args, state = trainer.callback_handler, trainer.args, trainer.state
-    callbacks, handler.callbacks = handler.callbacks, []
-    trainer.state = dataclasses.replace(state, log_history=[])
+    args, state = trainer.args, dataclasses.replace(trainer.state, log_history=[])
 
     def go_to(share: float) -> None:
         batch = args.train_batch_size * args.gradient_accumulation_steps * trainer.session.ranks.mesh.data.size
@@ -113,10 +112,8 @@ def rehearsal(trainer: Any) -> Iterator[Callable[[float], None]]:
         trainer.state.max_steps, trainer.state.num_train_epochs = steps, math.ceil(steps / per_epoch)
         trainer.state.global_step, trainer.state.epoch = int(share * steps), int(share * steps) / per_epoch
 
-    try:
+    with patched(trainer.callback_handler, "callbacks", []), patched(trainer, "state", state):
         yield go_to
-    finally:
-        handler.callbacks, trainer.state = callbacks, state
 
 
 @contextlib.contextmanager

@@ -61,7 +61,7 @@ class CollatingPlanner(Planner):
     findings: LossFacts | None  # None where there is no loss
     main_input: str
     as_asked: bool  # makes transformers' own micro-batches
-    first_row: Callable[[GlobalBatch], int] | None = None  # in evaluation, gives a batch's place in the data
+    first_number: int = 1  # of the data's batches: a dataset's count from 1, and a stream's from 0
 
     @override
     def plan(self, batch: GlobalBatch) -> RankPlan:
@@ -91,6 +91,11 @@ class CollatingPlanner(Planner):
         planned.weights = dict(totals)
         return planned
 
+    @override
+    def filler(self, spare: list[Any]) -> Weighted:
+        found = self.findings
+        return Weighted(found.filler.inputs if self.trains and found else self.collate(spare, "filler"), 0)
+
     def _weight(self, part: Collated) -> float:
         weighting = self.findings and self.findings.weighting
         if weighting and (self.trains or not weighting.adds_up):
@@ -102,9 +107,9 @@ class CollatingPlanner(Planner):
         count, place = len(batch.lengths), (batch.epoch, batch.number)
         size = self.limits.examples or count or 1
         runs = [range(start, min(start + size, count)) for start in self.ranks.share(range(0, count, size))]
-        if self.first_row is None:
+        if self.trains:
             return [Collated(self.collate(list(map(load, run)), "train", *place, run.start), len(run)) for run in runs]
-        first = self.first_row(batch)
+        first = (batch.number - self.first_number) * size * self.ranks.size  # the batch's place in the data
         return [Collated(self.collate(list(map(load, run)), "evaluate", first + run.start), len(run)) for run in runs]
 
     def _collated_apart(self, count: int, load: Callable[[int], Any], place: tuple[int, int]) -> _Parts:

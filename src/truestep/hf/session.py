@@ -25,6 +25,7 @@ from truestep.launch.environment import read_placement
 from truestep.launch.failures import reporting_failures
 from truestep.loop.context import Context, state_of
 from truestep.loop.record.display import Display
+from truestep.patching import patched
 
 
 class Session:
@@ -70,8 +71,7 @@ class Session:
             stack.callback(state.compiler.close)
             stack.enter_context(process_settings(state))
             stack.callback(self.engine.cleanup.close)
-            stack.callback(setattr, self, "_is_open", False)
-            self._is_open = True
+            stack.enter_context(patched(self, "_is_open", True))
             yield context
 
     def gathered_state(self) -> dict[str, torch.Tensor] | None:

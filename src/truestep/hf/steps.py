@@ -28,6 +28,7 @@ from truestep.loop.steps.planner import Planner
 from truestep.loop.trial import Trial
 from truestep.models.forward.dropout import use_example_dropout, use_torch_dropout
 from truestep.models.forward.padded.loss import PackedLoss, fastest_loss
+from truestep.patching import patched
 
 TRAINER_STATE = "trainer_state.json"
 
@@ -61,11 +62,6 @@ class ScriptTrial(Trial):
         return self.data
 
     @override
-    def collate(self, examples: list[Any]) -> Weighted:
-        """Only fillers are made here."""
-        return Weighted(self.findings.filler.inputs, 0)
-
-    @override
     def loss(self, model: nn.Module, batch: Weighted) -> Tensor:
         if self.findings.weighting:
             return cast(Tensor, self.whole_loss(model, batch.inputs, batch.seeds)) * batch.weight
@@ -78,7 +74,7 @@ class ScriptTrial(Trial):
             self._trainer.model.train()
             self._trainer.session.check_what_trains()
             self._update(window)
-        events.finish()
+        events.tell(keep=0)
 
     def _update(self, window: Window) -> None:
         found, self.inputs_seen = self.findings, int(window.weights[INPUTS])
@@ -153,13 +149,11 @@ class ScriptSteps(PlannedSteps):
 
     @override
     def evaluate(self, *, one_batch: bool) -> dict[str, Any] | None:
-        self._trainer.session.may_cut_short = True
         try:
-            metrics = self._trainer.evaluate(ignore_keys=self._ignore_keys) or {}
+            with patched(self._trainer.session, "may_cut_short", True):
+                metrics = self._trainer.evaluate(ignore_keys=self._ignore_keys) or {}
         except CutShort:
             return None
-        finally:
-            self._trainer.session.may_cut_short = False
         return {name: float(value) for name, value in metrics.items() if isinstance(value, numbers.Real)}
 
     @override
@@ -176,14 +170,12 @@ class _OptimizerEvents:
         self._trainer = trainer
         substeps = trainer.args.gradient_accumulation_steps - 1
         self._left = [*["on_substep_end"] * substeps, "on_pre_optimizer_step", "on_optimizer_step"]
-        stack.enter_context(trainer.optimizer.register_step_pre_hook(lambda *_: self._tell(keep=1)))
+        stack.enter_context(trainer.optimizer.register_step_pre_hook(lambda *_: self.tell(keep=1)))
         if not is_zero:
-            stack.enter_context(trainer.optimizer.register_step_post_hook(lambda *_: self._tell(keep=0)))
+            stack.enter_context(trainer.optimizer.register_step_post_hook(lambda *_: self.tell(keep=0)))
 
-    def finish(self) -> None:
-        self._tell(keep=0)
-
-    def _tell(self, keep: int) -> None:
+    def tell(self, keep: int) -> None:
+        """Calls the callbacks for the events that are still due, all but the last `keep`."""
         while len(self._left) > keep:
             tell(self._trainer, self._left.pop(0))
 

@@ -15,6 +15,7 @@ from truestep.hf.callbacks import configure_run
 from truestep.hf.session import Session
 from truestep.hf.steps import ScriptSteps, ScriptTrial, tell
 from truestep.loop.context import Context, state_of
+from truestep.patching import patched
 
 # The methods that a subclass may override, since they are called.
 _CALLED = (
@@ -75,11 +76,8 @@ class Trainer(internals.TrainerInternals):
             source = ScriptSteps(self, ScriptTrial(self, loader), context, ignore_keys_for_eval)
             self._describe(context, source.trial)
             run, events = configure_run(self, context, source, resume_from_checkpoint)
-            self.is_in_train = True
-            try:
+            with patched(self, "is_in_train", True):
                 examples = sum(metrics["examples"] for metrics in run.steps())
-            finally:
-                self.is_in_train = False
             loss = sum(events.losses) / len(events.losses) if events.losses else 0.0
             metrics = speed_metrics("train", events.started, examples, self.state.global_step - events.first_step)
             metrics |= {"total_flos": self.state.total_flos, "train_loss": loss}
@@ -120,12 +118,9 @@ class Trainer(internals.TrainerInternals):
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
     def init_hf_repo(self, token: str | None = None, private: bool | None = None) -> None:
-        stated = self.args.hub_private_repo
-        is_private = self.args.hub_private_repo = (stated if private is None else private) is not False
-        try:
+        is_private = (self.args.hub_private_repo if private is None else private) is not False
+        with patched(self.args, "hub_private_repo", is_private):
             super().init_hf_repo(token=token)
-        finally:
-            self.args.hub_private_repo = stated
         name = self.hub_model_id if is_private and self.is_world_process_zero() else None
         if name and not huggingface_hub.model_info(name, token=token or self.args.hub_token).private:
             self.hub_model_id = None

@@ -148,17 +148,8 @@ def _at_the_runs_commit(job: Job, record: dict[str, Any]) -> Job:
 def _inputs(job: Job) -> list[Path]:
     model, named = job.model, filter(None, (*job.data.files, job.run.sample_prompts))
     files = [file for name in named if name not in job.sources for file in find_files(name)[0]]
-    others = filter(
-        None,
-        (
-            model.model_name_or_path,
-            model.tokenizer_name,
-            model.chat_template,
-            job.data.dataset_name,
-            *job.settings_files,
-        ),
-    )
-    return [Path(path) for path in (*files, *others)]
+    others = (model.model_name_or_path, model.tokenizer_name, model.chat_template, job.data.dataset_name)
+    return [Path(path) for path in (*files, *others, *job.settings_files) if path]
 
 
 def _is_models_folder(job: Job) -> bool:

@@ -81,9 +81,9 @@ class CheckpointManager:
         self._writer.wait()
         self._state.runtime.note_progress()
         path, self._unannounced = self._unannounced, None
-        for callback in self._callbacks.values() if path else ():
-            assert path is not None
-            callback.on_checkpoint(self._context, path)
+        if path:
+            for callback in self._callbacks.values():
+                callback.on_checkpoint(self._context, path)
 
     def prune(self, *, at_end: bool = False) -> None:
         """After `wait`. Older checkpoints go only once a good step was taken from the last, which may have diverged."""

@@ -120,9 +120,11 @@ class Context:
     def _build(self, factory: Callable[[], nn.Module], name: str) -> nn.Module:
         model = None
         if (config := choose.sharded_construction(self.layout)) is not None:
+            from truestep.engines.zero.startup import build_sharded  # which imports DeepSpeed
+
             seed_generators(self.recipe.seed, name, device=self.device)
             with self._state.libraries.sharded_loading(config):
-                model = choose.build_sharded(factory, self.layout)
+                model = build_sharded(factory, self.layout)
             if model is None:
                 self.notice(f"Building {name!r} whole before sharding it: its factory uses weights after making them.")
         if model is None:

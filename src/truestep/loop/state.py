@@ -63,9 +63,7 @@ class LoopState:
         self.write_assets: dict[str, Callable[[Path], object]] = {}  # by engine: what its export needs
         self.final_dtype = torch.float32
         self.description: dict[str, Any] = {}  # more for run.json
-        self.migrated_identity: dict[
-            str, Any
-        ] = {}  # today's values for entries that an earlier release stored otherwise
+        self.migrated_identity: dict[str, Any] = {}  # overrides entries of an earlier release's stored identity
 
         self.total_steps: int | None = None
         self.rewind()

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from truestep.engines.base import freezing
 from truestep.engines.zero import internals
 from truestep.engines.zero.adopted import AdoptedEngine
 from truestep.errors import TrialError
@@ -38,18 +39,10 @@ class _Guard:
             self._foreign[engine] = [p for other in engines for p in other.parameters.values() if p not in own]
 
     def backward(self, engine: AdoptedEngine, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        # Autograd asks a leaf again whether it wants its gradient, so this works after the forward pass too.
-        frozen = [parameter for parameter in self._foreign[engine] if parameter.requires_grad]
-        self._running = engine
         self._with_a_loss.add(engine)
-        for parameter in frozen:
-            parameter.requires_grad_(False)
-        try:
+        # Autograd asks a leaf again whether it wants its gradient, so this works after the forward pass too.
+        with freezing(self._foreign[engine]), patched(self, "_running", engine):
             return backward(*args, **kwargs)
-        finally:
-            self._running = None
-            for parameter in frozen:
-                parameter.requires_grad_(True)
 
     def start(self, engine: AdoptedEngine, start: Callable[[], None]) -> None:
         """A gradient that only passes through an engine must not begin a reduction there."""

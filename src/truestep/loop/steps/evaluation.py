@@ -11,6 +11,7 @@ import torch
 from truestep.data.batching.seeds import seed_generators
 from truestep.data.batching.window import UNNAMED, Role, Window
 from truestep.engines.base import Engine
+from truestep.engines.ranks import Ranks
 from truestep.errors import TrialError
 from truestep.loop import signals
 from truestep.loop.state import LoopState
@@ -41,7 +42,7 @@ class Evaluation:
             if name:
                 loss_now, weight_now = totals.own_loss()
                 losses[f"{name}_loss"] = sum(ranks.allgather(loss_now - loss)) / (weight_now - weight or math.inf)
-        means, rows = totals.merge(ranks.allgather(totals.own()))
+        means, rows = totals.over(ranks)
         if means and "loss" not in means and type(trial).evaluate is Trial.evaluate:
             means["loss"] = sum(means.values())
         figures = means | {name: float(value) for name, value in trial.metrics(rows | means).items()}
@@ -88,10 +89,10 @@ class _Totals:
         """This rank's sum so far, and all ranks' weight."""
         return float(self._sums.get("loss", 0)), self.weights[UNNAMED]
 
-    def own(self) -> tuple[Any, ...]:
-        return self._key_sets, {name: float(value) for name, value in self._sums.items()}, dict(self._rows)
-
-    def merge(self, shares: list[tuple[Any, ...]]) -> tuple[dict[str, float], dict[str, Any]]:
+    def over(self, ranks: Ranks) -> tuple[dict[str, float], dict[str, Any]]:
+        """Returns all ranks' sums as means, and their rows joined."""
+        floats = {name: float(value) for name, value in self._sums.items()}
+        shares = ranks.allgather((self._key_sets, floats, dict(self._rows)))
         key_sets = sorted(set().union(*(keys for keys, _, _ in shares)))
         if len(key_sets) > 1:
             raise TrialError(

@@ -54,7 +54,7 @@ class Planner:
         # A rank that runs out of examples repeats one with no weight, so that it still joins each collective.
         spare = own.spare if min(counts) else next(filter(None, self.ranks.allgather(own.spare)))
         missing = (max(counts) if self.lockstep else 1) - len(own.micro_batches)
-        fillers = [MicroBatch(self.trial.collate(spare), 0) for _ in range(missing)]
+        fillers = [MicroBatch(self.filler(spare), 0) for _ in range(missing)]
         micro_batches = self.on_device(own.micro_batches + fillers, self.ranks.device)
         examples, tokens, computed = map(sum, zip(*everyones, strict=True))
         return Window(step, batch.epoch, micro_batches, dict(weight), examples, tokens, computed, own.largest, spare)
@@ -78,6 +78,9 @@ class Planner:
             return []
         parts = plan(lengths, 1 if alone else self.ranks.size, self.limits, lockstep=self.lockstep)
         return [sorted(part) for part in parts[0 if alone else self.ranks.rank] if part]
+
+    def filler(self, spare: list[Any]) -> Any:
+        return self.trial.collate(spare)
 
     def on_device(self, micro_batches: list[MicroBatch], device: torch.device) -> list[MicroBatch]:
         return [dataclasses.replace(each, batch=to_device(each.batch, device)) for each in micro_batches]
