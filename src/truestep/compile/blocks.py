@@ -37,7 +37,7 @@ class BlockForward:
         # Unbound, so that all blocks of a class share one graph, and a deep copy runs its own weights.
         self.function: Callable[..., Any] = getattr(block.forward, "__func__", _call_own_forward)
         self.stays_eager = False
-        self.while_recomputing: Any = contextlib.nullcontext()  # what the forward pass had around it
+        self.while_recomputing: Any = contextlib.nullcontext()  # the context that the forward pass ran in
         self.own_forward = vars(block).get("forward")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

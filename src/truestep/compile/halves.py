@@ -31,7 +31,7 @@ class Halves:
         return output
 
     def eager_share(self) -> float | None:
-        """Of the blocks' time since the last call, if both halves ran."""
+        """Returns the eager blocks' share of all blocks' time since the last call, or None unless both halves ran."""
         if self._on_gpu:
             torch.cuda.synchronize()
         totals = [0.0, 0.0]

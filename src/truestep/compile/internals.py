@@ -22,7 +22,7 @@ CompileError = torch._dynamo.exc.TorchDynamoException
 
 @contextlib.contextmanager
 def compile_settings() -> Iterator[None]:
-    """torch keeps these for the whole process, so they are set no longer than needed."""
+    """Applies the settings that compiling needs. They hold for the whole process, so they are undone after."""
     with (
         persistent_cache(),
         # Two sizes that happen to be equal in the first batch must not be taken for one.
@@ -51,7 +51,7 @@ def graphs_so_far() -> int:
 
 
 class Findings:
-    """What Dynamo did since now: graphs, breaks and recompiles, with their places."""
+    """What Dynamo has done since this object was made: graphs, breaks and recompiles, with their places."""
 
     def __init__(self) -> None:
         self._graphs = graphs_so_far()

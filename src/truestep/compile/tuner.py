@@ -25,7 +25,7 @@ class CompileTuner:
         self._gain = USUAL_GAIN.get(device_type, 0.0)
         self._costs: list[float] = []  # seconds a token, of each step so far
         self._seconds: list[float] = []
-        self._shares: list[float | None] = []  # the eager blocks', of each step of a round
+        self._shares: list[float | None] = []  # the eager blocks' share of the time, for each timed step
         self.decided = not compiler.is_auto or compiler.backend is None
         self.by_halves = True
 

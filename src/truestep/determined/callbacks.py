@@ -16,50 +16,50 @@ class PyTorchCallback:
     """Every hook runs on every rank, and each rank's state is its own."""
 
     def on_trial_startup(self, first_batch_idx: int, checkpoint_uuid: str | None) -> None:
-        """Before the loaders are built. `checkpoint_uuid` is the path of the checkpoint that will be loaded."""
+        """Runs before the loaders are built. `checkpoint_uuid` is the path of the checkpoint to be loaded."""
 
     def on_training_start(self) -> None:
-        """After any checkpoint is loaded."""
+        """Runs after any checkpoint is loaded."""
 
     def on_trial_shutdown(self) -> None:
-        """At the end, also after an error."""
+        """Runs at the end, also after an error."""
 
     def on_training_epoch_start(self, epoch_idx: int) -> None:
-        """Before an epoch's first batch."""
+        """Runs before an epoch's first batch."""
 
     def on_training_epoch_end(self, epoch_idx: int) -> None:
-        """After an epoch's last batch."""
+        """Runs after an epoch's last batch."""
 
     def on_training_workload_end(self, avg_metrics: dict[str, Any], batch_metrics: list[dict[str, Any]]) -> None:
-        """At each report, with the metrics of the batches since the last one."""
+        """Runs at each report, with the metrics of the batches since the last one."""
 
     def on_validation_start(self) -> None:
-        """Before a validation."""
+        """Runs before a validation."""
 
     def on_validation_epoch_start(self) -> None:
-        """After `on_validation_start`."""
+        """Runs after `on_validation_start`."""
 
     def on_validation_epoch_end(self, outputs: list[Any]) -> None:
-        """With what this rank's calls of `evaluate_batch` returned."""
+        """Runs after a validation, with what this rank's calls of `evaluate_batch` returned."""
 
     def on_validation_end(self, metrics: dict[str, Any]) -> None:
-        """With the reduced metrics."""
+        """Runs after a validation, with the metrics reduced over all ranks."""
 
     def on_checkpoint_save_start(self, checkpoint: dict[str, Any]) -> None:
-        """What is added to `checkpoint` is saved."""
+        """Runs before a save. Whatever it adds to `checkpoint` is saved too."""
 
     def on_checkpoint_load_start(self, checkpoint: dict[str, Any]) -> None:
-        """With that dict, before anything is restored."""
+        """Gets the dict that `on_checkpoint_save_start` filled, before anything is restored."""
 
     def on_checkpoint_write_end(self, checkpoint_dir: str) -> None:
-        """Once the checkpoint is whole on the disk, which can be some batches after it was taken."""
+        """Runs once the checkpoint is complete on the disk, which can be some batches after it was taken."""
 
     def state_dict(self) -> dict[str, Any]:
-        """Numbers, strings, tensors, and lists or dicts of them."""
+        """Returns the state to save: numbers, strings, tensors, and lists or dicts of them."""
         return {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Takes what `state_dict` gave."""
+        """Restores the state that `state_dict` returned."""
 
 
 class Hooks(Callback):

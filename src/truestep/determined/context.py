@@ -28,7 +28,7 @@ EngineT = TypeVar("EngineT")
 
 
 class DeepSpeedTrialContext(Context):
-    """Made by `truestep.init`. It serves native trials too."""
+    """The context that `truestep.init` makes. It serves native trials too."""
 
     def __init__(self, state: LoopState, experiment: Experiment) -> None:
         super().__init__(state)
@@ -61,7 +61,7 @@ class DeepSpeedTrialContext(Context):
         return model
 
     def set_mpu(self, mpu: ModelParallelUnit) -> None:
-        """For model parallelism other than DeepSpeed's pipeline."""
+        """Says which ranks share data, for model parallelism other than DeepSpeed's pipeline."""
         self._own.first("set_mpu")
         if self._own.has_custom_mpu:
             raise TrialError("`set_mpu` was called twice. Call it once: all engines share one ModelParallelUnit.")

@@ -35,7 +35,7 @@ class TrainingFeed:
         self.examples: int | None = shares[0][1]  # None for a foreign loader
 
     def _measure(self, resumes: bool) -> tuple[int | None, int | None] | None:
-        """This rank's micro-batches in a pass, and the dataset's examples."""
+        """Counts this rank's micro-batches in a pass over the data, and the dataset's examples."""
         loader, context = self.loader, self._context
         if not isinstance(loader, DataLoader):
             return None if loader is None else (_length(loader), None)

@@ -46,7 +46,7 @@ class Ticket:
 
 
 def one_pass(loader: DataLoader, seed: int, start: Position = (0, 0), *, full_only: bool = False) -> list[Ticket]:
-    """The rest of a pass, from `start`."""
+    """Lists the micro-batches from `start` to the end of that pass over the data."""
     epoch, offset = start
     for sampler in (loader.sampler, loader.batch_sampler):
         if set_epoch := getattr(sampler, "set_epoch", None):

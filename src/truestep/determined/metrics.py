@@ -27,7 +27,7 @@ def reduce(reducer: Reducer, values: Sequence[float], weights: Sequence[int]) ->
 
 
 def detached(returned: Any, device: str | None = None) -> Any:
-    """Lets go of the graph at once. The checks wait until no rank is inside a collective."""
+    """Frees the graph of what a trial returned. `scalars` checks the values later, outside any collective."""
     if isinstance(returned, Mapping):
         return {name: detached(value, device) for name, value in returned.items()}
     return returned.detach().to(device, copy=True) if isinstance(returned, torch.Tensor) else returned

@@ -56,7 +56,7 @@ def complete_options(options: FitOptions, context: DeepSpeedTrialContext, *, eva
 
 
 def describe(context: DeepSpeedTrialContext) -> dict[str, Any]:
-    """For run.json."""
+    """Returns the trial's hyperparameters and engines, as entries for run.json."""
     own = trial_state_of(context)
     engines = {name: engine.describe() for name, engine in own.engines.items()}
     record = {"hparams": own.experiment.hparams, "deepspeed_engines": engines}

@@ -149,7 +149,7 @@ class TrialSteps(StepSource):
         return results
 
     def _check_boundary(self) -> None:
-        """Raised without asking the other ranks: they may be waiting for this one's gradients."""
+        """Refuses an unfinished accumulation, without asking the other ranks, which may be awaiting our gradients."""
         unfinished = [engine for engine in self._trained if not engine.is_at_boundary]
         if unfinished or not any(engine.has_stepped for engine in self._trained):
             engine = (unfinished or [self._own.first("fit")])[0]

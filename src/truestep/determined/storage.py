@@ -45,7 +45,7 @@ class Storage:
             )
 
     def save(self, user_folder: Path, position: Position, furthest: Position) -> dict[str, Any]:
-        """Holds no collective: a failed write must reach the writer, which tells the other ranks."""
+        """Writes this rank's files without a collective, so that a failure reaches the writer, which tells all."""
         folder = user_folder.parent
         checkpoint = {"callbacks": {name: each.state_dict() for name, each in self._hooks.named.items()}}
         self._hooks.fire("on_checkpoint_save_start", checkpoint)

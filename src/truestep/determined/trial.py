@@ -38,7 +38,7 @@ class DeepSpeedTrial:
         raise TrialError(f"{type(self).__name__} has no `build_training_data_loader`. Write it.")
 
     def build_validation_data_loader(self) -> Iterable[Any] | None:
-        """The same for validation, or None for no validation."""
+        """A `truestep.DataLoader` over the validation data, or None for no validation."""
         return None
 
     def evaluate_batch(self, dataloader_iter: Iterator[Any] | None, batch_idx: int) -> Mapping[str, Any]:

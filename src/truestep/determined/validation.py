@@ -48,7 +48,7 @@ class Validation:
         return {"eval_loss": losses[0]} | named if losses else named
 
     def _batches(self, calls: int) -> list[tuple[Any, int]] | None:
-        """What each call returned, with its weight."""
+        """Calls `evaluate_batch` so many times, and returns each result with its weight, or None after a signal."""
         context, iterator, results = self._context, self.feed.iterator(), []
         for call in range(calls):
             if context.distributed.max([signals.received()])[0]:
@@ -67,7 +67,7 @@ class Validation:
         return results
 
     def _whole_dataset(self) -> list[tuple[Any, int]]:
-        """One rank's result counts. The others run it too where a forward pass needs them."""
+        """Calls `evaluate_full_dataset` on one rank, and also on the others if a forward pass needs them."""
         context = self._context
         counts = context.distributed.allgather(self._own.reports).index(True) == context.distributed.rank
         is_spread = self._own.mpu.data_parallel_world_size < context.distributed.size

@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 @contextlib.contextmanager
 def failing_together(ranks: Ranks | None) -> Iterator[None]:
-    """For a block that holds no collective. Every rank raises the first rank's deliberate error."""
+    """If any rank raises a TruestepError in the block, all raise the first. The block must hold no collective."""
     error = None
     try:
         yield
@@ -23,6 +23,6 @@ def failing_together(ranks: Ranks | None) -> Iterator[None]:
 
 
 def on_chief(ranks: Ranks, action: Callable[[], T]) -> T | None:
-    """The chief's result, and None elsewhere."""
+    """Runs `action` on the chief, and returns its result there and None elsewhere. All ranks raise its error."""
     with failing_together(ranks):
         return action() if ranks.is_chief else None

@@ -69,7 +69,7 @@ class Engine(abc.ABC):
             self.optimizer = optimizer_setup.checked_optimizer(name, model, optimizer)
             self._kept_groups = optimizer_setup.keep_trained_only(name, model, self.optimizer)
             self.relay = optimizer_setup.relay_for(self.optimizer, model, runtime, is_sharded=self.shards_optimizer)
-        self.stepped = self.relay or self.optimizer  # the one that holds the engine's own tensors
+        self.stepped = self.relay or self.optimizer  # the optimizer that holds the engine's own tensors
         self.trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._distribute()
         if self.gathered_modules:
@@ -105,7 +105,7 @@ class Engine(abc.ABC):
 
     @abc.abstractmethod
     def shards(self, *, writing: bool = False) -> Iterator[Shard]:
-        """This rank's master weights, one tensor at a time. What is written to them takes effect once exhausted."""
+        """Yields this rank's master weights a tensor at a time. Writes to them take effect when the iterator ends."""
 
     loss_scaler: Any = None  # under fp16: has `scale`, `can_shrink`, `state()` and `restore(state)`
     shards_stay_valid = True  # false where a shard is in memory only while it is the current one
@@ -271,7 +271,7 @@ class Engine(abc.ABC):
 
 @contextlib.contextmanager
 def evaluating(models: Iterable[nn.Module]) -> Iterator[None]:
-    """Evaluation mode without gradients. Each module gets its own mode back."""
+    """Puts the models in evaluation mode, without gradients. Afterwards each module gets its own mode back."""
     models = list(models)
     modes = [(module, module.training) for model in models for module in model.modules()]
     for model in models:

@@ -13,7 +13,7 @@ from truestep.errors import UsageError
 
 
 def as_words(tensor: Tensor) -> Tensor | None:
-    """The same memory as a column of fp32, of which each rank keeps some rows. None if it does not divide into that."""
+    """Views the tensor's memory as a column of fp32, to shard by rows. Returns None unless 4 divides its bytes."""
     return None if tensor.nbytes % 4 else tensor.data.view(-1).view(torch.float32).view(-1, 1)
 
 

@@ -43,7 +43,7 @@ class FsdpEngine(TorchEngine):
         for module in (*self.gathered_modules, self.runner):
             replaced = [each for each in module.parameters() if has_own_rows and not isinstance(each, DTensor)]
             fully_shard(module, mesh=mesh, mp_policy=policy)
-            for parameter in replaced:  # or they would all be held until the last block is sharded
+            for parameter in replaced:  # freed now, or all would be held until the last block is sharded
                 parameter.data = parameter.new_empty(0)
         for block in self.blocks:
             compile_as_unsharded(block)

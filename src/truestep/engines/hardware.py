@@ -15,7 +15,7 @@ DTYPES = {"no": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def resolve_precision(layout: Layout, device: torch.device, notify: Callable[[str], None]) -> str:
-    """One of DTYPES' keys."""
+    """Chooses the precision that this device computes in, as one of the keys of DTYPES."""
     asked = layout.mixed_precision
     if device.type == "cuda":
         has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
@@ -38,7 +38,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def to_device(value: Any, device: torch.device) -> Any:
-    """Tensors, and objects with a `to` method, at any depth of mappings, lists and tuples."""
+    """Moves tensors, and objects with a `to` method, at any depth of mappings, lists and tuples."""
     if not traits_of(device.type).copies_batches:
         return value
     if isinstance(value, torch.Tensor):

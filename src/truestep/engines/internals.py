@@ -34,7 +34,7 @@ def cpu_has(precision: str) -> bool:
 
 
 def free_gather_buffers_at_once(root: Any) -> None:
-    """FSDP keeps each until the next gather is done, so that CUDA's streams can overlap. A CPU has none."""
+    """FSDP keeps a gather's buffer until the next gather ends, to overlap CUDA streams. A CPU has no streams."""
     root._set_unshard_async_op(True)
 
 
@@ -66,7 +66,7 @@ def mark_as_stepped(optimizer: torch.optim.Optimizer) -> None:
 
 @contextlib.contextmanager
 def allowing_tf32(allowed: bool) -> Iterator[None]:
-    """Through the older switches, which set the newer ones too. The other way round, reading the older ones raises."""
+    """Sets torch's older TF32 switches, which set the newer too. Setting only the newer breaks reading the older."""
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
     before = matmul.fp32_precision == "tf32", cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
     matmul.allow_tf32 = cudnn.allow_tf32 = allowed
@@ -78,7 +78,7 @@ def allowing_tf32(allowed: bool) -> Iterator[None]:
 
 @contextlib.contextmanager
 def multiplying_bf16_in_fp32() -> Iterator[None]:
-    """For a CPU without bf16 instructions, where torch's own products also add up in fp32, but 20 times slower."""
+    """Multiplies bf16 matrices in fp32. Without bf16 instructions, torch also sums in fp32, but 20 times slower."""
 
     def widened(original: Any, keys: Any, *tensors: Tensor, **options: Any) -> Tensor:
         if any(each.dtype != torch.bfloat16 for each in tensors):
@@ -112,12 +112,12 @@ def keeping_freed_memory(device: torch.device) -> Iterator[None]:
 
 
 def return_large_blocks(largest: int) -> None:
-    """Ends that for large blocks, if `largest` bytes make one. Gathered weights come and go, and would leave holes."""
+    """Has glibc unmap large blocks again if gathered weights, of `largest` bytes, would leave holes in the heap."""
     if _keeping.locked() and largest > _LARGE_BLOCK:
         libc = ctypes.CDLL(None)
         libc.mallopt(_MMAP_MAX, 2**16)
         libc.mallopt(_MMAP_THRESHOLD, _LARGE_BLOCK)
-        libc.malloc_trim(0)  # what loading has left
+        libc.malloc_trim(0)  # returns the memory that loading has freed
 
 
 def last_means(loss: Tensor) -> tuple[int, bool]:

@@ -23,7 +23,7 @@ class Lockstep:
         self._trained = {id(parameter): index for index, parameter in enumerate(trained)}
 
     def trust_modules(self) -> None:
-        """For a model known to run the same modules on any data: saves a message for each of them."""
+        """Stops checking a model that is known to run the same modules on any data, which saves a message a module."""
         self.close()
 
     def check_gradients(self, loss: Tensor) -> None:
@@ -37,7 +37,7 @@ class Lockstep:
             hook.remove()
 
     def _check_module(self, index: int, module: nn.Module, args: Any) -> None:
-        if not in_backward_pass():  # which may compute it again
+        if not in_backward_pass():  # the backward pass may recompute the module
             self._agree(index)
 
     def _agree(self, place: int) -> None:
@@ -50,7 +50,7 @@ class Lockstep:
 
 
 def reached_parameters(loss: Tensor) -> list[nn.Parameter]:
-    """Those that a backward pass from `loss` gives a gradient."""
+    """Returns the parameters that a backward pass from `loss` gives a gradient."""
     seen, pending, reached = set(), [loss.grad_fn], []
     while pending:
         node: Any = pending.pop()

@@ -16,7 +16,7 @@ _CGROUPS = {
 
 
 def free_host_memory(root: Path = Path("/")) -> int:
-    """In bytes. SLURM and containers kill a job at its cgroup's limit, however much the host has free."""
+    """Returns the free bytes. SLURM and containers kill a job at its cgroup's limit, whatever the host has free."""
     return min([psutil.virtual_memory().available, *(limit - used for limit, used in _cgroups(root))])
 
 
@@ -29,7 +29,7 @@ def host_capacity(ranks_here: int, root: Path = Path("/")) -> float:
 
 
 def _cgroups(root: Path) -> Iterator[tuple[int, int]]:
-    """The limit and the use of each that holds this process."""
+    """Yields the memory limit and the usage of each cgroup that holds this process."""
     own = root / "proc/self/cgroup"
     for line in own.read_text().splitlines() if own.exists() else ():
         _, controllers, path = line.split(":", 2)

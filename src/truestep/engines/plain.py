@@ -24,10 +24,10 @@ class TorchEngine(Engine):
         self._adopt_optimizer()
         self._ddp = None
         if ranks.size > 1 and self.stepped is not None:
-            # Never used, or DDP would advise the user to switch off its search for unused parameters.
+            # Without one unused parameter, DDP would advise the user to switch off its search for them.
             self.runner.spare = nn.Parameter(self.trained[0].new_zeros(1))
             self._ddp = DistributedDataParallel(self.runner, find_unused_parameters=True, gradient_as_bucket_view=True)
-            self._ddp.broadcast_buffers = False  # from here on once a step, by the engine
+            self._ddp.broadcast_buffers = False  # from here on the engine does that, once a step
 
     def _adopt_optimizer(self) -> None:
         if self.stepped is None:

@@ -41,7 +41,7 @@ class Ranks:
         self._mesh = Mesh(*(Ranks(self.device, self._timeout, groups.tolist()) for groups in (rows.T, rows)))
 
     def share(self, items: Sequence[T]) -> Sequence[T]:
-        """This rank's items, where they are dealt out in turn."""
+        """Deals the items out to the ranks in turn, and returns those that this rank gets."""
         return items[self.rank :: self.size]
 
     def get_rank(self) -> int:  # these three are Determined's spellings
@@ -99,7 +99,7 @@ class Ranks:
         return values[0]
 
     def take_chiefs(self, tensors: Iterable[torch.Tensor]) -> None:
-        """Overwrites them. They pass through the device one at a time, so that no GPU has to hold them all."""
+        """Overwrites the tensors with the chief's. They cross the device one at a time, so no GPU holds them all."""
         for tensor in tensors if self.size > 1 else ():
             on_device = tensor.detach().to(self.device).contiguous()
             dist.broadcast(on_device, src=0)

@@ -23,7 +23,7 @@ class Runtime:
     seed: int
     max_grad_norm: float
     notify: Callable[[str], None]
-    trained: list[torch.nn.Parameter] = field(default_factory=list)  # by any engine
+    trained: list[torch.nn.Parameter] = field(default_factory=list)  # the parameters that any engine trains
     updates: list["Update"] = field(default_factory=list)  # of the step in progress
     # The host's work for the next step, done while the device is still busy with this one's backward pass.
     while_device_works: Callable[[], object] = lambda: None

@@ -123,7 +123,7 @@ def pieces_to_save(shard: Shard, rank: int, ranks: int) -> Iterator[Piece]:
 def whole_state(
     model: nn.Module, shards: Iterable[Shard], ranks: Ranks, wanted: Mapping[str, Tensor], *, keeps: bool = True
 ) -> dict[str, Tensor]:
-    """The `wanted` parameters and all buffers on the CPU. A rank that `keeps` nothing holds a shard at a time."""
+    """Gathers the `wanted` parameters and all buffers on the CPU. Without `keeps`, a rank drops each shard."""
     state: dict[str, Tensor] = {}
     remaining = iter(shards)
     while True:

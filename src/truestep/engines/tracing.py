@@ -26,7 +26,7 @@ _PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.
 
 
 def with_fake_tensors(model: nn.Module) -> nn.Module:
-    """In place of its meta ones. These pass for a CPU's, so that autocast applies."""
+    """Replaces the model's meta tensors by fake ones, which pass for a CPU's, so that autocast applies."""
     mode, made = FakeTensorMode(allow_non_fake_inputs=True), dict[Tensor, Tensor]()
     for module in model.modules():
         own = {"recurse": False, "remove_duplicate": False}
@@ -53,7 +53,7 @@ class LiveBytes(TorchDispatchMode):
         self._known: set[int] = set()
 
     def watch(self, model: nn.Module) -> None:
-        """Its own tensors do not count."""
+        """Leaves the model's parameters and buffers out of the count, and starts counting its gradients."""
         for tensor in (*model.parameters(), *model.buffers()):
             self._note(tensor, 0)
         for parameter in (each for each in model.parameters() if each.requires_grad):
@@ -95,7 +95,7 @@ class LiveBytes(TorchDispatchMode):
 
 
 def _grouped_result(left: Tensor, right: Tensor, offsets: Tensor | None = None, *_: Any) -> Tensor:
-    """torch's own fake one takes only a GPU's types and strides."""
+    """Makes the result of a grouped matmul. torch's own fake kernel takes only a GPU's types and strides."""
     groups = () if left.dim() != right.dim() else (len(left if offsets is None else offsets),)
     return left.new_empty((*groups, left.shape[-2], right.shape[-1]))
 

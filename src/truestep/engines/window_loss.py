@@ -21,7 +21,7 @@ WINDOW = "window"  # the name of a window's loss that was given without one
 
 
 def split_rows(result: Any) -> tuple[dict[str, Tensor], Rows]:
-    """A micro-batch's sums, and its rows."""
+    """Splits what `loss` returned into its scalar sums and its tensors of rows."""
     named = result if isinstance(result, Mapping) else {}
     rows = {name: value for name, value in named.items() if isinstance(value, Tensor) and value.dim()}
     if not rows:
@@ -31,12 +31,12 @@ def split_rows(result: Any) -> tuple[dict[str, Tensor], Rows]:
 
 
 class WindowPasses:
-    """One step's, on one rank."""
+    """Carries rows and their gradients between one rank's passes over a step's micro-batches."""
 
     def __init__(self, function: WindowLoss, ranks: Ranks) -> None:
         self._function, self._ranks = function, ranks
         self._ahead: dict[int, Rows] = {}  # by micro-batch. A filler has none
-        self._scale: Tensor | float = 1.0  # that the engine has put on the loss
+        self._scale: Tensor | float = 1.0  # the factor that the engine has put on the loss
         self.terms: dict[str, Tensor] = {}
 
     def note(self, index: int, rows: Rows) -> None:

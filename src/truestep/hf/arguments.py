@@ -65,13 +65,13 @@ class Resolved:
     recipe: Recipe
     layout: Layout
     notices: list[str]
-    # A DeepSpeed config has a block for it, so it is the recipe's and not transformers'.
+    # Each is true if a DeepSpeed config has a block for that part, which the recipe then builds, and not transformers.
     has_recipe_optimizer: bool
     has_recipe_schedule: bool
 
 
 def resolve(args: Any, ranks: int, *, gpus: int = 1, precision: str = "no", master_weights: bool = True) -> Resolved:
-    """`gpus` that Trainer would have given one process, and the `precision` where nothing states one."""
+    """Translates the arguments. transformers would give one process `gpus` GPUs. `precision` is only a default."""
     stated, changed = Stated((Recipe, Layout)), _changed_fields(args)
     _screen(args, changed, stated)
     for name in changed.keys() & SETTINGS.split():
@@ -103,7 +103,7 @@ def resolve(args: Any, ranks: int, *, gpus: int = 1, precision: str = "no", mast
 
 
 def _changed_fields(args: Any) -> dict[str, Any]:
-    """Of transformers' own. Those of a script's subclass are the script's to read."""
+    """Returns transformers' own fields that differ from their defaults. A subclass's fields are left to the script."""
     changed = {}
     for field in dataclasses.fields(transformers.Seq2SeqTrainingArguments):
         value = getattr(args, field.name, field.default)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from truestep.data.example import IGNORED
 
-# Which entries are padded together. Any other is left as it is.
+# The entries of a batch that are padded together. Any other entry is left as it is.
 _SOURCE = ("input_ids", "attention_mask", "token_type_ids", "position_ids", "special_tokens_mask")
 _TARGET = ("labels", "decoder_input_ids", "decoder_attention_mask")
 
@@ -33,7 +33,7 @@ def take_rows(batch: Any, rows: Sequence[int]) -> Any:
 
 
 def tokens_by_row(batch: Mapping[str, Any]) -> list[int] | None:
-    """Without padding. None for a batch of something else."""
+    """Counts each row's tokens without its padding. Returns None for a batch that holds no tokens."""
     if not isinstance(ids := batch.get("input_ids"), Tensor) or ids.dim() < 2:
         return None
     mask = batch.get("attention_mask")
@@ -53,7 +53,7 @@ def length_of(example: Any) -> int | None:
 
 
 def trimmed(batch: Mapping[str, Any], *, has_decoder: bool) -> dict[str, Any]:
-    """Without the columns on the right that hold only padding. With a decoder, the labels have their own length."""
+    """Cuts off the columns on the right that hold only padding. With a decoder, the labels have their own length."""
     cut = dict(batch)
     groups = {"attention_mask": _SOURCE, "labels": _TARGET} if has_decoder else {"attention_mask": (*_SOURCE, "labels")}
     for lead, names in groups.items():

@@ -65,7 +65,7 @@ class CallbackEvents(hooks.Hook):
         self.losses: list[float] = []  # of the steps in this call of `train`
 
     def joining(self, run: Run, usual: list[hooks.Hook]) -> list[hooks.Hook]:
-        """The script's callbacks show the progress. A lone process needs no watchdog, and may sit in a debugger."""
+        """Chooses the run's hooks. Callbacks show the progress, and a lone process may sit in a debugger, unwatched."""
         self.run, unwanted = run, (hooks.Displaying, *([Watchdog] if self.state.ranks.size == 1 else []))
         return [*(hook for hook in usual if not isinstance(hook, unwanted)), self]
 

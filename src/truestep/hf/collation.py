@@ -24,7 +24,7 @@ class Collator:
             _reseed(generator, random.getrandbits(32))
         before = _global_states() if purpose == "check" else None
         batch = self._collate(examples)
-        if remakes and self._own_generators() != own:  # it makes them in its first call in each process
+        if remakes and self._own_generators() != own:  # a collator may make its generators in its first call
             return self(examples, purpose, *place, remakes=False)
         if before is not None:
             self.is_random |= bool(own) or before != _global_states()
@@ -36,7 +36,7 @@ class Collator:
         return batches.trimmed(inputs, has_decoder=self._has_decoder)
 
     def _own_generators(self) -> list[Any]:
-        collator = getattr(self._collate, "data_collator", self._collate)  # inside the one that removes columns
+        collator = getattr(self._collate, "data_collator", self._collate)  # unwraps the column remover
         kinds = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
         return [each for each in getattr(collator, "__dict__", {}).values() if isinstance(each, kinds)]
 

@@ -39,7 +39,7 @@ class _BatchResult(NamedTuple):
 def evaluation_loop(
     trainer: Any, loader: Any, *, loss_only: bool, ignore_keys: Any, prefix: str, keeps_rows: bool
 ) -> EvalLoopOutput:
-    """`keeps_rows`: also where metrics are computed batch by batch."""
+    """Evaluates on the loader's data. With `keeps_rows`, rows are kept even if metrics are computed batch by batch."""
     args, examples, losses, metrics = trainer.args, 0, [], {}
     kept = {
         name: EvalLoopContainer(args.eval_do_concat_batches, IGNORED) for name in ("losses", *_BatchResult._fields[3:])
@@ -62,13 +62,13 @@ def evaluation_loop(
     metrics = dict(denumpify_detensorize(metrics or {}))
     if losses:
         loss = {f"{prefix}_loss": _mean(losses, args.logging_nan_inf_filter)}
-        metrics = loss | metrics | loss  # first, and not the script's
+        metrics = loss | metrics | loss  # the loss comes first, and overrides one from compute_metrics
     named = {name if name.startswith(f"{prefix}_") else f"{prefix}_{name}": value for name, value in metrics.items()}
     return EvalLoopOutput(rows["predictions"], rows["labels"], named, examples)
 
 
 def _results(trainer: Any, loader: Any, loss_only: bool, ignore_keys: Any) -> Iterator[tuple[_BatchResult, bool]]:
-    """Every batch's on every rank, each with whether it is the last."""
+    """Yields every batch's result on every rank, together with whether that batch is the last."""
     session, args, size = trainer.session, trainer.args, loader.batch_size
     # Evaluations in training draw alike, so that they can be compared. A script's own calls each draw anew.
     seed = args.seed if trainer.is_in_train else args.seed + next(session.calls)
@@ -103,7 +103,7 @@ def _results(trainer: Any, loader: Any, loss_only: bool, ignore_keys: Any) -> It
         rows = send_to_device((logits, labels, inputs if "inputs" in args.include_for_metrics else None), "cpu")
         return _BatchResult(examples, batch.weight, None if loss is None else float(loss), *rows)
 
-    engine.model.eval()  # and so it stays, as in transformers
+    engine.model.eval()  # the model stays in this mode afterwards, as in transformers
     with contextlib.closing(source), torch.no_grad():
         while source.epoch == 0:
             if session.may_cut_short and session.ranks.max([signals.received()])[0]:
@@ -116,7 +116,7 @@ def _results(trainer: Any, loader: Any, loss_only: bool, ignore_keys: Any) -> It
 
 
 def _findings(trainer: Any, collate: Collator, sample: list[Any]) -> LossFacts | None:
-    """Training's, where its batches have the same entries."""
+    """Returns what is known of the loss, if there is one. Training's check counts for batches with the same keys."""
     inputs, names, known = collate(sample[:1], "check", 0), trainer.label_names, trainer.session.findings
     if not (all(inputs.get(name) is not None for name in names) if names else trainer.can_return_loss):
         return None

@@ -18,7 +18,7 @@ class TrainerFolder(RunFolder):
     """Other programs' checkpoints may be in it. `begin` renames those that are in the way."""
 
     def make_way(self) -> None:
-        """For a new run. Earlier ones' checkpoints are kept in a folder of their own."""
+        """Clears the folder for a new run. Earlier runs' checkpoints are moved into a folder of their own."""
         if notice := self.on_chief(self._move_own_run):
             self._notify(notice)
         self.refresh()

@@ -12,7 +12,7 @@ from transformers.utils.hub import hf_api
 from truestep.loop.record.own_files import RECORD, RESULTS, read_record
 from truestep.patching import patched
 
-# Those that truestep calls, itself or through a public method.
+# The Trainer's private methods that truestep calls, itself or through a public method.
 CALLED = (
     "_get_num_items_in_batch _pad_tensors_to_max_len _prepare_input _prepare_inputs _remove_unused_columns _save "
     "_set_signature_columns_if_needed _validate_args"
@@ -20,7 +20,7 @@ CALLED = (
 
 
 class TrainerInternals(transformers.Trainer):
-    """A subclass's way to them."""
+    """Holds truestep's overrides of the private methods of transformers' Trainer."""
 
     def _move_model_to_device(self, model: nn.Module, device: Any) -> None:
         if not self.session.is_sharded:
@@ -28,12 +28,12 @@ class TrainerInternals(transformers.Trainer):
 
 
 def count_items(trainer: Any, batches: list[Any]) -> Any:
-    """The `num_items_in_batch` of a loss."""
+    """Counts the `num_items_in_batch` that a loss gets for these batches."""
     return trainer._get_num_items_in_batch(batches, trainer.args.device)
 
 
 def prepare_inputs(trainer: Any, batch: Any) -> Any:
-    """A copy, from which a loss may take its labels."""
+    """Returns a copy of the batch on the device, so that a loss may pop its labels."""
     return trainer._prepare_inputs(batch)
 
 
@@ -75,17 +75,17 @@ def finish_push(trainer: Any) -> None:
 
 
 def memory_tracker(trainer: Any) -> Any:
-    """It tells what it measures by the name of the function that calls it."""
+    """Returns the tracker for the caller to use directly, as it tells the stage by its caller's name."""
     return trainer._memory_tracker
 
 
 def note_start(trainer: Any) -> None:
-    """`log` reads this."""
+    """Notes the tokens seen before this call of `train`, which transformers' `log` reads."""
     trainer._initial_num_input_tokens_seen = trainer.state.num_input_tokens_seen
 
 
 def forget_own_scheduler(trainer: Any) -> None:
-    """Each call of `train` makes its own, unless the script gave one."""
+    """Drops the last call's scheduler. Each call of `train` makes its own, unless the script gave one."""
     if trainer._created_lr_scheduler:
         trainer.lr_scheduler, trainer._created_lr_scheduler = None, False
 
@@ -96,7 +96,7 @@ def find_device_again(args: Any) -> None:
 
 
 def gpus_of_one_process(args: Any) -> int:
-    """Those that transformers would spread a batch over. It is told of one, also for the next Trainer's sake."""
+    """Returns the GPUs that transformers would spread a batch over, and leaves it one. The next Trainer sees both."""
     gpus = vars(args).setdefault("_gpus_at_first", max(args.n_gpu, 1))
     args._n_gpu = min(args.n_gpu, 1)
     return gpus

@@ -36,13 +36,13 @@ def collator_of(trainer: Any, loader: Any, seed: int) -> Collator:
 
 
 def sampled(data: Any, seed: int) -> tuple[Any, list[Any]]:
-    """The data, and a sample from all over it, as it may be sorted by label. Of a stream, that is its start."""
+    """Returns the data and a sample from all over it, as it may be sorted by label. A stream gives its start."""
     seed_generators(seed, "sample")
     if is_stream(data):
         sample = list(itertools.islice(data, _SAMPLE))
         seed_generators(seed, "sample")
         again = list(itertools.islice(rest := iter(data), 1))
-        if digest_of(again) != digest_of(sample[:1]):  # it has gone on, so the sample would be lost
+        if digest_of(again) != digest_of(sample[:1]):  # the stream did not restart, so the sample would be lost
             data = _Resumed(data, itertools.chain(sample, again, rest))
     else:
         sample = [data[int(row)] for row in np.linspace(0, len(data) - 1, min(len(data), _SAMPLE))]
@@ -65,7 +65,7 @@ class _Resumed(IterableDataset[Any]):
 
 
 def loss_of_whole_step(trainer: Any, model: nn.Module, inputs: Any, scale: int = 1) -> Tensor:
-    """As if this micro-batch were all of the step, on one process."""
+    """Computes the loss as if this micro-batch were the whole step, on one process."""
     with trainer.accelerator.alone():
         items = internals.count_items(trainer, [inputs])
         return compute_loss(trainer, model, inputs, None if items is None else items * scale)
@@ -81,7 +81,7 @@ def compute_loss(trainer: Any, model: nn.Module, inputs: Any, items: Any) -> Ten
 
 
 def is_own_loss(trainer: Any) -> bool:
-    """Whether the script wrote any of it."""
+    """Whether the script wrote any part of the loss: `compute_loss`, a loss function or the model."""
     model = trainer.model.get_base_model() if hasattr(trainer.model, "get_base_model") else trainer.model
     is_inherited = getattr(trainer.compute_loss, "__func__", None) is transformers.Trainer.compute_loss
     return not is_inherited or bool(trainer.compute_loss_func) or not type(model).__module__.startswith("transformers.")
@@ -100,7 +100,7 @@ def check_loss(trainer: Any, engine: Engine, collate: Collator, sample: list[Any
 
 @contextlib.contextmanager
 def rehearsal(trainer: Any) -> Iterator[Callable[[float], None]]:
-    """For a check, of which the callbacks and the history hear nothing. Yields a way to any part of the run."""
+    """Hides a check from the callbacks and the history. Yields a function that fakes a given share of the run."""
     args, state = trainer.args, dataclasses.replace(trainer.state, log_history=[])
 
     def go_to(share: float) -> None:

@@ -20,7 +20,7 @@ from truestep.models.forward.check import Check
 from truestep.models.forward.padded.loss import computing_dtype
 
 _ROWS = 3
-_DRAWS = 20  # of a random collator, until every row has a label
+_DRAWS = 20  # the most calls of a random collator, to get a label in every row
 _MOST_MEASURED_CLASSES = 64
 _ROUNDING = 3e-6  # of a loss in fp32
 _SHARP = {False: 2e-5, True: 1e-2}  # by whether the loss may be computed in 16 bits
@@ -28,18 +28,18 @@ _SHARP = {False: 2e-5, True: 1e-2}  # by whether the loss may be computed in 16 
 
 @dataclass(frozen=True)
 class LossFacts:
-    filler: Collated  # one whose loss is finite
-    padded: Collated  # one with padding, if the examples allow
+    filler: Collated  # a batch whose loss is finite
+    padded: Collated  # a batch with padding, if the examples allow
     weighting: Weighting | None  # None where nothing explains the loss
     collates_apart: bool = False  # an example's loss is the same whichever others it is collated with
     trims: bool = False
     counts_items: bool = False  # without a weighting: the loss divides by its `num_items_in_batch`
-    failure: str | None = None  # what it raised
+    failure: str | None = None  # the error that the loss raised in the check
 
 
 @dataclass(frozen=True)
 class _Losses:
-    """One batch's: as it is, and with the model's last layer giving the same large logits everywhere.
+    """One batch's loss as it is, and with the model's last layer giving the same large logits everywhere.
 
     A new model gives every example nearly the same loss, which any weighting explains. The second depends much on the
     labels, and not on how the layers before it round.
@@ -79,7 +79,7 @@ class LossCheck:
                     model.training = True
                     model.training = not self._is_own or self._measure(together) == self._measure(together)
                     found.append(self._try(examples, together))
-                except Exception as error:  # such as on a batch of one. If it always does, the first step will say so
+                except Exception as error:  # a loss may fail on one row. If it always fails, so will step 1
                     if is_out_of_memory(error):
                         raise
                     return LossFacts(together, together, None, failure=f"{type(error).__name__}: {error}")
@@ -106,7 +106,7 @@ class LossCheck:
             return LossFacts(filler, padded, None, counts_items=counts)
 
         def keeps_loss(batch: Collated) -> bool:
-            """As the first row, which is the shortest."""
+            """Whether `batch` has the same loss as the first row, which is the shortest."""
             try:
                 return _are_equal(batch.inputs, parts[0].inputs) or self._are_close(self._measure_both(batch), apart[0])
             except (IndexError, RuntimeError, ValueError):
@@ -118,7 +118,7 @@ class LossCheck:
         return LossFacts(filler, padded, found, is_apart, trims)
 
     def _choose(self, sample: list[Any]) -> list[Any]:
-        """Short ones that have labels, and differ in their length and labels as far as the sample allows."""
+        """Picks short examples that have labels, and differ in length and labels as far as the sample allows."""
         traits = []
         for example in sample:
             inputs = self._collate([example], "check", 0)
@@ -180,7 +180,7 @@ class LossCheck:
         return next((candidate for error, candidate in errors if error <= least), None)
 
     def _measured_class_weights(self, together: Collated, name: str) -> Iterator[tuple[int, Tensor]]:
-        """For weights that the script applies by hand: one row gets class 0, and the others each class in turn."""
+        """Measures class weights that a script applies by hand: one row gets class 0, the others each class in turn."""
         labels = together.inputs[name]
         counts = labels.ne(IGNORED).reshape(len(labels), -1).sum(1).tolist()
         is_multi_hot = labels.dim() > 1 and labels.shape[-1] == self._classes
@@ -209,7 +209,7 @@ class LossCheck:
         return _Losses(self._measure(batch), self._measure(batch, marked=True))
 
     def _measure(self, batch: Collated, *, marked: bool = False, scale: int = 1) -> float:
-        """The chief's figure, so that the ranks go the same way."""
+        """Computes the batch's loss. Every rank gets the chief's value, so that all reach the same verdict."""
         head = self._head if marked else None
         with head.register_forward_hook(_mark) if head else contextlib.nullcontext():
             loss = self._engine.run(lambda model: self._loss(model, batch.inputs, scale))

@@ -36,7 +36,7 @@ class Rows:
     """A map-style data set in the order that transformers gives it, so that its runs can be resumed."""
 
     def __init__(self, data: Any, seed: int | None, multiple: int = 1) -> None:
-        """With no seed the order is the data's. An epoch ends at a `multiple` of examples."""
+        """Without a seed the rows keep their order. An epoch is cut down to a `multiple` of examples."""
         self._data, self._seed, self.multiple = data, seed, multiple
 
     def __len__(self) -> int:
@@ -103,7 +103,7 @@ class CollatingPlanner(Planner):
         return 1 if self.trains else part.examples
 
     def _as_asked(self, batch: GlobalBatch, load: Callable[[int], Any]) -> list[Collated]:
-        """Runs of the asked size, to each rank in turn."""
+        """Cuts the batch into consecutive micro-batches of the asked size, and deals them to the ranks in turn."""
         count, place = len(batch.lengths), (batch.epoch, batch.number)
         size = self.limits.examples or count or 1
         runs = [range(start, min(start + size, count)) for start in self.ranks.share(range(0, count, size))]

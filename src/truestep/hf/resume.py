@@ -136,6 +136,6 @@ class ScriptResumption(Resumption):
 
 
 def _place_in_stream(stored: TrainerState) -> tuple[int, int]:
-    """transformers counts a step of a stream as the run's length's part of an epoch."""
+    """Returns the epoch and the position in it. For a stream, transformers counts a step as 1 / max_steps epochs."""
     epoch = max(math.ceil(stored.epoch) - 1, 0)
     return epoch, round((stored.epoch - epoch) * stored.max_steps)

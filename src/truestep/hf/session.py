@@ -46,9 +46,9 @@ class Session:
             internals.find_device_again(args)
         self._gpus = 1 if self._size > 1 else self._gpus
         self.context: Context | None = None
-        self.parameter_groups: list[list[str]] = []  # the optimizer's, by name, as it was made
-        self.findings: dict[frozenset[str], LossFacts] = {}  # of the loss, by the entries of its batches
-        self.calls = itertools.count()  # of `evaluate` and `predict`, outside training
+        self.parameter_groups: list[list[str]] = []  # the names in each group of the optimizer, as it was made
+        self.findings: dict[frozenset[str], LossFacts] = {}  # what the loss's check found, by a batch's keys
+        self.calls = itertools.count()  # counts the calls of `evaluate` and `predict` outside training
         self.may_cut_short = False  # the evaluation in progress is the loop's own
         self._is_open = False
 
@@ -75,7 +75,7 @@ class Session:
             yield context
 
     def gathered_state(self) -> dict[str, torch.Tensor] | None:
-        """On the chief, with the master weights. None where the model's own state_dict has them."""
+        """Gathers a sharded model's master weights on the chief. Returns None if the model's state_dict has them."""
         if not self.is_sharded or self.context is None:
             return None
         model, wanted = self.engine.model, self.engine.parameters
@@ -85,7 +85,7 @@ class Session:
         return whole_state(model, self.engine.shards(), self.ranks, wanted, keeps=self.ranks.is_chief)
 
     def check_what_trains(self) -> None:
-        """Before each step, as a callback may have frozen or unfrozen parameters."""
+        """Runs before each step, as a callback may have frozen or unfrozen parameters."""
         engine = self.engine
         trained, wanted = set(engine.trained), {each for each in engine.parameters.values() if each.requires_grad}
         assert engine.optimizer is not None
@@ -135,7 +135,7 @@ class Session:
         self.context = context
         for parameter, was_trained in () if self.is_sharded else flags:
             parameter.requires_grad_(was_trained and (not trains or parameter.requires_grad))
-        if trains and not self.is_sharded:  # those that the optimizer does not hold
+        if trains and not self.is_sharded:  # the engine froze the parameters that the optimizer does not hold
             stack.callback(_unfreeze, [each for each, was_trained in flags if was_trained and not each.requires_grad])
         if resolved.layout.engine == "fsdp":
             _gather_on_any_call(self.engine)

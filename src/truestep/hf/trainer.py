@@ -44,14 +44,14 @@ class Trainer(internals.TrainerInternals):
         self._refuse_unused_overrides()
         self.master_weights = master_weights
         super().__init__(*args, **kwargs)
-        # It would take over SIGTERM, on which the loop saves anyway.
+        # transformers' JIT checkpoint callback would take over SIGTERM, on which the loop saves anyway.
         for callback in [each for each in self.callback_handler.callbacks if "JITCheckpoint" in type(each).__name__]:
             self.remove_callback(callback)
 
     def create_accelerator_and_postprocess(self) -> None:
         self.session = Session(self.args)
         self.accelerator = RanksAsAccelerator()
-        self.is_deepspeed_enabled = self.is_fsdp_enabled = False  # for transformers' own branches
+        self.is_deepspeed_enabled = self.is_fsdp_enabled = False  # keeps transformers off its own sharded paths
 
     def train(
         self,

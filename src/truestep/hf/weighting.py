@@ -20,7 +20,7 @@ class Collated(NamedTuple):
 
 
 class Weighting:
-    """By examples."""
+    """Says what a loss is a mean over. This base class stands for a mean over examples."""
 
     adds_up = False  # the loss is a sum, and no mean
 
@@ -65,7 +65,7 @@ class ByLabels(Weighting):
 
 @dataclass(frozen=True)
 class ByMask(Weighting):
-    """By the sum of an entry, such as a mask or each example's weight."""
+    """Weighs a batch by the sum of one of its entries, such as a mask or each example's weight."""
 
     name: str
     shift: int = 0
@@ -106,7 +106,7 @@ def label_names(inputs: Mapping[str, Any], stated: Iterable[str]) -> list[str]:
 def candidates(
     inputs: Mapping[str, Any], names: list[str], seen: Iterable[tuple[int, Tensor | None]], *, is_causal: bool
 ) -> Iterator[Weighting]:
-    """The most particular first: where the tried examples cannot tell two apart, others may."""
+    """Yields the most specific weightings first, as other examples may tell apart two that the tried ones cannot."""
 
     def shifts(name: str) -> tuple[int, ...]:
         return (0,) if inputs[name].dim() < 2 else (1, 0) if is_causal and name != "shift_labels" else (0, 1)

@@ -26,7 +26,7 @@ def split_builder(candidates: Candidates, start: StartingPoint, progress: OnProg
 def prepare_data(
     job: Job, start: StartingPoint, day: str, resumed: Mapping[str, Any] | None, display: Display
 ) -> PreparedData:
-    """`resumed` is the identity of the run that goes on, if one does."""
+    """Tokenizes the job's data. `resumed` is the stored run's identity on a resume, and otherwise None."""
     run = job.run
 
     def prepare(**flags: Any) -> PreparedData:

@@ -11,7 +11,7 @@ from truestep.tasks.registry import Candidates
 
 
 def derived_settings(job: Job, display: Display) -> tuple[dict[str, Any], list[str]]:
-    """The values, and notices."""
+    """Returns the values that the settings which were left open come to, and the notices for the user."""
     model, run, data = job.model, job.run, job.data
     values: dict[str, Any] = {"global_batch_size": job.recipe.global_batch_size or job.layout.implied_batch_size}
     values["eval_strategy"], values["eval_steps"] = run.evaluation_timing

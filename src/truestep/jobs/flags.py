@@ -30,14 +30,14 @@ def job_flags() -> list[type[Settings]]:
 
 
 def set_environment(stated: Stated) -> None:
-    """Before torch is imported, here or in a rank."""
+    """Exports the Hub's and the devices' settings. Call this before torch is imported, also in a rank."""
     stated.build(HubSettings).export()
     if stated["use_cpu"]:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def resolve_for_tool(stated: Stated, *, needs_task: bool) -> Job:
-    """For the commands that take `train`'s flags, and start short runs of their own."""
+    """Resolves the job for a command that takes `train`'s flags, and starts short runs of its own."""
     if read_placement() is not None:
         raise UsageError("This command starts its own ranks. Run it without a launcher, and give --num_processes.")
     job = resolve_job(stated, None)
@@ -64,7 +64,7 @@ def note_launchers_restarts(job: Job, stated: Stated) -> None:
 
 
 def refuse_missing(job: Job, stated: Stated) -> None:
-    """The mistakes that can be seen without starting a rank."""
+    """Refuses a job that lacks its model or its data, which can be seen without starting a rank."""
     data = job.data
     if job.model.model_name_or_path is None:
         stated.problems.append("--model_name_or_path is missing. Give a Hugging Face model's name, or its folder.")

@@ -51,7 +51,7 @@ def resumed_data(
 
 def migrate_first_release(stored: Mapping[str, Any], data: PreparedData, trial: ModelTrial, state: LoopState) -> None:
     """Release 8272a20 labelled some conversations otherwise, and knows its data only by a digest of those labels."""
-    if decode(stored["loop"]).get("judged_by") is not None:  # which every later release stores
+    if decode(stored["loop"]).get("judged_by") is not None:  # every later release stores this
         return
     if trial.path.masks.is_random:
         state.notice("An earlier truestep drew this run's dropout masks. From here on they are other ones.")
@@ -67,7 +67,7 @@ def migrate_first_release(stored: Mapping[str, Any], data: PreparedData, trial: 
 
 
 def first_fingerprint(data: PreparedData, tokenizer: Any) -> str | None:
-    """What the first release made of the training data. None where it would have refused that."""
+    """Returns the training data's digest as the first release computed it, or None if it refused such data."""
     split = data.splits[0]
     if data.train is not split.store or split.schema.kind not in ("conversations", "completions"):
         return None

@@ -21,7 +21,8 @@ from truestep.models.starting_point import StartingPoint
 from truestep.tasks.inputs import REFERENCE, Models
 from truestep.version import VERSION
 
-# These name files whose content counts instead, shape a new adapter that adds nothing, or do not reach a forward pass.
+# These settings cannot move the outputs. They name files whose content counts instead, shape a new adapter that adds
+# nothing yet, or do not reach a forward pass.
 _WITHOUT_EFFECT = re.compile(
     r"model_name_or_path|tokenizer_name|lora_(r|alpha|dropout)|compile.*|ddp_timeout|dataloader.*"
 )
@@ -30,7 +31,7 @@ _WITHOUT_EFFECT = re.compile(
 def models_for(
     job: Job, start: StartingPoint, data: PreparedData, state: LoopState, resumed: Mapping[str, Any] | None
 ) -> Models:
-    """`resumed` is the identity of the run that goes on, if one does."""
+    """Says how to load the job's models. `resumed` is the stored run's identity on a resume, and otherwise None."""
     identity: dict[str, Any] = {} if data.task.has_former_defaults else {DEFAULTS: 2}
     identity |= {DAY: data.day} if data.day else {}
     frozen, other = dict[str, Any](), None

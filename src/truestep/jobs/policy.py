@@ -36,7 +36,7 @@ def load_for(
     state: LoopState,
     resumed: Mapping[str, Any] | None,
 ) -> tuple[Any, dict[str, Any]]:
-    """The model, and its part of the run's identity. `resumed` is the identity of the run that goes on, if one does."""
+    """Returns the model, and its part of the run's identity. On a resume, `resumed` is the stored run's identity."""
     settings, layout, config, adapter, notify = job.model, state.layout, start.config, start.adapter, state.notice
     text_part = kind == LANGUAGE_MODEL and loading.is_multimodal(config)
     if text_part and settings.lora_r and not adapter and internals.loads_only_text(config):
@@ -107,7 +107,7 @@ def load_for(
 
 
 def _sharding(job: Job, start: StartingPoint, kind: ModelKind, config: Any, state: LoopState) -> dict[str, Any]:
-    """How `load_model` keeps a rank from holding the whole model."""
+    """Returns the arguments by which `load_model` keeps a rank from holding the whole model."""
     adapter, ranks, sharding = start.adapter, state.ranks, dict[str, Any]()
     reads_weights = job.model.use_dora or bool(adapter and (adapter.mixes_rows or adapter.kind != kind))
     if zero := sharded_construction(state.layout):
@@ -165,7 +165,7 @@ def _check_quantized_job(job: Job, start: StartingPoint, layout: Layout, is_adap
 
 
 def _check_adapters(job: Job, start: StartingPoint, kind: ModelKind, new_tokens: range, untrained: list[int]) -> bool:
-    """Whether there will be any."""
+    """Refuses adapters that do not fit the job, and returns whether the model will have any."""
     if (adapter := start.adapter) is None:
         if (flags := lora.stated_lora_flags(job.model)) and not (job.model.lora_r and job.run.do_train):
             raise UsageError(f"--{flags[-1]} needs training, and --lora_r above 0. Give that, or drop it.")
@@ -188,7 +188,7 @@ def _check_adapters(job: Job, start: StartingPoint, kind: ModelKind, new_tokens:
 
 
 def _new_tokens(start: StartingPoint, config: Any, data: PreparedData, notify: Callable[[str], None]) -> range:
-    """Only where they are used: many a tokenizer has spare ones that its model was never given."""
+    """Returns the tokens that the model lacks, if the data uses any: many tokenizers have spare, unused ones."""
     rows, tokens = loading.vocabulary_size(config), len(start.tokenizer)
     known, pad_id = min(rows, start.own_tokens), getattr(config.get_text_config(), "pad_token_id", None) or 0
     if not 0 < known < tokens or max(pad_id, *(each.input_ids.max() for own in data.in_use for each in own)) < known:
@@ -216,7 +216,7 @@ def _check_new_weights(model: Any, new: list[str], name: str, trains: bool, noti
 
 
 def _freeze_all_but_text(model: Any, notify: Callable[[str], None]) -> None:
-    """Text gives the rest no gradient, and weight decay would wear it away."""
+    """Freezes a multimodal model's other parts. Text gives them no gradient, and weight decay would shrink them."""
     parts = (model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings())
     text = {parameter for part in parts if part is not None for parameter in part.parameters()}
     for parameter in set(model.parameters()) - text:
@@ -225,7 +225,7 @@ def _freeze_all_but_text(model: Any, notify: Callable[[str], None]) -> None:
 
 
 def _as_first_trained(config: Any, notify: Callable[[str], None]) -> Any:
-    """For a run that began before such models were kept whole."""
+    """Returns the config for resuming a run that began before multimodal models were kept whole."""
     if not internals.loads_only_text(config):
         return config
     notify("Warning: this run began with the text model alone, so its result lacks the other parts.")

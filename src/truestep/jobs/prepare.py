@@ -22,13 +22,13 @@ from truestep.tasks.inputs import TaskData
 class PreparedData(TaskData):
     splits: list[Split]  # one for each source: the training data's first, then the validation and the test data's
     test_splits: int
-    held_out: list[int]  # of each training source's examples
+    held_out: list[int]  # how many of each training source's examples are held out
     notices: list[str]
-    day: str | None  # that the chat template writes as today's, if it does
+    day: str | None  # the date that the chat template writes as today's, if it writes one
 
     @property
     def chat_template(self) -> str | dict[str, str] | None:
-        """To save, where the tokenizer's own would not write what is trained. The longest is the most adapted."""
+        """The template to save if the tokenizer's would not render what is trained. The longest is the most adapted."""
         return max(filter(None, (split.report["chat_template"] for split in self.splits)), key=len, default=None)
 
 
@@ -86,7 +86,7 @@ class SplitBuilder(SplitTokenizer):
             test_splits=len(test),
             held_out=held,
             notices=notices,
-            day=self.written_day if any(split.report["end_tokens"] for split in splits) else None,  # of conversations
+            day=self.written_day if any(split.report["end_tokens"] for split in splits) else None,  # only for chats
         )
 
     def _hold_out(
@@ -125,7 +125,7 @@ def _whole(splits: Sequence[Split]) -> list[Part]:
 
 
 def _names(splits: Sequence[Split], may_collide: bool) -> list[str]:
-    """For metrics: each file's stem, with its number where those are alike."""
+    """Names the files for their metrics: each by its stem, and by its number too if stems are alike."""
     stems = [re.sub(r"\W+", "_", Path(split.name).name.partition(".")[0]).strip("_") or "file" for split in splits]
     names = [stem if stems.count(stem) == 1 else f"{stem}_{number}" for number, stem in enumerate(stems, 1)]
     is_clear = may_collide or len(set(names)) == len(names)  # a name that occurs twice would lose a file

@@ -32,7 +32,7 @@ def stated_reference(job: Job, start: StartingPoint, name: str, revision: str | 
 
 
 def reference_of_run(job: Job, start: StartingPoint, task: str) -> StartingPoint | None:
-    """The model that a finished run was compared with. None if that is its adapter's base."""
+    """Returns the reference model of a finished run, or None if that is the base under the run's adapter."""
     record = read_record(Path(name := str(job.model.model_name_or_path)))
     identity, stated = record.get("identity", {}), record.get("data", {}).get("ref_model")
     if record.get("task") != task or not (stated or WEIGHTS in identity):
@@ -45,7 +45,7 @@ def reference_of_run(job: Job, start: StartingPoint, task: str) -> StartingPoint
     found = stated_reference(job, start, stated or record["model"]["model_name_or_path"], commit)
     if stated:
         is_same = identity[REFERENCE_CONTENT] == content_of(found)
-    elif found.adapter:  # which checks its base itself. Older runs know it by its weights alone
+    elif found.adapter:  # an adapter checks its base itself. Older runs know an adapter by its weights alone
         is_same = identity.get(ADAPTER) in (found.adapter.content, found.adapter.fingerprint)
     else:
         is_same = commit or identity[WEIGHTS] == weights_fingerprint(found.name, like=identity[WEIGHTS])
@@ -60,7 +60,7 @@ def content_of(reference: StartingPoint) -> list[Any]:
 
 
 def load_reference(job: Job, reference: StartingPoint, state: LoopState, policy: Any) -> Any:
-    """Whole on every rank. It gets the rows that the policy has for new tokens, and is quantized if that is."""
+    """Loads the reference whole on every rank. It gets rows for new tokens, and is quantized, as the policy is."""
     config, adapter = copy.deepcopy(reference.config), reference.adapter
     config.get_text_config().vocab_size = max(map(loading.vocabulary_size, (config, policy.config)))
     model_settings = dataclasses.replace(job.model, load_in_4bit=getattr(policy, "is_loaded_in_4bit", False))

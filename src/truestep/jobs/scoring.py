@@ -11,7 +11,7 @@ from truestep.tasks.trial import ModelTrial
 
 
 def keep_details(trial: ModelTrial, context: Context, results: dict[str, Any], *, again: bool) -> None:
-    """Where the run has planned to, and has not yet."""
+    """Writes the evaluation's details, if the run has planned that file and it is missing, or if `again`."""
     folder = state_of(context).folder
     is_due = again or (EVAL_DETAILS in folder.record.get("files", ()) and not folder.kept(EVAL_DETAILS))
     if trial.data.eval is None or not trial.has_details or not is_due:
@@ -22,7 +22,7 @@ def keep_details(trial: ModelTrial, context: Context, results: dict[str, Any], *
 
 
 def score_test(trial: ModelTrial, context: Context, *, again: bool) -> dict[str, Any]:
-    """Once for a final model, a test file and a way to generate."""
+    """Scores the test file. Stored results are reused while the model, the file and the generation flags stay."""
     state, test = state_of(context), trial.data.test
     if test is None:
         return {}

@@ -26,7 +26,7 @@ from truestep.tasks.registry import Candidates
 from truestep.tasks.survey import OnProgress, Scan
 
 _MUCH_CUT_OFF = 0.1
-# What these decide enters a cache key as content, or as the split's own limit and length.
+# These settings stay out of the cache key, which has their effect: the files' content, the limit and the length.
 _NOT_IN_KEY = (
     "train_file",
     "mix_weights",
@@ -45,7 +45,7 @@ _NOT_IN_KEY = (
 class Split:
     source: Source
     store: TokenStore
-    report: dict[str, Any]  # what building it found
+    report: dict[str, Any]  # what was found while the split was built
 
     @property
     def name(self) -> str:

@@ -23,7 +23,7 @@ _BATCHES = (8, 64)
 
 
 def summarize_rows(candidates: Candidates, progress: OnProgress | None = None) -> Summary:
-    """What can be said without a tokenizer."""
+    """Summarizes the data as far as that is possible without a tokenizer."""
     settings, sources = candidates.data, find_sources(candidates.data, candidates.reading, need_train=True)
     first, *others = (source.open() for source in sources.train)
     try:

@@ -31,6 +31,6 @@ def train(
             def show_prints() -> None:
                 stack.enter_context(contextlib.redirect_stdout(stream))
 
-            if stream and callbacks:  # not sooner, or the libraries' loggers would take it for theirs
+            if stream and callbacks:  # not before the run begins, or the libraries' loggers would adopt the stream
                 state_of(context).folder.on_begin.append(show_prints)
             return run_job(job, context, callbacks)

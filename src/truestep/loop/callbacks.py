@@ -17,35 +17,35 @@ class Callback:
     """Every hook runs on every rank, with the same metrics."""
 
     def on_start(self, context: Context) -> None:
-        """Before the first step, and after any checkpoint is loaded."""
+        """Runs before the first step, and after any checkpoint is loaded."""
 
     def on_step(self, context: Context, metrics: Mapping[str, Any]) -> None:
-        """After each optimizer step, with its line of metrics.jsonl."""
+        """Runs after each optimizer step, and gets that step's line of metrics.jsonl."""
 
     def on_report(self, context: Context, metrics: Mapping[str, Any]) -> None:
-        """Each reporting period, with the means since the last one."""
+        """Runs at the end of each reporting period, and gets the metrics' means over that period."""
 
     def on_evaluation(self, context: Context, metrics: Mapping[str, Any]) -> None:
-        """After each evaluation."""
+        """Runs after each evaluation."""
 
     def on_checkpoint(self, context: Context, path: Path) -> None:
-        """Once a checkpoint is whole on the disk, which can be some steps after it was taken."""
+        """Runs once a checkpoint is complete on the disk, which can be some steps after it was taken."""
 
     def on_end(self, context: Context) -> None:
-        """When the loop ends, also after an error."""
+        """Runs when the loop ends, also after an error."""
 
     def state_dict(self) -> dict[str, Any]:
-        """State for checkpoints. The chief's is stored, and given to every rank."""
+        """Returns state for checkpoints. The chief's state is stored, and a resume gives it to every rank."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Takes what `state_dict` gave."""
+        """Restores the state that `state_dict` returned."""
 
 
 class EarlyStopping(Callback):
     """Ends the run after `patience` evaluations in a row that fail to improve `metric` by more than `min_delta`.
 
-    Unless `greater_is_better` says which way is better, that is as for the best checkpoint, or by the metric's name.
+    Without `greater_is_better`, the direction is the one that picks the best checkpoint, or follows from the name.
     """
 
     def __init__(
@@ -66,7 +66,7 @@ class EarlyStopping(Callback):
         return 1 if self._greater else -1
 
     def agree_with(self, options: FitOptions) -> None:
-        """A metric that also picks the best checkpoint has one direction."""
+        """Takes the direction from `options`, if the watched metric also picks the best checkpoint."""
         if self._metric != options.best_metric:
             return
         if self._is_stated and self._sign != options.sign_of_better:

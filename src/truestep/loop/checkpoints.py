@@ -77,7 +77,7 @@ class CheckpointManager:
         log.event(step, "save", seconds=round(time.perf_counter() - started, 4))
 
     def wait(self) -> None:
-        """Until the last save is whole."""
+        """Waits until the last checkpoint is complete, and tells the callbacks of it."""
         self._writer.wait()
         self._state.runtime.note_progress()
         path, self._unannounced = self._unannounced, None
@@ -86,7 +86,7 @@ class CheckpointManager:
                 callback.on_checkpoint(self._context, path)
 
     def prune(self, *, at_end: bool = False) -> None:
-        """After `wait`. Older checkpoints go only once a good step was taken from the last, which may have diverged."""
+        """Call after `wait`. Older checkpoints go only after a finite step from the newest, which may have diverged."""
         kept = (self._state.step, self._state.progress.best_step) if at_end else self._unproven
         if kept is None or not (at_end or self._state.progress.good_step > kept[0]):
             return

@@ -23,7 +23,7 @@ from truestep.loop.state import LoopState
 
 
 class Context:
-    """Made by `truestep.init`."""
+    """A trial's handle on its run. `truestep.init` makes it."""
 
     def __init__(self, state: LoopState) -> None:
         self._state = state
@@ -42,12 +42,12 @@ class Context:
 
     @property
     def step(self) -> int:
-        """Optimizer steps done."""
+        """The number of optimizer steps taken so far."""
         return self._state.step
 
     @property
     def total_steps(self) -> int | None:
-        """The run's length, once `fit` has begun, unless it is in epochs of a stream."""
+        """The run's length in steps. It is None before `fit`, and for a length in epochs of a stream."""
         return self._state.total_steps
 
     @property
@@ -137,5 +137,5 @@ class Context:
 
 
 def state_of(context: Context) -> LoopState:
-    """For truestep's own parts."""
+    """Gives truestep's own code the loop's state, which trials do not see."""
     return context._state

@@ -17,7 +17,7 @@ from truestep.loop.state import LoopState
 
 
 def model_names(state: LoopState, engines: Iterable[str]) -> list[str]:
-    """Those at the top level, known before there are weights to write."""
+    """Returns the names of the files that the final model will have, before there are weights to write."""
     first, *others = engines
     with tempfile.TemporaryDirectory(prefix="truestep-") as aside:
         if first in state.write_assets:
@@ -50,7 +50,7 @@ def write_model(state: LoopState, checkpoint: Checkpoint, *, only_missing: bool 
 
 
 def checkpoint_of_step(step: int, last: Path, progress: Progress, state: LoopState | None = None) -> Checkpoint:
-    """The final model's, which is the `last` one or the best."""
+    """Returns the checkpoint that holds the final model, which is either the `last` one or the best."""
     path = last.with_name(format.folder_name(step))
     path = Path(progress.best_path) if progress.best_path and step == progress.best_step else path
     if not (state.folder.on_chief(path.exists) if state else path.exists()):
@@ -62,7 +62,7 @@ def checkpoint_of_step(step: int, last: Path, progress: Progress, state: LoopSta
 
 
 def checkpoint_to_use(path: Path, notify: Callable[[str], None]) -> Checkpoint:
-    """The one that is named, or a finished run's final one, or an unfinished run's last."""
+    """Returns the checkpoint at `path`. Of a run's folder it returns the final one, or the last if unfinished."""
     record, paths = read_record(path), candidates(path)
     if record.get("status") == "failed":
         raise UsageError(f"The run in {path} diverged, so it has no final model. Name one of its checkpoints.")

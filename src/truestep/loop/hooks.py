@@ -32,13 +32,13 @@ class Hook:
         self.state = state
 
     def active(self) -> contextlib.AbstractContextManager[None]:
-        """Entered before the first step, and left when the loop ends, also after an error."""
+        """Returns a context that is entered before the first step and left at the end, also after an error."""
         return contextlib.nullcontext()
 
     def before_step(self) -> None: ...
 
     def after_step(self, metrics: Metrics) -> None:
-        """May add to the step's metrics, for the hooks after it."""
+        """A hook may add to the step's metrics here, and the later hooks see what it added."""
 
     def after_report(self, means: Metrics) -> None: ...
 
@@ -47,11 +47,11 @@ class Hook:
     def before_save(self) -> None: ...
 
     def after_save(self) -> None:
-        """The checkpoint may still be on its way to the disk."""
+        """Runs once a save has begun. The checkpoint may still be on its way to the disk."""
 
 
 class Timing(Hook):
-    """The slowest rank's time, and the fullest rank's memory."""
+    """Adds the slowest rank's time and the fullest rank's peak memory to each step's metrics."""
 
     @override
     def before_step(self) -> None:
@@ -164,7 +164,7 @@ class SkippedSteps(Hook):
             progress.good_step = step
         if max(progress.skipped_in_a_row, step - progress.good_step) >= MAX_SKIPPED_IN_A_ROW:
             self._fail(f"The gradient was not finite in {MAX_SKIPPED_IN_A_ROW} steps in a row, up to step {step}.")
-        # A loss scale needs some steps to settle. Steps that are skipped up to the end are judged there.
+        # A loss scale needs some steps to settle. Skips that last to the run's end are judged by `Run`.
         has_scale = self.state.layout.mixed_precision == "fp16" or self._source.skips_by_design
         most = max(MAX_SKIPPED_SHARE * (self.state.total_steps or max(step, 100)), 20 if has_scale else 2)
         if not skipped and progress.skipped_in_all > most:

@@ -8,13 +8,13 @@ _POSITIONS = ("step", "epoch", "peak_memory_bytes")
 
 
 def means_by_name(lines: Sequence[Mapping[str, float]]) -> dict[str, float]:
-    """A name counts only in the lines that have it."""
+    """Averages each metric over the lines that have it."""
     names = {name: None for line in lines for name in line}
     return {name: sum(values := [line[name] for line in lines if name in line]) / len(values) for name in names}
 
 
 def period_summary(steps: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """Of the steps' finite figures: the latest of those that say where the run is, and the others' means."""
+    """Averages the steps' finite metrics. The step, the epoch, the peak memory and the rate keep their last value."""
     finite = [
         {name: value for name, value in step.items() if isinstance(value, int | float) and math.isfinite(value)}
         for step in steps

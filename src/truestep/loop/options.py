@@ -1,4 +1,4 @@
-"""The arguments of `Trainer.fit`, checked. One that is left out here asks for nothing."""
+"""The arguments of `Trainer.fit`, checked. The defaults here switch each feature off, and are not `fit`'s."""
 
 import os
 import re
@@ -18,7 +18,7 @@ _GREATER_WORDS = (
 
 
 def is_greater_better(metric: str) -> bool | None:
-    """None where the name does not tell."""
+    """Guesses a metric's direction from its name. Returns None if the name does not tell."""
     name = metric.lower()
     if re.search(rf"({_LOWER})$", name):
         return False

@@ -9,22 +9,22 @@ from truestep.checkpoint.codec import decode
 from truestep.checkpoint.reader import Checkpoint
 from truestep.loop.options import FitOptions, is_greater_better
 
-FINAL_PROGRESS = "final_progress"  # in a finished run's record
+FINAL_PROGRESS = "final_progress"  # a key in a finished run's record
 
 
 @dataclass
 class Progress:
     evaluated_step: int | None = None
-    evaluation: dict[str, Any] = field(default_factory=dict)  # the latest
-    evaluation_due: bool = False  # a signal came first, so the resumed run makes up for it
+    evaluation: dict[str, Any] = field(default_factory=dict)  # the latest evaluation's metrics
+    evaluation_due: bool = False  # stays set if a signal prevents the evaluation, so that a resume runs it
     best_step: int | None = None
     best_evaluation: dict[str, Any] = field(default_factory=dict)
-    best_path: str | None = None  # only where it is in another run's folder
+    best_path: str | None = None  # set only if the best checkpoint is in another run's folder
     skipped_in_a_row: int = 0
     skipped_in_all: int = 0
-    good_step: int = 0  # the last with a finite loss and gradient
+    good_step: int = 0  # the last step with a finite loss and gradient
     stopped_early: bool = False
-    judged_by: dict[str, Any] | None = None  # what makes evaluations comparable
+    judged_by: dict[str, Any] | None = None  # the metric and the data, which must match to compare evaluations
 
     @classmethod
     def of(cls, stored: Checkpoint) -> Self:
@@ -33,7 +33,7 @@ class Progress:
 
     @classmethod
     def at_the_end(cls, stored: Checkpoint, record: Mapping[str, Any]) -> Self:
-        """With the last evaluation, which the last checkpoint lacks if a signal had that saved first."""
+        """Returns a finished run's progress. After a signal, only the record may hold its last evaluation."""
         is_later = FINAL_PROGRESS in record and record["finished"]["step"] == stored.step
         return cls(**decode(record[FINAL_PROGRESS])) if is_later else cls.of(stored)
 
@@ -44,7 +44,7 @@ class Progress:
     def note_evaluation(
         self, step: int, metrics: dict[str, Any], options: FitOptions, notify: Callable[[str], None]
     ) -> None:
-        """Also as the best so far, where that matters."""
+        """Records an evaluation, and marks it as the best so far if the run keeps a best checkpoint."""
         self.evaluation_due, self.evaluated_step, self.evaluation = False, step, metrics
         is_asked = options.metric_for_best_model or options.load_best_model_at_end
         if options.checkpoint_policy == "none" and not is_asked:

@@ -25,11 +25,11 @@ class MetricReducer(abc.ABC):
 
     @abc.abstractmethod
     def per_slot_reduce(self) -> Any:
-        """This rank's part."""
+        """Returns this rank's part of the metric."""
 
     @abc.abstractmethod
     def cross_slot_reduce(self, per_slot_metrics: list[Any]) -> Any:
-        """The metric from all ranks' parts, or a dict of metrics if the reducer was wrapped without a name."""
+        """Combines all ranks' parts into the metric, or into a dict of metrics if the reducer has no name."""
 
 
 class FunctionReducer(MetricReducer):
@@ -84,7 +84,7 @@ class Reducers:
         return reducer
 
     def report(self) -> dict[str, Any]:
-        """The training metrics since the last report."""
+        """Returns the training metrics since the last report, and resets the reducers."""
         self.last_report = self.reduce(training=True)
         self._reset()
         return self.last_report

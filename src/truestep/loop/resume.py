@@ -23,7 +23,7 @@ from truestep.loop.steps.source import StepSource
 class Resumption:
     """Where a run goes on from: the checkpoint that was asked for, or else the newest in its own folder."""
 
-    start_afresh = "choose another --output_dir, or start afresh with --overwrite_output_dir"  # as advice
+    start_afresh = "choose another --output_dir, or start afresh with --overwrite_output_dir"  # ends a refusal
 
     def __init__(self, state: LoopState) -> None:
         self.state = state
@@ -59,7 +59,7 @@ class Resumption:
 
 
 def stored_state(state: LoopState, asked: str | None) -> dict[str, Any] | None:
-    """The state.json of the run that `fit` is going to resume, for a trial that has to be built as that run's was."""
+    """Reads the state.json that `fit` is going to resume from, so that the trial can be built as it was then."""
     folder = state.folder
 
     def read() -> dict[str, Any] | None:
@@ -78,7 +78,7 @@ def judged_by(source: StepSource, options: FitOptions) -> dict[str, Any]:
 
 
 def generation_flags(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Those in a run's record or description that change its scores, but not its losses."""
+    """Picks from a run's record or description the flags that change its scores, but not its losses."""
     names = ("predict_with_generate", "generation_max_length", "generation_num_beams")
     return {name: value for name in names if (value := settings.get("data", {}).get(name))}
 
@@ -89,10 +89,10 @@ def generation_change(state: LoopState) -> str | None:
 
 
 def evaluation_change(stored: Checkpoint, state: LoopState, now: dict[str, Any]) -> str | None:
-    """What keeps the stored evaluations from being compared with new ones."""
+    """Says why the stored evaluations cannot be compared with new ones, or returns None if they can."""
     progress = Progress.of(stored)
     before, watches_loss = progress.judged_by, now["what counts as better"].endswith(("loss", "perplexity"))
-    if before is None:  # then only the flags in the record tell
+    if before is None:  # the first release did not store it, so the flags in the record are compared
         flags = {
             "what counts as better": ("run", "metric_for_best_model"),
             "the evaluation data": ("data", "validation_file"),

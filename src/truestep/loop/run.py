@@ -165,7 +165,7 @@ class Run:
         return self.state.steps_left > 0 and not ran_out and not is_stopped
 
     def _agree(self) -> None:
-        """What one rank has seen, all act on at the same step."""
+        """Shares signals, requests to stop and the state of a save, so that all ranks act on them at one step."""
         own = [signals.received(), self.state.stop_requested, self.checkpoints.busy]
         received, stop_requested, still_saving = self.state.ranks.max(own)
         self._signal = int(received)
@@ -270,7 +270,7 @@ class Run:
             )
 
     def _last_checkpoint(self) -> Checkpoint:
-        """With its state read, for ranks that do not see it."""
+        """Opens the last checkpoint and reads its state, so that it can be sent to ranks that cannot see it."""
         last = Checkpoint(self.checkpoints.path(self.state.step))
         assert last.step == self.state.step
         return last
@@ -291,7 +291,7 @@ class Run:
         state.folder.record = state.folder.on_chief(close_record)
 
     def _divergence(self) -> str | None:
-        """One bad last step may be its batch's fault, if the evaluation after it is finite."""
+        """Says how the run has diverged, if it has. One bad last step is excused by a finite evaluation after it."""
         step, progress = self.state.step, self.state.progress
         loss = progress.evaluation.get("eval_loss") if progress.evaluated_step == step else None
         if step - progress.good_step > (loss is not None and progress.good_step > 0):

@@ -16,7 +16,7 @@ class Action(enum.Enum):
 
 
 class Schedule:
-    """By the periods that `fit` was given. The run carries each action out before it asks for the next one."""
+    """Follows the periods that `fit` was given. The run carries each action out before it asks for the next one."""
 
     def __init__(self, state: LoopState, source: StepSource) -> None:
         self.state, self.source = state, source

@@ -33,7 +33,7 @@ def deferred(*, when: bool = True) -> Iterator[None]:
 
 
 def received() -> int:
-    """The first signal's number, or 0."""
+    """Returns the number of the first stop signal that has arrived, or 0 if none has."""
     return _received[0] if _received else 0
 
 

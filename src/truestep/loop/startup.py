@@ -57,7 +57,7 @@ def plan_run(state: LoopState, source: StepSource, options: FitOptions, *, resum
 
 
 def _run_length(state: LoopState, source: StepSource, options: FitOptions) -> tuple[int | None, float | None]:
-    """In steps, or where only a stream's end can tell, in epochs."""
+    """Returns the run's length as (steps, None), or as (None, epochs) for a stream of unknown length."""
     if options.test_mode:
         return 1, None
     recipe = state.recipe
@@ -79,7 +79,7 @@ def _run_length(state: LoopState, source: StepSource, options: FitOptions) -> tu
 
 
 def begin(state: LoopState, source: StepSource, stored: Checkpoint | None, options: FitOptions) -> None:
-    """Takes over the folder."""
+    """Takes the folder over for this run, and writes the run's record there."""
     folder, asked = state.folder, options.latest_checkpoint
     record: dict[str, Any] = {
         "status": "running",

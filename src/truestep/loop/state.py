@@ -25,7 +25,7 @@ from truestep.loop.reducers import Reducers
 class Libraries(NamedTuple):
     """What the loop needs from the layer above it, which knows transformers and peft."""
 
-    # Given DeepSpeed's config, makes their loaders build models into shards while it is entered.
+    # Given DeepSpeed's config, returns a context in which those libraries build models straight into shards.
     sharded_loading: Callable[[dict[str, Any]], contextlib.AbstractContextManager[Any]]
     assets_writer: Callable[[Any, Any, RunFolder, Callable[[str], None]], Callable[[Path], object] | None]
     export: Callable[[Checkpoint, str, Path, torch.dtype], None]
@@ -45,7 +45,7 @@ class LoopState:
         self.libraries = libraries
         self.recipe, self.layout, self.ranks, self.folder = recipe, layout, ranks, folder
         self.display, self.notice, self.report_to = display, display.notice, report_to
-        self.stderr = 2  # the user's, also while the libraries' output goes to a log
+        self.stderr = 2  # the descriptor that reaches the user, also while the libraries' output goes to a log
         self.reducers = Reducers(ranks)
         self.compiler = Compiler(layout, ranks.device, display.notice)
         self.runtime = Runtime(ranks, layout, self.compiler, recipe.seed, recipe.max_grad_norm, display.notice)
@@ -57,19 +57,19 @@ class LoopState:
         self.engines: dict[str, Engine] = {}
         self.engine_class: type[Engine] | None = None  # instead of the layout's, for `verify`'s reference
         self.weightless = False  # the trial is built on fake tensors, to find out what memory it takes
-        self.token_cap: int | None = None  # of a micro-batch, for the memory that there is
+        self.token_cap: int | None = None  # the most tokens that a micro-batch can have in the free memory
         self.scheduler_factories: dict[str, Callable[[torch.optim.Optimizer], Any]] = {}
         self.recipe_fields_used: set[str] = set()
-        self.write_assets: dict[str, Callable[[Path], object]] = {}  # by engine: what its export needs
+        self.write_assets: dict[str, Callable[[Path], object]] = {}  # by engine: writes what its export needs
         self.final_dtype = torch.float32
-        self.description: dict[str, Any] = {}  # more for run.json
+        self.description: dict[str, Any] = {}  # further entries for run.json
         self.migrated_identity: dict[str, Any] = {}  # overrides entries of an earlier release's stored identity
 
         self.total_steps: int | None = None
         self.rewind()
 
     def rewind(self) -> None:
-        """To before the first step. A script may call `fit` twice."""
+        """Resets the state to before the first step, as a script may call `fit` twice."""
         self.step, self.stop_requested, self.progress = 0, False, Progress()
         self.compiler.halves = None
         self.tuner = CompileTuner(self.compiler, self.ranks.device.type)

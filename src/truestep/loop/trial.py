@@ -36,11 +36,11 @@ class Trial:
         return examples
 
     def collate(self, examples: list[Any]) -> Any:
-        """A micro-batch. Its tensors are moved to the device afterwards."""
+        """Makes a micro-batch of the examples. Its tensors are moved to the device afterwards."""
         return default_collate(examples)
 
     def weight(self, example: Any) -> float | Mapping[str, float]:
-        """What an example adds to the loss's denominator, such as its labelled tokens. One for each named term."""
+        """What an example adds to the loss's denominator, such as its labelled tokens. A mapping weighs named terms."""
         return 1
 
     def loss(self, model: nn.Module, batch: Any) -> Losses:
@@ -55,7 +55,7 @@ class Trial:
         raise TrialError(f"{type(self).__name__} has no `window_loss`.")
 
     def train_step(self, window: Window) -> Mapping[str, float] | None:
-        """One step. Override it to update several engines. What it returns is logged with the step."""
+        """Takes one step. Override it to update several engines. What it returns is logged with the step."""
         if len(engines := window.engines) != 1:
             raise TrialError(
                 f"The default `train_step` trains one model, but {len(engines)} were wrapped with an optimizer. "
@@ -66,7 +66,7 @@ class Trial:
         return None
 
     def evaluate(self, model: nn.Module, batch: Any) -> Mapping[str, Any]:
-        """A micro-batch's results, for the first trained model.
+        """Returns a micro-batch's results. `model` is the first trained model.
 
         A scalar is a sum, and is reported divided by the total weight. Anything else holds one row for each
         example, and goes to `metrics`.
@@ -75,7 +75,7 @@ class Trial:
         return losses if isinstance(losses, Mapping) else {"loss": losses}
 
     def metrics(self, results: Mapping[str, Any]) -> Mapping[str, float]:
-        """More figures, from what `evaluate` gave on all ranks: sums as means, and every example's row once."""
+        """Computes more metrics from all ranks' results of `evaluate`: sums as means, and each example's row once."""
         return {}
 
     def identity(self) -> Mapping[str, Any]:
@@ -83,8 +83,8 @@ class Trial:
         return {}
 
     def state_dict(self) -> dict[str, Any]:
-        """The trial's own state, for checkpoints. The chief's is stored, and given to every rank."""
+        """Returns the trial's own state for checkpoints. The chief's is stored, and a resume gives it to every rank."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Takes what `state_dict` gave."""
+        """Restores the state that `state_dict` returned."""

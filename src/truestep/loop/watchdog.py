@@ -38,7 +38,7 @@ class Watchdog(Hook):
     def _watch(self, watched: int, done: threading.Event) -> None:
         state, limit, marker = self.state, self.state.layout.ddp_timeout, self.state.folder.path / ".hung.partial"
         while not done.wait(_POLL_SECONDS):
-            if signals.received():  # a handler cannot safely print
+            if signals.received():  # announced here, as a signal handler cannot safely print
                 state.notice("Stopping after this step, with a checkpoint. A second Ctrl-C stops at once.")
             if time.monotonic() - state.runtime.last_progress > limit or marker.exists():
                 with contextlib.suppress(OSError):

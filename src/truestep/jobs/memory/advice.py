@@ -47,7 +47,7 @@ class Advice:
 
 @dataclass(frozen=True)
 class Adviser:
-    """`layout` has its precision resolved. The memory is a rank's, in bytes."""
+    """Searches for flags that fit a rank's memory, given in bytes. `layout` has its precision resolved."""
 
     estimator: Estimator
     layout: Layout
@@ -80,7 +80,7 @@ class Adviser:
         return None
 
     def _lean_settings(self) -> list[dict[str, Any]]:
-        """Each that the job could add, and then both."""
+        """Lists each memory-saving setting that the job could add, and then both together."""
         job, layout, on_cpu = self.estimator.job, self.layout, self.estimator.device_type == "cpu"
         has_bf16 = layout.mixed_precision == "bf16" or (on_cpu and job.layout.mixed_precision == "auto")
         uses_nvme = layout.deepspeed and "nvme" in (layout.offload_optimizer_device, layout.offload_param_device)

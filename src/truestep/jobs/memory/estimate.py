@@ -23,10 +23,10 @@ from truestep.models.starting_point import StartingPoint
 CUDA_CONTEXT = 750e6  # with the libraries' workspaces
 _SLACK = {"cuda": 0.05, "cpu": 0.1}  # what an allocator cannot reuse, of the tensors that come and go
 _FIRST_USE = 100e6  # on a CPU: the code and buffers that the first step touches
-_DEEPSPEED = 100e6  # its import
+_DEEPSPEED = 100e6  # what importing DeepSpeed takes
 # glibc seldom reuses the hole that a large temporary leaves. Measured, in fp32 copies of the largest gradient.
 _HOLES_IN_16_BITS = {"torch": 1, "fsdp": 2, "deepspeed": 2}
-_NF4_BYTES = 0.5 + 4 / 64  # and a scale for each block of 64
+_NF4_BYTES = 0.5 + 4 / 64  # half a byte a weight, and a scale for each block of 64
 _FEWEST_TOKENS = 128
 _NO_STEP = StepBytes(0, 0, 0, accumulates=False)
 PARTS = ("weights", "gradients", "optimizer_state", "activations", "other")
@@ -34,7 +34,7 @@ PARTS = ("weights", "gradients", "optimizer_state", "activations", "other")
 
 @dataclass(frozen=True)
 class Estimate:
-    """In bytes, for one rank."""
+    """One rank's estimated memory, in bytes."""
 
     weights: int
     gradients: int
@@ -60,7 +60,7 @@ class Estimate:
 
 
 class Estimator:
-    """For one recipe, on any layout whose precision is resolved."""
+    """Estimates one recipe's memory on any layout whose precision is resolved."""
 
     def __init__(self, job: Job, start: StartingPoint, data: PreparedData, device_type: str) -> None:
         self.job, self.start, self._data, self.device_type = job, start, data, device_type
@@ -87,7 +87,7 @@ class Estimator:
         return self._traces[key]
 
     def within(self, layout: Layout, memory: float) -> Estimate:
-        """With the largest micro-batches that fit, unless the layout says how large they are, or none do."""
+        """Estimates with the largest micro-batches that fit `memory`, unless the layout sets their size or none fit."""
         found = first = self.estimate(layout, self._default_tokens(layout))
         if layout.micro_batch_tokens or self.without_activations(layout).needed > memory:
             return first
@@ -104,11 +104,11 @@ class Estimator:
         return dataclasses.replace(found, micro_batch_tokens=micro_batch_tokens, heaviest_tokens=heaviest)
 
     def without_activations(self, layout: Layout) -> Estimate:
-        """It traces no step, so it is quick."""
+        """Estimates all but the activations. That needs no traced step, so it is quick."""
         return self._with(layout, _NO_STEP)
 
     def least(self, layout: Layout) -> float:
-        """What no run on this layout can do without. It traces no step."""
+        """Returns the bytes that no run on this layout can do without. That needs no traced step."""
         # A CPU may page frozen weights in from their files, and files that are quantized may hold them in any width.
         counts_frozen = self.device_type == "cuda" and method_of(self.start.config) is None
         return self._footprint(layout).least(counts_frozen=counts_frozen)

@@ -16,7 +16,7 @@ _ZERO_BUCKET = 2**24  # the least that truestep asks for
 
 
 class Held(NamedTuple):
-    """In bytes."""
+    """The bytes that one rank holds, by their use."""
 
     weights: float
     gradients: float  # and the buffers for them that stay between two micro-batches
@@ -39,7 +39,7 @@ class Footprint:
             return self._on_fsdp(step)
         if layout.zero_stage == 3:
             return self._on_zero_3(step)
-        is_zero = layout.zero_stage or (layout.zero_stage == 0 and self._width == 2)  # which becomes stage 1
+        is_zero = layout.zero_stage or (layout.zero_stage == 0 and self._width == 2)  # in 16 bits, 0 becomes stage 1
         return self._on_zero_1_or_2(step) if is_zero else self._on_torch(step)
 
     def least(self, *, counts_frozen: bool) -> float:
@@ -159,7 +159,7 @@ class Footprint:
 
     @property
     def _frozen_width(self) -> int:
-        """Outside DeepSpeed, which casts every weight."""
+        """The bytes of a frozen weight on torch and FSDP. DeepSpeed casts every weight."""
         return self._width if self.sizes.is_adapter else self._kept
 
     @property

@@ -19,7 +19,7 @@ from truestep.models.starting_point import StartingPoint
 
 @dataclass(frozen=True)
 class ParameterCounts:
-    """Of a model, in elements. A parameter counts once, however many modules hold it."""
+    """The elements in a model's parameters. A parameter counts once, however many modules hold it."""
 
     trained: int
     frozen: int
@@ -33,9 +33,9 @@ class ParameterCounts:
 @dataclass(frozen=True)
 class Sizes:
     whole: ParameterCounts
-    block: ParameterCounts  # the largest one
+    block: ParameterCounts  # the largest block
     outside_blocks: ParameterCounts
-    largest_linear: int  # of the frozen ones
+    largest_linear: int  # the elements of the largest frozen linear layer
     trained_shapes: list[torch.Size]  # in the optimizer's order
     is_adapter: bool
 
@@ -46,7 +46,7 @@ class Sizes:
 
 @dataclass(frozen=True)
 class OptimizerBytes:
-    """On whole parameters in fp32."""
+    """The bytes that an optimizer takes on whole parameters in fp32."""
 
     state: int
     work: int  # what its step takes for a moment
@@ -95,7 +95,7 @@ def optimizer_bytes(optimizer: Any, memory: LiveBytes) -> OptimizerBytes:
 
 
 def bytes_in_8_bits(shapes: list[torch.Size], min_8bit_size: int = MIN_8BIT_SIZE) -> OptimizerBytes:
-    """From shapes alone, so that advice can weigh this optimizer where its library is not installed."""
+    """Sizes 8-bit AdamW's state from shapes alone, so that advice can weigh it without its library installed."""
     states = {shape: _bytes(first_state(torch.empty(shape, device="meta"), min_8bit_size)) for shape in set(shapes)}
     return OptimizerBytes(sum(states[shape] for shape in shapes), 0, is_elementwise=False)
 

@@ -22,7 +22,7 @@ from truestep.models.starting_point import StartingPoint
 
 
 def memory_of_rank(device: torch.device, ranks_here: int) -> float:
-    """What an estimate's peak may come to."""
+    """Returns the bytes that a rank may use now, to compare with an estimate's peak."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) + CUDA_CONTEXT
     return free_host_memory() / ranks_here + psutil.Process().memory_info().rss
@@ -91,7 +91,7 @@ def _gb(size: float) -> str:
 
 
 def _upper_bound(job: Job, start: StartingPoint, data: PreparedData, layout: Layout, device_type: str) -> float:
-    """Seven fp32 copies of each weight, and for each token four of every matrix's output."""
+    """Bounds the memory from above: seven fp32 copies of each weight, and four of each matrix's output a token."""
     assert data.train is not None
     kind, trust = data.trial_class.model_kind, job.model.trust_remote_code
     model = model_without_weights(start.name, start.config, kind, dtype=torch.float32, trust_remote_code=trust)

@@ -44,7 +44,7 @@ class StepBytes:
 
 
 class Trace:
-    """`layout` has its precision resolved. `casts`: the engine keeps its weights in that precision."""
+    """A job's trial on fake tensors. With `casts`, its weights are kept in `layout`'s resolved precision."""
 
     def __init__(
         self, job: Job, start: StartingPoint, data: PreparedData, layout: Layout, device_type: str, *, casts: bool
@@ -56,7 +56,7 @@ class Trace:
         alone = dataclasses.replace(alone, compile="off", dataloader_num_workers=0)
         alone = dataclasses.replace(alone, mixed_precision=layout.mixed_precision.replace("fp16", "bf16"))  # type: ignore[arg-type]
         ranks, display = NoOtherRanks(), Display(None)
-        folder = RunFolder(Path(), ranks, display.notice, overwrite=True)  # which nothing reads or writes
+        folder = RunFolder(Path(), ranks, display.notice, overwrite=True)  # nothing reads or writes it
         state = LoopState(
             dataclasses.replace(job.recipe, global_batch_size=batch), alone, ranks, folder, display, [], LIBRARIES
         )
@@ -71,7 +71,7 @@ class Trace:
             trial.path.rule = dataclasses.replace(trial.path.rule, device_type=device_type)
         source: Any = step_source(trial, context)
         source.start(None)
-        (first_rank := NoOtherRanks()).size = layout.num_processes or 1  # which only plans, and sends nothing
+        (first_rank := NoOtherRanks()).size = layout.num_processes or 1  # it only plans, and sends nothing
         self._planner, self._data = dataclasses.replace(source.planner, ranks=first_rank), source.examples.data
         epochs = job.recipe.num_train_epochs or 0
         self.steps: int = job.recipe.max_steps or math.ceil(round(epochs * source.steps_per_epoch, 6))
@@ -86,7 +86,7 @@ class Trace:
 
     @property
     def tokens(self) -> int:
-        """Of the whole run. Past the windows that were looked at, it is their mean."""
+        """The tokens of the whole run. Steps past the scanned ones are taken to have the mean of those."""
         scanned = sum(int(self._data.lengths[rows].sum()) for rows in self._windows)
         return round(scanned * self.steps / len(self._windows))
 

@@ -25,7 +25,7 @@ _MOST_LABELS = 100
 
 
 def model_card(record: Mapping[str, Any], step: int, scores: Mapping[str, Any], *, is_adapter: bool) -> bytes:
-    """A script's record, or a checkpoint's state, has only some of what is shown."""
+    """Writes the card. A script's record, or a checkpoint's state, has only some of the facts that it can show."""
     record = _without_paths(record)
     model, data, precision = record.get("model", {}), record.get("data", {}), precision_in(record)
     base = record.get("base_model") or model.get("model_name_or_path")
@@ -88,19 +88,19 @@ def _without_paths(record: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def facts_of(card: bytes) -> bytes:
-    """Its start, with the step and the scores."""
+    """Returns the card's start, which has the step and the scores."""
     return card.partition(b"\n## Data\n")[0]
 
 
 def scores_on_test_file(run: Path, record: Mapping[str, Any]) -> dict[str, Any]:
-    """The final model's."""
+    """Reads the final model's scores on the test file, if the run has any."""
     with contextlib.suppress(OSError, ValueError):
         return json.loads((run / TEST_RESULTS).read_bytes()) if TEST_RESULTS in record.get("files", ()) else {}
     return {}
 
 
 def is_card(content: bytes) -> bool:
-    """Whether it began as one of truestep's."""
+    """Whether truestep wrote this card, even if someone has edited it since."""
     return _SEAL.encode() in content
 
 

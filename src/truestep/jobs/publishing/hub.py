@@ -20,7 +20,7 @@ _LOG_IN = "Give --token or set HF_TOKEN to a token with write access, or run `hf
 
 
 def open_repository(name: str, private: bool) -> str:
-    """Makes it if need be, and checks that it can be written. Returns its full name."""
+    """Creates the repository if need be, and checks that it can be written. Returns its full name."""
     try:
         huggingface_hub.utils.validate_repo_id(name)
     except ValueError:
@@ -33,7 +33,7 @@ def open_repository(name: str, private: bool) -> str:
     api = huggingface_hub.HfApi()
     with _explained(f"Cannot write to {name} on the Hub", "Check the connection, or drop --push_to_hub.", UsageError):
         name = api.create_repo(name, private=private, exist_ok=True).repo_id
-        api.auth_check(name, write=True)  # that a repository exists says nothing of that
+        api.auth_check(name, write=True)  # a repository may exist and still refuse this token's writes
         is_exposed = private and not api.model_info(name).private
     if is_exposed:
         raise UsageError(
@@ -44,7 +44,7 @@ def open_repository(name: str, private: bool) -> str:
 
 
 def upload(name: str, files: Mapping[str, Path | bytes], card: bytes, message: str, retry: str) -> list[str]:
-    """In one commit, so the repository never holds a part of a model. Returns notices."""
+    """Uploads the files in one commit, so that the repository never holds a part of a model. Returns notices."""
     api, notices = huggingface_hub.HfApi(), []
     with _explained(f"Could not upload to {name}", retry, TruestepError):
         contents: dict[str, Path | bytes] = {**files, CARD: card}

@@ -21,7 +21,7 @@ from truestep.models.adapters import adapter_in
 
 
 class Publisher:
-    """Made before training, so that a repository which cannot be written costs no run. Every rank calls it."""
+    """Every rank makes this before training, so that a repository which cannot be written costs no run."""
 
     def __init__(self, run: RunSettings, state: LoopState) -> None:
         self._state, self._folder, self._path = state, state.folder, state.folder.path / CARD
@@ -97,7 +97,7 @@ class Publisher:
                 outcome.set_exception(error)
 
         if ranks.is_chief:
-            threading.Thread(target=attempt, daemon=True).start()  # an executor's would hold up the exit
+            threading.Thread(target=attempt, daemon=True).start()  # an executor's thread would hold up the exit
         while True:
             futures.wait([outcome], timeout=0.2)
             is_done, number = ranks.max([outcome.done(), signals.received()])

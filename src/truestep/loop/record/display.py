@@ -29,13 +29,13 @@ _SECONDS_BETWEEN_DRAWS = 0.2
 
 
 def visible(text: str) -> str:
-    """Users' text must not steer the terminal."""
+    """Escapes control characters, so that users' text cannot steer the terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
 
 
 class Display:
     def __init__(self, stream: TextIO | None) -> None:
-        """With no stream, nothing is printed. One with a `draw_bar` shows bars itself, or none if that is None."""
+        """With no stream, nothing is printed. A stream's own `draw_bar` draws the bars, and None there hides them."""
         self.stream = stream
         self.notices: list[str] = []
         file: Any = stream and UnfailingStream(stream)
@@ -45,7 +45,7 @@ class Display:
         is_terminal = False if in_cell or hasattr(stream, "draw_bar") else None
         options: dict[str, Any] = {"force_terminal": is_terminal, "force_jupyter": False, "quiet": stream is None}
         self._console = Console(file=file, markup=False, highlight=False, emoji=False, **options)
-        self._update: Callable[[int, int | None, str], None] | None = None  # while there is a bar
+        self._update: Callable[[int, int | None, str], None] | None = None  # set while a bar is shown
         self._pace: dict[str, float] = {}
 
     @property
@@ -61,7 +61,7 @@ class Display:
         self._console.print(visible(text), soft_wrap=True, style="bold yellow" if text.startswith(_WARNING) else None)
 
     def repeat_warnings(self) -> None:
-        """At the end, when they have long scrolled away."""
+        """Prints the warnings again at the end of a run, when they have long scrolled away."""
         if warnings := [notice for notice in self.notices if notice.startswith(_WARNING)]:
             self.line("\nThe warnings again:")
             for warning in warnings:
@@ -72,17 +72,17 @@ class Display:
 
     @contextlib.contextmanager
     def stages(self, label: str) -> Iterator[Callable[[str, int, int | None], None]]:
-        """Yields what to tell a stage's name, and how much of its total is done."""
+        """Shows a bar, and yields a function that takes a stage's name, its work done and its total."""
         with self._showing(Bar(label, 0, None, "", stays=False)):
             yield lambda stage, done, total: self.advance(done, total, stage)
 
     def waiting(self, text: str) -> contextlib.AbstractContextManager[None]:
-        """For work of unknown length, such as a download."""
+        """Shows a spinner during work of unknown length, such as a download."""
         return self._showing(Bar("", 0, None, visible(text), stays=False))
 
     @contextlib.contextmanager
     def mirroring(self) -> Iterator[Callable[[Any], None]]:
-        """Yields what to call with each value that another process's `draw_bar` was called with."""
+        """Shows another process's bars. Yields a function to call with each argument of its `draw_bar`."""
 
         def draw(values: Any) -> None:
             if values is None:
@@ -97,7 +97,7 @@ class Display:
 
     @contextlib.contextmanager
     def _showing(self, bar: Bar) -> Iterator[None]:
-        if not self.has_bar or (self._update and self._draw):  # there is one at a time
+        if not self.has_bar or (self._update and self._draw):  # only one bar is drawn at a time
             yield
             return
         with self._drawn(bar, self._draw) if self._draw else self._on_terminal(bar) as self._update:
@@ -129,7 +129,7 @@ class Display:
         columns: list[ProgressColumn] = [SpinnerColumn("line"), TimeElapsedColumn()]
         if bar.label:
             columns = [TextColumn(bar.label), BarColumn(20), MofNCompleteColumn()]
-        # A script's own prints go above the bar. A command has sent the libraries' to a log, where they stay.
+        # A script's own prints go above the bar. Under a command, the libraries' prints stay in a log.
         shared = self.stream in (sys.stdout, sys.stderr)
         options: dict[str, Any] = {"redirect_stdout": shared, "redirect_stderr": shared, "refresh_per_second": 2}
         description = TextColumn("{task.description}", markup=False)
@@ -144,7 +144,7 @@ class Display:
     def step(self, metrics: Mapping[str, Any], total: int | None) -> None:
         now = {name: metrics.get(name, 0) for name in ("seconds", "tokens", "examples")}
         old = self._pace or now
-        # The first steps compile and warm up, so a much faster example replaces the average at once.
+        # The first steps compile and warm up, so a much faster step replaces the average at once.
         if 2 * now["seconds"] * old["examples"] < old["seconds"] * now["examples"]:
             old = now
         self._pace = {name: old[name] + _SMOOTHING * (now[name] - old[name]) for name in now}

@@ -46,7 +46,7 @@ class RunFolder:
         self.inputs: list[Path] = []
         self.will_write: list[str] = list(ALWAYS_WRITTEN)
         self.disks = Disks()
-        self.uploads: Uploads | None = None  # on the chief
+        self.uploads: Uploads | None = None  # set only on the chief
 
     @contextlib.contextmanager
     def held(self, url: str | None = None, patience: float = 0) -> Iterator[None]:
@@ -96,7 +96,7 @@ class RunFolder:
                 raise CheckpointError(complaint)
 
     def opened(self, path: Path) -> Checkpoint:
-        """The chief's checkpoint, for every rank to read. Other hosts borrow a copy, until the next one or the end."""
+        """Opens the chief's checkpoint on every rank. Other hosts get a copy, which lasts until the next call."""
         if len(self.disks.keepers) == 1:
             return Checkpoint(path)
         path, copy = self._ranks.broadcast(path), self.path / _BORROWED
@@ -144,7 +144,7 @@ class RunFolder:
             if self.record.get("status") == "evaluated" and not self.overwrite:
                 self._move_aside(self.files.find(RESULTS))
             files = self.files
-            if own_checkpoints and not self.record:  # only the record is lost, so the metrics beside them are theirs
+            if own_checkpoints and not self.record:  # only the record is lost, so the metrics here are this run's
                 files = OwnFiles(self.path, {"model_files": []}, self.inputs)
             is_finished = self.record.get("status") == "finished" or files.find(files.model)
             last = self.path / format.folder_name(self.record.get("finished", {}).get("step", 0))
@@ -159,7 +159,7 @@ class RunFolder:
             if self.uploads:
                 self.uploads.take_over(record, step, overwrites=afresh and self.overwrite)
             files.remove_half_written()
-            files.remove(RESULTS)  # they were an earlier final model's
+            files.remove(RESULTS)  # these results were an earlier final model's
             kept = files.others
             if afresh:
                 kept = [] if self.overwrite else [name for name in kept if name in (RANK_LOGS, MEMORY_CAPS)]
@@ -188,7 +188,7 @@ class RunFolder:
             self.on_chief(lambda: self._make_room(self.files, [RECORD, *names], may_move=False))
 
     def keep(self, contents: Mapping[str, Any], *, renames: Collection[str] = (), **changes: Any) -> None:
-        """Writes JSON files outside of `fit`, and `changes` to the record. First `renames` a run's own results."""
+        """Writes JSON files outside of `fit`, and `changes` to the record. A run's files in `renames` are set aside."""
 
         def write() -> dict[str, Any]:
             files = self.files
@@ -204,7 +204,7 @@ class RunFolder:
         self.record = self.on_chief(write)
 
     def kept(self, name: str) -> Any:
-        """What `keep` wrote, or None."""
+        """Returns the content of a file that `keep` wrote, or None."""
         path = self.path / name
         return self.on_chief(
             lambda: json.loads(path.read_bytes()) if name in self.files.others and path.exists() else None

@@ -12,7 +12,7 @@ from truestep.errors import UsageError
 
 @contextlib.contextmanager
 def locked(path: Path, notify: Callable[[str], None]) -> Iterator[None]:
-    """Makes the folder if need be. The kernel drops the lock with the process, however that ends."""
+    """Locks the folder, making it if need be. The kernel drops the lock when the process ends in any way."""
     made = [folder for folder in (path, *path.parents) if not folder.exists()]
     try:
         path.mkdir(parents=True, exist_ok=True)
@@ -38,5 +38,5 @@ def locked(path: Path, notify: Callable[[str], None]) -> Iterator[None]:
     finally:
         os.close(descriptor)
         with contextlib.suppress(OSError):
-            for folder in made:  # only while empty: after a refusal, nothing is left behind
+            for folder in made:  # only empty folders go, so that a refused run leaves nothing behind
                 folder.rmdir()

@@ -37,7 +37,7 @@ class MetricsLog:
             tracker.log(step, curves)
 
     def flush(self) -> None:
-        """Before a checkpoint, so that the lines up to it outlast a power cut as it does."""
+        """Syncs the files before a checkpoint, so that their lines survive a power cut if the checkpoint does."""
         for file in self._files.values():
             os.fsync(file.fileno())
 

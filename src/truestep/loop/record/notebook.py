@@ -10,7 +10,7 @@ class Bar(NamedTuple):
     done: int
     total: int | None
     text: str
-    stays: bool  # once it has ended
+    stays: bool  # the bar is still shown after it has ended
 
 
 def is_notebook() -> bool:
@@ -24,7 +24,7 @@ class NotebookBar:
         self._stays = False
 
     def __call__(self, bar: Bar | None) -> None:
-        """None ends it."""
+        """Draws the bar, or ends it if `bar` is None."""
         from IPython.display import display
 
         if bar is None:

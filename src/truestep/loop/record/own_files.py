@@ -26,7 +26,7 @@ PROFILES = "profile-rank*.json"
 MEMORY_CAPS = "memory-cap-*.json"
 ALWAYS_WRITTEN = (METRICS, EVENTS, COMPILE_REPORT, MEMORY_CAPS)
 RESULTS = (EVAL_RESULTS, EVAL_DETAILS, TEST_RESULTS, TEST_DETAILS)
-# What a record without `files` stands for.
+# The files that count as truestep's if a record has no list of `files`.
 _UNLISTED = (*ALWAYS_WRITTEN, EVAL_RESULTS, SAMPLES, RANK_LOGS, PROFILES, f"{TENSORBOARD}/events.out.tfevents.*")
 _HALF_WRITTEN = re.compile(r"\.(checkpoint-\d+|model|[0-9a-f]{32}|[\w-]+\.jsonl?\.\d+)\.partial")
 _WEIGHTS = ("model.safetensors*", "model-[0-9]*-of-*.safetensors", "pytorch_model*.bin*", "adapter_model.*")
@@ -40,7 +40,7 @@ _LOADED_WITH = {
 
 
 def read_record(folder: Path) -> dict[str, Any]:
-    """The folder's run.json. It is empty where truestep has written none."""
+    """Reads the folder's run.json. The result is empty if truestep has written none."""
     with contextlib.suppress(OSError):
         return record_in((folder / RECORD).read_bytes())
     return {}
@@ -55,7 +55,7 @@ def record_in(content: bytes) -> dict[str, Any]:
 
 
 class OwnFiles:
-    """Names are relative to the folder, and may be patterns."""
+    """The files that a record claims for truestep. Names are relative to the folder, and may be patterns."""
 
     def __init__(self, folder: Path, record: Mapping[str, Any], inputs: Iterable[Path]) -> None:
         self._folder, self._inputs = folder, [path.resolve() for path in inputs]

@@ -182,7 +182,7 @@ def _is_installed(name: str) -> bool:
 
 
 def open_trackers(names: Iterable[str], folder: RunFolder, step: int, notify: Callable[[str], None]) -> list[Tracker]:
-    """Every rank calls it, and so learns of a refusal. `step` is where the run resumes from."""
+    """Opens the trackers on the chief. Every rank calls this, to learn of a refusal. The run resumes from `step`."""
     trackers: list[Tracker] = []
 
     def open_all() -> None:

@@ -34,18 +34,18 @@ _LONGEST_PAUSE = 60
 
 class Uploads:
     def __init__(self, url: str, folder: Path, notify: Callable[[str], None], patience: float) -> None:
-        """`patience`: at the end, the seconds to wait for an upload that does not get further."""
+        """`patience` is how many seconds the run's end waits for an upload that makes no progress."""
         self._remote, self._folder, self._notify, self._patience = Remote(url), folder, notify, patience
         if self._remote.local and self._remote.local.resolve() == folder.resolve():
             raise UsageError("--checkpoint_url is the run's own folder. Name another place.")
         self._lease = Lease(self._remote, folder)
-        self._own_runs: list[Any] = []  # the store may hold these, or none
+        self._own_runs: list[Any] = []  # the runs that the store may hold, if it holds any
         self._start = -1  # the step that the run goes on from
-        self._damaged: set[int] = set()  # here or in the store, so that the run does not resume them
+        self._damaged: set[int] = set()  # steps, here or in the store, that the run must not resume from
         self._refusal: UsageError | None = None  # why the store may no longer be changed
         self._limit: int | None = None
         self._current: int | None = None  # the step that is going up, which must stay on the disk meanwhile
-        self._spared: set[Path] = set()  # to be removed after that
+        self._spared: set[Path] = set()  # checkpoints to remove once they are no longer going up
         self._lock, self._changing = threading.Lock(), threading.Lock()  # for the disk, and for the store
         self._pending: set[int] = set()
         self._best: dict[int, int | None] = {}  # the best step that each checkpoint names
@@ -56,7 +56,7 @@ class Uploads:
     # Before the run.
 
     def fetch(self, *, overwrite: bool) -> None:
-        """Takes the lease, and gets the store's newest checkpoint, unless the folder has a valid one as far."""
+        """Takes the lease, and gets the store's newest checkpoint, unless the folder has a valid one as new."""
         try:
             self._retried(lambda: self._lease.take(self._notify))
             if not overwrite:
@@ -218,7 +218,7 @@ class Uploads:
     # During the run.
 
     def begin(self, limit: int | None) -> None:
-        """Once the folder is known to hold this run. What the store lacks of it goes up first."""
+        """Starts uploading, once the folder is known to hold this run. What the store lacks goes up first."""
         self._limit = limit
         if not self._has_begun:
             self._has_begun = True
@@ -232,7 +232,7 @@ class Uploads:
         self.update()
 
     def remove(self, checkpoint: Path) -> None:
-        """From the disk, but not while it goes up, or a slow store would never get a whole one."""
+        """Removes a checkpoint from the disk, but not during its upload, or a slow store would never get one."""
         self._spared.add(checkpoint)
         self._remove_spared()
         self.update()
@@ -294,7 +294,7 @@ class Uploads:
                 return
 
     def _next(self) -> int | None:
-        """The newest, after the best one that it names."""
+        """Returns the step to upload next: the newest, unless the best checkpoint that it names is still pending."""
         own = format.own_checkpoints(self._folder)
         self._best |= {step: _best_of(own[step]) for step in own.keys() - self._best.keys()}
         self._pending -= {step for step in self._pending.copy() if not self._path(step).exists()}
@@ -303,7 +303,7 @@ class Uploads:
         return best if best in self._pending else newest
 
     def _prune(self) -> None:
-        """What the folder still needs, such as the last checkpoint with a good step after it, the store keeps too."""
+        """Removes the store's surplus checkpoints. Any that the folder still needs stays in the store too."""
         steps, partial = self._remote.listing()
         kept = {*format.own_checkpoints(self._folder), *steps[-1:], *map(self._best.get, steps[-1:])}
         for step in (*partial, *beyond_limit(steps, self._limit, kept)):
@@ -361,7 +361,7 @@ def _best_of(checkpoint: Path) -> int | None:
 
 
 def _run_of(record: Mapping[str, Any]) -> Any:
-    """What tells one run from another. None for a record of no run."""
+    """Returns the values that tell one run from another, or None if the record is of no run."""
     if "recipe" not in record:
         return None
     stated = as_json(Recipe()) | record["recipe"]  # an older release's record lacks the newer settings

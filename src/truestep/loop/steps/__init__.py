@@ -1,1 +1,1 @@
-"""Where steps come from: windows, a rank's share, evaluation."""
+"""The stages of a step: its examples, their preparation and their plan. An evaluation has the same stages."""

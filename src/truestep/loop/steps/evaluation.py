@@ -26,7 +26,7 @@ class Evaluation:
 
     def __init__(self, trial: Trial, engine: Engine, state: LoopState) -> None:
         self._trial, self._engine, self._state, self._totals = trial, engine, state, _Totals()
-        self.largest = 0  # of the latest window
+        self.largest = 0  # as in Window, for the latest window
 
     def run(self, parts: Mapping[str, tuple[ExampleSource, Planner]], *, one_batch: bool) -> dict[str, Any] | None:
         """The metrics over all parts together, or None after a signal. A part with a name also gets its own loss."""
@@ -86,7 +86,7 @@ class _Totals:
                 self._sums[name] = self._sums.get(name, 0) + torch.as_tensor(value, dtype=torch.float64)
 
     def own_loss(self) -> tuple[float, float]:
-        """This rank's sum so far, and all ranks' weight."""
+        """Returns this rank's summed loss so far, and the total weight over all ranks."""
         return float(self._sums.get("loss", 0)), self.weights[UNNAMED]
 
     def over(self, ranks: Ranks) -> tuple[dict[str, float], dict[str, Any]]:
@@ -111,7 +111,7 @@ class _Totals:
 
 
 def _join(values: list[Any]) -> Any:
-    """One tensor where the batches' shapes allow it, and otherwise a list of rows."""
+    """Joins the batches' rows into one tensor if their shapes allow it, and otherwise into a list."""
     if not values or not all(isinstance(value, torch.Tensor) and value.dim() for value in values):
         return values
     if len({value.shape[1:] for value in values}) == 1:

@@ -28,14 +28,14 @@ class GlobalBatch:
 
     epoch: int
     number: int  # of the step for a dataset, and of the batch in its epoch for a stream
-    seed: int  # the run's
+    seed: int  # the run's seed
     lengths: list[int]  # each example's tokens, or 1 where they are unknown
     read: Callable[[int], Any]  # gives the example at a position
     has_tokens: bool = False
     ends_epoch: bool = True
     is_own: bool = False  # the rank has read these from a stream of its own, and so takes them all
     digest: str = ""  # of a shared stream's batch, to see that all ranks read the same stream
-    plan: Any = None  # this rank's, where it was made ahead of the step
+    plan: Any = None  # this rank's RankPlan, if it was made ahead of the step
 
     def load(self, position: int) -> Any:
         example = self.read(position)
@@ -47,7 +47,7 @@ class GlobalBatch:
         return list(map(self.load, range(len(self.lengths))))
 
     def holding(self, examples: list[Any]) -> Self:
-        """The same step with other examples."""
+        """Returns the same step's batch with `examples` in place of its own."""
         lengths, has_tokens = self.lengths, self.has_tokens
         if all(isinstance(example, Example) for example in examples):
             lengths, has_tokens = [len(example.input_ids) for example in examples], True
@@ -101,7 +101,7 @@ class ExampleSource:
         self._batches = self._ahead = None
 
     def rows(self, steps: int | None = None) -> Iterator[list[int]]:
-        """A dataset's rows in each of its first `steps` batches, or in one epoch."""
+        """Yields the dataset's row numbers for each of the first `steps` batches, or for each batch of one epoch."""
         per_epoch = Order(epoch_size(self.data), self.batch_size, self.seed, self.shuffle).steps_per_epoch
         epochs = (_DatasetEpoch(self, epoch, 0) for epoch in itertools.count())
         return itertools.islice((each.rows(n) for each in epochs for n in range(per_epoch)), steps or per_epoch)
@@ -123,12 +123,12 @@ class ExampleSource:
         return next(self._batches, None) or GlobalBatch(self.epoch, self.position, self.seed, [], int, is_own=True)
 
     def _planned(self, batch: Any) -> GlobalBatch:
-        """With its plan in place of its examples, so that a worker can send it."""
+        """Returns the batch with its plan in place of its examples, so that a worker process can send it."""
         assert self.plan_ahead is not None
         return batch if batch.plan else dataclasses.replace(batch, plan=self.plan_ahead(batch), read=int)
 
     def _agree_on_stream(self, batch: GlobalBatch) -> bool:
-        """Returns whether the epoch is over on every rank."""
+        """Checks the ranks' streams against each other, and returns whether the epoch is over on every rank."""
         digests, counts, ends = zip(
             *self.ranks.allgather((batch.digest, len(batch.lengths), batch.ends_epoch)), strict=True
         )

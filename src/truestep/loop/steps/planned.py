@@ -36,7 +36,7 @@ from truestep.loop.trial import Trial
 
 # On a CPU, matmuls are at full speed by this size, and more only costs memory.
 DEFAULT_MICRO_BATCH_TOKENS = {"cpu": 1024, "cuda": 16384}
-EVALUATION_WINDOW = 64  # examples for each rank
+EVALUATION_WINDOW = 64  # the examples that each rank gets in one batch of an evaluation
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,12 +53,12 @@ class StepOptions:
     announces_batch: bool = True  # where the global batch follows from the layout
     # Is called while the models still have their first weights, with the checkpoint that is about to be loaded.
     before_weights_load: Callable[["PlannedSteps", Checkpoint | None], None] = lambda *_: None
-    before_evaluation: Callable[["PlannedSteps", Any], None] = lambda *_: None  # gets the data
+    before_evaluation: Callable[["PlannedSteps", Any], None] = lambda *_: None  # gets the evaluation data
 
 
 @functools.singledispatch
 def step_source(trial: object, context: Context) -> StepSource:
-    """Each kind of trial registers its own."""
+    """Makes the source of a trial's steps. Each kind of trial registers its own implementation."""
     raise NotImplementedError
 
 
@@ -210,7 +210,7 @@ class PlannedSteps(StepSource):
             self.examples.close()
 
     def go_to(self, epoch: int, position: int = 0) -> None:
-        """The next step has the batch at this place in the training data."""
+        """Moves in the training data, so that the next step gets this epoch's batch number `position`."""
         layout, data = self._state.layout, self._train_data
         limits = Limits(layout.per_device_train_batch_size, min_parts=layout.gradient_accumulation_steps or 1)
         self.close()
@@ -252,7 +252,7 @@ class PlannedSteps(StepSource):
         return source, planner
 
     def _load_ahead(self) -> None:
-        """Stops at the run's end, as a trial need not be able to collate a batch that no step takes."""
+        """Loads the next batch, except in the last step: a trial need not be able to collate one past the end."""
         if hasattr(self, "examples") and self._state.steps_left > 1:
             self.examples.load_ahead()
 
@@ -273,7 +273,7 @@ class PlannedSteps(StepSource):
         self._state.notice(message)
 
     def _halve_evaluation_batches(self, cap: int, error: Exception) -> None:
-        """Apart from training's limit, which decides a trial's own random draws."""
+        """Lowers evaluation's limit alone, as a change of training's limit would change a trial's random draws."""
         if not cap or self._runtime.ranks.size > 1 or self._state.layout.engine != "torch":
             remedy = "--per_device_eval_batch_size or --max_seq_length" if cap else "--max_seq_length"
             raise TruestepError(f"Out of memory in evaluation. Lower {remedy}.") from error

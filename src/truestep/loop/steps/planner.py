@@ -25,7 +25,7 @@ class RankPlan:
     micro_batches: list[MicroBatch] = field(default_factory=list)
     weights: dict[str, float] = field(default_factory=dict)
     tokens: int = 0
-    computed_tokens: int = 0  # where shared prefixes make that fewer
+    computed_tokens: int = 0  # set only if shared prefixes make these fewer than `tokens`
     largest: int = 0  # as in Window
     spare: list[Any] = field(default_factory=list)  # as in Window, but empty if this rank has no example
 
@@ -88,7 +88,7 @@ class Planner:
     def forward_passes(
         self, examples: list[Any], collate: Callable[[list[Any]], Any]
     ) -> list[tuple[list[int], MicroBatch]]:
-        """For scoring examples outside a step: the micro-batches that a step would have, each with its positions."""
+        """Cuts examples as a step would, to score them outside one. Returns each micro-batch with its positions."""
         lengths = [len(example.input_ids) for example in examples]
         parts = list(map(sorted, plan(lengths, self.ranks.size, self.limits, lockstep=self.lockstep)[self.ranks.rank]))
         own = [MicroBatch(collate([examples[position] for position in part or [0]]), len(part)) for part in parts]

@@ -18,25 +18,25 @@ class StepSource(abc.ABC):
     epochs_done: int
     global_batch_size: int
     evaluates: bool
-    callbacks: Sequence[Callback] = ()  # the trial's own
+    callbacks: Sequence[Callback] = ()  # callbacks that the trial brings itself
     leaves_results = True  # the run ends by writing its final model and evaluation
-    skips_by_design = False  # as DeepSpeed's own loss scaler does
+    skips_by_design = False  # skipped steps are normal, as under DeepSpeed's own loss scaler
 
     @abc.abstractmethod
     def start(self, stored: Checkpoint | None) -> None:
         """Settles the batch size and the epoch's length. Loads nothing yet."""
 
     def complete(self, options: FitOptions) -> FitOptions:
-        """After `start`: the options, with any that the trial states in its own way."""
+        """Runs after `start`. Returns the options, completed by any that the trial states in its own way."""
         return options
 
     def before_weights_load(self, stored: Checkpoint | None) -> None:  # noqa: B027
-        """Once the run's length is settled, and before any weight is loaded or trained."""
+        """Runs once the run's length is settled, and before any weight is loaded or trained."""
 
     @property
     @abc.abstractmethod
     def engines(self) -> Mapping[str, Saveable]:
-        """What checkpoints hold."""
+        """The engines that checkpoints hold, by name."""
 
     @abc.abstractmethod
     def identity(self) -> dict[str, Any]:

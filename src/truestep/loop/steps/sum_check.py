@@ -25,7 +25,7 @@ from truestep.loop.state import LoopState
 from truestep.loop.trial import Trial
 
 Loss = Callable[[nn.Module, Any], Losses]
-_DRAWS = 16  # of a loss that is random
+_DRAWS = 16  # how many times a random loss is measured
 
 
 class SumCheck:
@@ -65,7 +65,7 @@ class SumCheck:
             self._settled.add(_key(engine, loss, name))
 
     def _is_mean(self, engine: Engine, loss: Loss, name: str, unit: list[Any], is_plain_mean: bool) -> bool | None:
-        """None where the example's loss is zero, and so tells nothing."""
+        """Tries the loss on copies of `unit`. Returns None if the loss is zero there, which tells nothing."""
         device = self._state.ranks.device
 
         def measure(draw: int) -> list[float]:
