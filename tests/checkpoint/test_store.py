@@ -1,5 +1,6 @@
 """`--checkpoint_url`, against moto's S3 server on loopback, behind a gate that can fail or hold a request."""
 
+import concurrent.futures
 import contextlib
 import itertools
 import logging
@@ -235,6 +236,57 @@ def test_a_run_that_has_gone_back_does_not_take_up_what_it_left(tmp_path, job, u
     assert_same_run(run, unbroken)
     assert "copy/checkpoint-5." in train(**job | {"checkpoint_url": tmp_path / "copy"}, output_dir=tmp_path / "empty")
     assert_same_run(tmp_path / "empty", unbroken)
+
+
+def killed_after_a_download(argv):
+    rename = os.rename
+
+    def rename_and_die(source, target):
+        rename(source, target)
+        if os.path.basename(target).startswith("checkpoint-"):  # noqa: PTH119
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    os.rename = rename_and_die
+    return main(argv)
+
+
+def test_a_kill_just_after_a_download_loses_no_metrics(tmp_path, job, unbroken):
+    job = job | {"checkpoint_url": tmp_path / "kept", "output_dir": tmp_path / "second"}
+    run_ranks(1, stopping_after, 4, words(**job | {"output_dir": tmp_path / "first"}))
+    assert try_ranks(1, killed_after_a_download, words(**job))[0].exit_code == -signal.SIGKILL
+    train(**job)
+    assert_same_run(tmp_path / "second", unbroken)
+    assert len(read_steps(tmp_path / "kept")) == 8
+
+
+def waiting_at_the_start(folder, argv):
+    from truestep.loop.hooks import Timing
+
+    timed = Timing.before_step
+
+    def before_step(self):
+        (folder / "waits").touch()
+        while not (folder / "go").exists():
+            time.sleep(0.05)
+        timed(self)
+
+    Timing.before_step = before_step
+    return main(argv)
+
+
+def test_a_second_run_is_refused_while_the_first_lives(tmp_path, job):
+    job = job | {"checkpoint_url": tmp_path / "kept"}
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        first = threads.submit(
+            run_ranks, 1, waiting_at_the_start, tmp_path, words(**job, output_dir=tmp_path / "first")
+        )
+        while not ((tmp_path / "waits").exists() or first.done()):
+            time.sleep(0.05)
+        try:
+            code, output = try_train(**job, output_dir=tmp_path / "second")
+        finally:
+            (tmp_path / "go").touch()
+    assert (first.result(), code) == ([0], 2), output
 
 
 def test_a_listing_that_fails_is_not_taken_for_an_empty_store(tmp_path, store, job):

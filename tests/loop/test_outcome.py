@@ -166,7 +166,7 @@ class SignalledInTheLastEvaluation(Scored):
         self.signals = signals
 
     def loss(self, model, batch):
-        if self.signals and self.context.step == 3 and not model.training:
+        if self.signals and self.context.step == 2 and model.training:  # so that the evaluation after it is cut short
             signal.raise_signal(signal.SIGTERM)
         return super().loss(model, batch)
 

@@ -118,8 +118,9 @@ def test_the_pooling_is_the_models_own_and_both_libraries_give_the_same_vectors(
 
 def test_a_model_keeps_its_own_limit_on_a_texts_length(tmp_path, tiny_model):
     parts, start, run = library().sentence_transformer.modules, tmp_path / "start", tmp_path / "run"
-    modules = [parts.Transformer(str(tiny_model("bert", head=False)), max_seq_length=6), parts.Pooling(24)]
+    modules = [parts.Transformer(str(tiny_model("bert", head=False))), parts.Pooling(24)]
     library().SentenceTransformer(modules=modules, device="cpu").save(str(start), create_model_card=False)
+    (start / "sentence_bert_config.json").write_text('{"max_seq_length": 6}')  # below its tokenizer's, as in MiniLM
     data = write_rows(tmp_path / "rows.jsonl", TRIPLETS)
     train(train_file=data, model_name_or_path=start, output_dir=run, learning_rate=1e-12, max_steps=1)
     long = [" ".join(f"w{number}" for number in range(30))]
