@@ -24,7 +24,6 @@ from truestep.hf import internals
 from truestep.hf.collation import Collator
 from truestep.hf.loss_check import LossCheck, LossFacts
 from truestep.loop.steps.examples import digest_of, is_stream
-from truestep.models.forward.padded.head import forward_replaced
 from truestep.patching import patched
 
 _SAMPLE = 32
@@ -124,5 +123,5 @@ def _autocast_in_forward_only(model: nn.Module, device_type: str) -> Iterator[No
         return
     forward = torch.autocast(device_type, torch.get_autocast_dtype(device_type))(model.forward)
     widened = accelerate.utils.convert_outputs_to_fp32(forward)
-    with torch.autocast(device_type, enabled=False), forward_replaced(model, widened):
+    with torch.autocast(device_type, enabled=False), patched(model, "forward", widened):
         yield

@@ -7,8 +7,8 @@ from torch import nn
 
 from truestep.engines.ranks import join_ranks
 from truestep.errors import UsageError, first_line
-from truestep.inference.decoding.check import agrees
 from truestep.launch.environment import read_placement
+from truestep.models.forward.check import Check
 
 TIMEOUT_SECONDS = 1800
 
@@ -40,23 +40,23 @@ def join_group(size: int) -> torch.device:
 
 
 @torch.no_grad()
-def split(model: Any, size: int, device: torch.device) -> nn.Module:
+def split(model: Any, size: int, check: Check) -> nn.Module:
     from truestep.engines.zero.inference import split_across_ranks
 
     ids = torch.arange(5, 13)[None]
     inputs = dict.fromkeys(["input_ids", *(["decoder_input_ids"] if model.config.is_encoder_decoder else [])], ids)
 
     def output(on: torch.device) -> torch.Tensor:
-        return model(**{name: value.to(on) for name, value in inputs.items()})[0]
+        return model(**{name: value.to(on) for name, value in inputs.items()})[0].float()
 
     expected, remedy = output(model.device), "Run it on one device, in a smaller dtype if need be."
     try:
         model = split_across_ranks(model, size, model.dtype)
-        found = output(device)
+        found = output(check.device)
     except (AssertionError, ValueError, RuntimeError, AttributeError) as error:
         if isinstance(error, torch.OutOfMemoryError):
             raise
         raise UsageError(f"DeepSpeed cannot split {type(model).__name__}: {first_line(error)}. {remedy}") from error
-    if found.shape != expected.shape or not agrees(found, expected, model.dtype):
+    if not check.agrees(found, expected.to(found.device)):
         raise UsageError(f"{type(model).__name__} gives other outputs once DeepSpeed has split it. {remedy}")
     return model

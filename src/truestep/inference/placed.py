@@ -14,6 +14,7 @@ from truestep.engines.internals import keeping_freed_memory
 from truestep.inference import parallel
 from truestep.inference.decoding.generator import Generator
 from truestep.kernels.few_rows import few_rows_kernel
+from truestep.models.forward.check import Check
 from truestep.patching import patched
 
 
@@ -22,11 +23,15 @@ class PlacedModel:
         self, module: Any, device: torch.device, parts: int, compiler: Compiler, notify: Callable[[str], None]
     ) -> None:
         module.eval()
-        self.module: Any = parallel.split(module, parts, device) if parts > 1 else module.to(device)
         self.core: Any = module.get_base_model() if is_adapter(module) else module
         self.device, self.compiler, self.notify, self._parts = device, compiler, notify, parts
+        self.module: Any = parallel.split(module, parts, self.check) if parts > 1 else module.to(device)
         self._blocks = find_blocks(self.module) or [self.module]
         self._generator: Generator | None = None
+
+    @property
+    def check(self) -> Check:
+        return Check(self.core, self.compiler, self.device, self.core.dtype, self.notify)
 
     @contextlib.contextmanager
     def compiled_blocks(self) -> Iterator[None]:
@@ -46,7 +51,7 @@ class PlacedModel:
     @contextlib.contextmanager
     def decoding(self) -> Iterator[Generator]:
         if self._generator is None:
-            self._generator = Generator(self.core, self.device, self.core.dtype, self.notify, lambda run: run())
+            self._generator = Generator(self.check)
             if self._parts == 1:  # a split model's steps hold collectives, so they are not recorded as CUDA graphs
                 self._generator.decoder.variant = lambda: self.compiler.active
         with self.compiled_blocks(), few_rows_kernel(self.module, self.notify):

@@ -23,7 +23,6 @@ from truestep.inference.predictor import Predictor
 from truestep.inference.rendering import Renderer
 from truestep.inference.settings import EngineSettings, FileSettings, PredictSettings
 from truestep.inference.text import takes_prompts_as_turns
-from truestep.models.forward.check import Check
 from truestep.models.forward.probe import choose_path
 from truestep.models.positions import DEFAULT_MAX_LENGTH, resolve_max_length
 
@@ -50,16 +49,17 @@ def predict(
         predictor, tally, unseen = kind(config, table, settings, notify), table.new_tally(), table.new_tally()
         if settings.top_k and "scores" not in predictor.columns:
             raise UsageError(f"--top_k keeps the highest of a row's scores, and {job.source.name} gives none. Drop it.")
-        if not (
-            rows := sum(bool(predictor.record(row, unseen)) for row in table)
-        ):  # finds a broken row before any work
+        rows = longest = 0
+        for row in table:
+            predictor.record(row, unseen)  # finds a broken row before any work
+            rows, longest = rows + 1, max(longest, len(str(row.values).encode(errors="replace")))
+        if not rows:
             raise empty(table.name)
         for notice in [*table.notices, f"{table.name}: predicting from {listing(predictor.schema.inputs)}."]:
             notify(notice)
         max_length = resolve_max_length(settings.max_seq_length or predictor.max_seq_length, config, tokenizer)
-        if kind.keeps_rows_whole and not settings.max_seq_length:
+        if not settings.max_seq_length:
             # The start-up check costs as much as the longest row allowed, and a row has no more tokens than bytes.
-            longest = max(len(str(row.values).encode(errors="replace")) for row in table)
             max_length = min(predictor.longest_row(config, tokenizer), DEFAULT_MAX_LENGTH + longest)
         vocab_size, as_turns = config.get_text_config().vocab_size, takes_prompts_as_turns(tokenizer)
         encoder = kind.encoder_class(tokenizer, max_length, vocab_size, tally, use_chat_template=as_turns)
@@ -97,10 +97,9 @@ def predict(
 
         with model.compiled_blocks():
             path = predictor.path_class(model.module, max_length)
-            choose_path(path, Check(model.module, job.compiler, device, model.module.dtype, notify), packing=True)
-            choices = {"input": [predictor.schema.inputs, max_length]} | (
-                {"top_k": settings.top_k} if settings.top_k else {}
-            )
+            choose_path(path, model.check, packing=True)
+            choices: dict[str, Any] = {"input": [predictor.schema.inputs, max_length]}
+            choices |= {"top_k": settings.top_k} if settings.top_k else {}
             values = job.write_rows(files, table, rows, renderer.header, choices, work)
         for notes in job.ranks.allgather(tally.notes())[: job.shares]:
             for note in notes:

@@ -28,7 +28,6 @@ class Predictor:
     reads_word_lines: ClassVar[bool] = False  # CoNLL's
     value_type: ClassVar[type] = float  # of what a row gives `metrics`; `object` for lists of any length
     columns: list[str]  # that it adds to each row
-    keeps_rows_whole = False  # as its task does
     max_seq_length: int | None = None  # the model's own, where its files state one
 
     @classmethod

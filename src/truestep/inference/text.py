@@ -41,7 +41,7 @@ def takes_prompts_as_turns(tokenizer: Any) -> bool:
 
 def remember_separator(tokenizer: Any, examples: Examples) -> None:
     """Notes whether a newline comes between prompt and answer in training, so that generation can do the same."""
-    for example in map(examples.__getitem__, range(len(examples))):
+    for example in examples:
         if example.labels is not None and len(answer := np.flatnonzero(example.labels != IGNORED)):
             prompt = tokenizer.decode(example.input_ids[: answer[0]].tolist())
             tokenizer.init_kwargs[_SEPARATOR] = "\n" if prompt.endswith("\n") else ""
@@ -95,10 +95,8 @@ class TextFormat:
         self.stop_texts = [text for text in stop if text not in self._special]
         self.source = SourceFormat.of(tokenizer) if config.is_encoder_decoder else None
         if self.source:
-            self._continues, self._longest = (
-                False,
-                self.source.max_length or resolve_max_length(None, config, tokenizer),
-            )
+            self._continues = False
+            self._longest = self.source.max_length or resolve_max_length(None, config, tokenizer)
 
     def schema(self, table: Table, column: str | None = None) -> Schema:
         """An encoder-decoder reads the columns that it was trained on, if the table has them."""

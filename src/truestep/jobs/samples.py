@@ -1,5 +1,6 @@
 """`--sample_prompts`: greedy completions at each evaluation, on any engine."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -47,7 +48,7 @@ class Samples(Callback):
             context.notice(f"{path}: {note}")
         stored = model.generation_config
         self._sampler = Sampler(self._text.end_tokens(stored), repetition_penalty=stored.repetition_penalty or 1.0)
-        self._generator = Generator(model, context.device, self._runtime.dtype, context.notice, self._run)
+        self._generator = Generator(dataclasses.replace(trial.check, model=model, run=self._run))
 
     @override
     def on_evaluation(self, context: Context, metrics: Mapping[str, Any]) -> None:

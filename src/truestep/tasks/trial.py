@@ -47,12 +47,8 @@ class ModelTrial(Trial, abc.ABC):
 
     def __init__(self, context: Context, models: Models, data: TaskData) -> None:
         self.context, self.models, self.data, self._evaluated = context, models, data, data.eval
-        self.tokenizer, config, state, trains = (
-            models.tokenizer,
-            models.config,
-            state_of(context),
-            data.train is not None,
-        )
+        self.tokenizer, config = models.tokenizer, models.config
+        state, trains = state_of(context), data.train is not None
         self.smoothing = context.recipe.label_smoothing_factor
         if self.smoothing and not self.smooths_labels:
             raise UsageError("--label_smoothing_factor needs classes or tokens, and the labels are neither. Drop it.")
@@ -88,8 +84,8 @@ class ModelTrial(Trial, abc.ABC):
         """May put modules into evaluation mode for good."""
 
     def longest_sequence(self) -> int:
-        """That the model is given."""
-        return max(int(examples.lengths.max()) for examples in self.data.in_use)
+        """The most tokens that the model reads as one sequence. An example may hold several, as a pair does."""
+        return min(max(int(examples.lengths.max()) for examples in self.data.in_use), self.data.max_length)
 
     @abc.abstractmethod
     def own_loss(self, model: Any, example: Example) -> Tensor:

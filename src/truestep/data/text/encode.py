@@ -65,7 +65,7 @@ class Encoder:
         allows_losses: bool = True,
     ) -> None:
         """With `allows_losses`, what the chat template drops of an answer is counted, and not mended or refused."""
-        self._tokenizer, self._max_length, self._vocab_size, self._tally = tokenizer, max_length, vocab_size, tally
+        self.tokenizer, self.max_length, self._vocab_size, self._tally = tokenizer, max_length, vocab_size, tally
         self.prompts = PromptFormat(tokenizer, use_chat_template)
         self._allows_losses = allows_losses
         self.unknown = UnknownTokens(tokenizer, self.count)
@@ -77,14 +77,6 @@ class Encoder:
         self._to_learn = self._cut_off = 0  # tokens
         self.has_conversations = self._adapts_template = self._has_bare_prompts = False
         self._end_tokens: dict[str, None] = {}  # a set in order
-
-    @property
-    def tokenizer(self) -> Any:
-        return self._tokenizer
-
-    @property
-    def max_length(self) -> int:
-        return self._max_length
 
     def count(self, what: str, row: Row) -> None:
         """Once for a row, however many records it gives."""
@@ -112,7 +104,7 @@ class Encoder:
     @property
     def end_tokens(self) -> list[int]:
         """Those that end the answers."""
-        return self._tokenizer.convert_tokens_to_ids(list(self._end_tokens))
+        return self.tokenizer.convert_tokens_to_ids(list(self._end_tokens))
 
     @property
     def share_cut_off(self) -> float:
@@ -163,9 +155,9 @@ class Encoder:
         self.full_lengths[round(length / share)] += 1
         unread = round(length / share) - length
         self._to_learn += unread + (length if labelled is None else int(labelled.sum()))
-        if length > self._max_length:
+        if length > self.max_length:
             self._cut_off += unread + (
-                length - self._max_length if labelled is None else int(labelled[self._max_length :].sum())
+                length - self.max_length if labelled is None else int(labelled[self.max_length :].sum())
             )
             self.count(self._truncated, record.row)
         if share < 1:
@@ -173,14 +165,14 @@ class Encoder:
 
     def _language_example(self, record: Record, ids: Any, labels: Any, share: float = 1) -> Example:
         self._measure(record, len(ids), share, np.asarray(labels) != IGNORED)
-        if (np.asarray(labels[1 : self._max_length]) == IGNORED).all():
+        if (np.asarray(labels[1 : self.max_length]) == IGNORED).all():
             self.count(NO_LABELLED_TOKEN, record.row)
-        return Example(np.asarray(ids[: self._max_length]), np.asarray(labels[: self._max_length]))
+        return Example(np.asarray(ids[: self.max_length]), np.asarray(labels[: self.max_length]))
 
     def texts(self, records: Iterable[Record]) -> Iterator[Example]:
         for batch in self._batches(records):
-            texts = [long_texts.clip_texts(self._tokenizer, record.content, self._max_length) for record in batch]
-            encoded = encode_texts(self._tokenizer, texts, self._max_length)
+            texts = [long_texts.clip_texts(self.tokenizer, record.content, self.max_length) for record in batch]
+            encoded = encode_texts(self.tokenizer, texts, self.max_length)
             for record, text, (ids, types, length) in zip(batch, texts, encoded, strict=True):
                 self._measure(record, length, sum(map(len, text)) / (sum(map(len, record.content)) or 1) or 1)
                 check_vocabulary(record.row, max(ids), self._vocab_size)
@@ -188,7 +180,7 @@ class Encoder:
                 yield Example(np.asarray(ids), None, None if types is None else np.asarray(types), record.target)
 
     def tokens(self, records: Iterable[Record]) -> Iterator[Example]:
-        limit = self._vocab_size or len(self._tokenizer)
+        limit = self._vocab_size or len(self.tokenizer)
         typed = None
         for record in records:
             ids, labels, types = record.content.input_ids, record.content.labels, record.content.token_type_ids
@@ -199,7 +191,7 @@ class Encoder:
             if typed not in (None, typed := types is not None) or (typed and not 0 <= types.min() <= types.max() < 256):
                 raise record.row.error("token_type_ids must be small numbers, in all rows or in none. Correct them.")
             self._measure(record, len(ids))
-            yield Example(ids[: self._max_length], None, types[: self._max_length] if typed else None, record.target)
+            yield Example(ids[: self.max_length], None, types[: self.max_length] if typed else None, record.target)
 
     def exchanges(self, records: Iterable[Record], *, may_split: bool = False) -> Iterator[Example]:
         """An example for each record. With `may_split`, a conversation gives several where one would lose an answer."""
@@ -207,7 +199,7 @@ class Encoder:
             batch, wholes = zip(
                 *(pair for record in rows for pair in self._labelled_parts(record, may_split)), strict=True
             )
-            texts = [long_texts.clip_segments(self._tokenizer, whole.segments, self._max_length) for whole in wholes]
+            texts = [long_texts.clip_segments(self.tokenizer, whole.segments, self.max_length) for whole in wholes]
             encoded = self.prompts.encode(texts, [isinstance(record.content, Completion) for record in batch])
             for record, whole, text, (ids, labels) in zip(batch, wholes, texts, encoded, strict=True):
                 share = long_texts.characters(text) / (long_texts.characters(whole.segments) or 1)
@@ -250,27 +242,27 @@ class Encoder:
                 raise record.row.error(f"a turn has the weight {excerpt(weights[0])}. Use 1 to learn it, or 0 not to.")
         else:
             self._has_bare_prompts = self._has_bare_prompts or not self.prompts.spells_template(content.turns)
-            self._end_tokens[end_token(self._tokenizer)] = None
+            self._end_tokens[end_token(self.tokenizer)] = None
         for remark in labelled.remarks:
             self.count(remark, record.row)
         return labelled
 
     def documents(self, records: Iterable[Record]) -> Iterator[Example]:
-        end_token(self._tokenizer)
-        start = start_ids(self._tokenizer)
+        end_token(self.tokenizer)
+        start = start_ids(self.tokenizer)
         for batch in self._batches(records):
-            pieces = [long_texts.cut_between_tokens(self._tokenizer, record.content[0]) for record in batch]
+            pieces = [long_texts.cut_between_tokens(self.tokenizer, record.content[0]) for record in batch]
             firsts = [next(own) for own in pieces]
-            for record, first, ids, rest in zip(batch, firsts, tokenize(self._tokenizer, firsts), pieces, strict=True):
+            for record, first, ids, rest in zip(batch, firsts, tokenize(self.tokenizer, firsts), pieces, strict=True):
                 for number, block in enumerate(self._blocks(itertools.chain([ids], self._after(first, rest)), start)):
                     if number == 1:
-                        self.count(f"split into blocks of {self._max_length} tokens", record.row)
+                        self.count(f"split into blocks of {self.max_length} tokens", record.row)
                     self.unknown.see(record.row, block.input_ids.tolist(), first)
                     yield block
 
     def plain_text(self, chunks: Iterable[str]) -> Iterator[Example]:
-        end_token(self._tokenizer)
-        for block in self._blocks(self._after("", long_texts.cut_between_words(chunks)), start_ids(self._tokenizer)):
+        end_token(self.tokenizer)
+        for block in self._blocks(self._after("", long_texts.cut_between_words(chunks)), start_ids(self.tokenizer)):
             self.unknown.see(None, block.input_ids.tolist())
             yield block
 
@@ -278,7 +270,7 @@ class Encoder:
         """The tokens of each further piece of a text."""
         pairs = itertools.pairwise(itertools.chain([before], pieces))
         batches = iter(lambda: list(itertools.islice(pairs, 4)), [])
-        return (ids for batch in batches for ids in continuations(self._tokenizer, batch))
+        return (ids for batch in batches for ids in continuations(self.tokenizer, batch))
 
     def _blocks(self, pieces: Iterable[list[int]], start: list[int]) -> Iterator[Example]:
         """One document between its start and end tokens, in blocks."""
@@ -287,11 +279,11 @@ class Encoder:
         for ids in filter(None, pieces):
             held += ids if last is not None or ids[: len(start)] == start else start + ids
             last = ids[-1]
-            whole = len(held) - len(held) % self._max_length
-            yield from (self._block(held[at : at + self._max_length]) for at in range(0, whole, self._max_length))
+            whole = len(held) - len(held) % self.max_length
+            yield from (self._block(held[at : at + self.max_length]) for at in range(0, whole, self.max_length))
             del held[:whole]
-        if last != self._tokenizer.eos_token_id:
-            held.append(self._tokenizer.eos_token_id)
+        if last != self.tokenizer.eos_token_id:
+            held.append(self.tokenizer.eos_token_id)
         if held:
             yield self._block(held)
 

@@ -1,8 +1,5 @@
 """The start-up check: the slot cache is used only if it gives the model's own logits."""
 
-import logging
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -10,27 +7,9 @@ from torch import Tensor
 from truestep.inference.decoding.cache import Unsupported
 from truestep.inference.decoding.decoder import SlotDecoder
 from truestep.inference.decoding.sampling import Request, Sampler
-from truestep.models.forward.check import tolerance
-from truestep.models.forward.probe import REACHES
-from truestep.models.forward.rope import rescaling_length
+from truestep.models.forward.check import Check
 from truestep.models.internals import can_replace_attention
 from truestep.models.positions import position_limit
-
-
-def agrees(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
-    error = (found.float() - expected.to(found.device).float()).norm()
-    return bool(error <= tolerance(dtype, found.device) * expected.float().norm().item())
-
-
-def longest_reach(config: Any, capacity: int) -> int:
-    """The longest length under `capacity` from which the model attends in another way, or 0."""
-    reaches = (getattr(config.get_text_config(), name, None) for name in REACHES)
-    return max((reach for reach in reaches if isinstance(reach, int) and 0 < reach < capacity), default=0)
-
-
-def rescales_positions(config: Any, capacity: int) -> bool:
-    """Such RoPE follows the longest row of a step, and outdates the keys that are already cached."""
-    return capacity > (rescaling_length(config) or capacity)
 
 
 def rehearse(decoder: SlotDecoder, reach: int = 0) -> list[tuple[Request, Tensor]]:
@@ -49,8 +28,7 @@ def rehearse(decoder: SlotDecoder, reach: int = 0) -> list[tuple[Request, Tensor
     return [(request, torch.stack(own)) for request, own in zip(requests, logits, strict=True)]
 
 
-@torch.no_grad()
-def objection(decoder: SlotDecoder, dtype: torch.dtype, reach: int) -> str | None:
+def slot_cache_objection(decoder: SlotDecoder, check: Check, reach: int) -> str | None:
     model = decoder.model
     if not can_replace_attention(model):
         return "its attention cannot be replaced"
@@ -58,15 +36,10 @@ def objection(decoder: SlotDecoder, dtype: torch.dtype, reach: int) -> str | Non
         rehearsed = rehearse(decoder, reach)
     except Unsupported as error:
         return str(error)
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:  # any architecture may be here, and may fail in any way
-        logging.getLogger(__name__).debug("The slot cache failed its check", exc_info=True)
-        return f"it raises {type(error).__name__} with the slot cache"
     verdicts = []
     for request, found in rehearsed:
         ids = torch.tensor([request.prompt + request.tokens[:-1]], device=decoder.device)
         inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": False, "return_dict": True}
         expected = decoder.run(lambda: model(**inputs).logits[0, -len(found) :])  # noqa: B023  # called at once
-        verdicts.append(agrees(found, expected, dtype))
+        verdicts.append(check.agrees(found, expected.float()))
     return None if all(verdicts) else "its logits differ with the slot cache"

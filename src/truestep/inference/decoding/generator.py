@@ -1,25 +1,25 @@
 """Chooses how a model decodes: with the slot cache where that passes its check, else through transformers."""
 
-from collections.abc import Callable, Iterable, Iterator
+import dataclasses
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
 from truestep.compile.compiler import Compiler
-from truestep.inference.decoding import check
 from truestep.inference.decoding.calls import GenerateCall
+from truestep.inference.decoding.check import rehearse, slot_cache_objection
 from truestep.inference.decoding.decoder import DecodeStep, SlotDecoder, padded_steps
 from truestep.inference.decoding.sampling import Request, Sampler, settings_objection
-from truestep.models.forward.check import RunModel
+from truestep.models.forward.check import Check
+from truestep.models.forward.probe import reaches_of
 from truestep.models.forward.rope import rescaling_length
 
 
 class Generator:
-    def __init__(
-        self, model: Any, device: torch.device, dtype: torch.dtype, notify: Callable[[str], None], run: RunModel
-    ) -> None:
-        self.decoder = SlotDecoder(model, device, run, notify)
-        self._model, self._dtype, self._notify = model, dtype, notify
+    def __init__(self, check: Check) -> None:
+        self._check, self.decoder = check, SlotDecoder(check.model, check.device, check.run, check.notify)
+        self._model = self.decoder.model
         self._objections: dict[int, str | None] = {}  # by the reach that was checked
         self._warmed_up: Compiler | None = None
 
@@ -28,17 +28,22 @@ class Generator:
         config = self._model.config
         objection = call.objection if call else settings_objection(self._model.generation_config.to_diff_dict())
         objection = "it is an encoder-decoder" if config.is_encoder_decoder else objection
-        if not objection and check.rescales_positions(config, capacity):
+        # Such RoPE follows the longest row of a step, and so outdates the keys that are already cached.
+        if not objection and capacity > (rescaling_length(config) or capacity):
             objection = "it rescales its positions at this length"
         if not objection:
-            if (reach := check.longest_reach(config, capacity)) not in self._objections:
-                with compiler.paused():
-                    self._objections[reach] = check.objection(self.decoder, self._dtype, reach)
+            reach = max((reach for reach in reaches_of(config) if reach < capacity), default=0)
+            if reach not in self._objections:
+                check = dataclasses.replace(self._check, compiler=compiler)
+                self._objections[reach] = check.objection(
+                    lambda: slot_cache_objection(self.decoder, check, reach), "with the slot cache"
+                )
             objection = self._objections[reach]
         if objection:
-            self._notify(f"{type(self._model).__name__} runs transformers' own generate, uncompiled, as {objection}.")
+            name = type(self._model).__name__
+            self._check.notify(f"{name} runs transformers' own generate, uncompiled, as {objection}.")
         elif compiler.active and self._warmed_up is not compiler:
-            check.rehearse(self.decoder)
+            rehearse(self.decoder)
             self._warmed_up = compiler
         return not objection
 

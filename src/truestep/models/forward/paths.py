@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from truestep.compile.blocks import find_blocks
+from truestep.compile.blocks import BlockForward, find_blocks
 from truestep.data.example import Example
 from truestep.kernels import short_attention
 from truestep.kernels.build import NEEDS
 from truestep.kernels.cuda_attention import flex_builds
-from truestep.kernels.dropout import Draws
+from truestep.kernels.dropout import Draws, keep_rows
 from truestep.kernels.open_prefixes import after_prefixes
 from truestep.models.forward.attention import PACKED
 from truestep.models.forward.batches import Shape, dropout_keys, model_inputs
@@ -44,6 +44,7 @@ class ForwardPath(abc.ABC):
         self._rope = RopeByExample(self.model, max_length)
         self._hooks: list[Any] = self._rope.install()
         self.router_logits: Any = None
+        self.first_tokens: Tensor | None = None  # those that a cut keeps. A recomputed block needs them again
         self.masks = Masks()
         self.most_examples: int | None = None  # in a batch. It is 1 for a model whose outputs change with padding
 
@@ -64,7 +65,19 @@ class ForwardPath(abc.ABC):
 
     def _take_shortcut(self) -> list[Any]:
         """Returns what it has done to the model, as handles with a `remove` method."""
-        return []
+        if self.blocks and isinstance(self.blocks[-1].forward, BlockForward):
+            self.blocks[-1].forward.stays_eager = self.shortcut == "early"  # little but matmuls is left of that block
+        return [self.attention_output().register_forward_pre_hook(self._cut_inputs)] if self.shortcut == "early" else []
+
+    def _cut(self, hidden: Tensor) -> Tensor:
+        return hidden.flatten(0, 1).index_select(0, self.first_tokens)[:, None]  # type: ignore[arg-type]
+
+    def _cut_inputs(self, module: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
+        """The shortcut `early`: after the last block's attention only `first_tokens` go on, as [tokens, 1, width]."""
+        if self.first_tokens is None:
+            return None
+        keep_rows(self.first_tokens)
+        return tuple(map(self._cut, inputs))
 
     def fit_kernels(self, check: Check) -> None:
         """Once the path is chosen: builds the kernel that applies, if the run may compile."""
@@ -82,9 +95,8 @@ class ForwardPath(abc.ABC):
         if not is_built:
             check.notify(f"Attention is slower than it could be: {lack}.")
 
-    def switch(self, shortcut: str, *, packed: bool, first_position: int = 0) -> None:
-        self.shortcut = shortcut
-        self.shape = dataclasses.replace(self.shape, packed=packed, first_position=first_position)
+    def switch(self, shortcut: str, *, packed: bool) -> None:
+        self.shortcut, self.shape = shortcut, dataclasses.replace(self.shape, packed=packed)
         set_attention(self.model.config, PACKED if packed else self._own_attention)
         for hook in self._hooks:
             hook.remove()
@@ -104,7 +116,7 @@ class ForwardPath(abc.ABC):
         try:
             yield
         finally:
-            self.switch(shortcut, packed=shape.packed, first_position=shape.first_position)
+            self.switch(shortcut, packed=shape.packed)
 
     def collate(self, examples: Sequence[Example]) -> dict[str, Any]:
         """`inputs` go to the model. A subclass adds what indexes its output."""
@@ -143,9 +155,8 @@ class ForwardPath(abc.ABC):
         for row, length in enumerate(lengths):
             inputs = {name: each[row : row + 1, :length] for name, each in batch["inputs"].items()}
             own_keys = keys and [keys[0].view(len(lengths), -1)[row, :length], keys[1][row : row + 1]]
-            outputs.append(
-                self._call(module, {"inputs": inputs, "lengths": [length], "dropout_keys": own_keys})[key][0]
-            )
+            alone = {"inputs": inputs, "lengths": [length], "dropout_keys": own_keys}
+            outputs.append(self._call(module, alone)[key][0])
         return torch.nn.utils.rnn.pad_sequence(outputs, batch_first=True)
 
     def _call(self, module: Any, batch: dict[str, Any]) -> Any:

@@ -8,9 +8,7 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
-from truestep.compile.blocks import BlockForward
 from truestep.data.example import Example
-from truestep.kernels.dropout import keep_rows
 from truestep.models.forward.batches import starts_of
 from truestep.models.forward.paths import ForwardPath
 
@@ -38,7 +36,7 @@ class PooledPath(ForwardPath):
         """[examples, outputs]"""
         if self.shortcut == "last":
             return self.model.score(self.hidden_states(batch)[batch["last"]]).float()
-        self._first_tokens = batch["first"]  # kept until the next batch, for a recomputation in the backward pass
+        self.first_tokens = batch["first"]
         return self._forward(batch).float()
 
     @override
@@ -48,9 +46,8 @@ class PooledPath(ForwardPath):
     @override
     def example_for_check(self, ids: np.ndarray) -> Example:
         if isinstance(end := getattr(self.model.config.get_text_config(), "eos_token_id", None), int):
-            ids = np.append(
-                np.where(ids == end, ids[ids != end].max(initial=0), ids)[:-1], end
-            )  # BART and T5 pool by it
+            without_end = np.where(ids == end, ids[ids != end].max(initial=0), ids)
+            ids = np.append(without_end[:-1], end)  # BART and T5 pool by the end token
         return Example(ids)
 
     @override
@@ -61,18 +58,8 @@ class PooledPath(ForwardPath):
 
     @override
     def _take_shortcut(self) -> list[Any]:
-        if self.blocks and isinstance(self.blocks[-1].forward, BlockForward):
-            self.blocks[-1].forward.stays_eager = self.shortcut == "early"  # little but matmuls is left of it
-        if self.shortcut == "early":
-            return [self.attention_output().register_forward_pre_hook(self._cut_inputs)]
-        return [self.blocks[-1].register_forward_hook(self._cut_output)] if self.shortcut == "first" else []
-
-    def _cut(self, hidden: Tensor) -> Tensor:
-        return hidden.flatten(0, 1).index_select(0, self._first_tokens)[:, None]  # [examples, 1, width]
-
-    def _cut_inputs(self, module: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        keep_rows(self._first_tokens)
-        return tuple(map(self._cut, inputs))
+        hooks = super()._take_shortcut()
+        return [self.blocks[-1].register_forward_hook(self._cut_output)] if self.shortcut == "first" else hooks
 
     def _cut_output(self, module: nn.Module, inputs: Any, output: Any) -> Any:
         return self._cut(output) if isinstance(output, torch.Tensor) else (self._cut(output[0]), *output[1:])

@@ -21,12 +21,12 @@ from truestep.models.internals import can_replace_attention
 _LENGTHS = (11, 19, 6)
 LABELLED_TOKENS = 16  # of an example's last tokens, which see the most context
 # Settings that change attention only from some length on. The check then needs an example that long.
-REACHES = ("sliding_window", "attention_chunk_size", "local_attention", "window_size")
+_REACHES = ("sliding_window", "attention_chunk_size", "local_attention", "window_size")
 
 
 def reaches_of(config: Any) -> list[int]:
     config = config.get_text_config()
-    return [reach for name in REACHES if isinstance(reach := getattr(config, name, None), int) and reach > 0]
+    return [reach for name in _REACHES if isinstance(reach := getattr(config, name, None), int) and reach > 0]
 
 
 class Probe:
@@ -49,7 +49,8 @@ class Probe:
                 return "some of its layers mix tokens by other means than attention"
             return None if self.check.agrees(found, self.expected) else "its outputs differ on that path"
 
-        self.path.switch(shortcut, packed=packed, first_position=first_position)
+        self.path.shape = dataclasses.replace(self.path.shape, first_position=first_position)
+        self.path.switch(shortcut, packed=packed)
         return self.check.objection(attempt, "on that path")
 
 
@@ -116,9 +117,8 @@ def _choose(probe: Probe, packing: bool, makes_batches: bool) -> None:
         probe.path.most_examples = 1
         probe.check.notify(f"{name}'s outputs change with padding, so it runs on one example at a time.")
     else:
-        probe.check.notify(
-            f"Warning: {name}'s outputs depend on the batch that an example is in, and so on the layout."
-        )
+        cause = f"{name}'s outputs depend on the batch that an example is in"
+        probe.check.notify(f"Warning: {cause}, and so on the layout.")
 
 
 def _packed_ways(path: ForwardPath, shortcuts: list[str]) -> Iterator[tuple[str, int]]:

@@ -25,7 +25,7 @@ from truestep.tasks.classification.doubts import (
     mismatch_of_placeholders,
     mismatch_of_texts,
     missing_marks,
-    placeholders,
+    placeholder_warnings,
     sure_separator,
 )
 from truestep.tasks.classification.glue import glue_layout, glue_task
@@ -223,15 +223,14 @@ class Classification(Task):
                 return survey_sets(self, scan, separator)
         labels = Labels.of(scan.training_facts) if scan.training_facts else self._decide(scan, census)
         census.check(labels)
-        counts: Counter[int | None] = Counter()
-        for text, count in used.items():
-            counts[labels.index(text)] += count
+        totals = labels.totals(used)
+        in_use = sum(map(bool, totals.values()))
         survey.facts = dataclasses.asdict(labels) | {"decimal_comma": census.decimal_comma}
         survey.shown = {} if scan.training_facts else {"regression": labels.names is None}
-        survey.shown["label_counts"] = labels.names and {name: counts[n] for n, name in enumerate(labels.names)}
+        survey.shown["label_counts"] = totals or None
         survey.notes += census.notes
-        if labels.names and len(counts) < len(labels.names) and scan.training and len(self.data.train_file or ()) < 2:
-            survey.notes.append(f"the rows in use have {len(counts):,} of {len(labels.names):,} labels.")
+        if in_use < len(totals) and scan.training and len(self.data.train_file or ()) < 2:
+            survey.notes.append(f"the rows in use have {in_use:,} of {len(totals):,} labels.")
         if labels.names and len(labels.names) == 1:
             survey.notes.append("every row has the same label, and a classifier needs two.")
         return survey
@@ -263,11 +262,7 @@ class Classification(Task):
             census.notes += self.refuse_unless_named(scan.table, joined or mismatch_of_texts(census.counts))
         if scan.training and not (declared or self.has_former_defaults):
             self._check_doubts(scan, census, labels, is_settled=bool(is_settled) or regression is not None)
-        census.notes += [
-            f"Warning: the label {excerpt(text)} often stands for none, but is learned in "
-            f"{plural(census.counts[text], 'row')} (first on {census.place(text)}). To skip such rows, empty it."
-            for text in ([] if declared else placeholders(census.counts))
-        ]
+        census.notes += [] if declared else placeholder_warnings(census, "To skip such rows, empty it")
         return labels
 
     def _check_doubts(self, scan: Scan, census: LabelCensus, labels: Labels, *, is_settled: bool) -> None:

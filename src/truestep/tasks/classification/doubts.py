@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from truestep.data.readers.table import Table, Tally, excerpt, fold, listing, plural
 from truestep.tasks.classification.label_sets import SEPARATORS
-from truestep.tasks.classification.labels import parse_number
+from truestep.tasks.classification.labels import LabelCensus, parse_number
 from truestep.tasks.mismatches import Mismatch
 
 # What pandas, R, databases and spreadsheets write for a missing value or a failed formula.
@@ -30,9 +30,14 @@ def missing_marks(table: Table, column: str | None) -> Callable[[str], bool]:
     return is_missing
 
 
-def placeholders(counts: Counter[str]) -> list[str]:
-    """The labels that may be classes, but often stand for no label."""
-    return [text for text in counts if _OFTEN_MISSING.fullmatch(fold(text))]
+def placeholder_warnings(census: LabelCensus, remedy: str) -> list[str]:
+    """A warning for each label that may be a class, but often stands for no label."""
+    return [
+        f"Warning: the label {excerpt(text)} often stands for none, but is learned in "
+        f"{plural(count, 'row')} (first on {census.place(text)}). {remedy}."
+        for text, count in census.counts.items()
+        if _OFTEN_MISSING.fullmatch(fold(text))
+    ]
 
 
 def mismatch_of_placeholders(counts: Counter[str]) -> Mismatch | None:

@@ -32,6 +32,12 @@ def parse_number(text: str, decimal_comma: bool = False) -> float | None:
     return float(plain) if plain is not None and math.isfinite(float(plain)) else None
 
 
+def number_in(value: object) -> float | None:
+    """A cell's number, which may have a decimal comma. true and false are 1 and 0."""
+    text = str(value).strip().lower()
+    return float(text == "true") if text in ("true", "false") else parse_number(text, decimal_comma="," in text)
+
+
 class SeveralLabels(UsageError):
     """A row has them where one is expected."""
 
@@ -78,6 +84,13 @@ class Labels:
 
     def index(self, text: str) -> int | None:
         return self._indices[text] if text in self._indices else self._indices.get(fold(text))
+
+    def totals(self, counts: Counter[str]) -> dict[str, int]:
+        """How often each class occurs, from how often each of its spellings does."""
+        totals = Counter[int | None]()
+        for text, count in counts.items():
+            totals[self.index(text)] += count
+        return {name: totals[index] for index, name in enumerate(self.names or ())}
 
     def target(self, text: str, decimal_comma: bool) -> float | None:
         """A class's index, or a regression's value."""

@@ -34,7 +34,6 @@ _BYTES_A_SCORE = 16  # besides its label
 
 class LabelPredictor(Predictor):
     model_kind, path_class = CLASSIFIER, PooledPath
-    keeps_rows_whole = True
     value_type = object  # a number, or a row's labels as text
 
     def __init__(self, config: Any, table: Table, settings: PredictSettings, notify: Callable[[str], None]) -> None:
@@ -123,20 +122,14 @@ class LabelPredictor(Predictor):
             return {}
         marks = np.zeros((2, len(pairs), len(self._names)), bool)
         for row, (own, value) in enumerate(pairs):
-            # A stopped job of an earlier version kept a number here.
-            if not isinstance(value, str):
-                return {}
             marks[0, row, own] = marks[1, row, list(map(int, value.split()))] = True
         self._notify(LABEL_SET_NOTE)
         return label_set_scores(*marks) | {"samples": len(pairs)}
 
     def _read_sets(self, table: Table, schema: Schema) -> list[Any]:
         """Each row's labels' indices, or None."""
-        reader, census, tally = (
-            SetReader.of(table, schema, None, self._names),
-            LabelCensus(table.name),
-            table.new_tally(),
-        )
+        reader = SetReader.of(table, schema, None, self._names)
+        census, tally = LabelCensus(table.name), table.new_tally()
         sets = []
         for row in table:
             sets.append(texts := reader.read(row, tally))

@@ -15,7 +15,7 @@ from truestep.tasks.classification.doubts import (
     mismatch_of_repeats,
     mismatch_of_texts,
     missing_marks,
-    placeholders,
+    placeholder_warnings,
 )
 from truestep.tasks.classification.label_sets import SetReader
 from truestep.tasks.classification.labels import MULTI_LABEL, PROBLEM_TYPE, LabelCensus, Labels, known_labels
@@ -51,12 +51,9 @@ def survey_sets(task: Task, scan: Scan, separator: str | None) -> Survey:
         raise UsageError(f"{scan.table.name}: no row has any label. Check --label_column.")
     labels = Labels.of(facts) if facts else census.decide(False, reader.declared, known, scan.training)
     census.check(labels)
-    counts: Counter[int | None] = Counter()
-    for text, count in used.items():
-        counts[labels.index(text)] += count
     own = {"decimal_comma": False, MULTI_LABEL: True, "separator": reader.separator}
     survey.facts = dataclasses.asdict(labels) | own
-    survey.shown = {"label_counts": {name: counts[index] for index, name in enumerate(labels.names or ())}}
+    survey.shown = {"label_counts": labels.totals(used)}
     if facts is None:
         if not task.settings.asks_for_sets:
             mismatch = mismatch_of_repeats(len(repeating), sizes[2], repeating[0] if repeating else ())
@@ -80,11 +77,7 @@ def _records(task: Task, reader: SetReader, table: Table, schema: Schema, tally:
 
 
 def _notes(reader: SetReader, census: LabelCensus, sizes: Counter[int]) -> Iterator[str]:
-    for text in [] if reader.declared else placeholders(census.counts):
-        yield (
-            f"Warning: the label {excerpt(text)} often stands for none, but is learned in "
-            f"{plural(census.counts[text], 'row')} (first on {census.place(text)}). For no labels, empty the cell."
-        )
+    yield from [] if reader.declared else placeholder_warnings(census, "For no labels, empty the cell")
     if not sizes[2]:
         yield "Warning: no row has several labels. If cells list them, give --label_separator."
     between = f", with {excerpt(reader.separator)} between them" if reader.separator else ""

@@ -17,8 +17,9 @@ from truestep.tasks.classification.scores import classification_scores, regressi
 from truestep.tasks.trial import ModelTrial, own_logits, set_padding
 
 
-class ClassificationTrial(ModelTrial):
-    model_kind, path_class = CLASSIFIER, PooledPath
+class LabelTrial(ModelTrial):
+    """What a classifier and a tagger share: named labels, and a loss on one row of logits for each target."""
+
     has_details = True
 
     @property
@@ -35,11 +36,6 @@ class ClassificationTrial(ModelTrial):
     def describe_model(self, config: Any) -> None:
         config.id2label = dict(enumerate(self.names or ["LABEL_0"]))
         config.label2id = {name: index for index, name in config.id2label.items()}
-        config.problem_type = "single_label_classification" if self.names else "regression"
-        set_padding(config, self.tokenizer, as_formerly=self.data.task.has_former_defaults)
-        if self.data.train is not None and (schema := self.data.schema):
-            texts = list(schema.inputs) if schema.kind == "texts" else []
-            setattr(config, INPUTS, {"columns": texts, "max_length": self.data.max_length})
 
     @override
     def identity(self) -> Mapping[str, Any]:
@@ -48,6 +44,24 @@ class ClassificationTrial(ModelTrial):
     @override
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
         return self._summed_loss(self.path.logits(batch), batch["targets"])
+
+    def _summed_loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        if self.names:
+            return nn.functional.cross_entropy(logits, targets, reduction="sum", label_smoothing=self.smoothing)
+        return nn.functional.mse_loss(logits[:, 0], targets.float(), reduction="sum")
+
+
+class ClassificationTrial(LabelTrial):
+    model_kind, path_class = CLASSIFIER, PooledPath
+
+    @override
+    def describe_model(self, config: Any) -> None:
+        super().describe_model(config)
+        config.problem_type = "single_label_classification" if self.names else "regression"
+        set_padding(config, self.tokenizer, as_formerly=self.data.task.has_former_defaults)
+        if self.data.train is not None and (schema := self.data.schema):
+            texts = list(schema.inputs) if schema.kind == "texts" else []
+            setattr(config, INPUTS, {"columns": texts, "max_length": self.data.max_length})
 
     @override
     def own_loss(self, model: Any, example: Example) -> Tensor:
@@ -100,8 +114,3 @@ class ClassificationTrial(ModelTrial):
         if self.names:
             return classification_scores(targets, predictions, len(self.names))
         return regression_scores(targets, predictions)
-
-    def _summed_loss(self, logits: Tensor, targets: Tensor) -> Tensor:
-        if self.names:
-            return nn.functional.cross_entropy(logits, targets, reduction="sum", label_smoothing=self.smoothing)
-        return nn.functional.mse_loss(logits[:, 0], targets.float(), reduction="sum")

@@ -13,15 +13,11 @@ class PairLoss:
     beta: float
     simpo_gamma: float = 0.0
 
-    @property
-    def needs_reference(self) -> bool:
-        return self.loss_type not in ("orpo", "simpo")
-
     def __call__(self, own: Tensor, reference: Tensor | None, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """Each pair's loss and rewards, from its answers' log-probabilities and lengths, which are [pairs, 2]."""
         gains = own if reference is None else own - reference
         means = gains / lengths.clamp(min=1)
-        rewards = self.beta * (gains if self.needs_reference else means)
+        rewards = self.beta * (means if reference is None else gains)
         match self.loss_type:
             case "ipo":
                 return (_margin(means) - 1 / (2 * self.beta)).square(), rewards

@@ -42,7 +42,7 @@ class DpoTrial(PairTrial, AnsweringTrial):
         models.identity.update(settings)
         self.pair_loss = PairLoss(**settings)
         key = models.cache_key and (lambda: [models.cache_key(), self.shares_prefixes])  # type: ignore[misc]
-        self.reference = Reference(state, self._score, key) if self.pair_loss.needs_reference else None
+        self.reference = Reference(state, self._score, key) if data.task.needs_reference() else None
         self._load_reference = models.frozen.get(REFERENCE)  # without it, the policy is its own reference
 
     @override

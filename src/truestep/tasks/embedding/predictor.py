@@ -17,7 +17,6 @@ from truestep.tasks.embedding.pooling import HEADLESS, Pooling, VectorPath
 
 class EmbeddingPredictor(Predictor):
     model_kind, path_class = HEADLESS, VectorPath
-    keeps_rows_whole = True
 
     @classmethod
     @override

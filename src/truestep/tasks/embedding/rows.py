@@ -10,7 +10,7 @@ from truestep.data.readers import names
 from truestep.data.readers.table import Row, Table, Tally, excerpt, fold, listing
 from truestep.data.text.records import is_blank, read_texts
 from truestep.errors import UsageError
-from truestep.tasks.classification.labels import parse_number
+from truestep.tasks.classification.labels import number_in
 
 ANCHORS = ("anchor", "query", "question")
 POSITIVES = ("positive", "pos", "positive_passage", "positive_text")
@@ -21,8 +21,7 @@ _ANSWERS = {"yes": 1.0, "y": 1.0, "no": 0.0, "n": 0.0}
 
 
 def holds_texts(table: Table, column: str) -> bool:
-    values = columns.sample(table, column)
-    return any(_number(value) is None for value in values)
+    return None in map(number_in, columns.sample(table, column))
 
 
 def choose_columns(table: Table, stated: Sequence[str], score: str | None, *, as_formerly: bool = False) -> Schema:
@@ -136,10 +135,4 @@ def _texts_in(row: Row, column: str) -> list[str]:
 
 
 def _score(value: object) -> float | None:
-    return _ANSWERS.get(str(value).strip().lower(), _number(value))
-
-
-def _number(value: object) -> float | None:
-    if (text := str(value).strip().lower()) in ("true", "false"):
-        return float(text == "true")
-    return parse_number(text, decimal_comma="," in text)
+    return _ANSWERS.get(str(value).strip().lower(), number_in(value))

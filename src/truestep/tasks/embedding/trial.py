@@ -52,10 +52,6 @@ class EmbeddingTrial(ModelTrial):
         self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
 
     @override
-    def longest_sequence(self) -> int:
-        return min(super().longest_sequence(), self.data.max_length)
-
-    @override
     def identity(self) -> Mapping[str, Any]:
         pooling = {} if self.data.task.has_former_defaults else {"the pooling": dataclasses.asdict(self._pooling)}
         return {**super().identity(), "similarity_scale": self._scale, **pooling}

@@ -32,10 +32,6 @@ class PairTrial(ModelTrial):
         """Each pair's loss, and its rewards as [pairs, 2]."""
 
     @override
-    def longest_sequence(self) -> int:
-        return min(super().longest_sequence(), self.data.max_length)
-
-    @override
     def collate(self, examples: list[Any]) -> Any:
         return super().collate(examples) | {"ties": torch.tensor(list(map(is_tie, examples)))}
 

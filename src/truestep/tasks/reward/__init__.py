@@ -16,7 +16,7 @@ from truestep.data.text.messages import Conversation
 from truestep.data.text.records import Completion, Record
 from truestep.data.text.tokens import closes_texts
 from truestep.tasks.base import Match
-from truestep.tasks.classification.labels import parse_number
+from truestep.tasks.classification.labels import number_in
 from truestep.tasks.pairs import PairTask
 from truestep.tasks.pairs.sequences import pair_examples
 from truestep.tasks.survey import Scan, Survey
@@ -46,10 +46,9 @@ class Reward(PairTask):
     def records(self, table: Table, schema: Schema, tally: Tally) -> Iterator[Record]:
         for record in super().records(table, schema, tally):
             if column := schema.extras.get(_MARGIN):
-                text = str(value := record.row.values.get(column)).strip()
-                if (margin := parse_number(text, decimal_comma="," in text)) is None:
+                record.target = number_in(value := record.row.values.get(column))
+                if record.target is None:
                     raise record.row.error(f"{excerpt(column)} holds {excerpt(value)}. Give a number, or 0 for none.")
-                record.target = float(margin)
             yield record
 
     @override

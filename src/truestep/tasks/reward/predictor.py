@@ -31,7 +31,6 @@ _ROUNDING = 1e-5  # two rewards this close are a tie
 
 class RewardPredictor(Predictor):
     model_kind, path_class = CLASSIFIER, RewardPath
-    keeps_rows_whole = True
 
     @classmethod
     @override

@@ -31,12 +31,12 @@ def references(example: Example) -> list[str]:
 class PairEncoder(Encoder):
     def source_format(self, prefix: str | None, language: str | None, columns: tuple[str, ...]) -> SourceFormat:
         """A model that was tuned with a prefix keeps it, unless another is given."""
-        prefix = SourceFormat.of(self._tokenizer).prefix if prefix is None else prefix
-        return SourceFormat(prefix, language, self._max_length, columns)
+        prefix = SourceFormat.of(self.tokenizer).prefix if prefix is None else prefix
+        return SourceFormat(prefix, language, self.max_length, columns)
 
     def pairs(self, records: Iterable[Record], prefix: str, longest: int | None, *, each: bool) -> Iterator[Example]:
         """A record's target is its references. It gives an example for `each` of them, or else for the first."""
-        tokenizer, longest = self._tokenizer, longest or self._max_length
+        tokenizer, longest = self.tokenizer, longest or self.max_length
         end = tokenizer.convert_tokens_to_ids(end_token(tokenizer))
         if longest <= tokenizer.num_special_tokens_to_add():
             raise UsageError(f"--max_target_length {longest} leaves no room for the text. Raise it.")

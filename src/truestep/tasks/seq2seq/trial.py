@@ -18,6 +18,7 @@ from truestep.models.forward.dropout import plain_masks
 from truestep.models.kinds import ENCODER_DECODER
 from truestep.models.positions import position_limit
 from truestep.tasks.causal_lm.trial import LanguageModelTrial
+from truestep.tasks.classification.details import MISTAKES
 from truestep.tasks.seq2seq import scores
 from truestep.tasks.seq2seq.examples import references, split
 from truestep.tasks.seq2seq.languages import set_languages, write_in_target_language
@@ -25,7 +26,6 @@ from truestep.tasks.seq2seq.path import EncoderDecoderPath
 from truestep.tasks.seq2seq.scores import Generated
 
 _DEFAULT_LENGTH = 128
-_MISTAKES = 50
 
 
 class Seq2SeqTrial(LanguageModelTrial):
@@ -67,10 +67,8 @@ class Seq2SeqTrial(LanguageModelTrial):
 
     @override
     def evaluate(self, model: nn.Module, batch: Any) -> Mapping[str, Any]:
-        return {
-            "loss": self.loss(model, batch),
-            **({"rows": self._generate(batch["examples"])} if self.has_details else {}),
-        }
+        results = {"loss": self.loss(model, batch)}
+        return {**results, "rows": self._generate(batch["examples"])} if self.has_details else results
 
     def _generate(self, examples: list[Example]) -> list[Generated]:
         own, model, sources = self.data.task.settings, self.path.model, [split(each)[0].tolist() for each in examples]
@@ -103,7 +101,7 @@ class Seq2SeqTrial(LanguageModelTrial):
         ranked = sorted(zip(rows, scores.rouge_by_row(rows), strict=True), key=lambda pair: pair[1]["rougeL"])
         mistakes = [
             {"text": row.source, "label": row.references[0], "prediction": row.text, "rougeL": round(own["rougeL"], 2)}
-            for row, own in ranked[:_MISTAKES]
+            for row, own in ranked[:MISTAKES]
             if row.text not in row.references
         ]
         return {"note": scores.NOTE, "mistakes": mistakes}

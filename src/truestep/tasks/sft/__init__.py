@@ -38,13 +38,12 @@ class SftSettings(CompletionSettings, TemplateSettings):
     """SFT."""
 
 
-class Sft(Task):
+class Sft(CausalLm):
     name = "sft"
     needs = "--prompt_column and --completion_column for SFT"
     settings_class = SftSettings
     trial = "truestep.tasks.sft.trial:SftTrial"
-    weight = CausalLm.weight
-    shares_prefixes = keeps_rows_whole = True
+    reads_plain_text, keeps_rows_whole = False, True
 
     @override
     def match(self, table: Table) -> Match:
@@ -118,11 +117,6 @@ class Sft(Task):
         if schema.kind != "completions":
             return super().column_flags(schema)
         return {"prompt_column": schema.inputs[0], "completion_column": schema.target}
-
-    @override
-    def survey(self, scan: Scan) -> Survey:
-        scan.table.notes.extend(self.refuse_unless_named(scan.table, mismatch_of_language_model(scan)))
-        return super().survey(scan)
 
     @override
     def examples(self, scan: Scan, survey: Survey, encoder: Encoder) -> Iterator[Example]:

@@ -50,17 +50,15 @@ class TokenClassification(Task):
     def match(self, table: Table) -> Match:
         if table.format == "conll":
             return Match(Certainty.CERTAIN, "tagged words")
-        words = None if table.documents or len(self.data.text_columns) > 1 else self._words(table)
+        texts = self.data.text_columns
+        words = None if table.documents or len(texts) > 1 else rows.word_column(table, texts)
         tags = words and rows.tag_column(table, self.settings.label_column, words)
         is_tagged = words and tags and rows.pair_up(table, words, tags)
         return Match(Certainty.CERTAIN, "tagged words") if is_tagged else Match()
 
-    def _words(self, table: Table) -> str | None:
-        return rows.word_column(table, self.data.text_columns)
-
     @override
     def schema(self, table: Table, like: Schema | None) -> Schema:
-        words = self._words(table) or columns.named(table, (*names.WORDS, *names.TEXTS))
+        words = rows.word_column(table, self.data.text_columns) or columns.named(table, (*names.WORDS, *names.TEXTS))
         tags = words and rows.tag_column(table, self.settings.label_column, words)
         if like and like.target in table.columns and words == like.inputs[0] and table.format != "conll":
             tags = like.target
@@ -108,9 +106,8 @@ class TokenClassification(Task):
             survey.notes.append(f"read in another letter case: {listing(respelt, 5)}.")
         odd = [tag for tag in places if not SPAN_TAG.fullmatch(tag)]
         if odd and are_spans(places.keys() - set(odd)):
-            cause = (
-                f"the tag {excerpt(odd[0])}, first at {places[odd[0]].where}, is not of the others' form, such as B-PER"
-            )
+            place = places[odd[0]].where
+            cause = f"the tag {excerpt(odd[0])}, first at {place}, is not of the others' form, such as B-PER"
             if scan.training and not self.has_former_defaults:
                 remedy = "Correct it, or remove its line if that is a title or a header"
                 survey.notes += self.refuse_unless_named(scan.table, Mismatch(cause, remedy))
@@ -120,10 +117,7 @@ class TokenClassification(Task):
             survey.notes.append(
                 "Warning: the tags are numbers, which mark no entities. For their F1, use names: B-PER."
             )
-        shown = dict.fromkeys(tags.names, 0)
-        for tag, count in used.items():
-            shown[tags.names[tags.index(tag) or 0]] += count
-        survey.facts, survey.shown = {"names": tags.names}, {"label_counts": shown}
+        survey.facts, survey.shown = {"names": tags.names}, {"label_counts": tags.totals(used)}
         return survey
 
     def _decide(self, scan: Scan, counts: Counter[str]) -> list[str]:

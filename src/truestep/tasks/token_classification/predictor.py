@@ -17,6 +17,7 @@ from truestep.errors import UsageError
 from truestep.inference.predictor import Predictor
 from truestep.inference.settings import PredictSettings
 from truestep.models.kinds import TAGGER
+from truestep.models.positions import resolve_max_length
 from truestep.tasks.token_classification import rows
 from truestep.tasks.token_classification.path import WordPath
 from truestep.tasks.token_classification.tags import TagSet
@@ -54,6 +55,10 @@ class TagPredictor(Predictor):
         if None in (indices := list(map(self._tags.index, tags))):
             raise row.error(f"the model has no tag {excerpt(tags[indices.index(None)])}. Correct it.")
         return indices
+
+    @override
+    def longest_row(self, config: Any, tokenizer: Any) -> int:
+        return resolve_max_length(None, config, tokenizer)  # a longer sentence is split into windows
 
     @override
     def record(self, row: Row, tally: Tally) -> Record:

@@ -56,25 +56,21 @@ def pair_up(table: Table, words: str, tags: str) -> bool:
     return 2 * sum(same) > len(same)
 
 
-def _items(row: Row, column: str) -> list[str]:
+def read_words(row: Row, column: str) -> tuple[str, ...]:
+    """A cell's words or tags, from a list, or from a text with spaces between them."""
     value = row.values.get(column)
     if (items := as_list(value)) is None:
         items = read_texts(row, (column,))[0].split()
     if not all(isinstance(item, str | int | float) and item == item for item in items):
         raise row.error(f"{excerpt(column)} holds {excerpt(value)}. Give a list of texts or numbers, with no null.")
-    texts = list(map(str, items))
+    texts = tuple(map(str, items))
     read_texts(dataclasses.replace(row, values={column: "".join(texts)}), (column,))  # for a broken character
     return texts
 
 
-def read_words(row: Row, column: str) -> tuple[str, ...]:
-    """A list, or a text with spaces between its words."""
-    return tuple(_items(row, column))
-
-
 def read_tags(row: Row, column: str, words: int, declared: Sequence[str] | None) -> list[str]:
     """`declared` are the names that the file has for its numbers."""
-    tags = [tag.strip() for tag in _items(row, column)]
+    tags = [tag.strip() for tag in read_words(row, column)]
     if len(tags) != words or not all(tags):
         raise row.error(
             f"{excerpt(column)} has {plural(sum(map(bool, tags)), 'tag')} for {plural(words, 'word')}. "

@@ -8,6 +8,7 @@ from typing import Any
 from truestep.data.readers.conll import SPAN_TAG
 from truestep.data.readers.table import fold
 from truestep.errors import require_extra
+from truestep.tasks.classification.labels import Labels
 
 _PLACES = {"L": "E", "U": "S", "M": "I"}  # BILOU's and BMES's, as seqeval spells them
 
@@ -26,14 +27,11 @@ def tag_names(counts: Counter[str]) -> list[str]:
 
 class TagSet:
     def __init__(self, names: Sequence[str]) -> None:
-        self.names = list(names)
-        self._indices = {fold(name): index for index, name in enumerate(names)} | {n: i for i, n in enumerate(names)}
+        self.names, labels = list(names), Labels(tuple(names))
+        self.index, self.totals = labels.index, labels.totals
         # In some sets of parts of speech, O is a pronoun.
-        has_outside = "o" in self._indices and {"NN", "NOUN", "N"}.isdisjoint(names)
+        has_outside = self.index("o") is not None and {"NN", "NOUN", "N"}.isdisjoint(names)
         self.marks_entities = has_outside or all(map(SPAN_TAG.fullmatch, names))
-
-    def index(self, tag: str) -> int | None:
-        return self._indices.get(tag) if tag in self._indices else self._indices.get(fold(tag))
 
     def require_library(self, subject: str) -> None:
         if self.marks_entities:

@@ -11,12 +11,12 @@ from typing_extensions import override
 
 from truestep.data.example import GROUP, IGNORED, Example
 from truestep.models.kinds import TAGGER
+from truestep.tasks.classification.details import MISTAKES
+from truestep.tasks.classification.trial import LabelTrial
 from truestep.tasks.token_classification.path import WordPath
 from truestep.tasks.token_classification.tags import TagSet
 from truestep.tasks.token_classification.windows import FIRST_WORD
-from truestep.tasks.trial import ModelTrial, own_logits
-
-_MISTAKES = 50
+from truestep.tasks.trial import own_logits
 
 
 class TaggedWindow(NamedTuple):
@@ -26,25 +26,15 @@ class TaggedWindow(NamedTuple):
     predicted: list[int]
 
 
-class TaggingTrial(ModelTrial):
+class TaggingTrial(LabelTrial):
     model_kind, path_class = TAGGER, WordPath
-    smooths_labels = has_details = True
 
     @override
     def describe_model(self, config: Any) -> None:
         self.tags = TagSet(self.data.facts["names"])
         if self.data.eval or self.data.test:
             self.tags.require_library("The entities' F1")
-        config.id2label = dict(enumerate(self.tags.names))
-        config.label2id = {name: index for index, name in config.id2label.items()}
-
-    @override
-    def identity(self) -> Mapping[str, Any]:
-        return {**super().identity(), "labels": self.tags.names}
-
-    @override
-    def loss(self, model: nn.Module, batch: Any) -> Tensor:
-        return self._summed_loss(self.path.logits(batch), batch["targets"])
+        super().describe_model(config)
 
     @override
     def own_loss(self, model: Any, example: Example) -> Tensor:
@@ -85,7 +75,7 @@ class TaggingTrial(ModelTrial):
         ]
         by_errors = sorted(windows, key=lambda own: -sum(a != b for a, b in zip(own.true, own.predicted, strict=True)))
         wrong = {own[:2]: own for own in by_errors if own.true != own.predicted}
-        worst = dict(itertools.islice(wrong.items(), _MISTAKES))
+        worst = dict(itertools.islice(wrong.items(), MISTAKES))
         found = {place: example for example in self._last_examples if (place := _place(example)) in worst}
         mistakes = [self._mistake(found[place], window) for place, window in worst.items()]
         return {"note": self.tags.note, "classes": classes, "mistakes": mistakes}
@@ -105,9 +95,6 @@ class TaggingTrial(ModelTrial):
 
         true, predicted = window.true, window.predicted
         return {"text": text(0, len(true)), "label": only(true, predicted), "prediction": only(predicted, true)}
-
-    def _summed_loss(self, logits: Tensor, targets: Tensor) -> Tensor:
-        return nn.functional.cross_entropy(logits, targets, reduction="sum", label_smoothing=self.smoothing)
 
 
 def _place(example: Example) -> tuple[int, int]:

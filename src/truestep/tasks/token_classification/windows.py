@@ -34,13 +34,13 @@ def windows(bounds: Sequence[int], room: int) -> Iterator[tuple[int, int, int, i
 class WordEncoder(Encoder):
     def sentences(self, records: Iterable[Record]) -> Iterator[list[Example]]:
         """Each record's windows. Its content is its words, and its target their tags' numbers."""
-        if not self._tokenizer.is_fast:
+        if not self.tokenizer.is_fast:
             raise UsageError("Tags need a tokenizer that tells where its tokens lie. Choose another model.")
-        frame = self._tokenizer("a", return_special_tokens_mask=True)
+        frame = self.tokenizer("a", return_special_tokens_mask=True)
         own = np.flatnonzero(np.equal(frame["special_tokens_mask"], 0))
         opening, closing = frame["input_ids"][: own[0]], frame["input_ids"][own[-1] + 1 :]
-        if (room := self._max_length - len(opening + closing)) < 1:
-            raise UsageError(f"--max_seq_length {self._max_length} leaves no room for a word. Raise it.")
+        if (room := self.max_length - len(opening + closing)) < 1:
+            raise UsageError(f"--max_seq_length {self.max_length} leaves no room for a word. Raise it.")
         for batch in self._batches(records):
             for record, (ids, firsts) in zip(batch, self._pieces([each.content for each in batch]), strict=True):
                 if None in firsts:
@@ -53,7 +53,7 @@ class WordEncoder(Encoder):
     def _pieces(self, sentences: Sequence[Sequence[str]]) -> Iterator[tuple[list[int], list[Any]]]:
         """The ids, and each word's first piece or None. Words are joined by spaces, as they are in a plain text."""
         texts = list(map(" ".join, sentences))
-        encoded = self._tokenizer(texts, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        encoded = self.tokenizer(texts, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         for words, ids, offsets in zip(sentences, encoded["input_ids"], encoded["offset_mapping"], strict=True):
             starts, ends = itertools.accumulate((len(word) + 1 for word in words), initial=0), [b for _, b in offsets]
             firsts, taken = list[int | None](), -1
@@ -67,7 +67,7 @@ class WordEncoder(Encoder):
     def _with_stand_ins(self, record: Record, firsts: Sequence[int | None]) -> tuple[list[int], list[int]]:
         """A word of which the tokenizer keeps nothing, such as a zero-width space, still needs a token for its tag."""
         self._tally.add("with a word that gives no token, and is read as the unknown token", record.row)
-        unknown = self._tokenizer.unk_token or "_"
+        unknown = self.tokenizer.unk_token or "_"
         words = [unknown if first is None else word for word, first in zip(record.content, firsts, strict=True)]
         ids, found = next(self._pieces([words]))
         if None in found:
@@ -81,7 +81,7 @@ class WordEncoder(Encoder):
         group = xxhash.xxh3_64_intdigest(np.array([*ids, *record.target]).tobytes()) >> 1  # to fit an int64
         bounds = [0, *firsts[1:], len(ids)]
         if len(ids) > room and len(firsts) > 1:
-            self._tally.add(f"split into windows of {self._max_length} tokens", record.row)
+            self._tally.add(f"split into windows of {self.max_length} tokens", record.row)
         if np.diff(bounds).max() > room:
             self._tally.add(self._truncated, record.row)  # one word is longer than a window, and loses its end
         for left, start, stop, right in windows(bounds, room):

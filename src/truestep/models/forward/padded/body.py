@@ -10,16 +10,16 @@ import xxhash
 from torch import Tensor, nn
 from typing_extensions import override
 
-from truestep.compile.blocks import BlockForward
 from truestep.data.batching.seeds import seed_of
 from truestep.data.example import Example
 from truestep.engines.hardware import to_device
-from truestep.kernels.dropout import Draws, keep_rows, token_keys
+from truestep.kernels.dropout import Draws, token_keys
 from truestep.models.forward.attention import PACKED
 from truestep.models.forward.next_token import NextTokenPath
 from truestep.models.forward.paths import ForwardPath
 from truestep.models.forward.probe import reaches_of
 from truestep.models.internals import set_attention
+from truestep.patching import patched
 
 _TOKENS = ("input_ids", "attention_mask", "token_type_ids")
 _WITHOUT_EFFECT = ("num_items_in_batch", "return_dict")
@@ -68,12 +68,10 @@ class PackedBody:
         self.path, self._config = path, path.model.config.get_text_config()
         self.packs = self.takes_padding = self.takes_left_padding = self._is_paused = False
         self.is_under_own_head = False  # so nothing but the model's own forward sees the hidden states
-        self.cuts_early = False  # to each row's first token, after the last attention
         self.after: Callable[[Tensor, Tensor], Tensor] | None = None  # for the check: may replace the hidden states
         self.seeds: RowSeeds | None = None
         self.draws = Draws()  # of the loss in progress
         self._mask: Tensor | None = None  # of the call in progress, if it is packed
-        self._firsts: Tensor | None = None  # kept until the next call, for a recomputation in the backward pass
         unchecked = (reach for reach in reaches_of(path.model.config) if reach >= path.shape.max_length)
         self._checked_length = min(unchecked, default=np.inf)
         body = path.model.base_model
@@ -85,27 +83,14 @@ class PackedBody:
             self._hooks.append(pooler.register_forward_pre_hook(self._pad_input))
         path.inputs(None)
 
-    def cut_early(self) -> bool:
-        """Returns whether the model has a place for that."""
-        if (module := self.path.attention_output()) is None:
-            return False
-        self.cuts_early = True
-        self._hooks.append(module.register_forward_pre_hook(self._cut))
-        if isinstance(forward := self.path.blocks[-1].forward, BlockForward):
-            forward.stays_eager = True  # little but matmuls is left of it
-        return True
-
     def under_own_head(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self.is_under_own_head = True
-        try:
+        with patched(self, "is_under_own_head", True):
             return forward(*args, **kwargs)
-        finally:
-            self.is_under_own_head = False
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """For the path's own calls."""
-        self._is_paused, self._mask, self._firsts = True, None, None
+        self._is_paused, self._mask, self.path.first_tokens = True, None, None
         set_attention(self.path.model.config, PACKED)
         try:
             yield
@@ -126,14 +111,15 @@ class PackedBody:
             return None
         given = dict(zip(_TOKENS, args[:1], strict=False)) | kwargs
         examples = self._examples(given) if self.packs and len(args) <= 1 else None
-        inputs, self._mask, self._firsts = self.path.inputs(examples), None, None
+        inputs, self._mask, self.path.first_tokens = self.path.inputs(examples), None, None
         self.draws.layouts = []
         if not examples:
             return None
         ids, mask = given["input_ids"], given.get("attention_mask")
         inputs = to_device(inputs, ids.device)
         self._mask = (torch.ones_like(ids) if mask is None else mask).bool()
-        self._firsts = inputs["cu_seq_lens_q"][:-1] if self.cuts_early and self.is_under_own_head else None
+        if self.path.shortcut == "early" and self.is_under_own_head:
+            self.path.first_tokens = inputs["cu_seq_lens_q"][:-1]
         if self.seeds and self.path.masks.is_random:
             keys = token_keys(self.seeds.of(examples), [len(example.input_ids) for example in examples])
             packed = to_device(torch.from_numpy(keys), ids.device)
@@ -161,14 +147,8 @@ class PackedBody:
             for row, kept in enumerate(mask.astype(bool))
         ]
 
-    def _cut(self, module: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
-        if (firsts := self._firsts) is None:
-            return None
-        keep_rows(firsts)
-        return tuple(hidden[0].index_select(0, firsts)[:, None] for hidden in inputs)  # [rows, 1, width]
-
     def _padded(self, hidden: Tensor) -> Tensor:
-        if (mask := self._mask) is not None and self._firsts is None:
+        if (mask := self._mask) is not None and self.path.first_tokens is None:
             padded = hidden.new_zeros(*mask.shape, hidden.shape[-1])
             hidden = padded.masked_scatter(mask[..., None], hidden)
         return hidden if self.after is None or mask is None else self.after(hidden, mask)

@@ -1,8 +1,7 @@
 """A causal language model's forward with labels, through the fused head."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,18 +9,6 @@ from torch import Tensor, nn
 from truestep.data.example import IGNORED
 from truestep.models.forward.padded.body import PackedBody
 from truestep.models.forward.trained_rows import plain_layer
-
-
-@contextlib.contextmanager
-def forward_replaced(module: nn.Module, replacement: Callable[..., Any]) -> Iterator[None]:
-    own = vars(module).get("forward")
-    module.forward = replacement
-    try:
-        yield
-    finally:
-        del module.forward
-        if own is not None:
-            module.forward = own
 
 
 class LossOutput:
@@ -47,11 +34,7 @@ class FusedHead:
         self.calls = 0
         self.gave_logits = False
 
-    def installed(self) -> contextlib.AbstractContextManager[None]:
-        model = self._body.path.model
-        return forward_replaced(model, functools.partial(self._forward, model.forward))
-
-    def _forward(self, own: Callable[..., Any], *args: Any, **inputs: Any) -> Any:
+    def forward(self, own: Callable[..., Any], *args: Any, **inputs: Any) -> Any:
         path: Any = self._body.path
         is_plain = not (args or {"shift_labels", "logits_to_keep"} & inputs.keys() or self._body.gives_layers(inputs))
         if inputs.get("labels") is None or not is_plain:

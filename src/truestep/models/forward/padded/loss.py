@@ -15,8 +15,9 @@ from truestep.engines.losses import Losses, named_sums
 from truestep.kernels.dropout import Draws
 from truestep.models.forward.check import Check
 from truestep.models.forward.padded.body import BodyPath, CausalBodyPath, PackedBody, RowSeeds
-from truestep.models.forward.padded.head import FusedHead, forward_replaced
+from truestep.models.forward.padded.head import FusedHead
 from truestep.models.forward.probe import check_masks, choose_path, reaches_of
+from truestep.patching import patched
 
 Loss = Callable[[nn.Module, Any], Losses]
 _SAME_ARITHMETIC = 1e-5  # between two losses from the same hidden states
@@ -52,11 +53,10 @@ class PackedLoss:
             check_masks(self.body.path, Check.on(engine))
 
     def _forward_for(self, body: PackedBody) -> contextlib.AbstractContextManager[None]:
-        if self.head:
-            return self.head.installed()
-        model = body.path.model
-        forward = functools.partial(body.under_own_head, model.forward)
-        return forward_replaced(model, forward) if body.cuts_early else contextlib.nullcontext()
+        if not self.head and body.path.shortcut != "early":
+            return contextlib.nullcontext()
+        wrapper, model = self.head.forward if self.head else body.under_own_head, body.path.model
+        return patched(model, "forward", functools.partial(wrapper, model.forward))
 
 
 def fastest_loss(engine: Engine, loss: Loss, batch: Any) -> PackedLoss:
@@ -139,8 +139,11 @@ class _PackingCheck:
         may_cut = len(masks) == 1 and not body.takes_left_padding and not isinstance(body.path, CausalBodyPath)
         model = body.path.model
         has_own_head = model is not model.base_model and _has_its_librarys_forward(model)
-        if may_cut and has_own_head and self._reads_only(fast, body, packed, lambda mask: mask.cumsum(1).eq(1) & mask):
-            body.cuts_early = body.cut_early() and self._gives(fast, packed, self._tolerance)
+        may_cut = may_cut and has_own_head and body.path.attention_output() is not None
+        if may_cut and self._reads_only(fast, body, packed, lambda mask: mask.cumsum(1).eq(1) & mask):
+            body.path.switch("early", packed=True)
+            if not self._gives(fast, packed, self._tolerance):
+                body.path.switch("own", packed=True)
         self._packed = packed
         return None
 
@@ -154,11 +157,8 @@ class _PackingCheck:
     def _reads_only(self, fast: PackedLoss, body: PackedBody, loss: float, kept: Callable[[Tensor], Tensor]) -> bool:
         """Noise takes the other hidden states' place. The shapes stay, so this is sharp in any precision."""
         noise = functools.cache(lambda shape: torch.randn(shape, generator=torch.Generator().manual_seed(0)) * 3)
-        body.after = lambda hidden, mask: hidden.where(kept(mask)[..., None], noise(hidden.shape).to(hidden))
-        try:
+        with patched(body, "after", lambda own, mask: own.where(kept(mask)[..., None], noise(own.shape).to(own))):
             return self._gives(fast, loss, _SAME_ARITHMETIC)
-        finally:
-            body.after = None
 
     def _gives(self, fast: PackedLoss, expected: float, limit: float) -> bool:
         try:
