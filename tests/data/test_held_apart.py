@@ -45,6 +45,24 @@ def test_a_file_that_is_named_for_evaluation_leaves_the_training_folder(write, t
     assert texts(tmp_path / "data", **flags, former_defaults=True) == ["a", "b", "c"]
 
 
+def test_a_file_that_is_named_for_evaluation_leaves_a_list_of_training_files(write):
+    files = [write(f"{name}.jsonl", [{"text": name}]) for name in "abc"]
+    parted = write("d.jsonl", [{"text": "d", "split": "train"}, {"text": "e", "split": "test"}])
+
+    def trained(train_file, **flags):
+        allowed = candidates(train_file=train_file, **flags)
+        tables = [each.open() for each in sources.find_sources(allowed.data, allowed.reading, need_train=True).train]
+        return "".join(row.values["text"] for table in tables for row in table), " ".join(tables[0].notes)
+
+    found, notes = trained(files, validation_file=files[0], test_file=files[2])
+    assert found == "b" and "left out of training" in notes
+    assert trained(files, validation_file=files[0], former_defaults=True)[0] == "abc"
+    assert trained(files[0], validation_file=files[0])[0] == "a"
+    assert trained([files[0], parted], test_file=parted)[0] == "ad"
+    with pytest.raises(UsageError, match="which is evaluated on"):
+        trained(files, validation_file=files[0], mix_weights=(1, 2, 1))
+
+
 def workbook(path, names):
     book = openpyxl.Workbook()
     book.remove(book.active)

@@ -150,15 +150,16 @@ def choose_prompt(
     extras, usual = prompt_extras(table), named(table, names.PROMPTS)
     if stated is None and not text_columns:  # flags that name the text's column choose the text alone
         extras["media"] = named(table, names.MEDIA) or "images"
-    if stated is None and converses and (conversation := _conversation_column(table, text_columns)) is not None:
-        return Schema("conversations", (conversation,), extras=extras)
-    if (prompt := usual if stated is None else find_column(table, stated, "prompt_column")) is None:
+    conversation = _conversation_column(table, text_columns) if stated is None and converses else None
+    prompt = conversation or (usual if stated is None else find_column(table, stated, "prompt_column"))
+    if prompt is None:
         return None
-    if prompt == usual:  # a column of another name may already hold the context
+    if prompt == usual and not conversation:  # a column of another name may already hold the context
         contexts = [column for column in all_named(table, names.CONTEXTS) if column != prompt]
         contexts += ["input"] * (fold(prompt) == "instruction")
         extras |= {"context": contexts[0]} if contexts else {}
-    return Schema("completions", (prompt,), extras=extras)
+    extras = {role: column for role, column in extras.items() if column != prompt}  # a prompt may be named `history`
+    return Schema("conversations" if conversation else "completions", (prompt,), extras=extras)
 
 
 def prompt_extras(table: Table) -> dict[str, str]:

@@ -86,7 +86,7 @@ class TextFormat:
         """`continues` says that a completion is read as the rest of its prompt, and not as a text of its own."""
         self._system, self._continues = system, continues
         self._tokenizer = tokenizer
-        self._format = PromptFormat(tokenizer, chat is None and takes_prompts_as_turns(tokenizer))
+        self._format = PromptFormat(tokenizer, takes_prompts_as_turns(tokenizer) if chat is None else chat)
         self._max_new_tokens, self._chat, self._positions = max_new_tokens, chat, position_limit(config)
         self._vocab_size = vocabulary_size(config)
         self._separator = tokenizer.init_kwargs.get(_SEPARATOR, "")

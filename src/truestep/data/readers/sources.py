@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import itertools
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -65,6 +65,8 @@ def find_sources(
     held = {Path(file).resolve() for source in evaluation + test for file in source.files}
     trained = settings.train_file if need_train else ()
     train = [source for name in trained or () for source in sources_of(name, "train", held)]
+    if not reading.has_former_defaults and not any(source.name in (in_memory or ()) for source in train):
+        train = _without_held(train, held, reading, settings.mix_weights)
     from_hub = (settings.dataset_name or settings.task_name) and not settings.train_file
     if settings.dataset_config_name and not from_hub:
         raise UsageError("--dataset_config_name needs --dataset_name. Give that, or drop it.")
@@ -86,6 +88,33 @@ def find_sources(
     limits = settings.max_train_samples, settings.max_eval_samples, None
     by_use = zip(Sources._fields, (train, evaluation, test), limits, strict=True)
     return Sources(*([_rows_for(use, each, limit) for each in own] for use, own, limit in by_use))
+
+
+def _without_held(train: list[Source], held: set[Path], reading: Reading, weights: Sequence[float]) -> list[Source]:
+    """Leaves out the files that are evaluated on, as a shell's glob lists them too. If all are, that is meant."""
+
+    def is_held(source: Source) -> bool:
+        if not held.issuperset(Path(file).resolve() for file in source.files):
+            return False
+        # A file with a `split` column, or with a sheet for each part, gives each use other rows.
+        tables = (_rows_for(use, _file_source(source.name, reading, use), None).open() for use in ("train", "test"))
+        return len({repr(next(iter(table), None)) for table in tables}) == 1
+
+    kept = [source for source in train if len(train) == 1 or not is_held(source)]
+    if len(kept) in (0, len(train)):
+        return train
+    left_out = listing([source.name for source in train if source not in kept])
+    if weights:
+        if not any(weight for source, weight in zip(train, weights, strict=True) if source not in kept):
+            return train
+        raise UsageError(f"--train_file has {left_out}, which is evaluated on. Drop it there, with its --mix_weights.")
+
+    def with_note() -> Table:
+        table = kept[0].open()
+        table.notes.append(f"{left_out} beside it is evaluated on, and so left out of training.")
+        return table
+
+    return [Source(kept[0].name, kept[0].files, [*kept[0].identity, left_out], with_note), *kept[1:]]
 
 
 def _share_a_column(files: list[str], reading: Reading) -> bool:

@@ -125,7 +125,8 @@ def with_prompt_as_turns(row: Row, schema: Schema) -> Row:
         prompt = prompt_turns(row, schema)[-1:]
     if not isinstance(prompt, list):
         return row
-    return dataclasses.replace(row, values=row.values | {schema.inputs[0]: history + prompt})
+    system = [turn for turn in prompt[:1] if role_of(turn) == "system"]
+    return dataclasses.replace(row, values=row.values | {schema.inputs[0]: system + history + prompt[len(system) :]})
 
 
 def _history(row: Row, schema: Schema) -> list[Any]:

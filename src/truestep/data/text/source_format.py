@@ -32,7 +32,8 @@ class SourceFormat:
     prefix: str = ""
     language: str | None = None
     max_length: int | None = None
-    columns: tuple[str, ...] = ()  # in training
+    columns: tuple[str, ...] = ()  # that training read the source from
+    roles: tuple[str, ...] | None = None  # of the further columns that it read, such as "context". None allows all
 
     @classmethod
     def of(cls, tokenizer: Any) -> Self:
@@ -49,4 +50,6 @@ class SourceFormat:
         if any(len(sentences) > 1 for sentences in parts):
             tally.add("with a list of sentences, which are joined by spaces", row)
         text = "\n\n".join(map(" ".join, parts))
-        return str(read_prompt(dataclasses.replace(row, values=row.values | {schema.inputs[0]: text}), schema))
+        extras = {role: column for role, column in schema.extras.items() if self.roles is None or role in self.roles}
+        joined = dataclasses.replace(row, values=row.values | {schema.inputs[0]: text})
+        return str(read_prompt(joined, dataclasses.replace(schema, extras=extras)))

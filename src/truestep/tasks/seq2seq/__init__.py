@@ -134,7 +134,7 @@ class Seq2Seq(Task):
             raise UsageError(
                 f"--source_lang needs texts by language, and {excerpt(scan.schema.inputs[0])} has none. Drop it."
             )
-        source = encoder.source_format(own.source_prefix, own.source_lang, scan.schema.inputs)
+        source = encoder.source_format(own.source_prefix, own.source_lang, scan.schema)
         survey.facts = {"source": dataclasses.asdict(source)}
         if source.prefix and own.source_prefix is None and not scan.training_facts:
             survey.notes.append(f"each source gets the model's own prefix, {excerpt(source.prefix)}.")

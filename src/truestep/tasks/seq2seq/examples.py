@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import xxhash
 
+from truestep.data.columns import Schema
 from truestep.data.example import GROUP, IGNORED, Example
 from truestep.data.text.encode import Encoder, check_vocabulary
 from truestep.data.text.records import Record
@@ -29,10 +30,10 @@ def references(example: Example) -> list[str]:
 
 
 class PairEncoder(Encoder):
-    def source_format(self, prefix: str | None, language: str | None, columns: tuple[str, ...]) -> SourceFormat:
+    def source_format(self, prefix: str | None, language: str | None, schema: Schema) -> SourceFormat:
         """A model that was tuned with a prefix keeps it, unless another is given."""
         prefix = SourceFormat.of(self.tokenizer).prefix if prefix is None else prefix
-        return SourceFormat(prefix, language, self.max_length, columns)
+        return SourceFormat(prefix, language, self.max_length, schema.inputs, tuple(schema.extras))
 
     def pairs(self, records: Iterable[Record], prefix: str, longest: int | None, *, each: bool) -> Iterator[Example]:
         """A record's target is its references. It gives an example for `each` of them, or else for the first."""

@@ -16,9 +16,8 @@ from truestep.data.readers.table import Table, Tally, listing
 from truestep.data.text.encode import Encoder
 from truestep.data.text.records import Record, ends_unanswered, read_exchange, read_packed_tokens
 from truestep.errors import UsageError
-from truestep.tasks.base import Certainty, Match, Task
+from truestep.tasks.base import Certainty, Match
 from truestep.tasks.causal_lm import CausalLm
-from truestep.tasks.mismatches import mismatch_of_language_model
 from truestep.tasks.pairs.rows import holds_pairs
 from truestep.tasks.survey import Scan, Survey
 
@@ -107,7 +106,7 @@ class Sft(CausalLm):
                 yield from read_packed_tokens(row, schema, tally)
             elif str(row.values.get(schema.extras.get(_VERDICT, ""))).lower() == "false":
                 tally.add("left out, as it is marked as a bad answer", row)
-            elif not str(row.values.get(schema.target or "")).strip() and not self.has_former_defaults:
+            elif schema.target and not str(row.values.get(schema.target)).strip() and not self.has_former_defaults:
                 tally.add("skipped for having no completion", row)
             else:
                 yield Record(row, read_exchange(row, schema, tally))
