@@ -24,7 +24,7 @@ class AbsentColumn(UsageError):
 
 @dataclass(frozen=True)
 class Schema:
-    kind: str  # of the rows: texts, documents, completions, conversations, tokens, or a task's own
+    kind: str  # what a row is: texts, documents, completions, conversations, tokens, or a task's own
     inputs: tuple[str, ...]  # the text or pair; the prompt's parts; the conversation; or the token ids
     target: str | None = None  # the label, the completion, or the tokens' labels
     extras: dict[str, str] = dataclasses.field(default_factory=dict)  # optional columns, by what they hold
@@ -96,7 +96,7 @@ def holds_conversations(table: Table, text_column: str) -> bool:
 
 
 def choose_text_columns(table: Table, stated: Sequence[str], label: str | None = None) -> tuple[str, ...]:
-    """A text, or a pair of texts."""
+    """Finds the column of the text, or the two columns of a pair of texts."""
     if len(stated) > 2:
         raise UsageError(f"--text_columns takes one column or a pair, not {len(stated)}.")
     if stated:
@@ -111,7 +111,7 @@ def choose_text_columns(table: Table, stated: Sequence[str], label: str | None =
 
 
 def with_query(table: Table, inputs: tuple[str, ...], label: str | None) -> tuple[str, ...]:
-    """A lone text and the query that it is judged against, if the table has one."""
+    """Puts the query's column before a lone text's, if the table has a query that the text is judged against."""
     query = next((column for column in all_named(table, names.QUERIES) if column not in (*inputs, label)), None)
     if query is None or len(inputs) > 1 or not isinstance(first := next(iter(sample(table, query)), None), str):
         return inputs
@@ -132,7 +132,7 @@ def choose_label_column(table: Table, stated: str | None, text_columns: Sequence
 
 
 def token_schema(table: Table, text_columns: Sequence[str], *, per_token: bool = False) -> Schema | None:
-    """For rows that are already tokenized. With `per_token`, labels are lists, and token types are left out."""
+    """The schema of tokenized rows, if these are. With `per_token`, labels are lists and token types unused."""
     if text_columns or (ids := named(table, ["input_ids"])) is None:
         return None
     label = choose_label_column(table, None, ())
@@ -146,7 +146,7 @@ def token_schema(table: Table, text_columns: Sequence[str], *, per_token: bool =
 def choose_prompt(
     table: Table, stated: str | None = None, text_columns: Sequence[str] = (), *, converses: bool = True
 ) -> Schema | None:
-    """What a language model is given: a prompt, or with `converses` a conversation. The schema has no target."""
+    """Finds the prompt's column, or with `converses` a conversation's. The schema has no target."""
     extras, usual = prompt_extras(table), named(table, names.PROMPTS)
     if stated is None and not text_columns:  # flags that name the text's column choose the text alone
         extras["media"] = named(table, names.MEDIA) or "images"
@@ -163,7 +163,7 @@ def choose_prompt(
 
 
 def prompt_extras(table: Table) -> dict[str, str]:
-    """In JSON, a later row may be the first to have one of these."""
+    """The optional columns beside a prompt, also absent ones: in JSON, a later row may be the first with one."""
     return {role: named(table, usual) or usual[0] for role, usual in names.PROMPT_EXTRAS.items()}
 
 

@@ -15,4 +15,4 @@ class Example:
     token_type_ids: np.ndarray | None = None  # [tokens], where the tokenizer makes them
     target: int | float | None = None  # one number for the whole example
     extras: dict[str, np.ndarray] = field(default_factory=dict)  # a task's own, each flat and of any length
-    seed: int = 0  # of its dropout masks. The loader gives it, from the step and the place in the window
+    seed: int = 0  # for the dropout masks. It follows from the step and the example's place in the window

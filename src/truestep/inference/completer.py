@@ -14,7 +14,7 @@ from truestep.loop.record.display import visible
 
 
 class Completer:
-    """Made once the prompts are known to be valid: `capacity` is the longest with its completion."""
+    """Completes prompts that are known to be valid. `capacity` is the longest one with its completion."""
 
     def __init__(
         self,
@@ -46,7 +46,7 @@ class Completer:
         return self._text.completion(request, self._sampler.end_tokens)
 
     def is_cut(self, request: Request) -> bool:
-        """Whether its limit ended a finished row."""
+        """Whether a finished row was ended by its limit on new tokens."""
         return request.tokens[-1] not in self._sampler.end_tokens and not self.completion(request)[1]
 
     def steps(self, requests: Iterable[Request], sampler: Sampler | None = None) -> Iterator[list[Request]]:

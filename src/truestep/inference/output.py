@@ -33,9 +33,9 @@ def refuse_existing(output: Path) -> None:
 
 class Output:
     def __init__(self, path: Path, header: str, identity: dict[str, Any]) -> None:
-        """`identity` is all that decides the rows."""
+        """Opens the output, or resumes it if `identity`, which is all that decides the rows, is unchanged."""
         self.path = path
-        self.values: list[Any] = []  # of the rows written
+        self.values: list[Any] = []  # what metrics need of each row that is written
         self.waiting: dict[int, Result] = {}  # finished, but an earlier row is not yet
         refuse_existing(path)
         with contextlib.ExitStack() as files:

@@ -19,12 +19,12 @@ CARD_KEY = "truestep_mixed_precision"
 
 
 def precision_in(record: Mapping[str, Any]) -> str | None:
-    """Of a run's record, or a checkpoint's state."""
+    """The mixed precision that a run's record or a checkpoint's state names."""
     return record.get("layout", {}).get("mixed_precision")
 
 
 def precision_at(name: str, revision: str | None) -> str | None:
-    """Of the run that made a folder's or a repository's model, if that is known."""
+    """The mixed precision of the run that made a folder's or a repository's model, if that is known."""
     if precision := precision_in(read_record(Path(name))):
         return precision
     if card := file_at(name, "README.md", revision):

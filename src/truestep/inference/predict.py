@@ -109,7 +109,7 @@ def predict(
 
 
 def _batches(examples: Sequence[Example], most_tokens: int, most_rows: int | None, packed: bool) -> Iterator[list[int]]:
-    """Indices, by length: rows of one length share an attention call, or need no padding."""
+    """Batches the examples' indices by length, as equal lengths share an attention call or need no padding."""
     batch: list[int] = []
     tokens = 0
     for index in sorted(range(len(examples)), key=lambda index: len(examples[index].input_ids)):

@@ -20,14 +20,14 @@ from truestep.models.positions import longest_readable
 
 
 class Predictor:
-    """By default a row is a text, a pair of texts, or token ids."""
+    """Turns rows into examples, and logits into cells. By default a row is a text, a pair, or token ids."""
 
     model_kind: ClassVar[ModelKind]
     path_class: ClassVar[type[ForwardPath]]
     encoder_class: ClassVar[type[Encoder]] = Encoder
-    reads_word_lines: ClassVar[bool] = False  # CoNLL's
-    value_type: ClassVar[type] = float  # of what a row gives `metrics`; `object` for lists of any length
-    columns: list[str]  # that it adds to each row
+    reads_word_lines: ClassVar[bool] = False  # files with a word on each line, as in CoNLL
+    value_type: ClassVar[type] = float  # the type of a row's value for `metrics`; `object` for lists of any length
+    columns: list[str]  # the columns that the output adds to each row
     max_seq_length: int | None = None  # the model's own, where its files state one
 
     @classmethod
@@ -41,11 +41,11 @@ class Predictor:
         self.schema = dataclasses.replace(schema, target=None)  # a row without a label is predicted too
 
     def longest_row(self, config: Any, tokenizer: Any) -> int:
-        """In tokens, where rows are kept whole and no flag says otherwise."""
+        """The most tokens that the model reads of a row, unless --max_seq_length says otherwise."""
         return self.max_seq_length or longest_readable(config, tokenizer)
 
     def record(self, row: Row, tally: Tally) -> Record:
-        """The row, checked."""
+        """Checks a row, and returns what the model reads of it."""
         return Record(row, read_input(row, self.schema, tally))
 
     def examples(self, records: Iterable[Record], encoder: Encoder) -> Iterator[Example]:
@@ -64,9 +64,9 @@ class Predictor:
         return 1
 
     def read_rows(self, records: Sequence[Record], logits: list[Tensor]) -> Iterator[tuple[list[Any], Any]]:
-        """Each record's logits are those of its examples in turn."""
+        """Like `read`, but for whole rows. Each record's logits are those of its examples in turn."""
         return self.read(torch.cat(logits))
 
     def metrics(self, values: np.ndarray) -> dict[str, float]:
-        """From every row's number, in order."""
+        """The scores of the whole file, from the value that `read` gave for each row."""
         return {}

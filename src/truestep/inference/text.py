@@ -63,7 +63,7 @@ def prompt_schema(table: Table, column: str | None = None) -> Schema:
 
 @contextlib.contextmanager
 def row_named(name: str) -> Iterator[Row]:
-    """For a prompt that comes from no file, so that its errors name no line."""
+    """Yields a row for a prompt that comes from no file, so that its errors name no line."""
     row = Row({}, name, 1)
     try:
         yield row
@@ -167,7 +167,7 @@ class TextFormat:
         return min(room, self._max_new_tokens)
 
     def end_tokens(self, generation_config: Any) -> frozenset[int]:
-        """Complete once the prompts have been read."""
+        """The tokens that end a completion. Ask after the prompts are read, as a chat template adds its own."""
         return token_set(generation_config.eos_token_id) | token_set(self._tokenizer.eos_token_id) | self._ends
 
     def completion(self, request: Request, ends: frozenset[int]) -> tuple[str, bool]:
@@ -181,7 +181,7 @@ class TextFormat:
         return text[: min(cuts, default=None)], bool(cuts)
 
     def settled(self, text: str) -> str:
-        """Without the end that later tokens may change: half a character, or the start of a stop text."""
+        """The text without the end that later tokens may change: half a character, or a stop text's start."""
         text = text.rstrip("\ufffd")
         starts = (size for stop in self.stop_texts for size in range(1, len(stop)) if text.endswith(stop[:size]))
         return text[: len(text) - max(starts, default=0)]

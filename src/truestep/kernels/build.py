@@ -19,7 +19,7 @@ NEEDS = "a C++ compiler with OpenMP (apt install g++)"
 
 @functools.cache
 def load_kernel(source: Path) -> ctypes.CDLL | None:
-    """None where it cannot be built."""
+    """Loads a C++ source's library, and builds it first if need be. Returns None where that fails."""
     command = [os.environ.get("CXX", "g++"), *_FLAGS]
     try:
         # The macros name the compiler's version and this CPU's instructions: hosts of several kinds may share a cache.

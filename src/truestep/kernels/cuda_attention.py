@@ -48,7 +48,7 @@ def flash_takes(query: Tensor, value: Tensor, rules: Rules) -> bool:
 
 @torch.compiler.assume_constant_result
 def _flash_capability(is_cuda: bool) -> int:
-    """Such as 90 for Hopper, or 0 for a GPU without FlashAttention."""
+    """The GPU's compute capability, such as 90 for Hopper, or 0 for one without FlashAttention."""
     major, minor = torch.cuda.get_device_capability() if is_cuda else (0, 0)
     return 10 * major + minor if major >= 8 and torch.backends.cuda.is_flash_attention_available() else 0
 
@@ -62,7 +62,7 @@ def flash(
     rules: Rules,
     query_bounds: Tensor | None = None,
 ) -> Tensor:
-    """Where a sequence has fewer queries than keys, they are its last tokens'."""
+    """Runs FlashAttention. If a sequence has fewer queries than keys, they belong to its last tokens."""
     left = rules.window - 1  # -1 is no limit
     right = 0 if rules.causal else left
     arguments = (query, key, value, bounds if query_bounds is None else query_bounds, bounds, longest, longest)
@@ -104,7 +104,7 @@ def _flex(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, rules: Rule
 
 
 def block_mask(bounds: Tensor, tokens: int, rules: Rules) -> BlockMask:
-    """From the examples' bounds: `create_block_mask` would look at every pair of tokens."""
+    """FlexAttention's mask, made from the examples' bounds. `create_block_mask` would look at every pair."""
     blocks = (tokens + _FLEX_BLOCK - 1) // _FLEX_BLOCK
     places = torch.arange(blocks * _FLEX_BLOCK, device=bounds.device, dtype=bounds.dtype)
     examples = torch.searchsorted(bounds, places, right=True).clamp(max=len(bounds) - 1)
@@ -126,7 +126,7 @@ def block_mask(bounds: Tensor, tokens: int, rules: Rules) -> BlockMask:
 
 
 def flex_builds(width: int, dtype: torch.dtype, device: torch.device) -> bool:
-    """Triton fails on some GPUs and widths, and a failure in a backward pass could not be survived."""
+    """Whether FlexAttention works here. Triton fails on some GPUs and widths, fatally so in a backward pass."""
     heads = [torch.randn(200, count, width, dtype=dtype, device=device, requires_grad=True) for count in (4, 2, 2)]
     (query, key, value), rules = heads, Rules(width**-0.5, causal=True, softcap=2.0)
     bounds, rows = torch.tensor([0, 70, 200], dtype=torch.int32, device=device), lay_in_rows([70, 130]).to(device)

@@ -29,7 +29,7 @@ ATTENTION = "attention"  # the site of all attention weights, whichever kernel c
 
 @dataclass
 class Draws:
-    """A forward pass's. An activation has the first of `layouts` that has a key for each of its rows."""
+    """The dropout keys of one forward pass. An activation takes the first layout with a key for each row."""
 
     layouts: list[Tensor] = field(default_factory=list)  # flat keys, as of the tokens and of the pooled examples
     by_site: dict[str, Tensor] = field(default_factory=dict)  # for sites whose rows are other ones
@@ -46,7 +46,7 @@ _owners: weakref.WeakValueDictionary[int, Draws] = weakref.WeakValueDictionary()
 
 @contextlib.contextmanager
 def drawing(draws: Draws) -> Iterator[None]:
-    """Outside of this, the rows' keys come from torch's generator."""
+    """Makes dropout use these draws. Outside of this block, the rows' keys come from torch's generator."""
     token = _current.set(draws)
     try:
         yield
@@ -55,7 +55,7 @@ def drawing(draws: Draws) -> Iterator[None]:
 
 
 def keep_rows(rows: Tensor) -> None:
-    """The model goes on with these of its tokens alone."""
+    """Tells dropout that the model goes on with only these of its tokens."""
     if (draws := _current.get()) and draws.layouts:
         draws.layouts.insert(0, draws.layouts[0].index_select(0, rows))
 
@@ -79,7 +79,7 @@ def take_keys(site: str, rows: int, device: torch.device, tokens: Tensor | None 
 
 
 def channel_keys(seed: int, count: int, device: torch.device) -> Tensor:
-    """More channels only add keys, so padding changes none."""
+    """A key for each channel. Asking for more channels only adds keys, so padding changes none."""
     return _channel_keys(seed, 1 << count.bit_length(), device)[:count]
 
 
@@ -95,7 +95,7 @@ def _random_keys(seed: int, count: int, device: torch.device) -> Tensor:
 
 
 def token_keys(seeds: list[int], lengths: list[int]) -> np.ndarray:
-    """Of sequences in turn, by SplitMix64 from each one's seed."""
+    """A key for each token of the sequences in turn, by SplitMix64 from each sequence's seed."""
     places = np.concatenate([np.arange(length, dtype=np.uint64) for length in lengths])
     state = np.repeat(np.array(seeds, np.uint64), lengths) + places * np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
@@ -104,7 +104,7 @@ def token_keys(seeds: list[int], lengths: list[int]) -> np.ndarray:
 
 
 def threshold(rate: float) -> int:
-    """The least product that is kept."""
+    """The least product of two keys for which dropout keeps an element."""
     return min(round(rate * 2**32), 2**32 - 1) - 2**31
 
 
@@ -127,7 +127,7 @@ def _keys_of(
 
 
 def _joined_keys(after: Tensor, shape: Sequence[int], *rest: Any) -> Tensor:
-    """Both in one new tensor, as a compiled graph may overwrite what an operator returns."""
+    """The rows' and channels' keys in one new tensor, as a compiled graph may overwrite an operator's result."""
     return torch.cat([keys.flatten() for keys in _keys_of(shape, after.device, *rest)])
 
 
@@ -136,7 +136,7 @@ def _empty_keys(after: Tensor, shape: Sequence[int], site: str, _: Any, places: 
 
 
 def _key_shapes(shape: Sequence[int], site: str, places: Tensor | None) -> tuple[list[int], list[int]]:
-    """In which the rows' and the channels' keys multiply to `shape`."""
+    """The shapes in which the rows' and the channels' keys broadcast to `shape`."""
     if site != ATTENTION:
         return [*shape[:-1], 1], [shape[-1]]
     return [shape[0], 1, shape[2], 1], [1 if places is None else shape[0], shape[1], 1, shape[3]]

@@ -73,7 +73,7 @@ def few_rows_kernel(model: nn.Module, notify: Callable[[str], None]) -> Iterator
 
 
 def _suits(layer: nn.Linear) -> bool:
-    """The kernel takes addresses, so it needs all of this. A subclass of Parameter may be quantized or sharded."""
+    """Whether the kernel can read the layer by raw address. A Parameter's subclass may be quantized or sharded."""
     depth = layer.weight.shape[-1]
     return (
         depth > 0

@@ -21,7 +21,7 @@ class LogitRule:
 
     scale: float = 1.0
     softcap: float | None = None
-    smoothing: float = 0.0  # of the labels
+    smoothing: float = 0.0  # label smoothing
     device_type: str | None = None  # whose chunks to take, if not those of the tensors' own
     compiler: Compiler | None = None  # fuses the passes over a chunk's logits, while the run compiles
 
@@ -51,7 +51,7 @@ class ChunkedHead(nn.Linear):
         self, input: Tensor, targets: Tensor | None = None, rule: LogitRule | None = None,
         *, by_token: bool = False, counts: Tensor | None = None, rows: TrainedRows | None = None,
     ) -> Tensor:  # fmt: skip
-        """With `targets` their summed loss, each `counts` times, or `by_token` the log-probability of each."""
+        """The logits; or the summed loss of `targets`, each `counts` times; or `by_token` their log-probabilities."""
         if targets is None:
             return super().forward(input)
         kind = input.device.type

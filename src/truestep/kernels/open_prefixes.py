@@ -20,7 +20,7 @@ class OpenPrefix:
 
 
 class OpenPrefixes(dict[int, OpenPrefix]):
-    """Those of one step's passes, by where each starts, which is where the one before it ends."""
+    """The open prefixes of one step's passes, keyed by where each starts, which is where the one before ends."""
 
     def open(self, start: int) -> OpenPrefix:
         for stale in [each for each in self if each >= start]:

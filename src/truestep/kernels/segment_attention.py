@@ -70,7 +70,7 @@ def _segments(bounds: Tensor, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
 
 
 def _runs(bounds: Tensor, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    """The same for neighbours of one length together, as [examples, heads, length, ...]."""
+    """Views of the tensors for each run of examples of one length, as [examples, heads, length, ...]."""
     start = 0
     for length, run in itertools.groupby(stop - first for first, stop in itertools.pairwise(bounds.tolist())):
         stop = start + length * len(list(run))
@@ -169,7 +169,7 @@ def _backward(
 
 
 def _summed_over_sharers(gradients: tuple[Tensor, Tensor, Tensor], shared_heads: int) -> tuple[Tensor, Tensor, Tensor]:
-    """From gradients for each query head's keys and values."""
+    """Adds up the keys' and values' gradients over the query heads that share a key head."""
     if shared_heads == gradients[0].shape[1]:
         return gradients
     d_key, d_value = (gradient.unflatten(1, (shared_heads, -1)).sum(2) for gradient in gradients[1:])

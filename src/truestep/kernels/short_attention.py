@@ -35,7 +35,7 @@ def is_built() -> bool:
 
 
 def suits(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor) -> bool:
-    """The kernel takes addresses, so it needs all of this."""
+    """Whether the kernel, which reads raw addresses, can take these tensors."""
     (tokens, heads, width), lengths = query.shape, bounds.diff().tolist()
     return (
         all(tensor.is_cpu and tensor.dtype == torch.float32 for tensor in (query, key, value))

@@ -51,7 +51,7 @@ class TreeIndex:
 
 
 def _blocks(blocks: Tensor, positions: Tensor, query: Tensor, window: int) -> Iterator[tuple[slice, slice, bool, Any]]:
-    """Each one's queries and rows, whether it is causal, and its bias."""
+    """Yields each block's queries and rows, whether it is causal, and its bias."""
     places = positions[len(positions) - len(query) :]
     for first, last, first_row, last_row, causal in blocks.view(-1, 5).tolist():
         queries, rows, bias = slice(first, last), slice(first_row, last_row), None

@@ -21,7 +21,7 @@ from truestep.models.origin import revision_of, stored_vocabulary, weights_finge
 CONFIG = "adapter_config.json"
 # Beside an adapter, this keeps the label names. As config.json, it would make the folder pass for a whole model.
 BASE_CONFIG = "base_config.json"
-BASE_FINGERPRINT = "truestep_base_fingerprint"  # in that file
+BASE_FINGERPRINT = "truestep_base_fingerprint"  # a key in that file
 # Among a checkpoint's assets: each adapter's tensors by peft's names, and those of them that are not trained.
 _NAMES, _FROZEN = ".adapter-names.json", ".adapter-frozen.safetensors"
 
@@ -111,7 +111,7 @@ def names_in_files(model: Any, adapter: str, live: Tensors, is_resized: bool) ->
 
 
 def _names_by_rule(stored: StoredEngine) -> dict[str, dict[str, str]]:
-    """For a checkpoint without a list of names. It holds one adapter, whose config is at the top."""
+    """Derives peft's names for a checkpoint that lists none. It holds one adapter, with its config at the top."""
     found = re.search(r"(?:lora_A|prompt_encoder|modules_to_save)\.(\w+)", " ".join(stored.tensors))
     return {"default": {_without_adapter(name, found[1] if found else "default"): name for name in stored.tensors}}
 

@@ -41,7 +41,7 @@ BY_PEFT_TYPE = {kind.peft_type: kind for kind in (LANGUAGE_MODEL, CLASSIFIER, TA
 
 
 def kind_of(config: Any) -> ModelKind | None:
-    """Where it is a language model or a classifier."""
+    """The model's kind, if it is a language model or a classifier."""
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as language_models
 
     if (config.architectures or [""])[0] in language_models.values():

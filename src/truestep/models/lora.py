@@ -42,7 +42,7 @@ def add_adapters(
     kind: ModelKind,
     notify: Callable[[str], None],
 ) -> Any:
-    """What the base model's files lack is trained whole, or the adapter would not load as it was trained."""
+    """Adds new adapters. Weights that the base's files lack are trained whole, or they would not load again."""
     import peft
 
     whole = {name.rpartition(".")[0] for name in new_weights if not _in_head(name)} | {*settings.lora_modules_to_save}
@@ -92,7 +92,7 @@ def check_targets(model: Any, settings: ModelSettings) -> None:
 def _targets(model: Any, settings: ModelSettings, stated: bool, notify: Callable[[str], None]) -> dict[str, Any]:
     linear = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear)}
     text = set((model.get_decoder() if loading.is_multimodal(model.config) else model).modules())
-    excluded = [  # a vision tower's. Quantized weights are frozen wherever they are
+    excluded = [  # a vision tower's layers. They are frozen, or else quantized and outside the text model
         name
         for name, module in linear.items()
         if not (module.weight.requires_grad if module.weight.is_floating_point() else module in text)
@@ -189,7 +189,7 @@ class Adapter:
         return self.in_4bit or quantized.method_of(self.config) is not None
 
     def check_flags(self, settings: ModelSettings) -> None:
-        """An adapter that is trained further stays what it is."""
+        """Refuses LoRA flags that differ from the adapter's own, as further training cannot change its shape."""
         for flag, name in _PEFT_NAMES.items():
             stated, own = getattr(settings, flag), getattr(self._own, name, None)
             if isinstance(stated, tuple):
@@ -237,12 +237,12 @@ class Adapter:
 
     @property
     def trains_head(self) -> bool:
-        """Whether a language model can learn to write another token."""
+        """Whether the adapter trains the head, so that the model can learn to write another token."""
         names = [*(self._own.target_modules or ()), *(getattr(self._own, "modules_to_save", None) or ())]
         return any(name.endswith(("lm_head", "embed_out")) for name in names)
 
     def _base_model(self, kind: ModelKind | None, dtype: torch.dtype, device: torch.device | None = None) -> Any:
-        """The weights that the adapter was trained over. Their 4-bit values depend on the type of the reading."""
+        """Loads the base as it was in training. Its 4-bit values depend on the dtype that it is read in."""
         options: dict[str, Any] = {"trust_remote_code": self._trust, "revision": self.revision, "device": device}
         options |= {"quantization": self.quantization, "dtype": (self.in_4bit and self.config.dtype) or dtype}
         return loading.load_model(self.base, self.config, kind or self.kind, **options)[0]
@@ -253,7 +253,7 @@ class Adapter:
         return self.on(model).get_base_model().eval()
 
     def merged(self, notify: Callable[[str], None], kind: ModelKind | None = None) -> Any:
-        """The plain model, in fp32."""
+        """The base model with the adapter merged into it, in fp32."""
         model = self._base_model(kind, torch.float32)
         if getattr(model, "is_quantized", False):
             notify(f"The adapter was trained over {self.base} quantized, so it is merged into the dequantized weights.")
@@ -289,7 +289,7 @@ class Adapter:
 
 
 def _untie(model: Any) -> bool:
-    """An adapter on the head must not be merged into the embeddings too, nor theirs into the head."""
+    """Unties the head from the embeddings, or an adapter on one would be merged into both. Says if it did."""
     inputs, outputs = model.get_input_embeddings(), model.get_output_embeddings()
     shared = {id(parameter) for parameter in inputs.parameters()}
     owners = [module for module in (outputs.modules() if outputs else ()) if type(module) is nn.Linear]

@@ -22,13 +22,13 @@ def file_at(name: str, file: str, revision: str | None, *, download: bool = True
 
 
 def commit_of(name: str, revision: str | None) -> str | None:
-    """Of a model that was just loaded. None for a folder."""
+    """The Hub commit of a model that was just loaded, or None for a folder."""
     config = None if Path(name).is_dir() else file_at(name, "config.json", revision, download=False)
     return config.parent.name if config else None  # the Hub's cache has a folder for each commit
 
 
 def revision_of(model: Any) -> str | None:
-    """Known only where truestep loaded it."""
+    """A model's commit on the Hub, which is known only if truestep loaded the model."""
     return getattr(model, "truestep_commit", None)
 
 
@@ -52,7 +52,7 @@ def weights_fingerprint(name: str, revision: str | None = None, *, like: str | N
 
 @functools.cache
 def _content(file: str, *version: int) -> str:
-    """A run asks several times, and reads each `version` of a file once."""
+    """A file's digest. A run asks several times, and reads each `version` of the file only once."""
     return file_digest(file)
 
 

@@ -19,7 +19,7 @@ def position_limit(config: Any) -> int | None:
 
 
 def longest_readable(config: Any, tokenizer: Any) -> int:
-    """By the model's positions, or by its tokenizer where it has none, as a recurrent one does not."""
+    """The most tokens that a model reads: its positions, or its tokenizer's limit if it has no positions."""
     return position_limit(config) or min(tokenizer.model_max_length, _NO_LIMIT)
 
 

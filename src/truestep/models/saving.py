@@ -20,7 +20,7 @@ from truestep.loop.record.folder import RunFolder
 def assets_writer(
     model: Any, tokenizer: Any, run: RunFolder, notify: Callable[[str], None]
 ) -> Callable[[Path], None] | None:
-    """What writes all but the weights into a folder. Every rank must call this, before the model is sharded."""
+    """Returns a function that saves all but the weights. Every rank must call this before sharding."""
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise TrialError(f"`wrap` got tokenizer={tokenizer!r}. Give a Hugging Face tokenizer or processor.")
     base = model.get_base_model() if is_adapter(model) else model
@@ -105,7 +105,7 @@ def export(checkpoint: Checkpoint, name: str, folder: Path, dtype: torch.dtype =
 
 
 def write_model(model: Any, folder: Path, dtype: torch.dtype, after_reading: Callable[[], None]) -> None:
-    """As `save_pretrained` would, for a model that is not in memory all at once."""
+    """Saves a model that is not in memory all at once, as `save_pretrained` would."""
     from truestep.models.internals import as_published, saved_names
 
     model.config.dtype, (wanted, unwanted) = dtype, saved_names(model)
@@ -130,7 +130,7 @@ class _Live:
 
 
 def _without_weights(folder: Path) -> Any:
-    """None unless the class is transformers' own. Others' code is not run, and their names are kept."""
+    """Builds the folder's model on the meta device, if its class is transformers' own. No other code is run."""
     import transformers
 
     stated = json.loads((folder / "config.json").read_bytes())

@@ -22,11 +22,11 @@ class LoadedModel:
 
     name: str  # the origin, or a copy
     origin: str  # what a card and an adapter name as their base
-    commit: str | None  # of the origin
+    commit: str | None  # the origin's commit on the Hub
     config: Any
     generation_config: Any
     adapter: Path | None
-    frozen: frozenset[str] | None  # of the parameters' names, unless the flags decide what is trained
+    frozen: frozenset[str] | None  # the frozen parameters' names, unless the flags decide what is trained
     fingerprint: str
     notices: list[str]
 
@@ -51,12 +51,12 @@ class LoadedModel:
 
 @dataclass(frozen=True)
 class StartingPoint:
-    name: str  # of the model with the weights, which is an adapter's base
+    name: str  # names the model that has the weights, which for an adapter is its base
     revision: str | None
     config: Any
     tokenizer: Any
     adapter: Adapter | None
-    own_tokens: int  # before any were added for a chat template
+    own_tokens: int  # the tokenizer's size before any tokens were added for a chat template
     loaded: LoadedModel | None = None
 
     @property
@@ -68,7 +68,7 @@ class StartingPoint:
 
     @property
     def end_tokens(self) -> set[int]:
-        """Those at which the model's own configs say that it stops."""
+        """The tokens at which the model's own configs say that it stops."""
         places = [(self.name, self.revision), *([(str(self.adapter.folder), None)] if self.adapter else [])]
         files = filter(None, (file_at(name, "generation_config.json", revision) for name, revision in places))
         stated = [json.loads(file.read_bytes()).get("eos_token_id") for file in files]

@@ -39,19 +39,19 @@ class Task(abc.ABC):
     needs: ClassVar[str]  # the flags that settle its columns, for a table that is no task's
     settings_class: ClassVar[type[TaskSettings]] = TaskSettings
     reads_plain_text: ClassVar[bool] = False
-    reads_word_lines: ClassVar[bool] = False  # CoNLL's
-    encoder_class: ClassVar[type[Encoder]] = Encoder  # what `examples` gets
-    shares_prefixes: ClassVar[bool] = False  # in a causal model
-    keeps_rows_whole: ClassVar[bool] = False  # unless a length is stated, up to the model's own limit
-    learning_rate: ClassVar[float] = Recipe.learning_rate  # unless one is stated
-    surveys_together: ClassVar[bool] = False  # its facts come from all training files
-    # As "module:Class", since they import torch.
+    reads_word_lines: ClassVar[bool] = False  # files with a word on each line, as in CoNLL
+    encoder_class: ClassVar[type[Encoder]] = Encoder  # the kind of encoder that `examples` is given
+    shares_prefixes: ClassVar[bool] = False  # a causal model may compute a common start once
+    keeps_rows_whole: ClassVar[bool] = False  # rows are cut only at the model's own limit, or at a stated one
+    learning_rate: ClassVar[float] = Recipe.learning_rate  # the default of --learning_rate
+    surveys_together: ClassVar[bool] = False  # its survey reads all training files, and not only the first
+    # These classes are named as "module:Class", since importing them would import torch.
     trial: ClassVar[str]  # a ModelTrial
     predictor: ClassVar[str | None] = None  # a Predictor, for `truestep predict`
 
     def __init__(self, data: DataSettings, flags: Mapping[str, Any]) -> None:
         self.data, self.is_named = data, flags.get("task") == self.name
-        self.config: Any = None  # the model's, once one is named
+        self.config: Any = None  # the model's config, once a model is named
         self.model_settings: Any = None  # what `read_model` found. It enters the cache's key
         # True for a stored run that began before the defaults in CHANGELOG.md changed. No user gives this flag.
         self.has_former_defaults = flags.get("former_defaults", False)
@@ -60,29 +60,29 @@ class Task(abc.ABC):
 
     @property
     def use_chat_template(self) -> bool | None:
-        """For a prompt that is a text. None uses the template if the tokenizer has one."""
+        """Whether a text prompt goes through the chat template. None means: if the tokenizer has one."""
         stated = getattr(self.settings, "use_chat_template", False)
         return bool(stated) if self.has_former_defaults else stated
 
     def read_model(self, config: Any, revision: str | None) -> None:
-        """For a task whose examples depend on more of the model's files than its config and its tokenizer."""
+        """Reads into `model_settings` what the examples need of the model besides its config and tokenizer."""
         self.model_settings = None
 
     def longest_row(self, limit: int, tokenizer: Any) -> int:
-        """In tokens, where rows are kept whole. `limit` is what the model can read."""
+        """The most tokens in a row, for a task that keeps rows whole. `limit` is what the model can read."""
         return limit
 
     def trial_for(self, facts: Mapping[str, Any]) -> str:
         return self.trial
 
     def stated_flags(self) -> list[str]:
-        """Those of its own that were given. They rule out the tasks that lack them."""
+        """The flags of this task that the user gave. They rule out the tasks that lack them."""
         return [
             name for name, default in vars(self.settings_class()).items() if getattr(self.settings, name) != default
         ]
 
     def refuse_unless_named(self, table: Table, mismatch: Mismatch | None) -> list[str]:
-        """A stored run names its task, and must resume: so that always goes on, with this note."""
+        """Raises the mismatch, or returns it as a note if --task was given, as it is when a run resumes."""
         if mismatch is None:
             return []
         if mismatch.is_final and not self.has_former_defaults:
@@ -95,7 +95,7 @@ class Task(abc.ABC):
 
     @abc.abstractmethod
     def match(self, table: Table) -> Match:
-        """Asked only where the flags leave several tasks."""
+        """How surely the table is meant for this task. It is asked only if the flags allow several tasks."""
 
     @abc.abstractmethod
     def schema(self, table: Table, like: Schema | None) -> Schema:
@@ -103,22 +103,22 @@ class Task(abc.ABC):
 
     @abc.abstractmethod
     def records(self, table: Table, schema: Schema, tally: Tally) -> Iterator[Record]:
-        """The rows, checked. What is skipped goes on the tally."""
+        """Checks each row and yields it as a record. Rows that are skipped are counted on the tally."""
 
     def survey(self, scan: Scan) -> Survey:
-        """A pass without a tokenizer, which finds bad input before the slow work."""
+        """Reads the rows once without a tokenizer, to find bad input before the slow work."""
         return count_rows(scan, self.records)
 
     @abc.abstractmethod
     def examples(self, scan: Scan, survey: Survey, encoder: Encoder) -> Iterator[Example]:
-        """What is stored. `survey.records` gives the records again, and shows the progress."""
+        """Tokenizes the rows for the cache. `survey.records` reads them again, and shows the progress."""
 
     def weight(self, example: Example) -> int:
-        """What it adds to the loss's denominator."""
+        """What the example adds to the loss's denominator."""
         return 1
 
     def needs_reference(self) -> bool:
-        """Whether its loss compares the model with another. That task's settings have a `ref_model`."""
+        """Whether the loss compares the model with another. If so, the task's settings need a `ref_model`."""
         return False
 
     def column_flags(self, schema: Schema) -> dict[str, Any]:
@@ -126,7 +126,7 @@ class Task(abc.ABC):
         return {"text_columns": list(schema.inputs)}
 
     def labelled_tokens(self, store: TokenStore) -> int | None:
-        """For `truestep data`."""
+        """The number of tokens with a loss, which `truestep data` shows."""
         return None if store[0].labels is None else store.total_weight
 
     def shown_text(self, example: Example, facts: Mapping[str, Any], tokenizer: Any) -> list[tuple[str, bool]]:
@@ -138,5 +138,5 @@ class Task(abc.ABC):
         return [(tokenizer.decode([token for token, _ in run]), labelled) for labelled, run in runs]
 
     def shown_target(self, example: Example, facts: Mapping[str, Any]) -> Any:
-        """For `truestep data`."""
+        """The example's target, as `truestep data` shows it."""
         return example.target

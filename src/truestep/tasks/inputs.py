@@ -20,10 +20,10 @@ class TaskData:
     train: Examples | None = None
     eval: Examples | None = None
     test: Examples | None = None
-    schema: Schema | None = None  # of the first file
+    schema: Schema | None = None  # the first file's columns
     facts: Mapping[str, Any] = field(default_factory=dict)  # what the task's survey found
-    end_tokens: Sequence[int] = ()  # those that end the answers that are trained
-    prompts_as_turns: bool = False  # the model learns to answer prompts through its chat template, and none without
+    end_tokens: Sequence[int] = ()  # the tokens that end the trained answers
+    prompts_as_turns: bool = False  # every trained prompt goes through the chat template
 
     @property
     def in_use(self) -> list[Examples]:
@@ -38,18 +38,18 @@ class TaskData:
 class Models:
     """The policy, which is trained, and frozen models by name. Each is loaded only when the trial asks for it."""
 
-    config: Any  # the policy's. The trial may change it before it loads the policy
+    config: Any  # the policy's config. The trial may change it before it loads the policy
     tokenizer: Any
     load_policy: Callable[[ModelKind], Any]
     # Each loader is given the policy. None stands for the policy itself, without its adapter.
     frozen: Mapping[str, Callable[[Any], Any] | None] = field(default_factory=dict)
-    identity: dict[str, Any] = field(default_factory=dict)  # what a resume must find unchanged of them
+    identity: dict[str, Any] = field(default_factory=dict)  # what must be unchanged about the models on a resume
     cache_key: Callable[[], Any] | None = None  # gives all that decides the reference's outputs, if that is known
-    revision: str | None = None  # of the policy on the Hub
+    revision: str | None = None  # the policy's revision on the Hub
     adapter_dropout: bool = False  # the user has asked for dropout in the policy's adapters
 
     @classmethod
     def of(cls, policy: Any, tokenizer: Any, **frozen: Any) -> Self:
-        """From models that are already loaded."""
+        """Wraps models that are already loaded."""
         loaders = {name: lambda _, model=model: model for name, model in frozen.items()}
         return cls(policy.config, tokenizer, lambda _: policy, loaders)

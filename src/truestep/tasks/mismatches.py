@@ -37,7 +37,7 @@ class Mismatch(NamedTuple):
 
 
 def mismatch_of_rows(table: Table, schema: Schema | None, asked: Collection[str]) -> Mismatch | None:
-    """`schema` is None where the columns are no task's. `asked` are the columns that flags name."""
+    """Judges the first rows. `schema` is None if no task fits the columns. `asked` are those that flags name."""
     if table.documents:
         return _mismatch_of_text(next(table.documents[0](), ""))
     rows: list[Row] = []
@@ -114,11 +114,11 @@ def _is_media(value: Any) -> bool:
         return not value.keys().isdisjoint(("bytes", "array")) or _is_media(value.get("path"))
     if isinstance(value, str):
         return bool(_MEDIA.fullmatch(value.strip())) and value.count(" ") < (8 if re.search(r"[/\\]", value) else 3)
-    return type(value).__module__.startswith(("PIL.", "torchcodec.", "datasets."))  # and as it decodes one
+    return type(value).__module__.startswith(("PIL.", "torchcodec.", "datasets."))  # and as that library decodes one
 
 
 def _is_signal(value: Any, column: str) -> bool:
-    """Pixels or samples, as numbers. Only a name tells those from an embedding or from token ids."""
+    """Whether a cell holds pixels or audio samples. Only the column's name tells them from other numbers."""
     while isinstance(value, list) and value and isinstance(value[0], list):
         value = value[0]
     is_numbers = hasattr(value, "shape") or (isinstance(value, list) and isinstance(next(iter(value), ""), int | float))
@@ -134,7 +134,7 @@ def _files_as_text(subject: str, example: Any) -> Mismatch:
 
 
 def _media(table: Table, rows: list[Row], schema: Schema | None, asked: Collection[str]) -> Mismatch | None:
-    """Beside the inputs, they are what a text describes or asks about, unless the flags have chosen the text alone."""
+    """Finds media in any column: a text may describe or ask about them, unless the flags chose the text alone."""
     used = schema.columns if schema else table.columns
     is_chosen, is_labelled = schema and set(schema.inputs) <= set(asked), schema and schema.kind == "texts"
     for column in table.columns:
@@ -155,7 +155,7 @@ def _media(table: Table, rows: list[Row], schema: Schema | None, asked: Collecti
 
 
 def _tagged_words(lines: list[tuple[int, str, str]]) -> Mismatch | None:
-    """From each line's number, word and tag."""
+    """Finds words with their tags that were not read as CoNLL. `lines` are each line's number, word and tag."""
     if not _mostly(len(word.split()) == 1 for _, word, _ in lines):
         return None
     tags = {tag for _, _, tag in lines}

@@ -59,7 +59,7 @@ def objection_to_sharing(path: ForwardPath, check: Check) -> str | None:
 
 @dataclass(frozen=True)
 class TreePlanner(Planner):
-    """Every rank reads all of the step's tokens, and so makes the same plan."""
+    """Plans a step as prefix trees. Every rank reads all of the step's tokens, and so makes the same plan."""
 
     path: ForwardPath
     sums_tokens: bool  # the loss is a sum over labelled tokens
@@ -101,7 +101,7 @@ class TreePlanner(Planner):
         return list(zip((each.positions for each in passes), own, strict=True))
 
     def passes(self, examples: Sequence[Example]) -> list[Pass] | None:
-        """This rank's, if there is anything to share."""
+        """This rank's passes, or None if the examples share nothing."""
         planned = plan_tree(examples, self.ranks.size, self.limits, lockstep=self.lockstep, trains=self.trains)
         return None if planned is None else planned[self.ranks.rank]
 

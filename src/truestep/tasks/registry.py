@@ -32,7 +32,7 @@ def task_classes() -> dict[str, type[Task]]:
 
 
 def settings_groups() -> list[type[TaskSettings]]:
-    """--task, and each task's own flags."""
+    """The settings classes that hold --task and each task's own flags."""
     kinds = task_classes()
     return [_choice(tuple(kinds)), *dict.fromkeys(kind.settings_class for kind in kinds.values())]
 
@@ -87,7 +87,7 @@ class Candidates:
         return task, schema
 
     def follow(self, task: Task, table: Table, like: Schema, first: Sequence[str], training: bool = True) -> Schema:
-        """For a further file of the task. `like` is the first file's schema, and `first` are that file's columns."""
+        """The schema of a further file. `like` is the first file's schema, and `first` are its columns."""
         try:
             schema = checked_schema(task, table, like)
         except AbsentColumn as absent:
@@ -144,7 +144,7 @@ def checked_schema(task: Task, table: Table, like: Schema | None = None) -> Sche
 
 
 def _as_formerly_chosen(task: Task, schema: Schema) -> Schema:
-    """Without the columns that the releases up to c76a528 did not read."""
+    """The schema without the columns that the releases up to c76a528 did not read."""
     is_stated = getattr(task.settings, "prompt_column", None) is not None
     unread = {"history", "template_options", "verdict", "media", "seq_lengths", "position_ids", *names.LOSS_MASKS}
     unread |= {role for role in ("system", "tools") if fold(schema.extras.get(role, role)) != role}
@@ -156,6 +156,6 @@ def _as_formerly_chosen(task: Task, schema: Schema) -> Schema:
 
 
 def predictor_for(config: Any) -> Any:
-    """Of the tasks that recognise a model, the latest in TASKS, which is the most particular."""
+    """The predictor for a model. If several recognise it, the last in TASKS is the most particular."""
     kinds = [pkgutil.resolve_name(kind.predictor) for kind in task_classes().values() if kind.predictor]
     return next((kind for kind in reversed(kinds) if kind.recognises(config)), kinds[0])

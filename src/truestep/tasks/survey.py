@@ -21,15 +21,15 @@ class Scan:
 
     table: Table
     schema: Schema
-    limit: int | None  # examples at most
+    limit: int | None  # the most examples to use
     training: bool
-    training_facts: dict[str, Any] | None = None  # where this is the evaluation data beside it
-    config: Any = None  # the model's, if one is named
+    training_facts: dict[str, Any] | None = None  # the training survey's facts, if this split follows it
+    config: Any = None  # the model's config, if a model is named
     progress: OnProgress | None = None
     others: Sequence["Scan"] = ()  # the other training files, for a task that surveys them together
 
     def counted(self, stage: str, items: Iterable[T], total: int | None, size: Any = None) -> Iterator[T]:
-        """`items`, with their progress shown: by `size(item)`, or else one by one."""
+        """Yields the items and shows the progress, to which each adds `size(item)`, or else 1."""
         done = 0
         for item in items:
             done += size(item) if size else 1
@@ -46,7 +46,7 @@ class Survey:
     notes: list[str]
     records: Callable[[], Iterable[Record]] = list
     facts: dict[str, Any] = field(default_factory=dict)  # JSON that the task's trial and evaluation data get
-    shown: dict[str, Any] = field(default_factory=dict)  # more for `truestep data`
+    shown: dict[str, Any] = field(default_factory=dict)  # further figures for `truestep data`
 
     def outline(self, table: Table) -> dict[str, Any]:
         return {"format": table.format, "rows": self.rows, "columns": table.columns, "label_counts": None} | self.shown
@@ -59,7 +59,7 @@ def count_rows(
     *,
     past_limit: bool = False,
 ) -> Survey:
-    """`see` gets each record, with its number from 1."""
+    """Counts the usable rows, and refuses a table without any. `see` gets each record and its number from 1."""
     table, schema, rows = scan.table, scan.schema, 0
     records = itertools.islice(read(table, schema, tally := table.new_tally()), None if past_limit else scan.limit)
     for rows, record in enumerate(scan.counted("Reading", records, None), 1):

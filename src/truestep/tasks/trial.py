@@ -31,8 +31,8 @@ from truestep.models.kinds import ModelKind
 from truestep.tasks.inputs import Models, TaskData
 from truestep.tasks.prefixes import TreePlanner, objection_to_sharing
 
-CONTENT = "the training data's content"  # in a run's identity
-_UNSHARED_TOKENS = 4  # for each of a micro-batch's, where attention takes whole sequences
+CONTENT = "the training data's content"  # a key in a run's identity
+_UNSHARED_TOKENS = 4  # a tree's whole sequences may have this many times a micro-batch's tokens
 
 
 class ModelTrial(Trial, abc.ABC):
@@ -40,7 +40,7 @@ class ModelTrial(Trial, abc.ABC):
 
     model_kind: ClassVar[ModelKind]
     path_class: ClassVar[type[ForwardPath]]
-    smooths_labels: ClassVar[bool] = False  # by `smoothing`
+    smooths_labels: ClassVar[bool] = False  # its loss applies `self.smoothing`
     balances_experts: ClassVar[bool] = False
     has_details: ClassVar[bool] = False
     sums_tokens: ClassVar[bool] = False  # its loss is its path's `head_loss`
@@ -71,7 +71,7 @@ class ModelTrial(Trial, abc.ABC):
             self.leave_out_balancing_loss(state, f"--task {data.task.name} has no balancing loss for experts")
 
     def leave_out_balancing_loss(self, state: LoopState, cause: str) -> None:
-        """For a model whose config asks for that loss."""
+        """Refuses to drop the balancing loss that the model's config asks for, unless the user has waived it."""
         state.recipe_fields_used.add("router_aux_loss_coef")
         is_waived = state.recipe.router_aux_loss_coef == 0 or self.data.task.has_former_defaults
         if self.data.train is not None and not is_waived:
@@ -81,7 +81,7 @@ class ModelTrial(Trial, abc.ABC):
         """Before the model loads: sets its config and tokenizer up for the data. Both are saved with it."""
 
     def choose_dropout(self) -> None:
-        """May put modules into evaluation mode for good."""
+        """Lets a task switch dropout off, by putting modules into evaluation mode for the whole run."""
 
     def longest_sequence(self) -> int:
         """The most tokens that the model reads as one sequence. An example may hold several, as a pair does."""
@@ -110,7 +110,7 @@ class ModelTrial(Trial, abc.ABC):
         self._evaluated = self.data.eval
 
     def details(self) -> dict[str, Any]:
-        """JSON for the report, from `last_results`."""
+        """What lies behind the last evaluation's scores, as JSON for the report."""
         return {}
 
     @override
@@ -118,7 +118,7 @@ class ModelTrial(Trial, abc.ABC):
         return self.path.collate(examples)
 
     def metric_names(self) -> list[str]:
-        """Known before any evaluation, from a made-up one."""
+        """The names that an evaluation will report, found by scoring a made-up result."""
         return [*self.loss_names(), *self.metrics({"loss": 0.0})]
 
     def loss_names(self) -> list[str]:
@@ -126,17 +126,17 @@ class ModelTrial(Trial, abc.ABC):
 
     @override
     def identity(self) -> Mapping[str, Any]:
-        """Stored with each run, so a key is never renamed, and a new one is None wherever older runs lack it."""
+        """What a resume must find unchanged. Never rename a key, and make a new one None for older runs."""
         assert self.data.train is not None
         return {"task": self.data.task.name, CONTENT: self.data.train.fingerprint} | self.models.identity
 
     def objection_to_sharing(self) -> str | None:
-        """What in its loss keeps a prefix from being computed once."""
+        """The reason why this task's loss cannot compute a shared prefix once, if there is one."""
         return None
 
     @functools.cached_property
     def shares_prefixes(self) -> bool:
-        """Runs a start-up check, so every rank must ask at the same time."""
+        """Whether prefixes are computed once. This runs a start-up check, so all ranks must ask together."""
         path, layout, data = self.path, self.context.layout, self.data
         is_causal = path.model.can_generate() or hasattr(path.model, "score")
         is_asked = layout.share_prefixes and layout.packing and data.task.shares_prefixes and is_causal
@@ -189,7 +189,7 @@ def set_padding(config: Any, tokenizer: Any, *, as_formerly: bool = False) -> No
 
 
 def own_output(model: Any, example: Example, **options: Any) -> Any:
-    """One example through the model's own forward."""
+    """Runs one example through the model's own forward, with the dropout masks that training gives it."""
     inputs = {"input_ids": example.input_ids, "token_type_ids": example.token_type_ids}
     given = {name: torch.tensor(ids, device=model.device)[None] for name, ids in inputs.items() if ids is not None}
     keys = torch.from_numpy(token_keys([example.seed], [len(example.input_ids)])).to(model.device)

@@ -12,7 +12,7 @@ class Limits:
     tokens: int | None = None
     min_parts: int = 1
     padded: bool = False  # a padded micro-batch costs its longest example in every row
-    unshared_tokens: int | None = None  # of a tree's whole sequences, where attention lays those out
+    unshared_tokens: int | None = None  # a limit on a tree's sequences if each is counted whole
 
     def admit(self, lengths: Sequence[int]) -> bool:
         if len(lengths) <= 1:
@@ -44,7 +44,7 @@ def plan(lengths: Sequence[int], ranks: int, limits: Limits, *, lockstep: bool) 
 
 
 def _balance(positions: Sequence[int], lengths: Sequence[int], bins: int, capacity: int) -> list[list[int]]:
-    """Longest first, each into the lightest bin that has room."""
+    """Deals the examples out, the longest first, each into the lightest bin that has room."""
     filled: list[list[int]] = [[] for _ in range(bins)]
     lightest = [(0, index) for index in range(bins)]
     for position in sorted(positions, key=lambda position: -lengths[position]):
@@ -56,7 +56,7 @@ def _balance(positions: Sequence[int], lengths: Sequence[int], bins: int, capaci
 
 
 def _cut(share: list[int], lengths: Sequence[int], limits: Limits, at_least: int) -> list[list[int]]:
-    """`share`, which is sorted longest first, in few parts within the limits."""
+    """Cuts a rank's examples, which are sorted longest first, into few micro-batches within the limits."""
     if not share:
         return [[]]
     capacity = limits.examples or len(share)
@@ -73,7 +73,7 @@ def _cut(share: list[int], lengths: Sequence[int], limits: Limits, at_least: int
 
 
 def _neighbours(share: list[int], lengths: Sequence[int], limits: Limits, count: int) -> list[list[int]]:
-    """At least `count` runs of examples of like length, which need the least padding."""
+    """Cuts sorted examples into at least `count` runs of like length, which need the least padding."""
     parts: list[list[int]] = []
     start = 0
     while start < len(share):

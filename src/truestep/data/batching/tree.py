@@ -28,9 +28,9 @@ def sort_by_tokens(starts: Sequence[np.ndarray], least: int = LEAST_SHARED) -> t
 
 @dataclass(frozen=True)
 class Tree:
-    """Its rows are an open prefix's tokens, if there is one, and then each sequence's own. Each has at least one."""
+    """A pack as a tree. Its rows are any open prefix's tokens, then each sequence's own: one at least."""
 
-    order: list[int]  # of the sequences, depth first. The next two are in that order
+    order: list[int]  # the sequences' indices, depth first. `lengths` and `shared` are in this order
     lengths: list[int]
     shared: list[int]  # tokens that an earlier sequence or the open prefix has computed
 
@@ -45,16 +45,16 @@ class Tree:
 
     @property
     def tokens(self) -> int:
-        """To compute."""
+        """The number of tokens that have to be computed."""
         return sum(self.lengths) - sum(self.shared)
 
     @property
     def bounds(self) -> np.ndarray:
-        """Of each sequence's own tokens, among those to compute."""
+        """Where each sequence's own tokens start and end among those that are computed."""
         return np.cumsum([0, *np.subtract(self.lengths, self.shared)])
 
     def rows(self) -> Iterator[np.ndarray]:
-        """Of each sequence's tokens, depth first."""
+        """Yields the rows that hold each sequence's tokens, depth first."""
         rows = np.arange(self.prefix)
         for shared, own in zip(self.shared, itertools.pairwise(self.bounds + self.prefix), strict=True):
             yield (rows := np.append(rows[:shared], np.arange(*own)))
@@ -74,7 +74,7 @@ class Tree:
 
 
 def trunk_of(example: Example) -> tuple[np.ndarray, int]:
-    """The tokens that all of its sequences may share with other examples, and its tokens to compute when alone."""
+    """The start that all of an example's sequences have in common, and its tokens to compute when alone."""
     ends = example.extras.get("ends", ())
     if len(ends) < 2:
         return example.input_ids[:-1], len(example.input_ids)
@@ -89,14 +89,14 @@ def tokens_to_compute(examples: Sequence[Example]) -> int:
 
 
 def seems_to_share(data: Any) -> bool:
-    """From its first examples, which may be grouped, and from others all over it."""
+    """Whether examples share prefixes, judged by the first ones, which may be grouped, and an even sample."""
     rows = np.unique(np.append(np.arange(_SAMPLED), np.linspace(0, len(data) - 1, _SAMPLED)).astype(int))
     examples = [data[row] for row in rows[rows < len(data)].tolist()]
     return tokens_to_compute(examples) < sum(len(example.input_ids) for example in examples)
 
 
 def saved_share(data: Any, batch_size: int, seed: int) -> float:
-    """Of the tokens in a shuffled run's first steps, on one rank."""
+    """The share of tokens that sharing prefixes saves in a shuffled run's first steps, on one rank."""
     order = Order(len(data), batch_size, seed, shuffle=True)
     steps = range(1, min(order.steps_per_epoch, _SAMPLED // batch_size) + 1)
     windows = [[data[row] for row in order.window(step)[1]] for step in steps]

@@ -19,10 +19,10 @@ _PASS_COST = 1 / 16  # what one more pass through the model costs, as a share of
 
 @dataclass(frozen=True)
 class Pass:
-    """Without examples it only keeps its rank in step."""
+    """One pass through the model. A pass without examples only lets its rank join the others' collectives."""
 
     role: Role
-    positions: list[int] = field(default_factory=list)  # in the window. A prefix's are all that start with it
+    positions: list[int] = field(default_factory=list)  # in the window: its examples, or all that have this prefix
     start: int = 0  # the tokens before this are in open prefixes
     stop: int = 0  # a prefix's end
 
@@ -45,7 +45,7 @@ def plan_tree(
 
 
 class _Forest:
-    """The examples in depth-first order, in which a range stands for some of them."""
+    """The window's examples in depth-first order, so that each subtree is a range of them."""
 
     def __init__(self, examples: Sequence[Example]) -> None:
         trunks, alone = zip(*map(trunk_of, examples), strict=True)
@@ -55,7 +55,7 @@ class _Forest:
         self._totals = [0, *itertools.accumulate(added)]
 
     def cost(self, run: range, start: int = 0) -> int:
-        """The tokens to compute past `start`."""
+        """The number of tokens that these examples need computed, past their first `start`."""
         return self._totals[run.stop] - self._totals[run.start] + self.shared[run.start] - start
 
     def subtrees(self, run: range, depth: int) -> list[range]:
@@ -64,7 +64,7 @@ class _Forest:
         return list(itertools.starmap(range, itertools.pairwise(cuts)))
 
     def by_rank(self, ranks: int) -> list[list[range]]:
-        """A subtree is divided only if that lightens the most loaded rank."""
+        """Deals the subtrees out to the ranks. One is divided only if that lightens the most loaded rank."""
         whole = range(len(self.order))
         runs = sorted(self.subtrees(whole, 1), key=self.cost, reverse=True)
         low, high, best = self.cost(whole) // ranks, self.cost(whole), self._fill(runs, ranks, self.cost(whole))
@@ -92,7 +92,7 @@ class _Forest:
 
 
 class _Cutter:
-    """One rank's."""
+    """Cuts one rank's subtrees into passes that fit the micro-batch's limits."""
 
     def __init__(self, window: _Forest, limits: Limits, examples: int) -> None:
         self._window, self._tokens = window, limits.tokens or 0
@@ -124,7 +124,7 @@ class _Cutter:
         return max(least, *(math.ceil(own / limit) for own, limit in zip(size, self._limits, strict=True)))
 
     def _packed(self, runs: list[range], start: int) -> list[list[int]]:
-        """The largest first, each into the first micro-batch that has room."""
+        """Packs the subtrees, the largest first, each into the first micro-batch that has room."""
         parts: list[list[int]] = []
         room = np.repeat(np.array(self._limits, float)[:, None], len(runs), axis=1)  # [limits, micro-batches]
         first_with_room: dict[tuple[int, ...], int] = {}  # for each size. Room only shrinks, so a search goes on there
@@ -141,7 +141,7 @@ class _Cutter:
 
 
 def _in_step(passes: list[list[Pass]], idle: Pass) -> list[list[Pass]]:
-    """Sharded engines need all ranks to go forward together, and backward together."""
+    """Adds idle passes, as sharded engines need all ranks to go forward together, and backward together."""
     left, aligned = [own[::-1] for own in passes], [list[Pass]() for _ in passes]
     while any(left):
         opens = any(own[-1].role == Role.OPENS for own in left if own)

@@ -18,7 +18,7 @@ class Role(enum.Enum):
 @dataclass(frozen=True)
 class MicroBatch:
     batch: Any  # what `collate` returned
-    examples: int  # 0 for a filler, which only keeps this rank in step with the others and counts for nothing
+    examples: int  # 0 for a filler, which has no weight and only lets this rank join the collectives
     role: Role = Role.EXAMPLES
     run: Callable[[], Any] | None = None  # a prefix's forward pass, which takes the place of the loss
 
@@ -27,12 +27,12 @@ class MicroBatch:
 class Window:
     step: int  # from 1
     epoch: int  # from 0
-    micro_batches: list[MicroBatch]  # this rank's
-    weights: dict[str, float]  # these are totals over all ranks
+    micro_batches: list[MicroBatch]  # only this rank's
+    weights: dict[str, float]  # this and the next three are totals over all ranks
     examples: int
     tokens: int
     computed_tokens: int = 0  # with a shared prefix counted once
     largest: int = 0  # the tokens, or else the examples, in this rank's largest micro-batch that could be cut finer
     spare: Sequence[Any] = ()  # one example, to make a filler from
-    engines: Sequence[Any] = ()  # those that the step trains
-    sum_check: Any = None  # is shown each loss, to refuse one that is a mean
+    engines: Sequence[Any] = ()  # the engines that the step trains
+    sum_check: Any = None  # sees each loss, and refuses one that is a mean

@@ -69,7 +69,7 @@ def tokenizer_digest(tokenizer: Any) -> str:
 
 
 def config_digest(config: Any) -> str:
-    """Of a model's whole config, wherever it was loaded from."""
+    """A digest of a model's whole config, wherever it was loaded from."""
     return digest({name: value for name, value in json.loads(config.to_json_string()).items() if name[0] != "_"})
 
 
@@ -93,7 +93,7 @@ def cached(key: str, build: Callable[[Path], dict[str, Any]]) -> tuple[TokenStor
 
 
 def lookup(key: str) -> tuple[TokenStore, dict[str, Any]] | None:
-    """For an entry that several ranks have to build together."""
+    """Returns an entry if it exists. This is for one that several ranks have to build together."""
     return _load(cache_root() / "data" / key)
 
 
@@ -122,12 +122,12 @@ def _build(folder: Path, build: Callable[[Path], dict[str, Any]]) -> tuple[Token
 
 
 def _open(folder: Path) -> tuple[TokenStore, dict[str, Any]]:
-    """While the store lives, `truestep cache` leaves it: a loader's worker opens it anew, by its path."""
+    """Opens an entry, and keeps `truestep cache` from removing it, as a loader's worker opens it by path."""
     with contextlib.ExitStack() as stack:
         stack.callback(os.close, hold(folder / CHECKSUM))
         store, report = TokenStore(folder), json.loads((folder / REPORT).read_text())
         weakref.finalize(store, stack.pop_all().close)
-    with contextlib.suppress(OSError):  # its last use, unless the cache is read-only
+    with contextlib.suppress(OSError):  # notes the last use, unless the cache is read-only
         os.utime(folder / CHECKSUM)
     return store, report
 

@@ -8,7 +8,7 @@ from truestep.data.store.token_store import TokenStore
 
 
 def held_out(stores: Sequence[TokenStore], share: float, seed: int) -> list[np.ndarray]:
-    """For each store, a mask. Every file and class gives its share, and identical examples go together."""
+    """Masks each store's held-out examples. Every file and class gives its share, and duplicates go together."""
     digests = np.concatenate([store.digests(seed) for store in stores])
     files = np.repeat(np.arange(len(stores)), [len(store) for store in stores])
     classes = np.concatenate([store.classes for store in stores])

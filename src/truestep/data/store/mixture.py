@@ -15,8 +15,8 @@ from truestep.data.store.token_store import TokenStore
 @dataclass(frozen=True)
 class Part:
     store: TokenStore
-    rows: np.ndarray  # of the store
-    passes: float = 1.0  # over those rows, in an epoch
+    rows: np.ndarray  # the chosen rows of the store
+    passes: float = 1.0  # how often an epoch goes over those rows
 
     @classmethod
     def whole(cls, store: TokenStore) -> Self:
@@ -57,11 +57,11 @@ class Mixture:
 
     @property
     def parts(self) -> dict[str, "Mixture"]:
-        """Each is evaluated on its own too."""
+        """Each store's examples as a data set of their own, which an evaluation also scores separately."""
         return {name: Mixture({name: part}) for name, part in self._named.items()} if len(self._parts) > 1 else {}
 
     def epoch_rows(self, epoch: int, seed: int, shuffle: bool) -> np.ndarray:
-        """Each part is a ring that an epoch goes on along, so that half a pass is the other half the next time."""
+        """An epoch's rows. Each part goes on where the last epoch stopped, so half passes alternate halves."""
         chosen = []
         for number, part in enumerate(self._parts):
             size = len(part.rows)
@@ -75,7 +75,7 @@ Examples = TokenStore | Mixture
 
 
 def join(names: Sequence[str], parts: Sequence[Part]) -> Examples | None:
-    """A whole store stays itself, so that its runs keep their fingerprint and their order."""
+    """Joins the parts. One whole store is returned as it is, so that its runs keep their fingerprint and order."""
     named = {name: part for name, part in zip(names, parts, strict=True) if len(part.rows) and part.passes}
     if len(named) == 1 and (part := next(iter(named.values()))).passes == 1 and len(part.rows) == len(part.store):
         return part.store

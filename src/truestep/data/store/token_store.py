@@ -72,7 +72,7 @@ class _Ledger:
 
 
 def write_store(folder: Path, examples: Iterable[Example], weigh: Callable[[Example], int]) -> None:
-    """The examples must all have the same fields."""
+    """Writes the examples into the folder. They must all have the same fields."""
     ledger, files = _Ledger(weigh), {}
     with contextlib.ExitStack() as stack:
         for example in examples:
@@ -133,7 +133,7 @@ class TokenStore:
 
     @property
     def classes(self) -> np.ndarray:
-        """All 0 where the targets are no classes."""
+        """Each example's class, or all 0 where the targets are no classes."""
         return (
             self._arrays["targets"].astype(np.int64)
             if self._index["integer_targets"]
@@ -141,7 +141,7 @@ class TokenStore:
         )
 
     def digests(self, seed: int = 0) -> np.ndarray:
-        """Of each example's group, or else of its tokens."""
+        """A hash for each example: of its group if it has one, or else of its tokens."""
         names = (f"extra-{GROUP}", f"ends-{GROUP}") if f"ends-{GROUP}" in self._arrays else ("input_ids", "ends")
         ids, ends = self._arrays[names[0]], self._arrays[names[1]].tolist()
         spans = map(slice, [0, *ends], ends)

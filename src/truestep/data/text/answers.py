@@ -28,7 +28,7 @@ class Rendering:
         self._closer = re.compile(rf"\s*{re.escape(frame.end)}|{re.escape(frame.closer)}")
 
     def spans(self, turns: Iterable[int]) -> dict[int, Passage | None]:
-        """Turns of one shape are found together, as a rendering for each would take quadratic time."""
+        """Finds each turn's answer. Turns of one shape are found together, or this would take quadratic time."""
         asked = max((index for index, message in enumerate(self.messages) if message["role"] == "user"), default=0)
         shapes = collections.defaultdict(list)
         for turn in turns:
@@ -40,7 +40,7 @@ class Rendering:
         return {turn: span for group in shapes.values() for turn, span in zip(group, self._alike(group), strict=True)}
 
     def _alike(self, turns: list[int]) -> list[Passage | None]:
-        """A way to find them all is taken if it gives the first and the last as they are found singly."""
+        """Finds turns of one shape at once, by a way that agrees with `_one` on the first and the last."""
         if len(turns) <= 2:
             return list(map(self._one, turns))
         first, last = self._one(turns[0]), self._one(turns[-1])
@@ -64,7 +64,7 @@ class Rendering:
         return self._by_prefix(turn) or marked or self.calls.get(turn)
 
     def _by_marks(self, turns: list[int]) -> list[Passage]:
-        """Empty where the template refuses the marks, or the text between them has changed."""
+        """Finds answers by marks in their place. Empty if the template refuses that, or changes other text."""
         chosen, frame, text = set(turns), self._frame, self.text
         marked = [MARKED if index in chosen else message for index, message in enumerate(self.messages)]
         first, *others = self._template.attempt(marked, self._tools, self._prompt).split(MARK)
@@ -91,7 +91,7 @@ class Rendering:
 
     @functools.cached_property
     def calls(self) -> dict[int, Passage]:
-        """Found by their own text, since some templates refuse a mark in place of a call, or move what precedes it."""
+        """Finds tool calls by their own text, as some templates refuse a mark there, or move what precedes it."""
         quoted = "\n".join(message["content"] for message in self.messages)
         tools, spans, position = self._tools and self._tools[:1], {}, 0
         prompt = self._template.attempt([QUESTION], tools, prompt=True)
@@ -115,7 +115,7 @@ class Rendering:
         return spans
 
     def around_results(self, turn: int, found: Passage | None) -> list[Passage]:
-        """A turn that has its results written inside it: its calls, and then its words."""
+        """The passages of a turn that has its tool results written inside it: its calls, and then its words."""
         if not (call := self.calls.get(turn)):
             return []
         words, joint = self.messages[turn]["content"].strip(), str(self._frame.after_inner_result)

@@ -30,7 +30,7 @@ class ChatFormat:
 
     @functools.cached_property
     def end_tokens(self) -> list[str]:
-        """Those that end an answer or a call, where generation has to stop."""
+        """The tokens that end an answer or a tool call, at which generation has to stop."""
         if not self.frame.last_token(self.frame.closer) and not self.frame.before_question:
             return [self.frame.end]
         tokens: list[str] = []
@@ -46,7 +46,7 @@ class ChatFormat:
 
     @property
     def end_text(self) -> str:
-        """What ends a turn, where that is no token of its own."""
+        """The text that ends a turn, if the template has no token for that."""
         return "" if self.frame.last_token(self.frame.closer) else self.frame.closer.strip()
 
     def prompt(self, conversation: Conversation) -> list[Segment]:
@@ -107,7 +107,7 @@ def _lacks(written: str, text: str) -> bool:
 
 
 def _loss(message: Message, written: str) -> str | None:
-    """Some templates drop the reasoning from earlier answers or from all, and some keep only a turn's first call."""
+    """Names what the template has dropped of an answer, if anything: its reasoning, or a tool call."""
     thoughts = message["content"].rpartition("</think>")[0].rpartition("<think>")[2]
     if _lacks(written, reasoning(message)) or _lacks(written, thoughts):
         return "the reasoning"

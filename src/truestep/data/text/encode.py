@@ -79,7 +79,7 @@ class Encoder:
         self._end_tokens: dict[str, None] = {}  # a set in order
 
     def count(self, what: str, row: Row) -> None:
-        """Once for a row, however many records it gives."""
+        """Adds a remark to the tally, once for a row, however many records the row gives."""
         if self._last_counted.get(what) is not row:
             self._tally.add(what, row)
         self._last_counted[what] = row
@@ -90,7 +90,7 @@ class Encoder:
 
     @property
     def supplied_template(self) -> Source | None:
-        """To save with the model, where the tokenizer's own would not write what is trained."""
+        """The chat template to save with the model, if the tokenizer's own would not write what is trained."""
         if not self.has_conversations:
             return None
         template = self.prompts.chat.template
@@ -103,12 +103,12 @@ class Encoder:
 
     @property
     def end_tokens(self) -> list[int]:
-        """Those that end the answers."""
+        """The ids of the tokens that end the answers."""
         return self.tokenizer.convert_tokens_to_ids(list(self._end_tokens))
 
     @property
     def share_cut_off(self) -> float:
-        """Of the labelled tokens, or of a classifier's text."""
+        """The share that truncation has cut off: of the labelled tokens, or of a classifier's text."""
         return self._cut_off / max(self._to_learn, 1)
 
     def notes(self) -> list[str]:
@@ -149,7 +149,7 @@ class Encoder:
             yield batch
 
     def _measure(self, record: Record, length: int, share: float = 1, labelled: np.ndarray | None = None) -> None:
-        """`share` is how much of the text was tokenized."""
+        """Counts a row's length and what truncation cuts off. `share` is how much of its text was tokenized."""
         if not length:
             raise record.row.error("the text gives no token. Fill it in, or remove the row.")
         self.full_lengths[round(length / share)] += 1
@@ -273,7 +273,7 @@ class Encoder:
         return (ids for batch in batches for ids in continuations(self.tokenizer, batch))
 
     def _blocks(self, pieces: Iterable[list[int]], start: list[int]) -> Iterator[Example]:
-        """One document between its start and end tokens, in blocks."""
+        """Cuts one document into blocks, with its start and end tokens around it."""
         held: list[int] = []
         last = None
         for ids in filter(None, pieces):

@@ -62,7 +62,7 @@ class AnswerFrame:
         return text[: min((text.index(token) + len(token) for token in self._added if token in text), default=0)]
 
     def _next_token(self, text: str) -> str:
-        """With the white space before it, if `text` starts with one of the tokenizer's added tokens."""
+        """The added token that `text` starts with, if any, with the white space before it."""
         found = self._through_token(text)
         return found if found.strip() in self._added else ""
 
@@ -70,12 +70,12 @@ class AnswerFrame:
         return max((token for token in self._added if text.endswith(token)), key=len, default="")
 
     def closed(self, text: str, end: int) -> int:
-        """Where an answer that reaches `end` has stopped generation."""
+        """Moves an answer's `end` past the token that stops generation, if that token follows it."""
         following = [self.before_question, self.before_result]
         if self.closer and text.endswith((self.closer, self.end), 0, end):
             following = [self.second_closer]
         return end + max((len(token) for token in following if text.startswith(token, end)), default=0)
 
     def ending(self, message: Message) -> str:
-        """For a last answer, which a template without a closer leaves open."""
+        """The token to append to a last answer, which a template without a closing token leaves open."""
         return (self.before_result if "tool_calls" in message else "") or self.before_question or self.end

@@ -14,7 +14,7 @@ _BETWEEN_WORDS = re.compile(r"(?<=\w) (?=\w)|(?<=\S\n)(?=\S)")
 
 
 def clip(tokenizer: Any, text: str, tokens: int, keep_end: bool = False) -> str:
-    """A part of the text that has more than `tokens` tokens, of which that many are the whole text's."""
+    """Shortens a long text so that its first `tokens` tokens, or its last, stay those of the whole text."""
     size = max(8 * tokens, LONG_CHARACTERS // 16)
     while len(text) > 4 * size:
         # Twice the text has to give the same tokens, or they depend on where it is cut.
@@ -27,7 +27,7 @@ def clip(tokenizer: Any, text: str, tokens: int, keep_end: bool = False) -> str:
 
 
 def _end(text: str, size: int) -> str:
-    """From the start of a word, as a word's tokens are counted off from there."""
+    """The end of a text, from the start of a word, as a word's tokens depend on where it starts."""
     return text[max(text.rfind(" ", 0, -size), text.rfind("\n", 0, -size), 0) :]
 
 
@@ -49,7 +49,7 @@ def characters(segments: Sequence[Segment]) -> int:
 
 
 def clip_texts(tokenizer: Any, texts: tuple[str, ...], tokens: int) -> tuple[str, ...]:
-    """A text or a pair. Truncation favours the longer of a pair, which therefore stays the longer."""
+    """Shortens a text or a pair. Truncation cuts the longer of a pair first, so that one stays the longer."""
     if max(map(len, texts)) <= LONG_CHARACTERS:
         return texts
     keep_end = tokenizer.truncation_side == "left"
@@ -63,7 +63,7 @@ def clip_texts(tokenizer: Any, texts: tuple[str, ...], tokens: int) -> tuple[str
 
 
 def _has_more_tokens(tokenizer: Any, first: str, second: str) -> bool:
-    """Counts only until one of them ends."""
+    """Whether the first text has more tokens than the second. It counts only until one of them ends."""
     pieces = [itertools.pairwise(["", *cut_between_tokens(tokenizer, text)]) for text in (first, second)]
     counts = [0, 0]
     while piece := next(pieces[behind := counts[0] > counts[1]], None):

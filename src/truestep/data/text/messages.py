@@ -49,12 +49,12 @@ def read_conversation(
 
 
 def role_of(turn: Any) -> str | None:
-    """In any spelling. None for what is no turn."""
+    """A turn's role, from any of its spellings. None for what is no turn."""
     return _ROLES.get(str(turn.get("role") or turn.get("from")).strip().lower()) if isinstance(turn, dict) else None
 
 
 def stated_weights(message: Message) -> list[Any]:
-    """Under other names than "weight"."""
+    """The weights that a turn states under other keys than "weight"."""
     words = {"false": 0, "no": 0, "0": 0, "0.0": 0, "true": 1, "yes": 1, "1": 1, "1.0": 1}
     stated = {key: words.get(str(message[key]).lower(), message[key]) for key in (*WEIGHTS, "masked") if key in message}
     return [value != 1 if key == "masked" else value for key, value in stated.items()]

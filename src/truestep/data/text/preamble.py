@@ -9,7 +9,7 @@ import re
 
 
 class Need(enum.StrEnum):
-    """The values are the preamble's own words."""
+    """A way in which a conversation must be adapted to a template. The preamble tests for these values."""
 
     CALLS_AS_TEXT = "calls as text"
     JOINED_RESULTS = "joined results"  # where two user turns may not follow each other

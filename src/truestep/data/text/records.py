@@ -27,7 +27,7 @@ class Completion:
     prompt: str
     answer: str
     separator: str | None = None  # by default a newline, if neither side has white space there
-    turns: Sequence[Message] = ()  # the prompt for a chat template, if it is one of its own
+    turns: Sequence[Message] = ()  # the same prompt as turns, for a chat template
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +45,7 @@ class Record:
 
 
 def read_input(row: Row, schema: Schema, tally: Tally) -> tuple[str, ...] | Tokens:
-    """A text, a pair of texts, or unlabelled tokens."""
+    """Reads a row's input: a text, a pair of texts, or unlabelled tokens."""
     if schema.kind == "tokens":
         return read_tokens(row, schema, tally, labelled=False)
     if not all(map(str.strip, texts := read_texts(row, schema.inputs))):
@@ -54,7 +54,7 @@ def read_input(row: Row, schema: Schema, tally: Tally) -> tuple[str, ...] | Toke
 
 
 def is_blank(row: Row, column: str) -> bool:
-    """A missing key is more likely a mistake, which `_value` reports."""
+    """Whether a cell is empty. A missing key is not, as it is more likely a mistake, which `_value` reports."""
     return column in row.values and not str("" if row.values[column] is None else row.values[column]).strip()
 
 
@@ -102,7 +102,7 @@ def read_json_cell(row: Row, column: str, value: Any) -> Any:
 
 
 def read_cell(row: Row, column: str) -> Any:
-    """In a CSV, turns are JSON text. Other JSON is a text like any other."""
+    """A cell's value, with turns parsed from JSON text, as a CSV has them. Other JSON stays a text."""
     value = row.values.get(column)
     is_json = isinstance(value, str) and value.lstrip().startswith(("[", "{")) and value.rstrip().endswith(("]", "}"))
     return read_json_cell(row, column, value) if is_json and _SPEAKER.search(str(value)) else value
@@ -130,7 +130,7 @@ def with_prompt_as_turns(row: Row, schema: Schema) -> Row:
 
 
 def _history(row: Row, schema: Schema) -> list[Any]:
-    """From pairs of a question and its answer, or from turns."""
+    """The row's earlier turns, which its history gives as turns or as pairs of a question and its answer."""
     if (earlier := as_list(value := _optional(row, schema, "history") or [])) is None:
         earlier = read_json_cell(row, schema.extras["history"], value)
     if not isinstance(earlier, list) or not all(

@@ -43,7 +43,7 @@ class SourceFormat:
         tokenizer.init_kwargs[_KEY] = dataclasses.asdict(self)
 
     def read(self, row: Row, schema: Schema, tally: Tally) -> str:
-        """Without the prefix."""
+        """The row's source text, without the prefix."""
         if "history" in schema.extras and row.values.get(schema.extras["history"]) not in (None, "", [], "[]"):
             raise row.error("an encoder-decoder reads no history. Put it into the source, or remove it.")
         parts = [read_text_list(row, column, self.language, parses=True) for column in schema.inputs]

@@ -38,7 +38,7 @@ _DAY = "truestep_day"  # an attribute of the tokenizer, which is not saved with 
 
 
 def fix_day(tokenizer: Any, day: str) -> str | None:
-    """A template that writes today's date would give a run other tokens tomorrow. Returns `day` for such a one."""
+    """Fixes the date that a template writes, or a run would get other tokens tomorrow. Returns it, if used."""
     if "strftime_now" not in str(tokenizer.chat_template):
         return None
     setattr(tokenizer, _DAY, datetime.datetime.fromisoformat(day))
@@ -47,7 +47,7 @@ def fix_day(tokenizer: Any, day: str) -> str | None:
 
 @functools.lru_cache(8)
 def _on_its_day(source: str, day: datetime.datetime | None) -> str:
-    """In the source, as transformers passes no function to a template."""
+    """Writes the fixed date into the template's source, as transformers passes no function to a template."""
     call = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
     return re.sub(call, lambda match: json.dumps(day.strftime(match[2])), source) if day else source
 
@@ -59,7 +59,7 @@ class TemplateRefusal(UsageError):
 class ChatTemplate:
     def __init__(self, tokenizer: Any, needs: frozenset[Need] | None = None) -> None:
         self._tokenizer = tokenizer
-        self.plain: str | None = None  # where the tokenizer has no template
+        self.plain: str | None = None  # the stand-in, where the tokenizer has no template
         if not tokenizer.chat_template:
             starts = tokenizer.bos_token and tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
             self.plain = ("{{ bos_token }}" if starts else "") + PLAIN_TEMPLATE
@@ -73,7 +73,7 @@ class ChatTemplate:
 
     @property
     def adapted(self) -> Source:
-        """To save: it writes the same text without truestep."""
+        """The template with its preamble, to be saved. It writes the same text without truestep."""
         named = {name: with_preamble(text, self.needs) for name, text in self._sources.items()}
         return named["default"] if list(named) == ["default"] else named
 
@@ -89,7 +89,7 @@ class ChatTemplate:
         return self._render(self.needs_for(messages, tools), messages, tools, prompt)
 
     def attempt(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
-        """The text, or none if the template refuses."""
+        """Renders the turns, or returns an empty text if the template refuses them."""
         return self._attempt(self.needs_for(messages, tools), messages, tools, prompt)
 
     def adapts(self, messages: list[Message], tools: Tools) -> bool:
@@ -98,7 +98,7 @@ class ChatTemplate:
         return bool(needs) and self._attempt(needs, messages, tools) != self._attempt(frozenset(), messages, tools)
 
     def render_whole(self, messages: list[Message], tools: Tools, prompt: bool = False) -> str:
-        """The text, with nothing missing of what the model is told."""
+        """Renders the turns, and refuses a template that drops one of those that the model is told."""
         text, marks, position = self.render(messages, tools, prompt), {}, 0
         for index, message in enumerate(messages):
             if message["role"] == "assistant":

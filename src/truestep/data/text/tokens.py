@@ -34,7 +34,7 @@ def start_ids(tokenizer: Any) -> list[int]:
 
 
 def closes_texts(tokenizer: Any) -> bool:
-    """Whether it puts a token of its own after a text, as an encoder's does."""
+    """Whether the tokenizer puts a token of its own after a text, as an encoder's does."""
     return tokenizer("a")["input_ids"][-1:] != tokenize(tokenizer, ["a"])[0][-1:]
 
 

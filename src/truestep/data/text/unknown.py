@@ -34,7 +34,7 @@ class UnknownTokens:
 
     @property
     def share(self) -> float:
-        """Of the tokens, or of the targets that have one, whichever is more."""
+        """The share of tokens that are unknown, or of targets with such a token, whichever is more."""
         return max(self._unknown / max(self._tokens, 1), self._spoilt_targets / max(self._targets, 1))
 
     def describe(self) -> str | None:

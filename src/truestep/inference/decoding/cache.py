@@ -23,7 +23,7 @@ from truestep.models.forward.attention import objections, packed_attention
 
 CACHED = "truestep_cached"
 _SHORTEST_REACH = 256
-_QUERIES = 256  # of a prompt that continues a cached start, at a time
+_QUERIES = 256  # tokens that attend at a time, in a prompt that continues a cached start
 _ANY_LAYER = nn.Identity()  # packed attention asks a layer only for what it is not told
 _step: contextvars.ContextVar["Step"] = contextvars.ContextVar("step")
 
@@ -38,7 +38,7 @@ def on_device(values: Any, device: torch.device, dtype: torch.dtype = torch.int6
 
 
 def rounded_up(count: int, least: int, most: int) -> int:
-    """To a power of two."""
+    """Rounds a count up to a power of two, within the bounds."""
     return min(max(2 ** (count - 1).bit_length(), least), most)
 
 
@@ -87,7 +87,7 @@ class Step:
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
-        """For the length of one forward pass."""
+        """Makes this the step that the attention operator reads, for one forward pass."""
         token, self.layers_run = _step.set(self), 0
         try:
             yield
@@ -130,7 +130,7 @@ class Step:
     def _branches(
         self, query: Tensor, keys: Tensor, values: Tensor, scale: float, window: int, softcap: float
     ) -> Iterator[Tensor]:
-        """The joining rows, each against its slot."""
+        """Attention for joining rows that continue a cached start, each against its own slot."""
         grouped, first = query.unflatten(0, (keys.shape[1], -1)), self._running  # [key heads, group, tokens, width]
         for slot, positions in enumerate(self._joining, self._running):
             for start in positions[::_QUERIES]:

@@ -65,7 +65,7 @@ class SlotDecoder:
         self._logits(on_device([0], self.device), Step(SlotCache(1, 1, self.device), [], [range(1)]))
 
     def _logits(self, ids: Tensor, step: Step) -> Tensor:
-        """[rows, vocabulary], after each row's last token."""
+        """The logits after each row's last token, as [rows, vocabulary]."""
         with step.current(), self._cached_attention(), torch.no_grad():
             inputs = {"input_ids": ids[None], "position_ids": step.positions[None]}
             if self._picks_logits:
@@ -127,7 +127,7 @@ def padded_steps(
         for part in [batch] if len({request.limit for request in batch}) == 1 else [[request] for request in batch]:
             if sampler.beams > 1:
                 _search(generate, device, part, sampler)
-            elif encodes:  # whose penalty is for what the decoder has written
+            elif encodes:  # its repetition penalty counts only what the decoder has written
                 inputs = padded_sources([request.prompt for request in part], device)
                 inputs |= {"repetition_penalty": sampler.repetition_penalty}
                 _complete(generate, inputs, part, dataclasses.replace(sampler, repetition_penalty=1.0))

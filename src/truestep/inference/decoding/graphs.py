@@ -14,7 +14,7 @@ from torch import Tensor
 from truestep.inference.decoding.cache import SlotCache, Step, rounded_up
 
 _stream_of = functools.cache(lambda device: torch.cuda.Stream(device))
-_EAGER_STEPS = 2  # of a shape, before it is recorded: one warms up, and one shows that the host is not needed
+_EAGER_STEPS = 2  # steps of a shape before it is recorded: one warms up, and one shows that no host is needed
 
 
 class _Recording(NamedTuple):
@@ -37,7 +37,7 @@ class DecodeGraphs:
         self._needs_host = False
 
     def logits(self, ids: Sequence[int], held: Sequence[int], variant: Hashable) -> Tensor:
-        """For running rows only. Steps of different `variant`s run different kernels."""
+        """Runs a step in which no row joins. Steps of different `variant`s run different kernels."""
         spare = [0] * (rounded_up(len(ids), 1, self._cache.slots) - len(ids))
         inputs = torch.tensor([[*ids, *spare], [*held, *spare]])
         shape = (inputs.shape[1], self._cache.reach(max(held) + 1), variant)
@@ -59,7 +59,7 @@ class DecodeGraphs:
         return recording.logits[: len(ids)].clone()  # the next replay overwrites its own
 
     def _watched(self, ids: Tensor, step: Step) -> Tensor:
-        """A recording that fails leaves CUDA in a bad state, so the usual cause is looked for beforehand."""
+        """Runs a step eagerly to see whether it waits for the GPU, as a failed recording leaves CUDA broken."""
         try:
             with _host_waits_refused():
                 return self._forward(ids, step)

@@ -42,7 +42,7 @@ class Request:
     index: int  # among the job's rows. With the seed it decides the samples, so batches and ranks do not
     prompt: list[int]
     limit: int  # new tokens at most
-    source: Any = None  # the caller's
+    source: Any = None  # whatever the caller needs again, such as the input row
     tokens: list[int] = field(default_factory=list)
     finished: bool = False
 
@@ -60,7 +60,7 @@ class Sampler:
     repetition_penalty: float = 1.0
     min_new_tokens: int = 0
     seed: int = 0
-    beams: int = 1  # an encoder-decoder's. With more, transformers chooses the tokens
+    beams: int = 1  # for an encoder-decoder. With more than one, transformers chooses the tokens
     # Sees a row after each token, with that token's logits, and ends the row by returning true.
     watch: Callable[[Request, Tensor], bool | None] | None = None
 
@@ -75,7 +75,7 @@ class Sampler:
                 request.finished = True
 
     def _discourage(self, requests: Sequence[Request], logits: Tensor) -> None:
-        """All rows at once, and without waiting for a GPU."""
+        """Applies the repetition penalty and `min_new_tokens` to all rows at once, without waiting for a GPU."""
         if self.repetition_penalty != 1:
             longest = max(request.length for request in requests)
             # A row is padded with its own first token, as a token that occurs again is not penalised again.

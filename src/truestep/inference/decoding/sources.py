@@ -7,7 +7,7 @@ import torch
 
 
 def padded_sources(sources: Sequence[list[int]], device: torch.device) -> dict[str, Any]:
-    """On the right, as BART's family counts positions from the row's start."""
+    """Pads the sources on the right, as BART's family counts positions from the row's start."""
     width = max(map(len, sources))
     ids = [source + source[-1:] * (width - len(source)) for source in sources]
     mask = [[1] * len(source) + [0] * (width - len(source)) for source in sources]

@@ -99,7 +99,7 @@ def observed_calls() -> Iterator[list[list[str]]]:
 
 
 def calls_so_far() -> list[list[str]]:
-    """Those of the check in progress. Outside a check, what is added to the list is dropped."""
+    """The attention calls of the check in progress. Outside a check, what is added to the list is dropped."""
     return _calls.get([])
 
 

@@ -34,13 +34,13 @@ def lay_out(rows: Sequence[Any], filler: int, shape: Shape) -> Tensor:
 
 
 def starts_of(examples: Sequence[Example], shape: Shape) -> np.ndarray:
-    """Where each begins in the model's output, flattened to [rows x tokens, width]."""
+    """Where each example begins in the model's output, flattened to [rows x tokens, width]."""
     lengths = np.array([len(example.input_ids) for example in examples])
     return np.cumsum(lengths) - lengths if shape.packed else np.arange(len(examples)) * lengths.max()
 
 
 def dropout_keys(seeds: list[int], lengths: list[int], shape: Shape) -> list[Tensor]:
-    """Of the model's tokens, flattened, and of each example's first, which stands for it once it is pooled."""
+    """The dropout keys of all tokens, flattened, and of each example's first, which is used after pooling."""
     keys, starts = token_keys(seeds, lengths), np.cumsum(lengths) - lengths
     laid_out = torch.from_numpy(keys) if shape.packed else lay_out(np.split(keys, starts[1:]), 1, shape).flatten().int()
     return [laid_out, torch.from_numpy(keys[starts])]

@@ -16,7 +16,7 @@ from truestep.engines.ranks import NoOtherRanks, Ranks
 
 RunModel = Callable[[Callable[[], Any]], Any]  # runs a function where the model's parameters can be read
 
-_TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}  # of the outputs' norm
+_TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}  # relative to the outputs' norm
 _TF32_TOLERANCE = 1e-2
 
 

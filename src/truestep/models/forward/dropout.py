@@ -57,23 +57,23 @@ class FunctionalDropout(TorchFunctionMode):
 
 
 class Masks:
-    """One model's."""
+    """What a model's dropout needs in a forward pass, and what the start-up check found out about it."""
 
     def __init__(self) -> None:
-        self.is_random = False  # in training
+        self.is_random = False  # the model draws random numbers in training
         self.belong_to_examples = True
         self.intercepts = False
         self._mode, self._draws = FunctionalDropout(), Draws()
 
     @contextlib.contextmanager
     def of(self, draws: Draws) -> Iterator[None]:
-        """Around one forward pass."""
+        """Gives the dropout of one forward pass these draws."""
         self._draws = draws
         with drawing(draws), self._mode if self.intercepts else contextlib.nullcontext():
             yield
 
     def check(self, forward: Callable[[], Tensor], blocks: Sequence[nn.Module], device: torch.device) -> None:
-        """`forward` runs the model as in training, inside `of`. It is random by example if a seed changes nothing."""
+        """Finds out if masks follow the examples: then no seed changes `forward`, which runs inside `of`."""
         self.is_random = self.intercepts = True
 
         def seeded(seed: int) -> tuple[Tensor, bool]:
@@ -97,7 +97,7 @@ class Masks:
 
 @contextlib.contextmanager
 def plain_masks(draws: Draws) -> Iterator[None]:
-    """Around a model's own forward."""
+    """Gives a model's own forward the dropout masks of these draws."""
     with drawing(draws), FunctionalDropout():
         yield
 
@@ -118,7 +118,7 @@ def _attention(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, dropout_p: float = 0.0,
     is_causal: bool = False, scale: float | None = None, enable_gqa: bool = False,
 ) -> Tensor | None:  # fmt: skip
-    """What torch does on a CPU in any case. A GPU keeps its fused kernel, with that one's masks."""
+    """Attention with our dropout, unfused as torch's is on a CPU. A GPU keeps its fused kernel and masks."""
     if not 0 < dropout_p < 1 or traits_of(query.device.type).fuses_attention_dropout or query.dim() != 4:
         return None
     if enable_gqa:

@@ -38,7 +38,7 @@ class NextTokenPath(ForwardPath):
 
     @override
     def logits(self, batch: dict[str, Any]) -> Tensor:
-        """[labelled tokens, vocabulary]"""
+        """The logits that predict the labelled tokens, as [labelled tokens, vocabulary]."""
         if self.shortcut == "own":
             return self._forward(batch).flatten(0, 1)[batch["labelled"]].float()
         return self.rule.apply_(
@@ -46,7 +46,7 @@ class NextTokenPath(ForwardPath):
         )
 
     def loss(self, batch: dict[str, Any]) -> Tensor:
-        """Summed over the labelled tokens."""
+        """The cross-entropy, summed over the labelled tokens."""
         if self.shortcut == "own":
             return nn.functional.cross_entropy(
                 self.logits(batch), batch["targets"], reduction="sum", label_smoothing=self.rule.smoothing
@@ -58,7 +58,7 @@ class NextTokenPath(ForwardPath):
         return self._head(hidden, batch, counts=batch.get("counts"))
 
     def log_probabilities(self, batch: dict[str, Any]) -> Tensor:
-        """[labelled tokens]"""
+        """The log-probability of each labelled token."""
         if self.shortcut == "own":
             return -nn.functional.cross_entropy(self.logits(batch), batch["targets"], reduction="none")
         return self._head(self.hidden_states(batch), batch, by_token=True)
@@ -96,7 +96,7 @@ class NextTokenPath(ForwardPath):
         return [types.SimpleNamespace(remove=lambda: setattr(head, "__class__", nn.Linear))]
 
     def _head_is_known(self, probe: Probe) -> bool:
-        """Small logits would hide a soft cap, so the head's output is replaced by large ones."""
+        """Whether `rule` does what the model does after its head. Large logits are put in, to show a soft cap."""
         head = self.model.get_output_embeddings()
         if type(linear := plain_layer(head)) not in (nn.Linear, ChunkedHead):
             return False

@@ -46,17 +46,17 @@ class ForwardPath(abc.ABC):
         self.router_logits: Any = None
         self.first_tokens: Tensor | None = None  # those that a cut keeps. A recomputed block needs them again
         self.masks = Masks()
-        self.most_examples: int | None = None  # in a batch. It is 1 for a model whose outputs change with padding
+        self.most_examples: int | None = None  # a batch's limit: 1 for a model whose outputs change with padding
 
     @abc.abstractmethod
     def logits(self, batch: dict[str, Any]) -> Tensor:
-        """In fp32, and the examples' in turn, so that the start-up check can compare them."""
+        """The model's outputs in fp32, example after example, so that the start-up check can compare them."""
 
     def example_for_check(self, ids: np.ndarray) -> Example:
         return Example(ids)
 
     def shortcuts(self, probe: Any) -> tuple[list[str], str]:
-        """Those to try on a pack, the fastest first, and the one for padded batches."""
+        """The shortcuts to try on a pack, the fastest first, and the shortcut for padded batches."""
         return ["own"], "own"
 
     def attention_output(self) -> Any:
@@ -64,7 +64,7 @@ class ForwardPath(abc.ABC):
         return getattr(getattr(self.blocks[-1], "attention", None), "output", None) if self.blocks else None
 
     def _take_shortcut(self) -> list[Any]:
-        """Returns what it has done to the model, as handles with a `remove` method."""
+        """Sets the model up for `shortcut`. Returns handles whose `remove` method undoes that."""
         if self.blocks and isinstance(self.blocks[-1].forward, BlockForward):
             self.blocks[-1].forward.stays_eager = self.shortcut == "early"  # little but matmuls is left of that block
         return [self.attention_output().register_forward_pre_hook(self._cut_inputs)] if self.shortcut == "early" else []
@@ -110,7 +110,7 @@ class ForwardPath(abc.ABC):
 
     @contextlib.contextmanager
     def plain(self) -> Iterator[None]:
-        """The model as transformers made it, for its own forward or `generate`."""
+        """Restores for a while the model as transformers made it, for its own forward or `generate`."""
         shortcut, shape = self.shortcut, self.shape
         self.switch("own", packed=False)
         try:
@@ -119,7 +119,7 @@ class ForwardPath(abc.ABC):
             self.switch(shortcut, packed=shape.packed)
 
     def collate(self, examples: Sequence[Example]) -> dict[str, Any]:
-        """`inputs` go to the model. A subclass adds what indexes its output."""
+        """Makes a batch, whose `inputs` go to the model. A subclass adds the indices into the model's output."""
         inputs = model_inputs(examples, self.shape)
         if not self._takes_token_types:
             inputs.pop("token_type_ids", None)
@@ -131,7 +131,7 @@ class ForwardPath(abc.ABC):
         return self._output(self.model, batch, "logits")
 
     def hidden_states(self, batch: dict[str, Any]) -> Tensor:
-        """[rows x tokens, width]"""
+        """The output of the model's body, as [rows x tokens, width]."""
         hidden, tree = self._output(self.model.base_model, batch, 0).flatten(0, 1), batch["inputs"].get("tree")
         return hidden if tree is None else after_prefixes(hidden, _NO_LAYER, "outputs", tree.span, tree.positions)
 
@@ -144,7 +144,7 @@ class ForwardPath(abc.ABC):
         return bool(self._rope.modules)
 
     def keep_router_logits(self) -> None:
-        """From now on, each forward pass leaves them in `router_logits`."""
+        """Makes each later forward pass leave its routers' logits in `router_logits`."""
         self._options["output_router_logits"] = True
 
     def _output(self, module: Any, batch: dict[str, Any], key: int | str) -> Tensor:

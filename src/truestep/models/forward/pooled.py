@@ -33,7 +33,7 @@ class PooledPath(ForwardPath):
 
     @override
     def logits(self, batch: dict[str, Any]) -> Tensor:
-        """[examples, outputs]"""
+        """One row of logits for each example, as [examples, outputs]."""
         if self.shortcut == "last":
             return self.model.score(self.hidden_states(batch)[batch["last"]]).float()
         self.first_tokens = batch["first"]

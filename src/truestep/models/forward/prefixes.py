@@ -19,7 +19,7 @@ Batch = dict[str, Any]
 
 
 def number_layers(path: ForwardPath) -> None:
-    """As tensors, since blocks share a compiled graph, and a number would be built into it."""
+    """Numbers the attention layers with tensors, as an int would be built into the blocks' shared graph."""
     modules = (module for block in path.blocks for module in block.modules())
     attending = (module for module in modules if hasattr(module, "is_causal") or hasattr(module, "layer_idx"))
     for number, module in enumerate(attending):
@@ -27,7 +27,7 @@ def number_layers(path: ForwardPath) -> None:
 
 
 def as_tree(path: ForwardPath, batch: Batch, start: int, least: int = LEAST_SHARED) -> Batch:
-    """From a packed batch, all of whose sequences begin with the `start` tokens of the open prefixes."""
+    """Turns a packed batch into a tree. All of its sequences begin with the open prefixes' `start` tokens."""
     sequences = np.split(batch["inputs"]["input_ids"][0].numpy(), np.cumsum(batch["lengths"])[:-1])
     tree = Tree.of(sequences, start, least)
     if not any(tree.shared):
@@ -38,7 +38,7 @@ def as_tree(path: ForwardPath, batch: Batch, start: int, least: int = LEAST_SHAR
 
 
 def with_merged_targets(batch: Batch, first_row: int) -> Batch:
-    """For a loss that is a sum over tokens: those from a row on, and each with one target only once."""
+    """Keeps the targets from `first_row` on, and merges those that repeat into counts, for a summed loss."""
     pairs = np.stack([batch["labelled"], batch["targets"]])
     base = int(pairs[1].max(initial=0)) + 1
     merged, counts = np.unique((pairs[0] * base + pairs[1])[pairs[0] >= first_row], return_counts=True)
@@ -47,7 +47,7 @@ def with_merged_targets(batch: Batch, first_row: int) -> Batch:
 
 
 def prefix_batch(path: ForwardPath, ids: np.ndarray, start: int, labelled: Sequence[Example] = ()) -> Batch:
-    """For the prefix of `ids` past `start`. Its tokens' targets in the `labelled` examples are learned with it."""
+    """The batch of the prefix `ids[start:]`. The `labelled` examples' targets in it are learned with it."""
     batch = idle_batch(path, ids)
     targets = np.array([example.labels[start + 1 : len(ids) + 1] for example in labelled], np.int64)  # type: ignore[index]
     targets = targets.reshape(-1, len(ids) - start)
@@ -58,20 +58,20 @@ def prefix_batch(path: ForwardPath, ids: np.ndarray, start: int, labelled: Seque
 
 
 def idle_batch(path: ForwardPath, ids: np.ndarray) -> Batch:
-    """One that has nothing to learn."""
+    """A batch that has nothing to learn."""
     nothing = torch.zeros(0, dtype=torch.int64)
     return ForwardPath.collate(path, [Example(ids)]) | {"labelled": nothing, "targets": nothing}
 
 
 def joined_to(prefixes: OpenPrefixes, batch: Batch) -> Batch:
-    """The batch as one of the passes that share these prefixes, and keep them alive."""
+    """Links the batch to the step's open prefixes, which it then keeps alive."""
     if tree := batch["inputs"].get("tree"):
         prefixes.attach(tree.span)
     return batch | {"prefixes": prefixes}
 
 
 def run_prefix(path: ForwardPath, batch: Batch, *, opens: bool) -> Tensor:
-    """Closing gives a loss, whose backward pass also takes along the gradients that the branches have left."""
+    """Opens or closes a prefix. Closing gives a loss whose backward pass adds the branches' gradients."""
     start = batch.get("start")
     prefix = None if start is None else batch["prefixes"].open(start) if opens else batch["prefixes"][start]
     hidden = path.hidden_states(batch) if prefix is None or prefix.output is None else prefix.output

@@ -19,7 +19,7 @@ from truestep.models.forward.rope import rescaling_length
 from truestep.models.internals import can_replace_attention
 
 _LENGTHS = (11, 19, 6)
-LABELLED_TOKENS = 16  # of an example's last tokens, which see the most context
+LABELLED_TOKENS = 16  # the check compares so many of an example's last tokens, which see the most context
 # Settings that change attention only from some length on. The check then needs an example that long.
 _REACHES = ("sliding_window", "attention_chunk_size", "local_attention", "window_size")
 
@@ -70,7 +70,7 @@ def choose_path(path: ForwardPath, check: Check, *, packing: bool, makes_batches
 
 
 def check_masks(path: ForwardPath, check: Check) -> None:
-    """Runs the model in the mode that it trains in, on its chosen path."""
+    """Finds out whether the model's dropout follows the examples, by running it as it will be trained."""
     examples, config = made_up_examples(path, _LENGTHS), path.model.config
     with check.compiler.paused(), torch.no_grad():
         path.masks.check(lambda: outputs_of(path, path.collate(examples), check), find_blocks(path.model), check.device)

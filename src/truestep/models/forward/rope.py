@@ -23,10 +23,10 @@ class RopeByExample:
     def __init__(self, model: nn.Module, longest: int) -> None:
         self._start = rescaling_length(model.config) or longest
         self.modules = [each for each in model.modules() if hasattr(each, "rope_type")] if self._start < longest else []
-        self.lengths: list[int] | None = None  # of the batch in progress
+        self.lengths: list[int] | None = None  # the examples' lengths in the current batch
 
     def install(self) -> list[Any]:
-        """Returns the hooks."""
+        """Hooks the rotary embeddings, and returns the hooks' handles."""
         self.lengths = None
         return [module.register_forward_hook(self._redo, with_kwargs=True) for module in self.modules]
 
@@ -35,7 +35,7 @@ class RopeByExample:
         positions = kwargs.pop("position_ids") if "position_ids" in kwargs else rest.pop(0)
 
         def alone(own: Tensor) -> Any:
-            module.forward(hidden, torch.zeros_like(own[..., :1]), *rest, **kwargs)  # dynamic RoPE forgets only so
+            module.forward(hidden, torch.zeros_like(own[..., :1]), *rest, **kwargs)  # this resets dynamic RoPE
             return module.forward(hidden, own, *rest, **kwargs)
 
         if self.lengths is None or max(self.lengths) <= self._start:

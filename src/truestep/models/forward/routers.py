@@ -18,7 +18,7 @@ def routing_counts(router_logits: Sequence[Tensor], mask: Tensor | None, chosen:
 
 
 def balancing_loss(counts: Tensor, chosen: int) -> Tensor:
-    """From the rows of `routing_counts`."""
+    """The balancing loss of all the rows that `routing_counts` has given."""
     picks, probabilities = counts.sum(0)
     tokens = picks.sum() / chosen
     return (picks / tokens * (probabilities / tokens)).sum() * len(picks)

@@ -52,7 +52,7 @@ def keeping_own_rows(rank: int, ranks: int, whole_rows: int | None) -> Iterator[
 
 @contextlib.contextmanager
 def keeping_on_disk(folder: Path) -> Iterator[Callable[[], None]]:
-    """Meanwhile, models' matrices are in a file. Yields what takes those that have been used out of memory again."""
+    """Keeps the matrices of models that load meanwhile in a file. Yields a function that frees their pages."""
     with tempfile.TemporaryFile(dir=folder) as file:
         disk = _Disk(file)
 

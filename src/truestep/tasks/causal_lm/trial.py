@@ -72,13 +72,13 @@ class LanguageModelTrial(ModelTrial):
         return {"router": self._balance * balancing_loss(rows["routing"], self._chosen)}
 
     def _with_routing(self, model: nn.Module, total: Tensor, router_logits: Any, mask: Tensor | None) -> Losses:
-        """Evaluation's loss is the tokens' alone."""
+        """Adds the experts' routing counts to the loss in training. An evaluation's loss is only the tokens'."""
         if not (self._balance and model.training):
             return total
         return {UNNAMED: total, "routing": routing_counts(router_logits, mask, self._chosen)}
 
     def _has_usual_routers(self) -> bool:
-        """Whether the formula gives the model's own figure."""
+        """Whether truestep's balancing loss equals the one that the model computes itself."""
         example, model = Example(np.arange(1, 12)), self.path.model
         output: Any
         with self.check.quietly(), self.path.plain():

@@ -142,7 +142,7 @@ class Classification(Task):
         return Schema("texts", inputs, label)
 
     def _label_columns(self, table: Table, label: str | None, like: Schema | None) -> list[str]:
-        """Those of 0 and 1, where each label has one. `label` is the column that would else be the label's."""
+        """The columns of 0 and 1, if each label has one. `label` is the column that would else hold labels."""
         own = self.settings
         if own.label_columns:
             return [columns.find_column(table, name, "label_columns") for name in own.label_columns]
@@ -158,14 +158,14 @@ class Classification(Task):
         return found if len(found) > 1 and label in (None, *found) and (overlap or own.multi_label) else []
 
     def _label_by_content(self, table: Table, asked: bool = False) -> str | None:
-        """Beside the text, the only other column: if this task was asked for, or its few short values repeat."""
+        """Takes the only column beside the text as the label, if this task was asked for or its values repeat."""
         texts = [columns.find_column(table, name, "text_columns") for name in self.data.text_columns]
         others = [column for column in columns.content_columns(table) if column not in texts]
         if texts and len(others) == 1 and (asked or self.is_named or self.settings.asks_for_sets):
             return others[0]
         if len(others) != (1 if texts else 2):
             return None
-        # Of a list, it is the items that repeat.
+        # Where cells are lists, it is their items that repeat.
         cells = {column: columns.sample(table, column) for column in others}
         items = {c: [i for cell in v for i in (cell if isinstance(cell, list) else [cell])] for c, v in cells.items()}
         samples = {column: [fold(str(item)) for item in own] for column, own in items.items()}
@@ -198,7 +198,7 @@ class Classification(Task):
         try:
             if not self._has_sets(scan):
                 return self._survey_labels(scan)
-        except SeveralLabels:  # past the first rows
+        except SeveralLabels:  # a row past the sampled ones has several labels
             if scan.training_facts is not None or not self.settings.allows_sets:
                 raise
         return survey_sets(self, scan, self.settings.label_separator)
@@ -236,7 +236,7 @@ class Classification(Task):
         return survey
 
     def _has_sets(self, scan: Scan) -> bool:
-        """As far as that is known before all rows are read."""
+        """Whether rows have several labels, as far as that is known before all of them are read."""
         if scan.training_facts is not None:
             return MULTI_LABEL in scan.training_facts
         if self.settings.asks_for_sets or scan.schema.target is None:
@@ -293,7 +293,7 @@ class Classification(Task):
         def numbered(record: Record) -> Record:
             texts = record.target if has_sets else [record.target]
             targets = [labels.target(text, survey.facts["decimal_comma"]) for text in texts]
-            if None in targets:  # the survey saw none
+            if None in targets:  # the survey saw no such label
                 raise record.row.error("the file changed while it was read. Start again once it is complete.")
             return Record(record.row, record.content, np.unique(np.array(targets, "<i4")) if has_sets else targets[0])
 

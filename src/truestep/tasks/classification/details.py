@@ -11,18 +11,18 @@ from truestep.data.example import Example
 from truestep.tasks.classification.scores import LABEL_SET_NOTE, ClassCounts, which_average
 
 MISTAKES = 50
-_DIGITS = 4  # later ones differ between layouts, and must not decide the order
+_DIGITS = 4  # further digits differ between layouts, and must not decide the order
 
-Rows = Mapping[str, np.ndarray]  # of an evaluation, in no fixed order
+Rows = Mapping[str, np.ndarray]  # an evaluation's results for each example, in no fixed order
 
 
 def digest(example: Example) -> int:
-    """Finds an example again, whichever rank evaluated it."""
+    """A hash that identifies an example, whichever rank evaluated it."""
     return xxhash.xxh3_64_intdigest(example.input_ids.tobytes()) >> 1  # to fit an int64
 
 
 def class_details(rows: Rows, names: Sequence[str], examples: Iterable[Example], tokenizer: Any) -> dict[str, Any]:
-    """Of the classes that occur. A cell of `confusion` is two places in `classes`, true and predicted, and a count."""
+    """Lists the classes that occur. A `confusion` cell is the true and predicted class's places, and a count."""
     targets, predictions = rows["targets"], rows["predictions"]
     counts = ClassCounts(targets, predictions, len(names))
     scores, listed = counts.scores(), np.arange(2) if len(names) == 2 else counts.occurring
@@ -43,7 +43,7 @@ def class_details(rows: Rows, names: Sequence[str], examples: Iterable[Example],
 
 
 def label_set_details(rows: Rows, names: Sequence[str], examples: Iterable[Example], tokenizer: Any) -> dict[str, Any]:
-    """There is no confusion, as no label is predicted in another's place."""
+    """The details for several labels in a row. They have no confusion, as no label takes another's place."""
     from sklearn.metrics import precision_recall_fscore_support
 
     targets, predictions = rows["targets"], rows["predictions"]
@@ -97,7 +97,7 @@ def _worst(rows: Rows, badness: np.ndarray, examples: Iterable[Example]) -> list
 
 
 def _text(example: Example, tokenizer: Any) -> str:
-    """Without the special tokens around it. Unknown tokens and a pair's separator tell what the model saw, and stay."""
+    """The example's text without the special tokens around it. Unknown tokens and a pair's separator stay."""
     frame, ids = set(tokenizer.all_special_ids) - {tokenizer.unk_token_id}, example.input_ids.tolist()
     own = [place for place, token in enumerate(ids) if token not in frame]
     return tokenizer.decode(ids[own[0] : own[-1] + 1]) if own else ""

@@ -12,13 +12,13 @@ from truestep.tasks.mismatches import Mismatch
 
 # What pandas, R, databases and spreadsheets write for a missing value or a failed formula.
 _MISSING = re.compile(r"nan|<na>|null|\\n|#(n/a|name\?|(value|ref|div/0|num|null|spill|calc)!)")
-_OFTEN_MISSING = re.compile(r"n/?a|none|undefined")  # and as often a class
+_OFTEN_MISSING = re.compile(r"n/?a|none|undefined")  # these are just as often real classes
 _UNLABELLED = ("-1", "-99", "-100", "-999", "-9999")
 _FEW_CLASSES = 20
 
 
 def missing_marks(table: Table, column: str | None) -> Callable[[str], bool]:
-    """Tells the labels that say that a value is missing. Among many codes of languages, nan is Min Nan."""
+    """Returns a test for labels that mark a missing value. Among many language codes, nan is Min Nan."""
 
     @functools.lru_cache(maxsize=1024)
     def is_missing(text: str) -> bool:
@@ -41,7 +41,7 @@ def placeholder_warnings(census: LabelCensus, remedy: str) -> list[str]:
 
 
 def mismatch_of_placeholders(counts: Counter[str]) -> Mismatch | None:
-    """A label that mostly stands for none: a lone question mark, or a number such as -1 that is far from the rest."""
+    """Finds a label that usually means "unlabelled": a lone question mark, or an outlier such as -1."""
     found = ["?"] if [text for text in counts if not any(map(str.isalnum, text))] == ["?"] else []
     for mark in (mark for mark in _UNLABELLED if mark in counts and not counts.keys() <= {"-1", "1", "+1"}):
         others = (parse_number(text.replace(",", ".")) or 0 for text in counts if text != mark)
@@ -70,7 +70,7 @@ def mismatch_of_amounts(counts: Counter[str], column: str) -> Mismatch | None:
 
 
 def sure_separator(counts: Counter[str]) -> str | None:
-    """Of cells that list several labels, where they cannot be numbers either."""
+    """The separator between a cell's labels, if cells clearly list several and cannot be numbers."""
     for separator in SEPARATORS:
         if _several_labels(counts, separator):
             return None if all(map(_is_number, counts)) else separator
@@ -88,7 +88,7 @@ def mismatch_of_joined_labels(counts: Counter[str]) -> Mismatch | None:
 
 
 def mismatch_of_repeats(repeating: int, several: int, example: Sequence[str]) -> Mismatch | None:
-    """Of the rows with `several` labels, so many have one twice."""
+    """Doubts that the labels are sets, if over half of the `several` rows with many labels repeat one."""
     if 2 * repeating <= several:
         return None
     return Mismatch(

@@ -20,11 +20,11 @@ SEPARATORS = "|;,"  # the first that occurs is taken, since a label may well hol
 _MARKS = dict.fromkeys(("1", "true", "yes"), True) | dict.fromkeys(("0", "false", "no"), False)
 _BRACKETED = re.compile(r"\[.*\]|\{.*\}|\(.*,.*\)|\(\)", re.DOTALL)
 _ITEM = re.compile(r"""(?:np\.str_\()?('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")\)?|([^,\s][^,]*)""")
-_ROLE = "label "  # and its number, among a schema's extras
+_ROLE = "label "  # with a number, the key of a label's column in a schema's extras
 
 
 class LabelColumns(Schema):
-    """It has no target."""
+    """The schema of a table with a column of 0 and 1 for each label. It has no target column."""
 
     @classmethod
     def of(cls, inputs: Schema, labels: Sequence[str]) -> Self:
@@ -64,16 +64,16 @@ def marked_columns(table: Table) -> tuple[list[str], bool]:
 
 
 def _is_missing(value: Any) -> bool:
-    return value is None or (isinstance(value, float) and value != value)  # as pandas writes it
+    return value is None or (isinstance(value, float) and value != value)  # pandas writes NaN for a missing value
 
 
 def _mark(value: Any) -> str:
     text = "" if _is_missing(value) else fold(spelt(value) or "")
-    return text if text in _MARKS or (number := parse_number(text)) not in (0, 1) else f"{number:.0f}"  # 1.000
+    return text if text in _MARKS or (number := parse_number(text)) not in (0, 1) else f"{number:.0f}"  # as for 1.000
 
 
 def is_list(value: Any) -> bool:
-    """Also as pandas, NumPy or a database writes one into a cell. `[spam]` may be one label."""
+    """Whether a cell is a list, also as pandas, NumPy or a database writes one. `[spam]` may be one label."""
     if isinstance(value, str) and _BRACKETED.fullmatch(text := value.strip()):
         return text[0] == "[" and bool(re.fullmatch(r"""\s*(['"].*['"]|-?\d[\d.,\s]*[,\s]\s*[\d.]+|)\s*""", text[1:-1]))
     return isinstance(value, list)
@@ -85,7 +85,7 @@ class SetReader:
 
     schema: Schema
     separator: str | None = None
-    class_names: Sequence[str] | None = None  # that integers stand for
+    class_names: Sequence[str] | None = None  # the names that integer labels stand for
     places: Sequence[str] | None = None  # the labels of a vector's places, where cells are vectors
     whole: frozenset[str] = frozenset()  # labels that are known to hold the separator
 
@@ -116,7 +116,7 @@ class SetReader:
         return label_columns(self.schema) or self.places or self.class_names
 
     def read(self, row: Row, tally: Tally) -> tuple[str, ...] | None:
-        """None where the row is not labelled, which is not the same as having none of the labels."""
+        """The row's labels, or None if it is unlabelled, which is not the same as having none of them."""
         if columns := label_columns(self.schema):
             return self._of_columns(row, columns, tally)
         if (items := self._items(row)) is None:

@@ -14,7 +14,7 @@ from truestep.errors import UsageError
 from truestep.models.kinds import CLASSIFIER
 
 MAX_CLASSES = 100_000
-MULTI_LABEL = "multi_label"  # among the data's facts, and in a run's identity
+MULTI_LABEL = "multi_label"  # a key in the data's facts, and in a run's identity
 LABEL_SET = "labels"  # among an example's extras: the indices of its labels
 INPUTS = "truestep_inputs"  # in a trained config: the columns of its texts, and the tokens that it read of them
 PROBLEM_TYPE = "multi_label_classification"  # in transformers' config
@@ -39,7 +39,7 @@ def number_in(value: object) -> float | None:
 
 
 class SeveralLabels(UsageError):
-    """A row has them where one is expected."""
+    """A row has several labels where one is expected."""
 
 
 def label_text(row: Row, column: str, class_names: Sequence[str] | None = None) -> str | None:
@@ -132,7 +132,7 @@ class LabelCensus:
     def decide(
         self, regression: bool | None, declared: Sequence[str] | None, known: Sequence[str] | None, training: bool
     ) -> Labels:
-        """`declared` are the data set's own classes, and `known` the model's."""
+        """Chooses the classes, or regression. `declared` are the data set's classes, and `known` the model's."""
         if regression is None and not declared and (regression := self._looks_numeric(known, training)):
             self.notes.append("the labels are numbers to predict (regression). For classes, give --regression false.")
         if regression:

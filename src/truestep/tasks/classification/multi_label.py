@@ -47,7 +47,7 @@ class MultiLabelTrial(ClassificationTrial):
     @override
     def evaluate(self, model: nn.Module, batch: Any) -> Mapping[str, Any]:
         logits, targets = self.path.logits(batch), batch["targets"]
-        errors = (logits.sigmoid() - targets.float()).abs().amax(-1)  # of the label that is most wrong
+        errors = (logits.sigmoid() - targets.float()).abs().amax(-1)  # each row's error on its worst label
         rows = {"targets": targets, "predictions": logits > 0, "confidences": errors}
         return {"loss": self._summed_loss(logits, targets), "digests": torch.from_numpy(batch["digests"]), **rows}
 

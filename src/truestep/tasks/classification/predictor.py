@@ -29,7 +29,7 @@ from truestep.tasks.classification.scores import (
 )
 
 _MANY_LABELS = 1000
-_BYTES_A_SCORE = 16  # besides its label
+_BYTES_A_SCORE = 16  # in the output, besides the label's name
 
 
 class LabelPredictor(Predictor):
@@ -127,7 +127,7 @@ class LabelPredictor(Predictor):
         return label_set_scores(*marks) | {"samples": len(pairs)}
 
     def _read_sets(self, table: Table, schema: Schema) -> list[Any]:
-        """Each row's labels' indices, or None."""
+        """The indices of each row's true labels, or None for an unlabelled row."""
         reader = SetReader.of(table, schema, None, self._names)
         census, tally = LabelCensus(table.name), table.new_tally()
         sets = []

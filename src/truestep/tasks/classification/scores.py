@@ -7,7 +7,7 @@ import numpy as np
 
 from truestep.data.readers.table import excerpt
 
-_POSITIVE = 1  # of two classes
+_POSITIVE = 1  # the positive one of two classes
 LABEL_SET_NOTE = (
     "A label is predicted where its probability is above 0.5. f1_macro is the mean over all labels, "
     "and accuracy the share of rows whose labels are all right."
@@ -15,7 +15,7 @@ LABEL_SET_NOTE = (
 
 
 class ClassCounts:
-    """By class. No matrix is made, as one of 20,000 classes would take gigabytes."""
+    """Counts for each class. No confusion matrix is made, as one of 20,000 classes would take gigabytes."""
 
     def __init__(self, targets: np.ndarray, predictions: np.ndarray, classes: int) -> None:
         self.support, self.predicted, self.right = (
@@ -25,7 +25,7 @@ class ClassCounts:
         self.occurring = np.flatnonzero(self.support + self.predicted)
 
     def scores(self) -> dict[str, np.ndarray]:
-        """0 where there is nothing to divide by."""
+        """Each class's F1, precision and recall, which are 0 where there is nothing to divide by."""
         return {
             "f1": 2 * self.right / (self.support + self.predicted).clip(min=1),
             "precision": self.right / self.predicted.clip(min=1),
@@ -50,7 +50,7 @@ def classification_scores(targets: np.ndarray, predictions: np.ndarray, classes:
 
 
 def which_average(names: Sequence[str]) -> dict[str, str]:
-    """By scikit-learn's name for it, and in words."""
+    """Says how F1, precision and recall are averaged, by scikit-learn's name for it and in words."""
     if len(names) == 2:
         note = f"f1, precision and recall are those of the positive class, {excerpt(names[_POSITIVE])}."
         return {"average": "binary", "positive_class": names[_POSITIVE], "note": note}
@@ -59,7 +59,7 @@ def which_average(names: Sequence[str]) -> dict[str, str]:
 
 
 def label_set_scores(targets: np.ndarray, predictions: np.ndarray) -> dict[str, float]:
-    """Both are [examples, labels], of booleans."""
+    """The scores for several labels in a row. Both arguments are booleans, as [examples, labels]."""
     from sklearn.metrics import accuracy_score, f1_score, precision_recall_fscore_support
 
     precision, recall, f1, _ = precision_recall_fscore_support(targets, predictions, average="micro", zero_division=0)

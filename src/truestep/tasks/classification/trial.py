@@ -24,7 +24,7 @@ class LabelTrial(ModelTrial):
 
     @property
     def names(self) -> list[str] | None:
-        """None for regression."""
+        """The labels' names, or None for regression."""
         return self.data.facts["names"]
 
     @property

@@ -42,7 +42,7 @@ class DpoSettings(PairSettings):
             raise UsageError("--simpo_gamma needs --loss_type simpo. Give that, or drop it.")
 
     def resolved(self) -> dict[str, Any]:
-        """With the defaults, which the fields lack so that other tasks' runs do not record them."""
+        """The loss's settings with their defaults. The fields lack those, or other tasks would record them."""
         own = {"loss_type": self.loss_type or "sigmoid", "beta": self.beta or 0.1}
         gamma = 0.5 if self.simpo_gamma is None else self.simpo_gamma
         return own | {"simpo_gamma": gamma} if self.loss_type == "simpo" else own
@@ -52,7 +52,7 @@ class Dpo(PairTask):
     name = "dpo"
     needs = "--chosen_column and --rejected_column for preferences"
     settings_class = DpoSettings
-    learning_rate = 1e-6  # TRL's
+    learning_rate = 1e-6  # TRL's default
     trial = "truestep.tasks.dpo.trial:DpoTrial"
 
     @override

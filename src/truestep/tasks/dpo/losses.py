@@ -24,7 +24,7 @@ class PairLoss:
             case "hinge":
                 return torch.relu(1 - _margin(rewards)), rewards
             case "orpo":
-                log_odds = means - torch.log(-torch.expm1(means.clamp(max=-1e-12)))  # a sure answer's stay finite
+                log_odds = means - torch.log(-torch.expm1(means.clamp(max=-1e-12)))  # finite for a sure answer too
                 return -means[:, 0] - self.beta * logsigmoid(_margin(log_odds)), rewards
             case _:
                 return -logsigmoid(_margin(rewards) - self.simpo_gamma), rewards

@@ -21,6 +21,6 @@ class AnswerPath(NextTokenPath):
         return super().collate(sequences) | answers
 
     def answers(self, batch: dict[str, Any]) -> Tensor:
-        """[pairs, 2], in fp64: a loss takes small differences of these long sums."""
+        """Each answer's log-probability, as [pairs, 2]. In fp64, as a loss takes small differences of them."""
         by_token, lengths = self.log_probabilities(batch).double(), batch["answer_lengths"]
         return by_token.new_zeros(lengths.numel()).index_add(0, batch["answer_of"], by_token).view_as(lengths)

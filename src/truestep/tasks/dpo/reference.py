@@ -34,13 +34,13 @@ class Reference:
         self.table: Table = {"digests": np.empty(0, np.int64), "values": np.empty((0, 2))}
 
     def of(self, pairs: Sequence[Example]) -> Tensor:
-        """[pairs, 2]"""
+        """The reference's log-probabilities of these pairs' answers, as [pairs, 2]."""
         if self._state.weightless:
             return torch.zeros(len(pairs), 2, dtype=torch.float64)
         return torch.from_numpy(self._values(np.array(list(map(_digest, pairs)))))
 
     def add(self, table: Table) -> None:
-        """A value that is known stays, so that a run keeps one reference to the last bit."""
+        """Merges a table into the known values. Those stay, so that a run keeps one reference to the last bit."""
         digests, first = np.unique(np.concatenate([self.table["digests"], table["digests"]]), return_index=True)
         self.table = {"digests": digests, "values": np.concatenate([self.table["values"], table["values"]])[first]}
 
@@ -68,7 +68,7 @@ class Reference:
             folder.on_chief(lambda: self._write(key, {"digests": wanted, "values": self._values(wanted)}))
 
     def _compute(self, planner: Planner, window: list[Example]) -> np.ndarray:
-        """In the micro-batches that the step will have, so that its rounding is the same, even in 16 bits."""
+        """Scores a window in the micro-batches that its step will have, so that both round alike in 16 bits."""
         ranks, values = self._state.ranks, np.zeros((len(window), 2))
         if number := int(ranks.max([signals.received()])[0]):
             raise Interrupted("A signal stopped the reference's pass. Run the same command to go on.", number)
@@ -108,7 +108,7 @@ def _digest(pair: Example) -> int:
 
 
 def _first_windows(source: ExampleSource, steps: int | None) -> Iterator[list[int]]:
-    """The rows of each window that has some for the first time."""
+    """Yields the rows of each window that holds a pair for the first time."""
     seen, unseen = np.zeros(len(source.data), bool), len(source.data)
     for rows in source.rows(steps):
         if new := len({row for row in rows if not seen[row]}):

@@ -72,13 +72,13 @@ class DpoTrial(PairTrial, AnsweringTrial):
 
     @functools.cached_property
     def _untrained(self) -> nn.Module:
-        """For `verify`, which asks for a loss before its first step, and must not trust the kept values."""
+        """The reference model for `verify`, which must not trust the kept values. It asks before any step."""
         if self._load_reference:
             return self._load_reference(self.path.model)
         return copy.deepcopy(self.engine.model).requires_grad_(False)
 
     def _cover_run(self, steps: PlannedSteps, stored: Checkpoint | None) -> None:
-        """Also on a resume, this is the last time that the policy has its original weights."""
+        """Scores all of the run's pairs now, before training or a checkpoint changes the policy's weights."""
         assert self.reference is not None
         if stored:
             self.reference.add(decode(stored.state["source"])["trial"]["reference"])
@@ -96,7 +96,7 @@ class DpoTrial(PairTrial, AnsweringTrial):
 
     @functools.cached_property
     def _reference_path(self) -> AnswerPath:
-        """Of a reference that is another model. It is dropped again as soon as the pairs are scored."""
+        """The forward path of a separate reference model. It is dropped as soon as the pairs are scored."""
         assert self._load_reference is not None
         path, own = AnswerPath(self._load_reference(self.path.model), self.longest_sequence()), self.check
         choose_path(path, Check(path.model, own.compiler, own.device, own.dtype, own.notify), packing=True)
@@ -119,7 +119,7 @@ class DpoTrial(PairTrial, AnsweringTrial):
 
 
 def _own_answers(model: Any, pair: Example) -> Tensor:
-    """[1, 2]"""
+    """The log-probabilities of a pair's two answers through the model's own forward, as [1, 2]."""
 
     def answer(sequence: Example) -> Tensor:
         logits = own_logits(model, sequence)[:-1]

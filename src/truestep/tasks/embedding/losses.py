@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize
 
 Rows = Mapping[str, Tensor]  # anchors, positives and negatives as [rows, width]; scores, where the pairs have them
-_CHUNK = 1024  # anchors, of all of an evaluation's
+_CHUNK = 1024  # anchors that are compared at a time, as an evaluation has many
 
 
 def loss_of(rows: Rows, scale: float) -> Tensor:
@@ -34,7 +34,7 @@ def scores_of(rows: Rows) -> dict[str, float]:
     found = []
     for part, own in zip(rows["anchors"].split(_CHUNK), places[: len(rows["anchors"])].split(_CHUNK), strict=True):
         similarities = part @ candidates.T
-        found.append((similarities >= similarities.gather(1, own[:, None])).sum(1))  # a tie counts against it
+        found.append((similarities >= similarities.gather(1, own[:, None])).sum(1))  # a tie counts as a miss
     ranks = torch.cat(found).double()
     recalls = {f"recall_at_{top}": (ranks <= top).double().mean().item() for top in (1, 10)}
     return recalls | {"mrr": (1 / ranks).mean().item()}

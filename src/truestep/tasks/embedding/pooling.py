@@ -47,7 +47,7 @@ class Pooling:
 
     @classmethod
     def of(cls, config: Any, revision: str | None = None, *, is_strict: bool = True) -> "Pooling | None":
-        """None where neither the model's files nor its config tell. `is_strict` refuses further modules."""
+        """Reads a model's pooling from its files or its config, if they tell. `is_strict` refuses more modules."""
         revision = revision or getattr(config, REVISION, None)
 
         def read(file: str) -> Any:
@@ -74,7 +74,7 @@ class Pooling:
         )
 
     def as_read(self, text: str, roles: Sequence[str] = ()) -> str:
-        """A text after the first prompt of `roles` that the model has, or else after its default one."""
+        """Puts the model's prompt before a text: the first that it has for `roles`, or else its default one."""
         prompts = self.settings.get("prompts", {})
         names = [*roles, self.settings.get("default_prompt_name")]
         prompt = next(filter(None, map(prompts.get, names)), "")
@@ -90,7 +90,7 @@ class Pooling:
         setattr(config, _IN_CONFIG, dataclasses.asdict(self))
 
     def write(self, folder: Path, width: int) -> None:
-        """Under the names that every version of sentence-transformers reads."""
+        """Saves the pooling, under the names that every version of sentence-transformers reads."""
         kinds = ["Transformer", "Pooling", *["Normalize"] * self.normalizes]
         modules = [
             {
@@ -114,7 +114,7 @@ class Pooling:
             write_json(folder / _SETTINGS_FILE, dict(self.settings))
 
     def vectors(self, hidden: Tensor, lengths: Tensor, places: Tensor) -> Tensor:
-        """[texts, width], from the texts' tokens in turn and each one's place in its text."""
+        """Pools to [texts, width]. `hidden` has the texts' tokens in turn, and `places` their positions."""
 
         def reduced(values: Tensor, how: str) -> Tensor:
             return torch.segment_reduce(values, how, lengths=lengths, unsafe=True)
@@ -155,7 +155,7 @@ class VectorPath(ForwardPath):
 
     @override
     def logits(self, batch: dict[str, Any]) -> Tensor:
-        """[the examples' texts, width]"""
+        """A vector for each of the examples' texts, as [texts, width]."""
         hidden = self.hidden_states(batch)
         hidden = hidden if self.shape.packed else hidden.index_select(0, batch["real"])
         return self.pooling.vectors(hidden.float(), batch["sizes"], batch["places"])

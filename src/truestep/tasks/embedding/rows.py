@@ -110,7 +110,7 @@ def _refuse_inference_classes(table: Table, first: str, score: str) -> None:
 
 
 def read_rows(row: Row, schema: Schema, tally: Tally, *, only_first: bool) -> Iterator[tuple[list[str], float | None]]:
-    """The texts and the score, once for each of a row's positives."""
+    """Yields a row's texts and its score, once for each of its positives."""
     present = [column for place, column in enumerate(schema.inputs) if place < 2 or row.values.get(column) is not None]
     cells = [[text for text in _texts_in(row, column) if text.strip()] for column in present]
     for column, own in zip(present[:2], cells, strict=False):

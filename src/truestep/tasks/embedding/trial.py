@@ -84,7 +84,7 @@ class EmbeddingTrial(ModelTrial):
 
     @override
     def metrics(self, results: Mapping[str, Any]) -> Mapping[str, float]:
-        """With all of the evaluation's rows as one batch."""
+        """Scores all of the evaluation's rows as one batch."""
         return {"loss": loss_of(results, self._scale).item()} | scores_of(results)
 
     @override
@@ -95,7 +95,7 @@ class EmbeddingTrial(ModelTrial):
 
 
 def _roles(examples: Sequence[Example]) -> dict[str, Tensor]:
-    """Which of the examples' texts, in turn, are which."""
+    """The indices of the anchors, positives and negatives among the examples' texts, and each text's hash."""
     texts = [sequences_of(example) for example in examples]
     places = np.concatenate([np.arange(len(own)) for own in texts])
     roles = {"anchors": places == 0, "positives": places == 1, "negatives": places > 1}

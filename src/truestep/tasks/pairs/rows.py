@@ -30,7 +30,7 @@ _LAST_WORD = re.compile(r" ?\w{0,20}\Z")
 
 
 def holds_pairs(table: Table) -> bool:
-    """A column `rejected` may also be a yes or no beside an ordinary text."""
+    """Whether the table has preference pairs. A column `rejected` may also be a yes or no beside a text."""
     if (rejected := columns.named(table, names.REJECTED)) is None:
         return False
     values = columns.sample(table, rejected)
@@ -55,7 +55,7 @@ def pair_schema(
     )
     prompt = columns.choose_prompt(table, prompt_column, texts) or Schema(PAIRS, ())
     inputs = [column for column in prompt.inputs if prompt_column or column not in (chosen, rejected)]
-    if chosen is None and prompt.kind == "conversations" and inputs:  # ms-swift's: it ends with the chosen answer
+    if chosen is None and prompt.kind == "conversations" and inputs:  # ms-swift's ends with the chosen answer
         chosen = inputs.pop()
     chosen = chosen or columns.named(table, names.COMPLETIONS)
     if chosen is None or rejected is None:
@@ -68,10 +68,10 @@ def pair_schema(
 
 
 def read_pair(row: Row, schema: Schema, tally: Tally) -> Pair:
-    """Each answer with the prompt, the chosen one first."""
+    """Reads a row as two exchanges, each with the prompt. The chosen answer's comes first."""
     prompt_column = schema.inputs[0] if len(schema.inputs) == 3 else None
     prompt = read_cell(row, prompt_column) if prompt_column else None
-    if isinstance(prompt, dict) and "messages" in prompt:  # OpenAI's
+    if isinstance(prompt, dict) and "messages" in prompt:  # OpenAI's format for preferences
         unpacked = {schema.inputs[0]: prompt["messages"], schema.extras["tools"]: prompt.get("tools")}
         row = dataclasses.replace(row, values=row.values | unpacked)
     row = with_prompt_as_turns(row, schema) if prompt_column else row
@@ -93,7 +93,7 @@ def _is_empty(exchange: Completion | Conversation) -> bool:
 
 def _texts(row: Row, schema: Schema, prompt_column: str | None) -> Pair:
     chosen, rejected = read_texts(row, schema.inputs[-2:])
-    if prompt_column is None:  # it is what they share, up to the word in which they part
+    if prompt_column is None:  # the prompt is their common start, up to the word in which they part
         prompt, separator = shared_start(chosen, rejected), ""
         prompt = prompt[:-21] + _LAST_WORD.sub("", prompt[-21:])
         chosen, rejected, turns = chosen[len(prompt) :], rejected[len(prompt) :], []
@@ -105,7 +105,7 @@ def _texts(row: Row, schema: Schema, prompt_column: str | None) -> Pair:
 
 
 def _turns(row: Row, column: str) -> Turns | None:
-    """None for a text."""
+    """A cell's turns, or None if it holds a plain text."""
     value = read_cell(row, column)
     return value if isinstance(value, list) else [value] if isinstance(value, dict) else None
 
@@ -120,7 +120,7 @@ def _conversations(row: Row, schema: Schema, prompt_column: str | None, tally: T
         return [{"role": "assistant", "content": read_texts(row, (column,))[0]}] if turns is None else turns
 
     def is_whole(turns: Turns) -> bool:
-        """Rather than what follows the prompt's own turns."""
+        """Whether the turns are a whole conversation, and not only what follows the prompt."""
         is_asked = bool(turns) and role_of(turns[0]) in ("system", "user")
         return is_asked and not (prompt and all(role_of(turn) == "system" for turn in prompt) and prompt[0] != turns[0])
 

@@ -23,7 +23,7 @@ def joined(sequences: Sequence[Example]) -> Example:
 
 
 def sequences_of(example: Example) -> list[Example]:
-    """An example that was not joined is its only one."""
+    """Splits a joined example into its sequences. Any other example is one sequence."""
     ends = example.extras.get("ends", [len(example.input_ids)])
     fields = {name: values for name in _FIELDS if (values := getattr(example, name)) is not None}
     spans = itertools.starmap(slice, itertools.pairwise([0, *ends]))
@@ -41,14 +41,14 @@ def is_tie(pair: Example) -> bool:
 
 
 def encoded(records: Iterable[Record], encode: Encode) -> Iterator[tuple[Record, list[Example]]]:
-    """Each record, whose content has an item for each sequence, with those sequences."""
+    """Yields each record with its tokenized sequences. A record's content has one item for each sequence."""
     ahead, behind = itertools.tee(records)
     sequences = encode(Record(record.row, content) for record in ahead for content in record.content)
     return ((record, list(itertools.islice(sequences, len(record.content)))) for record in behind)
 
 
 def pair_examples(records: Iterable[Record], encode: Encode, encoder: Encoder) -> Iterator[Example]:
-    """Without the pairs that truncation has left nothing to compare in."""
+    """Tokenizes the pairs, and leaves out those in which truncation has left nothing to compare."""
     for record, sequences in encoded(records, encode):
         pair, cut = joined(sequences), [each for each in sequences if len(each.input_ids) == encoder.max_length]
         lacks_answer = any(each.labels is not None and not answer_length(each) for each in cut)

@@ -14,7 +14,7 @@ from truestep.tasks.trial import ModelTrial
 
 
 class PairTrial(ModelTrial):
-    # For the share of pairs that are ranked right, their mean margin, and the chosen and rejected answers' rewards.
+    # The names of four metrics: the share of pairs ranked right, the mean margin, and the two answers' rewards.
     figure_names: ClassVar[tuple[str, str, str, str]]
 
     def __init__(self, *arguments: Any) -> None:
@@ -23,7 +23,7 @@ class PairTrial(ModelTrial):
 
     @override
     def choose_dropout(self) -> None:
-        """It would be noise between two answers, and between a model and its reference."""
+        """Switches dropout off, as it would be noise between two answers, and between a model and its reference."""
         for name, module in self.engine.model.named_modules():
             module.training = self.models.adapter_dropout and ".lora_dropout" in name
 
@@ -65,5 +65,5 @@ class PairTrial(ModelTrial):
 
 
 def equal_on_ties(values: Tensor, batch: Any) -> Tensor:
-    """[pairs, 2], with one value for the same answer twice. Adam would make whole steps of their rounding."""
+    """Gives a pair of equal answers exactly equal values. Adam would make whole steps of their rounding."""
     return torch.where(batch["ties"][:, None], values[:, :1], values)

@@ -21,7 +21,7 @@ from truestep.tasks.pairs import PairTask
 from truestep.tasks.pairs.sequences import pair_examples
 from truestep.tasks.survey import Scan, Survey
 
-LABELS = {0: "reward"}  # by which a saved model is known
+LABELS = {0: "reward"}  # the config's labels, by which `predict` recognises a reward model
 _MARGIN = "margin"  # TRL's column: by how much the chosen answer should win
 
 
@@ -33,7 +33,7 @@ class Reward(PairTask):
 
     @override
     def match(self, table: Table) -> Match:
-        return Match()  # its rows are DPO's
+        return Match()  # its rows look like DPO's, so only --task chooses it
 
     @override
     def schema(self, table: Table, like: Schema | None) -> Schema:

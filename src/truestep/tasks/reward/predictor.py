@@ -54,7 +54,7 @@ class RewardPredictor(Predictor):
         return Record(row, [read_exchange(row, self.schema, tally)])
 
     def _with_turns(self, row: Row) -> Row:
-        """The conversation as a list. The answer beside it takes the place of any that it ends with."""
+        """The row with its conversation as a list, less any last answer, which the answer's column replaces."""
         column = self.schema.inputs[0]
         turns = read_json_cell(row, column, row.values.get(column))
         if not isinstance(turns, list) or not turns:
@@ -78,7 +78,7 @@ class RewardPredictor(Predictor):
 
 
 def _schema(table: Table, texts: tuple[str, ...]) -> Schema:
-    """Pairs, a conversation, a prompt and its answer, or one text that holds both."""
+    """Finds what to score: pairs, a conversation, a prompt and its answer, or one text that holds both."""
     if not texts and holds_pairs(table):
         return pair_schema(table)
     if not texts or (len(texts) == 1 and columns.holds_conversations(table, texts[0])):

@@ -25,7 +25,7 @@ class RewardPath(PooledPath):
 
     @override
     def logits(self, batch: dict[str, Any]) -> Tensor:
-        """[examples, their sequences]"""
+        """The reward of each sequence, as [examples, sequences]."""
         return super().logits(batch).view(batch["examples"], -1)
 
 

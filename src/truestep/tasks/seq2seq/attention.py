@@ -41,7 +41,7 @@ class Fold(NamedTuple):
 
 
 def fold(sources: Sequence[int], targets: Sequence[int]) -> tuple[Fold, Fold]:
-    """From the examples' lengths."""
+    """Lays the sources and the targets out in rows, from their lengths."""
     source_rows = lay_in_rows(sources)
     examples = [np.unique(row[row >= 0]) for row in source_rows.numpy()]
     rows = [torch.from_numpy(np.repeat(own, np.take(targets, own))) for own in examples]
@@ -58,7 +58,7 @@ def folded_attention(
     scaling: float | None = None,
     *,
     source_fold: Fold,
-    target_fold: Fold | None = None,  # the decoder's
+    target_fold: Fold | None = None,  # only the decoder passes this
     position_bias: Tensor | None = None,  # [1, heads, width, width]
     **others: Any,
 ) -> tuple[Tensor, None]:
@@ -86,7 +86,7 @@ def folded_attention(
 
 
 def supply_bias(module: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """Before a T5 stack's first attention, which would make a bias for every two tokens of the whole pack."""
+    """A hook that gives T5's first attention a bias for one row. It would make one for the whole pack."""
     if "source_fold" not in kwargs:
         return args, kwargs
     width = kwargs["target_fold" if module.is_causal else "source_fold"].owners.shape[1]

@@ -20,7 +20,7 @@ _REFERENCES = "references"  # in `extras`: the row's targets as JSON. Only its f
 
 
 def split(example: Example) -> tuple[np.ndarray, np.ndarray]:
-    """The source and the target."""
+    """Splits an example into its source's tokens and its target's."""
     assert example.labels is not None
     return example.input_ids[example.labels == IGNORED], example.labels[example.labels != IGNORED]
 
@@ -36,7 +36,7 @@ class PairEncoder(Encoder):
         return SourceFormat(prefix, language, self.max_length, schema.inputs, tuple(schema.extras))
 
     def pairs(self, records: Iterable[Record], prefix: str, longest: int | None, *, each: bool) -> Iterator[Example]:
-        """A record's target is its references. It gives an example for `each` of them, or else for the first."""
+        """Tokenizes an example for `each` of a record's reference texts, or else only for the first."""
         tokenizer, longest = self.tokenizer, longest or self.max_length
         end = tokenizer.convert_tokens_to_ids(end_token(tokenizer))
         if longest <= tokenizer.num_special_tokens_to_add():

@@ -7,7 +7,7 @@ from truestep.errors import UsageError
 
 
 def set_languages(tokenizer: Any, source: str | None, target: str | None) -> bool:
-    """Returns whether the tokenizer has language codes. It is then saved with these two."""
+    """Sets the tokenizer's two languages, which are saved with it. Returns whether it has language codes."""
     if not hasattr(tokenizer, "set_tgt_lang_special_tokens"):
         return False
     if source is None and tokenizer.tgt_lang is None:
@@ -20,7 +20,7 @@ def set_languages(tokenizer: Any, source: str | None, target: str | None) -> boo
 
 
 def write_in_target_language(tokenizer: Any, generation_config: Any) -> None:
-    """The code starts a target, or else follows its end and starts the decoder, as in the first mBART."""
+    """Makes `generate` write the language's code: as the first token, or in mBART as the decoder's start."""
     first, *_, last = tokenizer(text_target="a")["input_ids"]
     if last == tokenizer.eos_token_id:
         generation_config.forced_bos_token_id = first

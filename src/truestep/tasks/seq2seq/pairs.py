@@ -15,7 +15,7 @@ def holds_languages(table: Table, column: str) -> bool:
 
 
 def holds_free_text(table: Table, column: str, words: int = 2) -> bool:
-    """Not classes: the cells have so many words, or a script without spaces, and differ from row to row."""
+    """Whether cells are texts and not classes: they have `words` words or no spaces, and differ by row."""
     cells = [columns.as_list(value) or [value] for value in columns.sample(table, column) if value != []]
     texts = [cell[0] for cell in cells if isinstance(cell[0], str)]
     phrases = {text for text in texts if len(text.split()) >= words or (len(text) > 4 * words and _lacks_spaces(text))}
@@ -27,7 +27,7 @@ def _lacks_spaces(text: str) -> bool:
 
 
 def named_pair(table: Table) -> Schema | None:
-    """By names that go together."""
+    """Finds a source and a target by column names that go together."""
     if (column := columns.named(table, [TRANSLATION])) and holds_languages(table, column):
         return Schema("sources", (column,))
     pairs = (found for pair in names.SOURCE_PAIRS if len(found := columns.all_named(table, pair)) == 2)
@@ -47,7 +47,7 @@ def sure_pair(table: Table) -> Schema | None:
 
 
 def find_pair(table: Table, sources: tuple[str, ...], target: str | None) -> Schema | None:
-    """Fills in what the flags have left open."""
+    """Finds the source's and the target's columns, where the flags have not named them."""
     usual = named_pair(table) or columns.choose_prompt(table, converses=False)
     if usual and usual.kind == "sources" and usual.target is None and not sources and not target:
         return usual

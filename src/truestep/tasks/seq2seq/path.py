@@ -33,10 +33,10 @@ class EncoderDecoderPath(NextTokenPath):
         self._stack_attention = [attention_of(stack.config) for stack in self._stacks]
         sites = (getattr(module, "site", "") for module in self.model.modules())
         self._source_sites = set(filter(_READS_SOURCE.search, sites))
-        self._positions: list[Tensor] = []  # in each stack, of the pack in progress
+        self._positions: list[Tensor] = []  # the current pack's, for the encoder and the decoder
         for block in (block for stack in self._stacks for block in find_blocks(stack)[:1]):
             for module in (module for module in block.modules() if hasattr(module, "compute_bias")):
-                module.register_forward_pre_hook(supply_bias, with_kwargs=True)  # for good: a new hook recompiles
+                module.register_forward_pre_hook(supply_bias, with_kwargs=True)  # kept: a new hook recompiles
 
     @override
     def collate(self, examples: Sequence[Example]) -> dict[str, Any]:
@@ -64,7 +64,7 @@ class EncoderDecoderPath(NextTokenPath):
 
     @contextlib.contextmanager
     def draws_for(self, keys: Sequence[Tensor]) -> Iterator[Draws]:
-        """From the sources' keys and the targets'."""
+        """The dropout draws of one pass. The encoder uses the sources' keys, and the decoder the targets'."""
         draws = Draws(list(keys[:1]), {site: own for site in self._source_sites for own in keys[:1]})
         with self._stacks[1].register_forward_pre_hook(lambda *_: setattr(draws, "layouts", list(keys[1:]))):
             yield draws
@@ -89,7 +89,7 @@ class EncoderDecoderPath(NextTokenPath):
         return args, kwargs | {"position_ids": self._positions[index]}
 
     def _encode(self, batch: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        """The encoder's outputs, and more for the decoder."""
+        """Returns the encoder's outputs, and the further arguments that the decoder needs."""
         if not self.shape.packed:
             return self._stacks[0](input_ids=batch["input_ids"], attention_mask=batch["attention_mask"]), {}
         (source, target), self._positions = batch["folds"], batch["positions"]

@@ -11,7 +11,7 @@ from truestep.tasks.trial import ModelTrial
 
 
 class AnsweringTrial(ModelTrial):
-    """For any task that teaches a language model to answer."""
+    """The base of any task that teaches a language model to answer."""
 
     def __init__(self, context: Context, *arguments: Any) -> None:
         super().__init__(context, *arguments)

@@ -149,7 +149,7 @@ class TokenClassification(Task):
 
     @override
     def shown_text(self, example: Example, facts: Mapping[str, Any], tokenizer: Any) -> list[tuple[str, bool]]:
-        """Each piece, with the tag that it carries."""
+        """Shows each token, with the tag that it carries."""
         shown, labels = list[tuple[str, bool]](), example.labels.tolist()  # type: ignore[union-attr]
         for piece, label in zip(tokenizer.convert_ids_to_tokens(example.input_ids.tolist()), labels, strict=True):
             shown += [(f" {piece}" if shown else piece, False)]

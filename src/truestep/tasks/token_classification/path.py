@@ -24,7 +24,7 @@ class WordPath(PooledPath):
 
     @override
     def logits(self, batch: dict[str, Any]) -> Tensor:
-        """[words, tags]"""
+        """The logits of each word's first token, as [words, tags]."""
         logits = super().logits(batch).flatten(0, 1)
         return logits if self.shortcut == "early" else logits.index_select(0, batch["first"])
 

@@ -23,7 +23,7 @@ def _lists(table: Table, column: str) -> list[list[Any]]:
 
 
 def word_column(table: Table, stated: Sequence[str]) -> str | None:
-    """The stated one, or one whose cells are lists of words."""
+    """The column of words: the stated one, or one whose cells are lists of words."""
     if len(stated) > 1:
         raise UsageError("Tags are for one of --text_columns, not a pair. Give one, or another --task.")
     if stated:
@@ -39,7 +39,7 @@ def word_column(table: Table, stated: Sequence[str]) -> str | None:
 
 
 def tag_column(table: Table, stated: str | None, words: str) -> str | None:
-    """The stated one, one with a usual name, or the last of a CoNLL file's that marks entities."""
+    """The column of tags: the stated one, one with a usual name, or a CoNLL file's last that marks entities."""
     if stated is not None:
         return columns.find_column(table, stated, "label_column")
     if named := [column for column in columns.all_named(table, names.TAGS) if column != words]:
@@ -64,12 +64,12 @@ def read_words(row: Row, column: str) -> tuple[str, ...]:
     if not all(isinstance(item, str | int | float) and item == item for item in items):
         raise row.error(f"{excerpt(column)} holds {excerpt(value)}. Give a list of texts or numbers, with no null.")
     texts = tuple(map(str, items))
-    read_texts(dataclasses.replace(row, values={column: "".join(texts)}), (column,))  # for a broken character
+    read_texts(dataclasses.replace(row, values={column: "".join(texts)}), (column,))  # this refuses a broken character
     return texts
 
 
 def read_tags(row: Row, column: str, words: int, declared: Sequence[str] | None) -> list[str]:
-    """`declared` are the names that the file has for its numbers."""
+    """Reads one tag for each word. `declared` are the names that the file has for its numbered tags."""
     tags = [tag.strip() for tag in read_words(row, column)]
     if len(tags) != words or not all(tags):
         raise row.error(

@@ -20,7 +20,7 @@ def _order(tag: str) -> tuple[Any, ...]:
 
 
 def tag_names(counts: Counter[str]) -> list[str]:
-    """Numbers by value; else O, and then each kind of entity's tags. Of two spellings, the commoner one."""
+    """Orders tags: numbers by value, else O and then each kind of entity. The commoner spelling is kept."""
     spellings = {fold(tag): tag for tag, _ in reversed(counts.most_common())}
     return sorted(spellings.values(), key=_order)
 
@@ -47,7 +47,7 @@ class TagSet:
         return list(map(spelt, self.names))
 
     def entities(self, tags: Iterable[int]) -> list[tuple[str, int, int]]:
-        """Each one's kind, first word and the word after its last. Where tags mark none, each word is its own."""
+        """Each entity's kind, first word and the word after its last. Where tags mark none, each word is one."""
         if not self.marks_entities:
             return [(self.names[tag], place, place + 1) for place, tag in enumerate(tags)]
         from seqeval.metrics.sequence_labeling import get_entities

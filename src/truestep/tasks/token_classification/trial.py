@@ -81,7 +81,7 @@ class TaggingTrial(LabelTrial):
         return {"note": self.tags.note, "classes": classes, "mistakes": mistakes}
 
     def _mistake(self, example: Example, window: TaggedWindow) -> dict[str, str]:
-        """With the entities that only the labels have, and those that only the predictions have."""
+        """Describes a wrong window by the entities that only its labels have, or only its predictions."""
         frame, ids = set(self.tokenizer.all_special_ids) - {self.tokenizer.unk_token_id}, example.input_ids.tolist()
         bounds = [*np.flatnonzero(example.labels != IGNORED), len(ids)]
 
@@ -105,7 +105,7 @@ def _sentences(windows: Iterable[TaggedWindow]) -> tuple[list[list[int]], list[l
     """The true and the predicted tags, joined again, as an entity may lie in two windows, and these on two ranks."""
     true, predicted = (collections.defaultdict[tuple[int, int], list[int]](list) for _ in range(2))
     for _, copies in itertools.groupby(sorted(windows), key=lambda window: window[:2]):
-        for copy, window in enumerate(copies):  # of a sentence that the data repeats
+        for copy, window in enumerate(copies):  # the data may repeat a sentence
             true[window.sentence, copy] += window.true
             predicted[window.sentence, copy] += window.predicted
     return list(true.values()), list(predicted.values())

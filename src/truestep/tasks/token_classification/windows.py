@@ -33,7 +33,7 @@ def windows(bounds: Sequence[int], room: int) -> Iterator[tuple[int, int, int, i
 
 class WordEncoder(Encoder):
     def sentences(self, records: Iterable[Record]) -> Iterator[list[Example]]:
-        """Each record's windows. Its content is its words, and its target their tags' numbers."""
+        """Yields each record's windows. A record's content is its words, and its target their tags' numbers."""
         if not self.tokenizer.is_fast:
             raise UsageError("Tags need a tokenizer that tells where its tokens lie. Choose another model.")
         frame = self.tokenizer("a", return_special_tokens_mask=True)

@@ -30,10 +30,10 @@ class RowSeeds(NamedTuple):
     """What a micro-batch's dropout masks follow from."""
 
     step: int
-    positions: list[int]  # its examples', in the window
+    positions: list[int]  # its examples' places in the window
 
     def of(self, rows: list[Example]) -> list[int]:
-        """An example may make several rows, in an order that only the loss knows. Their tokens then tell them apart."""
+        """A seed for each row. If an example makes several rows, only their tokens tell them apart."""
         positions = self.positions if len(rows) == len(self.positions) else [-1] * len(rows)
         return [
             xxhash.xxh3_64_intdigest(row.input_ids.tobytes(), seed_of(self.step, position))
@@ -42,7 +42,7 @@ class RowSeeds(NamedTuple):
 
 
 class BodyPath(ForwardPath):
-    """The start-up check compares its hidden states, whatever the head."""
+    """A path whose output is the body's hidden states, so that the check works under any head."""
 
     @override
     def logits(self, batch: dict[str, Any]) -> Tensor:
@@ -58,7 +58,7 @@ class BodyPath(ForwardPath):
 
 
 class CausalBodyPath(NextTokenPath, BodyPath):
-    """The check also tells whether the fused head is right."""
+    """A causal model's body, whose start-up check also tells whether the fused head is right."""
 
 
 class PackedBody:
@@ -67,11 +67,11 @@ class PackedBody:
     def __init__(self, path: BodyPath) -> None:
         self.path, self._config = path, path.model.config.get_text_config()
         self.packs = self.takes_padding = self.takes_left_padding = self._is_paused = False
-        self.is_under_own_head = False  # so nothing but the model's own forward sees the hidden states
+        self.is_under_own_head = False  # true while only the model's own forward sees the hidden states
         self.after: Callable[[Tensor, Tensor], Tensor] | None = None  # for the check: may replace the hidden states
         self.seeds: RowSeeds | None = None
-        self.draws = Draws()  # of the loss in progress
-        self._mask: Tensor | None = None  # of the call in progress, if it is packed
+        self.draws = Draws()  # the dropout draws of the current loss
+        self._mask: Tensor | None = None  # the current call's padding mask, if the call is packed
         unchecked = (reach for reach in reaches_of(path.model.config) if reach >= path.shape.max_length)
         self._checked_length = min(unchecked, default=np.inf)
         body = path.model.base_model
@@ -89,7 +89,7 @@ class PackedBody:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """For the path's own calls."""
+        """Switches the hooks off while the path calls the model with packs of its own."""
         self._is_paused, self._mask, self.path.first_tokens = True, None, None
         set_attention(self.path.model.config, PACKED)
         try:

@@ -26,7 +26,7 @@ _LONGEST_CHECKED_REACH = 4096
 
 
 class PackedLoss:
-    """Called like the loss that it was made from."""
+    """A loss that runs its model on the fast paths. It is called like the loss that it was made from."""
 
     def __init__(self, loss: Loss, body: PackedBody | None = None) -> None:
         self.loss, self.body = loss, body
@@ -45,7 +45,7 @@ class PackedLoss:
             self.body.packs = False
 
     def check_masks(self, engine: Engine) -> None:
-        """Once the model's dropout is ours. From then on, a call with `seeds` gets the examples' own masks."""
+        """Call this once the model has our dropout. A later call with `seeds` gets the examples' own masks."""
         if not (self.body and self.packs):
             return
         with evaluating([model := self.body.path.model]), self.body.paused():
@@ -77,7 +77,7 @@ def fastest_loss(engine: Engine, loss: Loss, batch: Any) -> PackedLoss:
 
 
 def computing_dtype(engine: Engine) -> torch.dtype:
-    """A frozen base may be narrower than the run's precision."""
+    """The type that the model computes in. A frozen base may be narrower than the run's precision."""
     narrow = (each.dtype for each in engine.model.parameters() if each.dtype in (torch.bfloat16, torch.float16))
     return next(narrow, engine.runtime.dtype)
 
@@ -155,7 +155,7 @@ class _PackingCheck:
             self._check.notify("The full logits are computed, as the loss is not the model's own alone.")
 
     def _reads_only(self, fast: PackedLoss, body: PackedBody, loss: float, kept: Callable[[Tensor], Tensor]) -> bool:
-        """Noise takes the other hidden states' place. The shapes stay, so this is sharp in any precision."""
+        """Whether the loss stays the same if noise replaces all but the `kept` states: exact in any precision."""
         noise = functools.cache(lambda shape: torch.randn(shape, generator=torch.Generator().manual_seed(0)) * 3)
         with patched(body, "after", lambda own, mask: own.where(kept(mask)[..., None], noise(own.shape).to(own))):
             return self._gives(fast, loss, _SAME_ARITHMETIC)
@@ -167,7 +167,7 @@ class _PackingCheck:
             return False
 
     def _observe(self, body: nn.Module, loss: PackedLoss) -> tuple[float, list[Tensor]]:
-        """With the hidden states from each call of the body."""
+        """Returns the loss, and the hidden states from each call of the body."""
         outputs: list[Tensor] = []
         with body.register_forward_hook(lambda _, __, output: outputs.append(output[0].float())):
             return self._measure(loss), outputs
