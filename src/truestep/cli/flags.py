@@ -11,14 +11,13 @@ A command that takes a whole job passes `job_flags()`, and gives `stated` to `re
 import argparse
 import dataclasses
 import sys
-import typing
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from typing_extensions import override
 
 from truestep.config import hugging_face
-from truestep.config.fields import Settings, choices, kinds, suggestion
+from truestep.config.fields import Settings, choices, hints_of, kinds, suggestion
 from truestep.config.job import DataSettings, ReaderSettings
 from truestep.config.repeats import settle_repeats, state_file
 from truestep.config.stated import Stated
@@ -56,10 +55,11 @@ class FlagParser(argparse.ArgumentParser):
             self.add_argument("--config", metavar="FILE", help="A YAML file of these settings. Flags override it.")
             self.add_argument("--json", type=_is_true, default=False, metavar="[BOOL]", help="Print one JSON object.")
             self._switches.add("json")
+        of_reader = vars(ReaderSettings())
         for group in groups:
             section = self.add_argument_group((group.__doc__ or "").partition(".")[0])
             # The reader's settings come after those of the group that inherits them.
-            for field in sorted(dataclasses.fields(group), key=lambda field: field.name in vars(ReaderSettings())):
+            for field in sorted(dataclasses.fields(group), key=lambda field: field.name in of_reader):
                 if field.name not in self._names:
                     self._add_setting(section, group, field)
         for name in hugging_face.other_names(Stated(groups)):
@@ -150,7 +150,7 @@ def value_hint(group: type[Settings], name: str) -> str:
 def describe(group: type[Settings], field: dataclasses.Field[Any]) -> str:
     """A setting's help, with its choices and default."""
     text = field.metadata["help"]
-    if known := choices(typing.get_type_hints(group)[field.name]):
+    if known := choices(hints_of(group)[field.name]):
         text += f" One of: {', '.join(known)}."
     if field.default not in (None, ()) and field.default is not False:
         default = " ".join(field.default) if isinstance(field.default, tuple) else str(field.default).lower()

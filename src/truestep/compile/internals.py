@@ -31,6 +31,8 @@ def compile_settings() -> Iterator[None]:
         autograd_config.patch(force_non_lazy_backward_lowering=True),
         # Symbolic floats (an epsilon, a dropout rate) make Dynamo trace twice and miss its cache.
         torch._dynamo.config.patch(specialize_float=True, recompile_limit=64),
+        # With symbolic sizes, rebuilding a fake tensor from its cache takes longer than working it out again.
+        torch._dynamo.config.patch(fake_tensor_cache_enabled=False),
         # Blocks share a graph, and by default a block with a hook inside would silently run without that hook.
         torch._dynamo.config.patch(skip_nnmodule_hook_guards=False),
     ):

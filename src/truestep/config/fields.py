@@ -55,13 +55,13 @@ def _adapters(group: type) -> dict[str, pydantic.TypeAdapter[Any]]:
 
 
 @functools.cache
-def _hints(group: type) -> dict[str, Any]:
+def hints_of(group: type) -> dict[str, Any]:
     return typing.get_type_hints(group)
 
 
 def kinds(group: type, name: str) -> set[Any]:
     """What the setting can be, without parameters: `tuple[str, ...] | None` gives {tuple, NoneType}."""
-    hint = _hints(group)[name]
+    hint = hints_of(group)[name]
     members = typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
     return {typing.get_origin(member) or member for member in members}
 
@@ -84,7 +84,7 @@ def coerce(group: type, name: str, value: Any, origin: str | None = None) -> Any
         value = (value,)
     elif dict in allowed and isinstance(value, str) and (str not in allowed or value.lstrip().startswith("{")):
         value = _parse_mapping(value, refusal)
-    if spellings := {choice.lower(): choice for choice in choices(_hints(group)[name])}:
+    if spellings := {choice.lower(): choice for choice in choices(hints_of(group)[name])}:
         value = _respelt(value, spellings)
     try:
         return _adapters(group)[name].validate_python(value)
