@@ -19,7 +19,8 @@ os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # so that looking f
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TRUESTEP_CACHE", str(Path(tempfile.gettempdir(), f"truestep-tests-{os.getuid()}")))
 # The ranks' fork server imports `tests`, also after a test has changed directory.
-os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[1])]))
+PATHS = [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[1]), str(Path(__file__).parent / "support/site")]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, PATHS))
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 os.environ.setdefault("SYMPY_CACHE_SIZE", "100000")  # tracing with variable lengths asks the same questions often
 # A rank that wakes then waits for its turn on a core. Otherwise it interrupts its peer inside one of gloo's locks,

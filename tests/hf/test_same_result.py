@@ -25,7 +25,9 @@ def expected(tmp_path_factory):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    "layout", [pytest.param(name, marks=pytest.mark.slow) if sharding else name for name, sharding in LAYOUTS.items()]
+)
 def test_scripts_end_as_with_transformers_in_one_batch(expected, tmp_path, layout):
     folder, theirs = expected
     ours = run_ranks(2, all_scripts, folder, tmp_path, layout, timeout=600)[0]

@@ -74,4 +74,5 @@ if not ON_CUDA:
 gc.freeze()  # or each rank's first collection would copy every page
 gc.get_freeze_count = functools.cache(gc.get_freeze_count)  # each run asks, and counting walks a million objects
 gc.get_freeze_count()
+gc.set_threshold(700)  # Python's own, which site/sitecustomize.py has raised for the imports
 gc.enable()

@@ -37,9 +37,13 @@ def run(request, tmp_path_factory):
         "max_steps": 120 if is_t5 else 8,
         "per_device_eval_batch_size": 2,
     }
+    model = save_model(folder / "model", request.param, dropout=0.1)
+    if is_t5:  # it needs many steps to learn, and those take much longer on shards
+        early = {"max_steps": 112, "predict_with_generate": False, "generation_max_length": None}
+        train(**job(folder, model, ROWS, ROWS, **flags | early))
     flags |= ZERO3 | {"generation_num_beams": 2} if is_t5 else {"engine": "fsdp"}
     flags["sample_prompts"] = write_rows(folder / "prompts.jsonl", ROWS[:3])
-    train(2, **job(folder, save_model(folder / "model", request.param, dropout=0.1), ROWS, ROWS, **flags))
+    train(2, **job(folder, model, ROWS, ROWS, **flags))
     return folder / "run"
 
 
