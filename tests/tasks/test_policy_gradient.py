@@ -1,4 +1,4 @@
-"""A task that generates, scores and trains needs no edit outside its own file. Here it is, with its test."""
+"""A task that generates, scores and trains needs only its own file, and its line in the registry. Here it is, with its test."""
 
 import numpy as np
 import pytest
@@ -22,7 +22,7 @@ from truestep.models.kinds import LANGUAGE_MODEL
 from truestep.tasks import registry
 from truestep.tasks.base import Certainty, Match, Task
 from truestep.tasks.inputs import Models, TaskData
-from truestep.tasks.trial import ModelTrial
+from truestep.tasks.trial import ModelTrial, own_logits
 
 SAMPLES, LONGEST = 2, 4
 PROMPTS = [[5, 6, 7], [8, 9, 10], [11, 12, 13], [14, 15, 16]]
@@ -89,7 +89,8 @@ class CountingTrial(ModelTrial):
         return -(self.path.log_probabilities(batch) * batch["advantages"]).sum()
 
     def own_loss(self, model, example):
-        raise NotImplementedError
+        ids = torch.tensor(example.input_ids)
+        return -example.target * own_logits(model, example)[2:-1].log_softmax(-1).gather(1, ids[3:, None]).sum()
 
 
 def main_with_it(arguments):

@@ -124,7 +124,7 @@ BAD_INPUT = {
     "length": ({"max_seq_length": 999}, "more than the model's 256 positions"),
     "evaluation": ({"eval_steps": 1}, "Give --validation_file"),
     "compiler": ({"compile": "inductor"}, "Inductor needs a C++ compiler"),
-    "lora": ({"lora_r": 2, "lora_target_modules": "absent"}, "Check --lora_target_modules"),
+    "lora": ({"lora_r": 2, "lora_target_modules": "absent"}, "--lora_target_modules names absent"),
     "lora without a rank": ({"lora_alpha": 2}, "--lora_r above 0"),
     "attention": ({"attn_implementation": "absent"}, "absent"),
 }

@@ -51,7 +51,7 @@ class Engine(abc.ABC):
     def __init__(self, name: str, model: nn.Module, optimizer: OptimizerSource | None, runtime: Runtime) -> None:
         self.name, self.model, self.runtime = name, model, runtime
         self.optimizer: Optimizer | None = None
-        self.relay: OptimizerRelay | None = None
+        self.relay: OptimizerRelay | None = None  # steps an optimizer that needs whole parameters, or fp32 copies
         self.scheduler: Any = None
         self.runner = Runner(model, runtime)
         self.cleanup = contextlib.ExitStack()  # undoes what others have done to the model for this engine
@@ -88,7 +88,7 @@ class Engine(abc.ABC):
 
     needs_lockstep = False  # every micro-batch holds collectives, so ranks must run the same ones
     shards_optimizer = False
-    keeps_graphs = True  # a forward pass's graph outlasts other backward passes. Else a prefix goes forward again
+    keeps_graphs = True  # if false, a shared prefix is computed again for its backward pass
     gathered_modules: Sequence[nn.Module] = ()  # each holds a collective in its forward
 
     @abc.abstractmethod
@@ -154,7 +154,7 @@ class Engine(abc.ABC):
             # When fp16 overflows depends on the layout, so the window is redone at a lower scale and not lost.
             if math.isfinite(grad_norm) or not could_shrink or not math.isfinite(sum(terms.values())):
                 break
-        if scale and not math.isfinite(grad_norm):  # the scale was not to blame
+        if scale and not math.isfinite(grad_norm):  # a lower loss scale did not help, so the earlier one comes back
             self.loss_scaler.restore(scale)
         self.advance_schedule()
         self._take_chiefs_buffers()
@@ -193,7 +193,7 @@ class Engine(abc.ABC):
                 terms, rows = split_rows(result) if passes else (named_sums(result), {})
                 if window.sum_check:
                     window.sum_check.note(self, loss, terms, micro_batch.examples)
-                # Engines average gradients over ranks, and the step needs their sum.
+                # Engines average gradients over ranks, and the step needs their sum. A filler counts for nothing.
                 factor = ranks.size if micro_batch.examples or micro_batch.run else 0
                 total: Any = sum(term * (factor * share_of_mean(name, window.weights)) for name, term in terms.items())
                 if passes:
@@ -219,6 +219,7 @@ class Engine(abc.ABC):
         self.runtime.note_progress()
 
     def _look_ahead(self, window: Window, loss: Callable[[nn.Module, Any], Losses], passes: WindowPasses) -> None:
+        """For a `window_loss`: collects the later micro-batches' rows, without gradients."""
         for index, micro_batch in list(enumerate(window.micro_batches))[1:]:
             self._seed(window, index)
             with torch.no_grad(), self.runtime.around_filler():

@@ -23,7 +23,7 @@ _ROWS = 3
 _DRAWS = 20  # the most calls of a random collator, to get a label in every row
 _MOST_MEASURED_CLASSES = 64
 _ROUNDING = 3e-6  # of a loss in fp32
-_SHARP = {False: 2e-5, True: 1e-2}  # by whether the loss may be computed in 16 bits
+_SHARP = {False: 2e-5, True: 1e-2}  # the tight tolerance, by whether the loss may be computed in 16 bits
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class LossFacts:
     padded: Collated  # a batch with padding, if the examples allow
     weighting: Weighting | None  # None where nothing explains the loss
     collates_apart: bool = False  # an example's loss is the same whichever others it is collated with
-    trims: bool = False
+    trims: bool = False  # cutting off the padding leaves the loss as it is
     counts_items: bool = False  # without a weighting: the loss divides by its `num_items_in_batch`
     failure: str | None = None  # the error that the loss raised in the check
 
@@ -75,7 +75,7 @@ class LossCheck:
             for stage in stages:
                 stage()
                 try:
-                    # A loss may ask whether it trains. Its layers' dropout stays off, but the model's own may not.
+                    # A loss may ask whether it trains, so it is told so, unless two runs then give two losses.
                     model.training = True
                     model.training = not self._is_own or self._measure(together) == self._measure(together)
                     found.append(self._try(examples, together))

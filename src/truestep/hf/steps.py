@@ -63,7 +63,7 @@ class ScriptTrial(Trial):
 
     @override
     def loss(self, model: nn.Module, batch: Weighted) -> Tensor:
-        if self.findings.weighting:
+        if self.findings.weighting:  # the script's loss is a mean, which its weight turns back into a sum
             return cast(Tensor, self.whole_loss(model, batch.inputs, batch.seeds)) * batch.weight
         return compute_loss(self._trainer, model, batch.inputs, self._items)
 
@@ -84,9 +84,11 @@ class ScriptTrial(Trial):
             with self._trainer.accelerator.alone():
                 items = internals.count_items(self._trainer, own or [found.filler.inputs])
             self._items = items if items is None else items.new_tensor(ranks.sum([items.item() * bool(own)])[0])
-        # transformers' Trainer adds up the losses that divide by the step's items, and averages over ranks.
-        total = found.weighting.adds_up if found.weighting else found.counts_items * ranks.size
-        self._engine.update(dataclasses.replace(window, weights={UNNAMED: total}) if total else window, self.loss)
+        # As in transformers, a loss that is a sum is not divided. One that divides by `num_items_in_batch` itself is
+        # averaged over the ranks. Any other is divided by the window's weight.
+        if found.weighting.adds_up if found.weighting else found.counts_items:
+            window = dataclasses.replace(window, weights={UNNAMED: 1 if found.weighting else ranks.size})
+        self._engine.update(window, self.loss)
 
     def step_options(self) -> StepOptions:
         found, model = self.findings, self._trainer.model
@@ -96,7 +98,7 @@ class ScriptTrial(Trial):
 
         def planner(plain: Planner) -> Planner:
             return CollatingPlanner(
-                # A loss that nothing explains may talk to the other ranks.
+                # An unrecognised loss may call collectives, so every rank needs the same number of micro-batches.
                 **vars(dataclasses.replace(plain, lockstep=plain.lockstep or found.weighting is None)),
                 collate=self.collator,
                 findings=found,
@@ -111,7 +113,7 @@ class ScriptTrial(Trial):
             # A script's own loss is cut no finer than asked, in case the check has missed a term.
             fills_stated_batches=is_own_loss(self._trainer),
             loads_ahead=True,
-            shuffles=False,
+            shuffles=False,  # `Rows.epoch_rows` shuffles, in transformers' order
             checks_sums=False,
             announces_batch=False,
         )

@@ -1,4 +1,4 @@
-"""What a run that an earlier release began needs in order to resume. Nothing here runs for a new run."""
+"""What a run that an earlier release began needs in order to resume. Only a resume comes here."""
 
 import contextlib
 import dataclasses

@@ -31,7 +31,8 @@ class Trial:
     def prepare(self, examples: list[Any]) -> list[Any]:
         """May replace a step's examples before they are cut into micro-batches, such as prompts by their rollouts.
 
-        Every rank gets the whole global batch, and must return the same examples. The models are in evaluation mode.
+        Every rank gets the whole global batch, and must return the same examples. It also runs in evaluation.
+        The models run without gradients. Under ZeRO-3 or FSDP, every rank must call them equally often.
         """
         return examples
 

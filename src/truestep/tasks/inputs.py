@@ -42,6 +42,7 @@ class Models:
     tokenizer: Any
     load_policy: Callable[[ModelKind], Any]
     # Each loader is given the policy. None stands for the policy itself, without its adapter.
+    # A reference that is not listed is the policy as it is before training.
     frozen: Mapping[str, Callable[[Any], Any] | None] = field(default_factory=dict)
     identity: dict[str, Any] = field(default_factory=dict)  # what must be unchanged about the models on a resume
     cache_key: Callable[[], Any] | None = None  # gives all that decides the reference's outputs, if that is known

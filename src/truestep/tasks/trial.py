@@ -64,7 +64,7 @@ class ModelTrial(Trial, abc.ABC):
         self.choose_dropout()
         self.check = Check.on(self.engine)
         self._choose_path(state, trains=trains)
-        # A model that takes an example's rows in turn runs more often on a rank whose example has more of them.
+        # Ranks need not compare their calls of each module, unless a model may make more of them on one rank.
         if self.engine.lockstep and not (skips_layers(config) or self.path.most_examples):
             self.engine.lockstep.trust_modules()
         if getattr(config.get_text_config(), "output_router_logits", False) and not self.balances_experts:

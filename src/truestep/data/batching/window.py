@@ -11,8 +11,8 @@ UNNAMED = ""
 
 class Role(enum.Enum):
     EXAMPLES = enum.auto()
-    OPENS = enum.auto()  # a prefix that the next micro-batches branch from. It only goes forward
-    CLOSES = enum.auto()  # that prefix again, to go backward
+    OPENS = enum.auto()  # the forward pass of a prefix that the next micro-batches share
+    CLOSES = enum.auto()  # that prefix's backward pass, once those micro-batches are done
 
 
 @dataclass(frozen=True)

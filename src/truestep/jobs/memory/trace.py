@@ -19,6 +19,7 @@ from truestep.engines.internals import cpu_has, tree_leaves
 from truestep.engines.plain import TorchEngine
 from truestep.engines.ranks import NoOtherRanks
 from truestep.engines.tracing import LiveBytes, Repeats
+from truestep.errors import UsageError
 from truestep.jobs.memory.sizes import OptimizerBytes, is_quantized, optimizer_bytes, sizes_of
 from truestep.jobs.models import models_for
 from truestep.jobs.prepare import PreparedData
@@ -29,6 +30,7 @@ from truestep.loop.state import LoopState
 from truestep.loop.steps.examples import GlobalBatch
 from truestep.loop.steps.planned import step_source
 from truestep.loop.steps.planner import Planner
+from truestep.loop.trial import Trial
 from truestep.models.forward.attention import calls_so_far
 from truestep.models.starting_point import StartingPoint
 
@@ -49,6 +51,8 @@ class Trace:
     def __init__(
         self, job: Job, start: StartingPoint, data: PreparedData, layout: Layout, device_type: str, *, casts: bool
     ) -> None:
+        if data.trial_class.prepare is not Trial.prepare:
+            raise UsageError(f"--task {data.task.name} makes its examples as it runs, so its memory cannot be planned.")
         widens = device_type == "cpu" and not cpu_has("bf16")
         self._memory, self._taken = LiveBytes(widens_products=widens), dict[Any, StepBytes]()
         batch = job.recipe.global_batch_size or layout.implied_batch_size

@@ -6,7 +6,7 @@ import numbers
 import signal
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 import torch
@@ -120,12 +120,13 @@ class ExampleSource:
                 )
             self._batches = iter(epoch)
         # A rank's own stream may end before the others do.
-        return next(self._batches, None) or GlobalBatch(self.epoch, self.position, self.seed, [], int, is_own=True)
+        empty = GlobalBatch(self.epoch, self.position, self.seed, [], _unreadable, is_own=True)
+        return next(self._batches, None) or empty
 
     def _planned(self, batch: Any) -> GlobalBatch:
         """Returns the batch with its plan in place of its examples, so that a worker process can send it."""
         assert self.plan_ahead is not None
-        return batch if batch.plan else dataclasses.replace(batch, plan=self.plan_ahead(batch), read=int)
+        return batch if batch.plan else dataclasses.replace(batch, plan=self.plan_ahead(batch), read=_unreadable)
 
     def _agree_on_stream(self, batch: GlobalBatch) -> bool:
         """Checks the ranks' streams against each other, and returns whether the epoch is over on every rank."""
@@ -143,6 +144,10 @@ class ExampleSource:
                 "Return a dataset, or an iterable that can be read again, not a generator."
             )
         return all(ends)
+
+
+def _unreadable(position: int) -> NoReturn:
+    raise IndexError("The batch is empty, or holds its plan in place of its examples.")
 
 
 def is_stream(data: Any) -> bool:

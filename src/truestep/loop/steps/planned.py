@@ -46,11 +46,11 @@ class StepOptions:
     planner: Callable[[Planner], Planner] = lambda plain: plain  # may put another planner in the plain one's place
     pads: bool = True  # a micro-batch costs its longest example in every row
     finds_lengths: bool = False  # the planner counts each example's tokens, also in data that has no `lengths`
-    fills_stated_batches: bool = False  # on any device, a stated number of examples is not cut by tokens as well
+    fills_stated_batches: bool = False  # a stated micro-batch size gets no default limit on its tokens
     loads_ahead: bool = False  # no step changes the data, so the next batch may be loaded during this one
     shuffles: bool = True  # false for data that has an order of its own
     checks_sums: bool = True  # the loss may be a mean by mistake
-    announces_batch: bool = True  # where the global batch follows from the layout
+    announces_batch: bool = True  # a notice says so if the global batch was left to follow from the layout
     # Is called while the models still have their first weights, with the checkpoint that is about to be loaded.
     before_weights_load: Callable[["PlannedSteps", Checkpoint | None], None] = lambda *_: None
     before_evaluation: Callable[["PlannedSteps", Any], None] = lambda *_: None  # gets the evaluation data
@@ -78,7 +78,7 @@ class PlannedSteps(StepSource):
         self._token_cap = min(filter(None, (state.folder.memory_cap(state.layout), state.token_cap)), default=None)
         self._evaluation_cap: int | None = None
         self._step_start = (0, 0)
-        self._largest: int | None = None  # as in Window, or None until the step in progress has its window
+        self._largest: int | None = None  # the step's `Window.largest`, which is halved if memory runs out
         self.global_batch_size = state.recipe.global_batch_size or state.layout.implied_batch_size
 
     def step(self, number: int) -> dict[str, Any]:

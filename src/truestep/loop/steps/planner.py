@@ -26,8 +26,8 @@ class RankPlan:
     weights: dict[str, float] = field(default_factory=dict)
     tokens: int = 0
     computed_tokens: int = 0  # set only if shared prefixes make these fewer than `tokens`
-    largest: int = 0  # as in Window
-    spare: list[Any] = field(default_factory=list)  # as in Window, but empty if this rank has no example
+    largest: int = 0  # the size of the largest micro-batch that could be cut finer
+    spare: list[Any] = field(default_factory=list)  # one example to make a filler from, if this rank has any
 
 
 @dataclass(frozen=True)

@@ -46,7 +46,7 @@ class LanguageModelTrial(ModelTrial):
 
     @override
     def loss(self, model: nn.Module, batch: Any) -> Losses:
-        total = self.path.loss(batch)
+        total = self.path.loss(batch)  # the path holds this same `model`
         if not self._balance:
             return total
         logits, self.path.router_logits = self.path.router_logits, None

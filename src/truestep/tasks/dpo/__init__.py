@@ -20,6 +20,8 @@ from truestep.tasks.pairs.rows import holds_pairs
 from truestep.tasks.pairs.sequences import answer_length, pair_examples, sequences_of
 from truestep.tasks.survey import Scan, Survey
 
+_WITHOUT_REFERENCE = ("orpo", "simpo")
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DpoSettings(PairSettings):
@@ -36,7 +38,7 @@ class DpoSettings(PairSettings):
 
     @override
     def _check(self) -> None:
-        if self.ref_model and self.loss_type in ("orpo", "simpo"):
+        if self.ref_model and self.loss_type in _WITHOUT_REFERENCE:
             raise UsageError(f"--loss_type {self.loss_type} has no reference. Drop --ref_model.")
         if self.simpo_gamma is not None and self.loss_type != "simpo":
             raise UsageError("--simpo_gamma needs --loss_type simpo. Give that, or drop it.")
@@ -57,7 +59,7 @@ class Dpo(PairTask):
 
     @override
     def needs_reference(self) -> bool:
-        return self.settings.loss_type not in ("orpo", "simpo")
+        return self.settings.loss_type not in _WITHOUT_REFERENCE
 
     @override
     def match(self, table: Table) -> Match:

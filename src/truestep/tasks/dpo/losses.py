@@ -26,8 +26,9 @@ class PairLoss:
             case "orpo":
                 log_odds = means - torch.log(-torch.expm1(means.clamp(max=-1e-12)))  # finite for a sure answer too
                 return -means[:, 0] - self.beta * logsigmoid(_margin(log_odds)), rewards
-            case _:
+            case "sigmoid" | "simpo":
                 return -logsigmoid(_margin(rewards) - self.simpo_gamma), rewards
+        raise NotImplementedError(self.loss_type)
 
 
 def _margin(values: Tensor) -> Tensor:

@@ -44,7 +44,7 @@ class Reference:
         digests, first = np.unique(np.concatenate([self.table["digests"], table["digests"]]), return_index=True)
         self.table = {"digests": digests, "values": np.concatenate([self.table["values"], table["values"]])[first]}
 
-    def cover(self, source: ExampleSource, planner: Planner, steps: int | None, use: str) -> None:
+    def precompute(self, source: ExampleSource, planner: Planner, steps: int | None, use: str) -> None:
         """Scores the pairs of the source's first `steps` batches, or of one epoch, while the model is untrained."""
         folder, windows = self._state.folder, list(_first_windows(source, steps))
         digests = [np.array([_digest(source.data[row]) for row in rows]) for rows in windows]

@@ -47,7 +47,10 @@ class DpoTrial(PairTrial, AnsweringTrial):
 
     @override
     def step_options(self) -> StepOptions:
-        hooks: dict[str, Any] = {"before_weights_load": self._cover_run, "before_evaluation": self._cover_evaluation}
+        hooks: dict[str, Any] = {
+            "before_weights_load": self._precompute_for_run,
+            "before_evaluation": self._precompute_for_evaluation,
+        }
         return dataclasses.replace(super().step_options(), **hooks if self.reference else {})
 
     @override
@@ -77,21 +80,21 @@ class DpoTrial(PairTrial, AnsweringTrial):
             return self._load_reference(self.path.model)
         return copy.deepcopy(self.engine.model).requires_grad_(False)
 
-    def _cover_run(self, steps: PlannedSteps, stored: Checkpoint | None) -> None:
+    def _precompute_for_run(self, steps: PlannedSteps, stored: Checkpoint | None) -> None:
         """Scores all of the run's pairs now, before training or a checkpoint changes the policy's weights."""
         assert self.reference is not None
         if stored:
             self.reference.add(decode(stored.state["source"])["trial"]["reference"])
         if (evaluated := self.eval_data()) is not None:
-            self.reference.cover(*steps.evaluation_stages(evaluated), None, "evaluation")
-        self.reference.cover(steps.examples, steps.planner, self.context.total_steps, "training")
+            self.reference.precompute(*steps.evaluation_stages(evaluated), None, "evaluation")
+        self.reference.precompute(steps.examples, steps.planner, self.context.total_steps, "training")
         if self.data.test is not None:
-            self.reference.cover(*steps.evaluation_stages(self.data.test), None, "test")
+            self.reference.precompute(*steps.evaluation_stages(self.data.test), None, "test")
         vars(self).pop("_reference_path", None)
 
-    def _cover_evaluation(self, steps: PlannedSteps, data: Any) -> None:
+    def _precompute_for_evaluation(self, steps: PlannedSteps, data: Any) -> None:
         if self.reference and self.data.train is None:
-            self.reference.cover(*steps.evaluation_stages(data), None, "evaluation")
+            self.reference.precompute(*steps.evaluation_stages(data), None, "evaluation")
             vars(self).pop("_reference_path", None)
 
     @functools.cached_property
