@@ -16,6 +16,8 @@ from truestep.errors import UsageError
 from truestep.jobs.data import split_builder
 from truestep.models.starting_point import StartingPoint
 
+pytestmark = pytest.mark.quick
+
 
 def texts(*words):
     return [{"text": f"the {word}"} for word in words]

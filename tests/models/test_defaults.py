@@ -32,6 +32,7 @@ def served_logits(run):
     return logits_of(truestep.init_inference(run, dtype="float32"))
 
 
+@pytest.mark.quick(cases=1)
 @pytest.mark.parametrize(
     ("architecture", "precision", "kind"), [("llama", "no", "nf4"), ("gpt2", "bf16", "nf4"), ("llama", "no", "fp4")]
 )

@@ -19,6 +19,7 @@ from truestep.inference.loading import fingerprint
 WIDE = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
 
 
+@pytest.mark.quick
 def test_one_changed_number_in_the_base_model_is_seen(tmp_path, tiny_model):
     base = shutil.copytree(tiny_model("llama", intermediate_size=2**14), tmp_path / "base")
     job = {"model_name_or_path": base, "train_file": write_rows(tmp_path / "rows.jsonl", token_rows(4)), "lora_r": 1}

@@ -1,4 +1,4 @@
-"""A task that generates, scores and trains needs only its own file, and its line in the registry. Here it is, with its test."""
+"""A task that generates, scores and trains needs only its own file and a line in the registry, as this one shows."""
 
 import numpy as np
 import pytest

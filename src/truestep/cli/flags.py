@@ -147,7 +147,7 @@ def value_hint(group: type[Settings], name: str) -> str:
     return next((hint for kind, hint in hints.items() if kind in allowed), "CHOICE")
 
 
-def describe(group: type[Settings], field: dataclasses.Field[Any]) -> str:
+def describe(group: type, field: dataclasses.Field[Any]) -> str:
     """A setting's help, with its choices and default."""
     text = field.metadata["help"]
     if known := choices(hints_of(group)[field.name]):
