@@ -27,13 +27,13 @@ def timed(function, found):
 
 def truestep(model, job, options, folder, found, after_step):
     from truestep.config.cache import cache_dir
-    from truestep.tasks.dpo.trial import DpoSteps
+    from truestep.tasks.dpo.trial import DpoTrial
 
     # A cache without the reference's log-probabilities, and with any compiled code.
     (compiled := cache_dir("compile")).mkdir(parents=True, exist_ok=True)
     (folder / "compile").symlink_to(compiled)
     os.environ["TRUESTEP_CACHE"] = str(folder)
-    DpoSteps.prepare = timed(DpoSteps.prepare, found)
+    DpoTrial._precompute_for_run = timed(DpoTrial._precompute_for_run, found)
     flags = ["--model_name_or_path", model, "--train_file", folder.parent / "rows.json"]
     flags += ["--global_batch_size", job["batch"], "--max_seq_length", job["max_length"], "--learning_rate", RATE]
     for metrics in truesteps_steps(flags, options, folder):

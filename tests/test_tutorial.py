@@ -8,6 +8,7 @@ import re
 import runpy
 import shlex
 import signal
+import string
 import threading
 import urllib.request
 from http.server import HTTPServer
@@ -15,11 +16,13 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import tokenizers
 import transformers
 import yaml
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tests.support.jobs import read_json, read_lines, read_steps
+from tests.support.models import SPECIAL, make_tokenizer, save_tiny_model
 from tests.support.ranks import run_ranks, try_ranks
 from truestep.cli.main import main
 
@@ -75,12 +78,20 @@ def read_csv(path):
         return list(csv.DictReader(file))
 
 
-def test_it_takes_a_csv_to_a_served_model(tmp_path, tiny_model):
+def spelling_tokenizer():
+    """The tiny one, with letters in place of its words, so that it knows English."""
+    tokenizer, letters = make_tokenizer(encoder=True, token_types=True), string.ascii_letters + string.digits
+    vocabulary = {token: index for index, token in enumerate([*SPECIAL, *letters])}
+    tokenizer.backend_tokenizer.model = tokenizers.models.BPE(vocabulary, [], unk_token="<unk>")
+    return tokenizer
+
+
+def test_it_takes_a_csv_to_a_served_model(tmp_path):
     for name, content in FILES.items():
         (tmp_path / name).write_text(content)
     job = yaml.safe_load(FILES["topics.yaml"])
-    (stand_in := tmp_path / job["model_name_or_path"]).parent.mkdir()
-    stand_in.symlink_to(tiny_model("bert", head=False))  # a folder wins over the Hub's name
+    stand_in = save_tiny_model(tmp_path / job["model_name_or_path"], "bert", head=False)  # it wins over the Hub's name
+    spelling_tokenizer().save_pretrained(stand_in)
     folder = tmp_path / job["output_dir"]
     make_data, data, train, resume, report, export, predict, serve, curl = COMMANDS
 

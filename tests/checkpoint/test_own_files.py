@@ -168,7 +168,12 @@ def test_closing_the_terminal_saves(job):
     command = [sys.executable, "-m", "truestep", "train", *(f"--{name}={value}" for name, value in settings.items())]
     terminal, its_end = pty.openpty()
     environment = os.environ | {"TERM": "xterm"}
-    process = subprocess.Popen(command, preexec_fn=lambda: os.login_tty(its_end), env=environment)
+
+    def on_the_terminal():
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests themselves may run under nohup
+        os.login_tty(its_end)
+
+    process = subprocess.Popen(command, preexec_fn=on_the_terminal, env=environment)
     os.close(its_end)
     try:
         while b"loss" not in os.read(terminal, 1 << 16):

@@ -69,10 +69,9 @@ def test_a_quotechar_that_cannot_work(write, name, settings, message):
         values(write(name, "text,label\n'never closed,a\n"), **settings)
 
 
-def test_an_output_begun_without_the_setting_goes_on(tmp_path):
+def test_an_output_goes_on_only_with_the_same_quote(tmp_path):
     reader = {name: value for name, value in vars(FileSettings()).items() if not name.endswith("_file")}
-    older = {name: value for name, value in reader.items() if name != "quotechar"}
-    stopped = Output(path := tmp_path / "out.jsonl", "", {"settings": [older, {}]})
+    stopped = Output(path := tmp_path / "out.jsonl", "", {"settings": [reader, {}]})
     stopped.add([Result(0, "a\n")])
     stopped.close(complete=False)
     with pytest.raises(UsageError, match="another job"):

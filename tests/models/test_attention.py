@@ -15,6 +15,7 @@ from tests.support.trees import tree_sequences
 from truestep.data.batching.tree import Tree
 from truestep.kernels import cuda_attention
 from truestep.kernels.cuda_attention import Rules, lay_in_rows
+from truestep.kernels.open_prefixes import OpenPrefixes
 from truestep.kernels.tree_attention import TreeIndex
 from truestep.models.forward import attention
 
@@ -113,7 +114,9 @@ def test_a_tree_equals_dense_attention_on_its_sequences(gpu_way, extra, seed, dt
     tree, rules = Tree.of(list(map(np.array, tree_sequences(9, seed)))), Rules(0.125, True, **extra)
     inputs, index = heads(2, 64, dtype, tree.tokens), TreeIndex.of(tree).to(DEVICE)
     expected = dense(*(each.float()[index.rows] for each in inputs), rules, tree.lengths)[index.computed]
+    (none_open := OpenPrefixes()).attach(index.span)
     assert_close(packed(inputs, rules, gpu_way, tree.lengths, tree=index), expected, inputs, dtype)
+    assert not none_open
 
 
 def test_flash_attention_gets_a_trees_own_queries_and_compiles_once():

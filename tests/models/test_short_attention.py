@@ -12,6 +12,7 @@ from truestep.compile.compiler import Compiler
 from truestep.data.example import Example
 from truestep.kernels import build, short_attention
 from truestep.kernels.segment_attention import segment_attention
+from truestep.models.forward.check import Check
 from truestep.models.forward.pooled import PooledPath
 
 LENGTHS = [1, 2, 7, 16, 17, 45]  # every remainder of a tile, and blocks that are whole, short and several
@@ -129,7 +130,7 @@ def test_a_model_uses_it_where_the_run_may_compile(tiny_model, monkeypatch, comp
     ids, cpu = np.arange(5, 12), torch.device("cpu")
     expected, path = model(torch.tensor(ids)[None])[0], PooledPath(model, 64)
     path.switch("own", packed=True)
-    assert not path.fit_kernels(Compiler(Layout(compile=compile), cpu, pytest.fail), cpu, torch.float32)
+    path.fit_kernels(Check(model, Compiler(Layout(compile=compile), cpu, pytest.fail), cpu, torch.float32, pytest.fail))
     torch.testing.assert_close(model(**path.collate([Example(ids, ids)])["inputs"], use_cache=False)[0], expected)
     assert len(calls) == model.config.num_hidden_layers * is_used
 
@@ -139,7 +140,9 @@ def test_a_compiler_that_cannot_build_it_is_announced(tiny_model, monkeypatch):
     monkeypatch.setattr(short_attention, "load_kernel", build.load_kernel.__wrapped__)
     path, cpu = PooledPath(transformers.AutoModel.from_pretrained(tiny_model("llama")), 64), torch.device("cpu")
     path.switch("own", packed=True)
-    (notice,) = path.fit_kernels(Compiler(Layout(), cpu, pytest.fail), cpu, torch.float32)
+    notices = []
+    path.fit_kernels(Check(path.model, Compiler(Layout(), cpu, pytest.fail), cpu, torch.float32, notices.append))
+    (notice,) = notices
     assert "C++ compiler" in notice
     assert not path.shape.native_attention
 

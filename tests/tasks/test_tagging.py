@@ -94,6 +94,7 @@ def test_a_run_that_read_tagged_words_as_plain_text_resumes(tmp_path, tiny_model
         "model_name_or_path": tiny_model("llama"),
         "train_file": tmp_path / "a.txt",
         "output_dir": tmp_path / "run",
+        "max_unknown_share": 1,  # the tiny tokenizer cannot spell the tags
     }
     train(**flags, task="causal-lm", max_steps=1)
     assert "Resuming" in train(**flags, max_steps=2) and read_json(tmp_path / "run/run.json")["task"] == "causal-lm"

@@ -175,8 +175,18 @@ class Averaging(toy.ToyTrial):
         return super().loss(model, batch) / len(batch["ids"])
 
 
+class Rooting(toy.ToyTrial):
+    def loss(self, model, batch):
+        return super().loss(model, batch).sqrt()
+
+
+def test_a_mean_is_refused_as_in_training(tmp_path):
+    with pytest.raises(UsageError, match="returns a mean"):
+        verified(tmp_path, trial=f"{__name__}:Averaging", **TWO_RANKS)
+
+
 @pytest.mark.parametrize(
-    ("trial", "cause"), [("tests.support.toy:ToyTrial", "None"), (f"{__name__}:Averaging", "not a sum")]
+    ("trial", "cause"), [("tests.support.toy:ToyTrial", "None"), (f"{__name__}:Rooting", "not a sum")]
 )
 def test_a_users_trial(tmp_path, trial, cause):
     assert cause in str(verified(tmp_path, trial=trial, **TWO_RANKS)[1])
