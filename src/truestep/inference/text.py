@@ -14,7 +14,7 @@ from truestep.data.store.mixture import Examples
 from truestep.data.text.encode import check_vocabulary, encode_texts
 from truestep.data.text.long_texts import clip_texts
 from truestep.data.text.messages import Conversation
-from truestep.data.text.prompts import PromptFormat
+from truestep.data.text.prompts import SEPARATOR, PromptFormat
 from truestep.data.text.records import prompt_turns, read_prompt, with_prompt_as_turns
 from truestep.data.text.source_format import SourceFormat
 from truestep.data.text.template import TemplateRefusal
@@ -24,7 +24,6 @@ from truestep.models.loading import vocabulary_size
 from truestep.models.positions import position_limit, resolve_max_length
 
 # In the tokenizer's config, so that it goes wherever the model does.
-_SEPARATOR = "truestep_prompt_separator"
 _AS_TURNS = "truestep_prompts_as_turns"
 _CONTEXT_TOKENS = 8
 
@@ -44,7 +43,7 @@ def remember_separator(tokenizer: Any, examples: Examples) -> None:
     for example in examples:
         if example.labels is not None and len(answer := np.flatnonzero(example.labels != IGNORED)):
             prompt = tokenizer.decode(example.input_ids[: answer[0]].tolist())
-            tokenizer.init_kwargs[_SEPARATOR] = "\n" if prompt.endswith("\n") else ""
+            tokenizer.init_kwargs[SEPARATOR] = "\n" if prompt.endswith("\n") else ""
             return
 
 
@@ -89,7 +88,7 @@ class TextFormat:
         self._format = PromptFormat(tokenizer, takes_prompts_as_turns(tokenizer) if chat is None else chat)
         self._max_new_tokens, self._chat, self._positions = max_new_tokens, chat, position_limit(config)
         self._vocab_size = vocabulary_size(config)
-        self._separator = tokenizer.init_kwargs.get(_SEPARATOR, "")
+        self._separator = tokenizer.init_kwargs.get(SEPARATOR, "")
         self._special = {token.content: id for id, token in tokenizer.added_tokens_decoder.items() if token.special}
         self._ends = {self._special[text] for text in stop if text in self._special}
         self.stop_texts = [text for text in stop if text not in self._special]

@@ -11,6 +11,8 @@ from truestep.data.text.messages import Conversation, Message
 from truestep.data.text.records import Completion
 from truestep.data.text.tokens import Segment, end_token, start_ids, tokenize_segments
 
+SEPARATOR = "truestep_prompt_separator"  # in the tokenizer's config: what training put after a prompt that is a text
+
 
 def separator_of(prompt: str, answers: Sequence[str]) -> str:
     """What comes between a prompt and each of its answers."""

@@ -1,17 +1,19 @@
 """A row that is being completed, and the rules for its next token."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.generation import logits_process
 
 from truestep.inference.decoding.cache import on_device
 from truestep.models.internals import default_generation_settings
 
+_USUAL_NUCLEUS = 1024  # tokens
 # The settings of transformers' `generate` that are followed here, or that do not change its tokens.
 _FOLLOWED = frozenset(
     ["max_length", "max_new_tokens", "min_new_tokens", "do_sample", "temperature", "top_k", "top_p",
@@ -37,6 +39,12 @@ def token_set(ids: Any) -> frozenset[int]:
     return frozenset(() if ids is None else torch.as_tensor(ids).flatten().tolist())
 
 
+class TokenDraw(NamedTuple):
+    log_probability: float  # at the temperature, among the tokens that were not cut off
+    floor: float  # tokens with a lower log-probability than this were cut off
+    entropy: float  # before that
+
+
 @dataclass
 class Request:
     index: int  # among the job's rows. With the seed it decides the samples, so batches and ranks do not
@@ -45,6 +53,7 @@ class Request:
     source: Any = None  # whatever the caller needs again, such as the input row
     tokens: list[int] = field(default_factory=list)
     finished: bool = False
+    draws: list[TokenDraw] = field(default_factory=list)  # for each token, if the sampler keeps them
 
     @property
     def length(self) -> int:
@@ -60,6 +69,7 @@ class Sampler:
     repetition_penalty: float = 1.0
     min_new_tokens: int = 0
     seed: int = 0
+    keeps_draws: bool = False
     beams: int = 1  # for an encoder-decoder. With more than one, transformers chooses the tokens
     # Sees a row after each token, with that token's logits, and ends the row by returning true.
     watch: Callable[[Request, Tensor], bool | None] | None = None
@@ -67,7 +77,7 @@ class Sampler:
     def advance(self, requests: Sequence[Request], logits: Tensor) -> None:
         """Gives each row its next token. `logits` is [rows, vocabulary], and is overwritten."""
         self._discourage(requests, logits)
-        tokens = (self._with_noise(requests, logits) if self.temperature else logits).argmax(-1).tolist()
+        tokens = self._draw(requests, logits) if self.temperature else logits.argmax(-1).tolist()
         for request, token, scores in zip(requests, tokens, logits, strict=True):
             request.tokens.append(token)
             request.finished = token in self.end_tokens or len(request.tokens) >= request.limit
@@ -87,15 +97,39 @@ class Sampler:
             for token in self.end_tokens:
                 logits[:, token].masked_fill_(must_go_on, -torch.inf)
 
-    def _with_noise(self, requests: Sequence[Request], logits: Tensor) -> Tensor:
-        """The largest score plus Gumbel noise is a sample, and one that rounding all but never changes."""
-        scores = (logits - logits.amax(-1, keepdim=True)) / self.temperature
-        if self.top_k:
-            scores = logits_process.TopKLogitsWarper(self.top_k)(None, scores)
-        if self.top_p < 1:
-            scores = logits_process.TopPLogitsWarper(self.top_p)(None, scores)
-        generator, uniform = torch.Generator(scores.device), torch.empty_like(scores)
-        for request, row in zip(requests, uniform, strict=True):
-            seeds = np.random.SeedSequence([self.seed, request.index, len(request.tokens)])
-            row.uniform_(generator=generator.manual_seed(int(seeds.generate_state(1, np.uint64)[0])))
-        return scores - uniform.clamp_(min=1e-30).log_().neg_().log_()
+    def _draw(self, requests: Sequence[Request], logits: Tensor) -> list[int]:
+        """Draws a block of the vocabulary and then a token in it, which needs little noise for a large vocabulary."""
+        every = ((logits - logits.amax(-1, keepdim=True)) / self.temperature).log_softmax(-1)
+        chances, floors = every.exp(), self._floors(every)
+        entropies = -(chances * every).nansum(1) if self.keeps_draws else None
+        if floors is not None:
+            chances.masked_fill_(every < floors, 0)
+        side = math.isqrt(logits.shape[1] - 1) + 1
+        blocks = nn.functional.pad(chances, (0, side * side - logits.shape[1])).view(-1, side, side)
+        masses, rows = blocks.sum(2), torch.arange(len(requests), device=logits.device)
+        seeds = ([self.seed, request.index, len(request.tokens)] for request in requests)
+        uniform = np.stack([np.random.default_rng(seed).random((2, side), np.float32) for seed in seeds])
+        # The largest chance over an exponential variate is a sample, and one that rounding all but never changes.
+        waits = on_device(uniform, logits.device, torch.float32).log_().neg_().clamp_(max=100)
+        block = (masses / waits[:, 0]).argmax(1)
+        tokens = block * side + (blocks[rows, block] / waits[:, 1]).argmax(1)
+        if entropies is not None:
+            chosen = every[rows, tokens] - (0 if floors is None else masses.sum(1).log())
+            floors = torch.full_like(chosen, -torch.inf) if floors is None else floors[:, 0]
+            for request, figures in zip(requests, torch.stack([chosen, floors, entropies], 1).tolist(), strict=True):
+                request.draws.append(TokenDraw(*figures))
+        return tokens.tolist()
+
+    def _floors(self, every: Tensor) -> Tensor | None:
+        """For `top_k` and `top_p`: the log-probability between the last kept token and the next, as [rows, 1]."""
+        if not self.top_k and self.top_p >= 1:
+            return None
+        for most in (min((self.top_k or _USUAL_NUCLEUS) + 1, every.shape[1]), every.shape[1]):
+            best = every.topk(most).values
+            chances = best[:, : self.top_k].softmax(1) if self.top_k else best.exp()
+            is_kept = chances.cumsum(1) - chances < (self.top_p if self.top_p < 1 else math.inf)
+            if self.top_k or not is_kept[:, -1].any():  # only a wide nucleus needs the whole vocabulary sorted
+                break
+        kept = is_kept.sum(1, keepdim=True).clamp(min=1)
+        edge = nn.functional.pad(best, (0, 1), value=-math.inf).gather(1, torch.cat([kept - 1, kept], 1))
+        return edge.mean(1, keepdim=True)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,12 +13,19 @@ from typing_extensions import override
 from truestep.data.example import IGNORED, Example
 from truestep.engines.device_traits import traits_of
 from truestep.errors import UsageError
-from truestep.kernels.lm_head import ChunkedHead, LogitRule
+from truestep.kernels.lm_head import ChunkedHead, LogitRule, Targets, cut_off
 from truestep.models.forward.batches import lay_out
 from truestep.models.forward.check import Check
 from truestep.models.forward.paths import ForwardPath
 from truestep.models.forward.probe import LABELLED_TOKENS, Probe
 from truestep.models.forward.trained_rows import plain_layer, trained_rows
+
+
+def chosen_from(logits: Tensor, targets: Tensor, floors: Tensor | None) -> Tensor:
+    """The targets' log-probabilities, from whole logits."""
+    every = logits.log_softmax(-1)
+    every = every if floors is None else cut_off(every, targets[:, None], floors[:, None])
+    return every.gather(1, targets[:, None])[:, 0]
 
 
 class NextTokenPath(ForwardPath):
@@ -58,14 +65,19 @@ class NextTokenPath(ForwardPath):
         return self._head(hidden, batch, counts=batch.get("counts"))
 
     def log_probabilities(self, batch: dict[str, Any]) -> Tensor:
-        """The log-probability of each labelled token."""
+        """The log-probability of each labelled token, at the rule's temperature and above the batch's `floors`."""
         if self.shortcut == "own":
-            return -nn.functional.cross_entropy(self.logits(batch), batch["targets"], reduction="none")
+            return chosen_from(self.logits(batch) / self.rule.temperature, batch["targets"], batch.get("floors"))
         return self._head(self.hidden_states(batch), batch, by_token=True)
 
-    def _head(self, hidden: Tensor, batch: dict[str, Any], **options: Any) -> Tensor:
+    def divergence(self, batch: dict[str, Any], teacher: Callable[[slice], Tensor]) -> Tensor:
+        """With the shortcut: the divergence from the `teacher`'s log-probabilities, summed over the labelled tokens."""
+        return self._head(self.hidden_states(batch), batch, teacher)
+
+    def _head(self, hidden: Tensor, batch: dict[str, Any], teacher: Any = None, **options: Any) -> Tensor:
         head, hidden = self.model.get_output_embeddings(), hidden.index_select(0, batch["labelled"])
-        return plain_layer(head)(hidden, batch["targets"], self.rule, rows=trained_rows(head), **options)
+        targets = Targets(batch["targets"], batch.get("floors"), teacher)
+        return plain_layer(head)(hidden, targets, self.rule, rows=trained_rows(head), **options)
 
     @override
     def example_for_check(self, ids: np.ndarray) -> Example:
