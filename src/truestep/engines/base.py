@@ -88,6 +88,7 @@ class Engine(abc.ABC):
 
     needs_lockstep = False  # every micro-batch holds collectives, so ranks must run the same ones
     shards_optimizer = False
+    shards_weights = False
     keeps_graphs = True  # if false, a shared prefix is computed again for its backward pass
     gathered_modules: Sequence[nn.Module] = ()  # each holds a collective in its forward
 
@@ -113,6 +114,10 @@ class Engine(abc.ABC):
     def discard_gradients(self) -> bool:
         """Forgets a half-done step, if this engine can."""
         return False
+
+    def whole_weights(self) -> contextlib.AbstractContextManager[Any]:
+        """For many forward passes without gradients. Every rank must enter, and may then run the model on its own."""
+        return contextlib.nullcontext()
 
     # What users call.
 

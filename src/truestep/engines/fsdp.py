@@ -1,6 +1,7 @@
 """The FSDP2 engine: parameters, gradients and optimizer state sharded by rows."""
 
 import collections
+import contextlib
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,11 +19,12 @@ from truestep.engines.lockstep import reached_parameters
 from truestep.engines.plain import TorchEngine
 from truestep.engines.state import OWN_ROWS, Shard, Span, local, shard_of
 from truestep.errors import UsageError
+from truestep.patching import patched
 
 
 class FsdpEngine(TorchEngine):
     needs_lockstep = True
-    shards_optimizer = True
+    shards_optimizer = shards_weights = True
     keeps_graphs = False
 
     @override
@@ -110,6 +112,21 @@ class FsdpEngine(TorchEngine):
         if not torch.is_grad_enabled():  # the root stays gathered for a backward pass, and none is coming
             self.runner.reshard()  # type: ignore[operator]
         return result
+
+    @contextlib.contextmanager
+    @override
+    def whole_weights(self) -> Iterator[None]:
+        module: Any
+        with contextlib.ExitStack() as stack:
+            for module in (self.runner, *self.gathered_modules):
+                module.unshard()
+                stack.callback(module.reshard)
+            for module in self.gathered_modules:
+                module.set_reshard_after_forward(False, recurse=False)
+                stack.callback(module.set_reshard_after_forward, True, recurse=False)
+            stack.enter_context(self.lockstep.paused() if self.lockstep else contextlib.nullcontext())
+            with patched(self, "run", self.runner):
+                yield
 
     @override
     def _accumulate(self, *args: Any) -> dict[str, Tensor]:

@@ -1,5 +1,6 @@
 """Sharded engines pair up collectives by their order. If ranks run different modules, they hang or mix up tensors."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from truestep.engines.internals import in_backward_pass
 from truestep.engines.ranks import Ranks
 from truestep.errors import TrialError
+from truestep.patching import patched
 
 
 class Lockstep:
@@ -25,6 +27,9 @@ class Lockstep:
     def trust_modules(self) -> None:
         """Stops checking a model that is known to run the same modules on any data, which saves a message a module."""
         self.close()
+
+    def paused(self) -> contextlib.AbstractContextManager[None]:
+        return patched(self, "_agree", lambda place: None)
 
     def check_gradients(self, loss: Tensor) -> None:
         """Every rank's backward pass must reach the same parameters."""

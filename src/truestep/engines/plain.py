@@ -67,6 +67,18 @@ class TorchEngine(Engine):
         self.model.zero_grad()
         return self.runtime.ranks.size == 1 and not self._is_half_stepped
 
+    @contextlib.contextmanager
+    @override
+    def whole_weights(self) -> Iterator[None]:
+        """Casts the linear layers' master weights once, which autocast would do in every pass."""
+        dtype = self.runtime.dtype
+        with contextlib.ExitStack() as stack:
+            for layer in self.model.modules():
+                if isinstance(layer, nn.Linear) and layer.weight.dtype == torch.float32 != dtype:
+                    stack.callback(setattr, layer, "weight", layer.weight)
+                    layer.weight = nn.Parameter(layer.weight.detach().to(dtype), requires_grad=False)
+            yield
+
     @override
     def shards(self, *, writing: bool = False) -> Iterator[Shard]:
         trained = {id(parameter) for parameter in self.trained}

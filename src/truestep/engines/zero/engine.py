@@ -20,6 +20,7 @@ from truestep.engines.state import Shard, full_shape
 from truestep.engines.zero import internals
 from truestep.engines.zero.config import deepspeed_config, sums_on_host
 from truestep.errors import UsageError
+from truestep.patching import patched
 
 
 class ZeroEngine(Engine):
@@ -31,6 +32,7 @@ class ZeroEngine(Engine):
         )
         self.needs_lockstep = self.stage >= 2 or (self.stage == 1 and overlaps)
         self.shards_optimizer, self.keeps_graphs = self.stage >= 1, self.stage < 3
+        self.shards_weights = self.stage == 3
         self.shards_stay_valid = "nvme" not in (layout.offload_optimizer_device, layout.offload_param_device)
         super().__init__(name, model, optimizer, runtime)
 
@@ -129,6 +131,16 @@ class ZeroEngine(Engine):
             self.deepspeed.step()
         self.model.zero_grad()
         return norm
+
+    @contextlib.contextmanager
+    @override
+    def whole_weights(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if self.shards_weights:
+                stack.enter_context(internals.gathered_without_hooks(self.deepspeed))
+                stack.enter_context(self.lockstep.paused() if self.lockstep else contextlib.nullcontext())
+            with patched(self, "run", self.runner.forward):  # past DeepSpeed's hooks on the root
+                yield
 
     @override
     def shards(self, *, writing: bool = False) -> Iterator[Shard]:

@@ -36,6 +36,24 @@ class _OpsOnDemand(dict[str, bool]):
         return self[name]
 
 
+@contextlib.contextmanager
+def gathered_without_hooks(engine: Any) -> Iterator[None]:
+    """Gathers all of ZeRO-3's parameters, and takes away the hooks that would free each after its module has run."""
+    offload = getattr(engine.optimizer, "parameter_offload", engine.optimizer)
+    handles = [*offload.forward_hooks, *offload.backward_hooks]
+    registries = [(hooks := handle.hooks_dict_ref(), dict(hooks)) for handle in handles]
+    offload.partition_all_parameters()  # which waits for those that are being fetched ahead
+    with deepspeed.zero.GatheredParameters(list(engine.module.parameters())):
+        for handle in handles:
+            del handle.hooks_dict_ref()[handle.id]
+        try:
+            yield
+        finally:
+            for hooks, before in registries:  # in their own order
+                hooks.clear()
+                hooks.update(before)
+
+
 def building_on_the_cpu(config: dict[str, Any]) -> contextlib.AbstractContextManager[Any]:
     """`zero.Init`. Left to make modules on the GPU, it would draw other weights than every other layout."""
     return deepspeed.zero.Init(config_dict_or_path=config, tensor_overrides=[DeepSpeedTensorOverride.dtype])
