@@ -8,9 +8,10 @@ import safetensors.torch
 
 from tests.hf import scripts
 from tests.support.jobs import always_sharded, flags, read_json, read_lines
-from tests.support.models import text_rows, token_rows, write_rows
+from tests.support.models import token_rows, write_rows
 from tests.support.ranks import run_ranks
 from tests.support.reference import OPTIMIZERS, assert_same_weights
+from tests.support.rollouts import REWARD, prompt_rows
 from tests.support.trees import tree_pairs
 from tests.support.words import pairs, save_model, sentences
 from truestep.checkpoint.host_copy import HostCopier
@@ -29,6 +30,8 @@ LAYOUTS = {
     "dpo": {},
     "reward": {"ranks": 2, "zero_stage": 2},
     "seq2seq": LORA,
+    "grpo": {"reward_funcs": REWARD, "num_generations": 3, "max_completion_length": 9, "top_p": 0.9, "beta": 0.1},
+    "distill": {"max_completion_length": 9, "micro_batch_tokens": 50},
 }
 
 
@@ -49,6 +52,8 @@ def model_and_rows(task, tmp_path, tiny_model):
         rows = tree_pairs(15)
         answers = [{"prompt": row["prompt"], "completion": " " + row["chosen"]} for row in rows]
         return tiny_model("mistral"), answers if task == "sft" else rows
+    if task in ("grpo", "distill"):
+        return tiny_model("mistral"), prompt_rows(15)
     if task == "causal-lm":
         return tiny_model("gemma2"), token_rows(15)
     folder = save_model(tmp_path / "model", "bert", dropout=0.2, id2label=dict(enumerate("ABC")))
@@ -56,7 +61,7 @@ def model_and_rows(task, tmp_path, tiny_model):
     config.write_text(json.dumps(read_json(config) | {"attention_probs_dropout_prob": 0}))
     if task == "embedding":
         return folder, [{"anchor": row["source"], "positive": row["target"]} for row in pairs(15)]
-    texts = [{"text": row["first"], "label": "ABC"[row["label"]]} for row in text_rows(15)]
+    texts = [{"text": row["source"], "label": "ABC"[index % 3]} for index, row in enumerate(pairs(15))]
     return folder, texts if task == "classification" else sentences(15, tags=list("ABC"))
 
 
@@ -72,6 +77,7 @@ def test_a_task_stops_short_of_an_epoch_and_resumes_past_its_end(tmp_path, tiny_
     job |= {"global_batch_size": 4, "learning_rate": 0.01, "eval_steps": 2, "save_steps": 1, "report_to": "none"}
     job["train_file"] = write_rows(tmp_path / "train.jsonl", rows[:11])
     job["validation_file"] = write_rows(tmp_path / "eval.jsonl", rows[11:])
+    job["teacher_model_name_or_path"] = tiny_model("llama") if task == "distill" else None
     if "deepspeed" in job:
         job["deepspeed"] = write_rows(tmp_path / "deepspeed.json", [job["deepspeed"]])
     ranks, runs = job.pop("ranks", 1), [tmp_path / "gpu", tmp_path / "cpu"]

@@ -80,7 +80,7 @@ def coerce(group: type, name: str, value: Any, origin: str | None = None) -> Any
         value = os.fspath(value)
     elif isinstance(value, bool) and allowed & {int, float}:
         raise UsageError(f"{refusal}: it should be a number.")
-    if tuple in allowed and isinstance(value, str | int | float):
+    if tuple in allowed and (isinstance(value, str | int | float) or callable(value)):
         value = (value,)
     elif dict in allowed and isinstance(value, str) and (str not in allowed or value.lstrip().startswith("{")):
         value = _parse_mapping(value, refusal)

@@ -1,5 +1,6 @@
 """The rest of a `truestep train` job: the model, the data, and the run's bookkeeping."""
 
+import json
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -267,4 +268,4 @@ class Job:
             name: paths[0] for name, paths in groups["data"].items() if name.endswith("_file") and len(paths or ()) == 1
         }
         groups["run"]["checkpoint_url"] = self.run.checkpoint_url and shown(self.run.checkpoint_url)
-        return groups | {"data": self.task_flags | groups["data"] | files}
+        return groups | {"data": json.loads(json.dumps(self.task_flags)) | groups["data"] | files}

@@ -15,7 +15,9 @@ class Stated:
 
     def __init__(self, groups: Iterable[type[Settings]]) -> None:
         self.groups = tuple(groups)
-        self.homes = {field.name: group for group in self.groups for field in dataclasses.fields(group)}
+        self.homes: dict[str, type[Settings]] = {}  # the first group that has each setting
+        for group in self.groups:
+            self.homes |= {field.name: group for field in dataclasses.fields(group) if field.name not in self.homes}
         self.values: dict[str, Any] = {}
         self.origins: dict[str, str] = {}
         self.notices: list[str] = []

@@ -47,7 +47,9 @@ def derived_settings(job: Job, display: Display) -> tuple[dict[str, Any], list[s
         metric = run.metric_for_best_model or "loss"
         values |= {"metric_for_best_model": metric, "greater_is_better": is_greater_better(metric) is not False}
     if prepared.train is not None:
-        per_epoch = math.ceil(epoch_size(prepared.train) / values["global_batch_size"])
+        per_epoch = (
+            math.ceil(epoch_size(prepared.train) / values["global_batch_size"]) * prepared.task.steps_per_batch()
+        )
         values["max_steps"] = job.recipe.max_steps or math.ceil(
             round((job.recipe.num_train_epochs or 0) * per_epoch, 6)
         )

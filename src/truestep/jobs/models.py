@@ -1,5 +1,6 @@
-"""A job's named models: the policy, and a reference where its task needs one."""
+"""A job's named models: the policy, and a reference or a teacher where its task needs one."""
 
+import dataclasses
 import functools
 import re
 from collections.abc import Mapping
@@ -13,12 +14,21 @@ from truestep.data.store.cache import config_digest, file_digest
 from truestep.jobs.migrations import DAY, DEFAULTS
 from truestep.jobs.policy import load_for
 from truestep.jobs.prepare import PreparedData
-from truestep.jobs.reference import REFERENCE_CONTENT, content_of, load_reference, reference_of_run, stated_reference
+from truestep.jobs.reference import (
+    REFERENCE_CONTENT,
+    TEACHER_CONTENT,
+    content_of,
+    load_frozen,
+    load_reference,
+    reference_of_run,
+    stated_reference,
+    stated_teacher,
+)
 from truestep.loop.state import LoopState
 from truestep.models.kinds import ModelKind
 from truestep.models.origin import commit_of, weights_fingerprint
 from truestep.models.starting_point import StartingPoint
-from truestep.tasks.inputs import REFERENCE, Models
+from truestep.tasks.inputs import REFERENCE, TEACHER, Models
 from truestep.version import VERSION
 
 # These settings cannot move the outputs. They name files whose content counts instead, shape a new adapter that adds
@@ -38,6 +48,8 @@ def models_for(
     if data.task.needs_reference() and (stated := data.task.settings.ref_model):
         other = stated_reference(job, start, stated)
         identity[REFERENCE_CONTENT] = content_of(other)
+    elif data.task.needs_reference() and data.task.keeps_reference:
+        other, frozen[REFERENCE] = None if job.model.lora_r and not start.adapter else start, None
     elif data.task.needs_reference() and not job.run.do_train:
         other, frozen[REFERENCE] = reference_of_run(job, start, data.task.name), None
         state.notice(f"The reference is that of the run: {(other or start).name}.")
@@ -45,6 +57,11 @@ def models_for(
         state.notice(f"The reference for {start.adapter.folder} is the model with the adapter as it is now.")
     if other:
         frozen[REFERENCE] = functools.partial(load_reference, job, other, state)
+    if name := data.task.teacher():
+        teacher = stated_teacher(job, start, name)
+        identity[TEACHER_CONTENT] = content_of(teacher)
+        whole = dataclasses.replace(job.model, load_in_4bit=False)
+        frozen[TEACHER] = functools.partial(load_frozen, dataclasses.replace(job, model=whole), teacher, state)
 
     def load_policy(kind: ModelKind) -> Any:
         model, own = load_for(job, start, kind, data, state, resumed)

@@ -1,4 +1,4 @@
-"""A reference that is another model than the one that is trained or scored."""
+"""A reference or a teacher: another model than the one that is trained or scored."""
 
 import copy
 import dataclasses
@@ -16,16 +16,31 @@ from truestep.models.origin import commit_of, weights_fingerprint
 from truestep.models.starting_point import StartingPoint, starting_point
 
 REFERENCE_CONTENT = "ref_model's content"  # in a run's identity
+TEACHER_CONTENT = "the teacher's content"
 
 
-def stated_reference(job: Job, start: StartingPoint, name: str, revision: str | None = None) -> StartingPoint:
+def _named_by(flag: str, job: Job, name: str, revision: str | None = None) -> StartingPoint:
     trust = job.model.trust_remote_code
     try:
-        found = starting_point(
+        return starting_point(
             TokenizerSettings(model_name_or_path=name, model_revision=revision, trust_remote_code=trust)
         )
     except UsageError as error:
-        raise UsageError(str(error).replace("--model_name_or_path", "--ref_model")) from None
+        raise UsageError(str(error).replace("--model_name_or_path", flag)) from None
+
+
+def stated_teacher(job: Job, start: StartingPoint, name: str) -> StartingPoint:
+    found = _named_by("--teacher_model_name_or_path", job, name)
+    if found.tokenizer.get_vocab() != start.tokenizer.get_vocab():
+        raise UsageError(
+            f"The teacher {name} has another vocabulary than the model, so their predictions cannot be compared. "
+            "Choose one with the same tokenizer, or train on answers that it writes with `truestep generate`."
+        )
+    return found
+
+
+def stated_reference(job: Job, start: StartingPoint, name: str, revision: str | None = None) -> StartingPoint:
+    found = _named_by("--ref_model", job, name, revision)
     if not found.tokenizer.get_vocab().items() <= start.tokenizer.get_vocab().items():
         raise UsageError(f"The reference {name} has other tokens than the model. Give a --ref_model that has the same.")
     return found
@@ -60,10 +75,15 @@ def content_of(reference: StartingPoint) -> list[Any]:
 
 
 def load_reference(job: Job, reference: StartingPoint, state: LoopState, policy: Any) -> Any:
-    """Loads the reference whole on every rank. It gets rows for new tokens, and is quantized, as the policy is."""
+    """The reference is quantized if the policy is."""
+    model_settings = dataclasses.replace(job.model, load_in_4bit=getattr(policy, "is_loaded_in_4bit", False))
+    return load_frozen(dataclasses.replace(job, model=model_settings), reference, state, policy)
+
+
+def load_frozen(job: Job, reference: StartingPoint, state: LoopState, policy: Any) -> Any:
+    """Loads a model whole on every rank. It gets rows for new tokens, as the policy does."""
     config, adapter = copy.deepcopy(reference.config), reference.adapter
     config.get_text_config().vocab_size = max(map(loading.vocabulary_size, (config, policy.config)))
-    model_settings = dataclasses.replace(job.model, load_in_4bit=getattr(policy, "is_loaded_in_4bit", False))
     model, absent = loading.load_model(
         reference.name,
         config,
@@ -71,10 +91,10 @@ def load_reference(job: Job, reference: StartingPoint, state: LoopState, policy:
         dtype=state.runtime.dtype,
         trust_remote_code=job.model.trust_remote_code,
         revision=reference.revision,
-        in_4bit=is_in_4bit(dataclasses.replace(job, model=model_settings), reference),
+        in_4bit=is_in_4bit(job, reference),
         quantization=adapter.quantization if adapter else None,
         device=state.ranks.device,
     )
     if absent:
-        raise UsageError(f"The reference {reference.name} lacks the weight {absent[0]}. Give another --ref_model.")
+        raise UsageError(f"{reference.name} lacks the weight {absent[0]}. Name a whole language model.")
     return (adapter.on(model) if adapter else model).to(state.ranks.device).requires_grad_(False).eval()

@@ -83,7 +83,8 @@ def build_trial(job: Job, context: Context) -> ModelTrial:
     stored = stored_state(state, job.run.resume_from_checkpoint) if job.run.do_train else None
     resumed = stored["identity"] if stored else None
     job = _at_the_runs_commit(job, state.folder.record) if resumed else job
-    models = [None if job.loaded else name, *(own for flag, own in job.task_flags.items() if flag.endswith("_model"))]
+    others = [own for flag, own in job.task_flags.items() if flag.endswith(("_model", "_model_name_or_path"))]
+    models = [None if job.loaded else name, *others]
     for folder in filter(None, models) if resumed is None else ():  # A stored run needs the models that it began with.
         state.folder.on_chief(functools.partial(refuse_outdated_model, Path(folder)))
     with state.display.waiting(f"loading the tokenizer of {name}"):

@@ -1,7 +1,6 @@
 """`--sample_prompts`: greedy completions at each evaluation, on any engine."""
 
-import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from typing_extensions import override
@@ -9,14 +8,13 @@ from typing_extensions import override
 from truestep.checkpoint.files import read_json_lines, write_json_lines
 from truestep.data.readers.files import open_table
 from truestep.data.readers.table import empty, excerpt
-from truestep.engines.base import evaluating
 from truestep.errors import UsageError
-from truestep.inference.decoding.generator import Generator
 from truestep.inference.decoding.sampling import Request, Sampler
 from truestep.inference.text import TextFormat
 from truestep.loop.callbacks import Callback
 from truestep.loop.context import Context, state_of
 from truestep.loop.record.own_files import SAMPLES
+from truestep.tasks.sampling import SamplingPolicy
 from truestep.tasks.trial import ModelTrial
 
 _NEW_TOKENS = 128
@@ -37,7 +35,7 @@ class Samples(Callback):
                 "--sample_prompts are completed at each evaluation, and there is none. Give --validation_file."
             )
         state_of(context).folder.will_write.append(SAMPLES)
-        self._trial, self._runtime = trial, state_of(context).runtime
+        self._runtime = state_of(context).runtime
         model, table = trial.path.model, open_table(path)
         self._text = TextFormat(trial.tokenizer, model.config, _NEW_TOKENS)
         schema, tally = self._text.schema(table), table.new_tally()
@@ -48,11 +46,12 @@ class Samples(Callback):
             context.notice(f"{path}: {note}")
         stored = model.generation_config
         self._sampler = Sampler(self._text.end_tokens(stored), repetition_penalty=stored.repetition_penalty or 1.0)
-        self._generator = Generator(dataclasses.replace(trial.check, model=model, run=self._run))
+        capacity = max(prompt.length + prompt.limit for prompt in self._prompts)
+        self._policy = SamplingPolicy(trial, capacity, gathers=False, most_slots=_SLOTS)
 
     @override
     def on_evaluation(self, context: Context, metrics: Mapping[str, Any]) -> None:
-        with self._runtime.compiler.paused(), evaluating([self._trial.engine.model]), self._trial.path.plain():
+        with self._runtime.compiler.paused():
             completions = self._complete()
         lines = [
             {"step": context.step, "row": prompt.source.values, "completion": completions[prompt.index]}
@@ -62,24 +61,11 @@ class Samples(Callback):
             state_of(context).display.line(f"step {context.step}  sample {excerpt(line['completion'], 100)}")
         state_of(context).folder.on_chief(lambda: _append(context, lines))
 
-    def _run(self, function: Callable[[], Any]) -> Any:
-        self._runtime.note_progress()
-        return self._trial.engine.run(lambda _: function())
-
     def _complete(self) -> dict[int, str]:
-        ranks, compiler, generator = self._runtime.ranks, self._runtime.compiler, self._generator
-        requests = [Request(prompt.index, prompt.prompt, prompt.limit) for prompt in self._prompts]
-        capacity = max(request.length + request.limit for request in requests)
-        if generator.prepare(capacity, compiler):
-            requests = list(ranks.mesh.data.share(requests))
-            steps = generator.decoder.steps(requests, self._sampler, min(_SLOTS, len(requests)), capacity)
-            # Every forward pass gathers weights from all ranks, so each takes as many as the slowest.
-            while ranks.max([not all(request.finished for request in requests)])[0]:
-                if next(steps, None) is None:
-                    generator.decoder.idle_step()
-        else:  # all ranks complete all prompts, in the same number of batches
-            for _ in generator.padded_steps(requests, self._sampler, _SLOTS, compiler, sharded=ranks.size > 1):
-                pass
+        ranks = self._runtime.ranks
+        requests = [Request(each.index, each.prompt, each.limit) for each in ranks.mesh.data.share(self._prompts)]
+        with self._policy.ready():
+            self._policy.complete(requests, self._sampler)
         own = {request.index: self._text.completion(request, self._sampler.end_tokens)[0] for request in requests}
         return {index: text for theirs in ranks.mesh.data.allgather(own) for index, text in theirs.items()}
 

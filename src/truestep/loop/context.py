@@ -51,6 +51,11 @@ class Context:
         return self._state.total_steps
 
     @property
+    def is_evaluating(self) -> bool:
+        """Tells `prepare` and `collate` whether their examples are an evaluation's."""
+        return self._state.is_evaluating
+
+    @property
     def output_dir(self) -> Path:
         return self._state.folder.path
 

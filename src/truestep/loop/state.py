@@ -66,6 +66,7 @@ class LoopState:
         self.migrated_identity: dict[str, Any] = {}  # overrides entries of an earlier release's stored identity
 
         self.total_steps: int | None = None
+        self.is_evaluating = False
         self.rewind()
 
     def rewind(self) -> None:

@@ -43,6 +43,7 @@ class Task(abc.ABC):
     encoder_class: ClassVar[type[Encoder]] = Encoder  # the kind of encoder that `examples` is given
     shares_prefixes: ClassVar[bool] = False  # a causal model may compute a common start once
     keeps_rows_whole: ClassVar[bool] = False  # rows are cut only at the model's own limit, or at a stated one
+    keeps_reference: ClassVar[bool] = False  # the reference is run during training, and not only before it
     learning_rate: ClassVar[float] = Recipe.learning_rate  # the default of --learning_rate
     surveys_together: ClassVar[bool] = False  # its survey reads all training files, and not only the first
     # These classes are named as "module:Class", since importing them would import torch.
@@ -75,11 +76,10 @@ class Task(abc.ABC):
     def trial_for(self, facts: Mapping[str, Any]) -> str:
         return self.trial
 
-    def stated_flags(self) -> list[str]:
+    @classmethod
+    def stated_flags(cls, data: DataSettings, flags: Mapping[str, Any]) -> list[str]:
         """The flags of this task that the user gave. They rule out the tasks that lack them."""
-        return [
-            name for name, default in vars(self.settings_class()).items() if getattr(self.settings, name) != default
-        ]
+        return [name for name, default in vars(cls.settings_class()).items() if flags.get(name, default) != default]
 
     def refuse_unless_named(self, table: Table, mismatch: Mismatch | None) -> list[str]:
         """Raises the mismatch, or returns it as a note if --task was given, as it is when a run resumes."""
@@ -120,6 +120,13 @@ class Task(abc.ABC):
     def needs_reference(self) -> bool:
         """Whether the loss compares the model with another. If so, the task's settings need a `ref_model`."""
         return False
+
+    def teacher(self) -> str | None:
+        """The name of the model that the loss imitates, if it has one."""
+        return None
+
+    def steps_per_batch(self) -> int:
+        return 1
 
     def column_flags(self, schema: Schema) -> dict[str, Any]:
         """The flags that would name these columns, for --dry_run."""

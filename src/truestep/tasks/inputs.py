@@ -11,6 +11,7 @@ from truestep.models.kinds import ModelKind
 from truestep.tasks.base import Task
 
 REFERENCE = "reference"  # the name of the frozen model that a policy is compared with
+TEACHER = "teacher"  # and of the one that it imitates
 
 
 @dataclass(frozen=True, kw_only=True)

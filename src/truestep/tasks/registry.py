@@ -1,12 +1,16 @@
 """The tasks, and which of them the flags and a table mean."""
 
+import collections
+import contextlib
 import dataclasses
 import functools
+import operator
 import pkgutil
+import typing
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from truestep.config.fields import setting
+from truestep.config.fields import choices, setting
 from truestep.config.job import DataSettings, Reading, TaskSettings
 from truestep.data.columns import AbsentColumn, Schema, UnclearTask
 from truestep.data.readers import names
@@ -24,6 +28,8 @@ TASKS = [
     "truestep.tasks.dpo:Dpo",
     "truestep.tasks.reward:Reward",
     "truestep.tasks.embedding:Embedding",
+    "truestep.tasks.grpo:Grpo",
+    "truestep.tasks.distill:Distill",
 ]
 
 
@@ -33,15 +39,28 @@ def task_classes() -> dict[str, type[Task]]:
 
 def settings_groups() -> list[type[TaskSettings]]:
     """The settings classes that hold --task and each task's own flags."""
-    kinds = task_classes()
-    return [_choice(tuple(kinds)), *dict.fromkeys(kind.settings_class for kind in kinds.values())]
+    kinds = tuple(task_classes().values())
+    return [_choice(kinds), *dict.fromkeys(kind.settings_class for kind in kinds)]
 
 
 @functools.cache
-def _choice(tasks: tuple[str, ...]) -> type[TaskSettings]:
-    field = ("task", Literal[tasks] | None, setting(None, "Default: inferred, where the columns leave no doubt."))
+def _choice(kinds: tuple[type[Task], ...]) -> type[TaskSettings]:
+    """--task, and the flags whose values differ by task. Here they take any task's, and the task checks them again."""
+    tasks = Literal[tuple(kind.name for kind in kinds)]  # type: ignore[valid-type]
+    fields = [("task", tasks | None, setting(None, "Default: inferred, where the columns leave no doubt."))]
+    uses: dict[str, list[tuple[Any, str]]] = collections.defaultdict(list)
+    for kind in kinds:
+        hints = typing.get_type_hints(kind.settings_class, include_extras=True)
+        for field in dataclasses.fields(kind.settings_class):
+            uses[field.name].append((hints[field.name], f"In {kind.name}: {field.metadata['help']}"))
+    for name, own in uses.items():
+        types, texts = zip(*own, strict=True)
+        if any(each != types[0] for each in types):
+            words = tuple(word for each in types for word in choices(each))
+            hint = Literal[words] | None if words else functools.reduce(operator.or_, types)
+            fields.append((name, hint, setting(None, " ".join(texts))))
     options: dict[str, Any] = {"namespace": {"__doc__": "The task."}, "frozen": True, "kw_only": True}
-    return dataclasses.make_dataclass("TaskChoice", [field], bases=(TaskSettings,), **options)
+    return dataclasses.make_dataclass("TaskChoice", fields, bases=(TaskSettings,), **options)
 
 
 class Candidates:
@@ -49,18 +68,22 @@ class Candidates:
 
     def __init__(self, data: DataSettings, flags: Mapping[str, Any]) -> None:
         self.data, self.flags = data, flags
-        self._all = [kind(data, flags) for kind in task_classes().values()]
-        self.tasks = [task for task in self._all if flags.get("task") in (None, task.name)]
+        stated = {kind: kind.stated_flags(data, flags) for kind in task_classes().values()}
+        kinds = [kind for kind in stated if flags.get("task") in (None, kind.name)]
         because = flags.get("task") and f"--task {flags['task']}"
-        for flag in dict.fromkeys(flag for task in self._all for flag in task.stated_flags()):
-            owners = [task for task in self._all if flag in task.stated_flags()]
-            if not set(owners) & set(self.tasks):
-                tasks = " and ".join(task.name for task in owners)
+        for flag in dict.fromkeys(flag for own in stated.values() for flag in own):
+            owners = [kind for kind in stated if flag in stated[kind]]
+            if not set(owners) & set(kinds):
+                tasks = " and ".join(kind.name for kind in owners)
                 raise UsageError(f"--{flag} is for {tasks}, and does not go with {because}. Drop one of them.")
-            self.tasks, because = [task for task in self.tasks if task in owners], because or f"--{flag}"
+            kinds, because = [kind for kind in kinds if kind in owners], because or f"--{flag}"
+        self.tasks = [kinds[0](data, flags)]
+        for kind in kinds[1:]:
+            with contextlib.suppress(UsageError):  # it has the same flags as the first, and takes other values
+                self.tasks.append(kind(data, flags))
 
     def __getitem__(self, name: str) -> Task:
-        return next(task for task in self._all if task.name == name)
+        return next(task for task in self.tasks if task.name == name)
 
     @property
     def reading(self) -> Reading:
@@ -123,7 +146,7 @@ class Candidates:
         surest = [task for task, match in matches.items() if match.certainty == best]
         if best and len(surest) == 1:
             return surest[0]
-        if not best and len(self.tasks) < len(self._all):  # flags that several tasks share mean the first of them
+        if not best and len(self.tasks) < len(TASKS):  # flags that several tasks share mean the first of them
             return self.tasks[0]
         remedy = f"Give {'; or '.join(task.needs for task in self.tasks)}."
         if not best:

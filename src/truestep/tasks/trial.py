@@ -42,6 +42,7 @@ class ModelTrial(Trial, abc.ABC):
     path_class: ClassVar[type[ForwardPath]]
     smooths_labels: ClassVar[bool] = False  # its loss applies `self.smoothing`
     balances_experts: ClassVar[bool] = False
+    has_dropout: ClassVar[bool] = True  # if false, only --lora_dropout applies
     has_details: ClassVar[bool] = False
     sums_tokens: ClassVar[bool] = False  # its loss is its path's `head_loss`
 
@@ -81,7 +82,9 @@ class ModelTrial(Trial, abc.ABC):
         """Before the model loads: sets its config and tokenizer up for the data. Both are saved with it."""
 
     def choose_dropout(self) -> None:
-        """Lets a task switch dropout off, by putting modules into evaluation mode for the whole run."""
+        """Switches dropout off where the task has none, by putting modules into evaluation mode for the whole run."""
+        for name, module in () if self.has_dropout else self.engine.model.named_modules():
+            module.training = self.models.adapter_dropout and ".lora_dropout" in name
 
     def longest_sequence(self) -> int:
         """The most tokens that the model reads as one sequence. An example may hold several, as a pair does."""
@@ -130,6 +133,9 @@ class ModelTrial(Trial, abc.ABC):
         assert self.data.train is not None
         return {"task": self.data.task.name, CONTENT: self.data.train.fingerprint} | self.models.identity
 
+    def expects_shared_prefixes(self) -> bool:
+        return any(map(seems_to_share, self.data.in_use))
+
     def objection_to_sharing(self) -> str | None:
         """The reason why this task's loss cannot compute a shared prefix once, if there is one."""
         return None
@@ -140,7 +146,7 @@ class ModelTrial(Trial, abc.ABC):
         path, layout, data = self.path, self.context.layout, self.data
         is_causal = path.model.can_generate() or hasattr(path.model, "score")
         is_asked = layout.share_prefixes and layout.packing and data.task.shares_prefixes and is_causal
-        if not (is_asked and any(map(seems_to_share, data.in_use))):
+        if not (is_asked and self.expects_shared_prefixes()):
             return False
         objection = self.objection_to_sharing()
         if not objection and "token_type_ids" in path.collate([data.in_use[0][0]])["inputs"]:

@@ -162,7 +162,7 @@ class Display:
 
     def _summary(self, metrics: Mapping[str, Any], total: int | None) -> str:
         seconds, unit = max(self._pace["seconds"], 1e-9), "tokens" if self._pace["tokens"] else "examples"
-        parts = [f"loss {metrics['loss']:.4f}"] if "loss" in metrics else []
+        parts = [f"{name} {metrics[name]:.4f}" for name in ("loss", "reward") if name in metrics]
         parts.append(f"{self._pace[unit] / seconds:,.0f} {unit}/s")
         if total:
             parts.append(f"{datetime.timedelta(seconds=round(seconds * (total - metrics['step'])))} left")

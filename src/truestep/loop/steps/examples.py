@@ -66,6 +66,7 @@ class ExampleSource:
     ranks: Ranks  # the mesh's data dimension
     name: str  # of the method that gave the data, for errors
     shuffle: bool = False
+    repeats: int = 1  # a dataset gives each batch so many times in a row
     per_rank_streams: bool = False
     plan_ahead: Callable[[GlobalBatch], Any] | None = None  # the planner, if a batch may be planned before its step
     workers: int = 0  # processes that plan ahead
@@ -102,7 +103,9 @@ class ExampleSource:
 
     def rows(self, steps: int | None = None) -> Iterator[list[int]]:
         """Yields the dataset's row numbers for each of the first `steps` batches, or for each batch of one epoch."""
-        per_epoch = Order(epoch_size(self.data), self.batch_size, self.seed, self.shuffle).steps_per_epoch
+        per_epoch = (
+            Order(epoch_size(self.data), self.batch_size, self.seed, self.shuffle).steps_per_epoch * self.repeats
+        )
         epochs = (_DatasetEpoch(self, epoch, 0) for epoch in itertools.count())
         return itertools.islice((each.rows(n) for each in epochs for n in range(per_epoch)), steps or per_epoch)
 
@@ -164,7 +167,7 @@ class _DatasetEpoch(Dataset[GlobalBatch]):
         data, self._source, self._epoch = source.data, source, epoch
         self._order = Order(epoch_size(data), source.batch_size, source.seed, source.shuffle)
         self._rows = data.epoch_rows(epoch, source.seed, source.shuffle) if hasattr(data, "epoch_rows") else None
-        per_epoch = self._order.steps_per_epoch
+        per_epoch = self._order.steps_per_epoch * source.repeats
         self._steps = range(epoch * per_epoch + skip + 1, (epoch + 1) * per_epoch + 1)
 
     def __len__(self) -> int:
@@ -174,7 +177,7 @@ class _DatasetEpoch(Dataset[GlobalBatch]):
         return map(self.__getitem__, range(len(self)))
 
     def rows(self, index: int) -> list[int]:
-        places = self._order.window(self._steps[index])[1]
+        places = self._order.window((self._steps[index] - 1) // self._source.repeats + 1)[1]
         return places if self._rows is None else self._rows[places].tolist()
 
     @override

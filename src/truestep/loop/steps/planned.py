@@ -33,6 +33,7 @@ from truestep.loop.steps.preparation import prepare
 from truestep.loop.steps.source import StepSource
 from truestep.loop.steps.sum_check import SumCheck
 from truestep.loop.trial import Trial
+from truestep.patching import patched
 
 # On a CPU, matmuls are at full speed by this size, and more only costs memory.
 DEFAULT_MICRO_BATCH_TOKENS = {"cpu": 1024, "cuda": 16384}
@@ -49,6 +50,7 @@ class StepOptions:
     fills_stated_batches: bool = False  # a stated micro-batch size gets no default limit on its tokens
     loads_ahead: bool = False  # no step changes the data, so the next batch may be loaded during this one
     shuffles: bool = True  # false for data that has an order of its own
+    repeats: int = 1  # each training batch is given to so many steps in a row
     checks_sums: bool = True  # the loss may be a mean by mistake
     announces_batch: bool = True  # a notice says so if the global batch was left to follow from the layout
     # Is called while the models still have their first weights, with the checkpoint that is about to be loaded.
@@ -130,7 +132,8 @@ class PlannedSteps(StepSource):
             raise UsageError("micro_batch_tokens needs each example's tokens. Give the dataset a `lengths` sequence.")
         if self._trial.per_rank_streams and self.global_batch_size < self._ranks.size:
             raise UsageError("With `per_rank_streams`, the global batch needs an example from each rank. Raise it.")
-        self.steps_per_epoch = None if is_stream(data) else math.ceil(epoch_size(data) / self.global_batch_size)
+        batches = None if is_stream(data) else math.ceil(epoch_size(data) / self.global_batch_size)
+        self.steps_per_epoch = batches and batches * self._options.repeats
         self.go_to(0)
 
     @override
@@ -169,7 +172,11 @@ class PlannedSteps(StepSource):
             stages = {name: self.evaluation_stages(part, one_batch) for name, part in parts.items()}
             evaluation = Evaluation(self._trial, engine, self._state)
             try:
-                with reducers.validating(), evaluating(each.model for each in self._state.engines.values()):
+                with (
+                    reducers.validating(),
+                    evaluating(each.model for each in self._state.engines.values()),
+                    patched(self._state, "is_evaluating", True),
+                ):
                     metrics = evaluation.run(stages, one_batch=one_batch)
                     reduced = reducers.reduce(training=False) if metrics else {}
             except Exception as error:
@@ -244,6 +251,7 @@ class PlannedSteps(StepSource):
             self._ranks,
             "train_data" if trains else "eval_data",
             shuffle=trains and options.shuffles and state.recipe.shuffle,
+            repeats=options.repeats if trains else 1,
             per_rank_streams=trial.per_rank_streams,
             # What `prepare` makes of a batch depends on the weights, which the steps before it have yet to change.
             plan_ahead=planner.plan if type(trial).prepare is Trial.prepare else None,

@@ -39,6 +39,8 @@ class Planner:
     ranks: Ranks  # the mesh's data dimension
     lockstep: bool  # each micro-batch holds collectives, so all ranks need the same number of them
     trains: bool
+    # Gets this rank's micro-batches on their device, and may add to them, such as a frozen model's outputs.
+    annotate: Callable[[list[MicroBatch]], None] = field(default=lambda _: None, kw_only=True)
 
     def window(self, batch: GlobalBatch, step: int) -> Window:
         """This rank's micro-batches on its device, with the totals over all ranks."""
@@ -56,6 +58,7 @@ class Planner:
         missing = (max(counts) if self.lockstep else 1) - len(own.micro_batches)
         fillers = [MicroBatch(self.filler(spare), 0) for _ in range(missing)]
         micro_batches = self.on_device(own.micro_batches + fillers, self.ranks.device)
+        self.annotate(micro_batches)
         examples, tokens, computed = map(sum, zip(*everyones, strict=True))
         return Window(step, batch.epoch, micro_batches, dict(weight), examples, tokens, computed, own.largest, spare)
 

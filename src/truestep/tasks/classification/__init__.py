@@ -9,7 +9,7 @@ import numpy as np
 from typing_extensions import override
 
 from truestep.config.fields import setting
-from truestep.config.job import TaskSettings
+from truestep.config.job import DataSettings, TaskSettings
 from truestep.data import columns
 from truestep.data.columns import Schema, UnclearTask
 from truestep.data.example import Example
@@ -87,9 +87,10 @@ class Classification(Task):
     def trial_for(self, facts: Mapping[str, Any]) -> str:
         return "truestep.tasks.classification.multi_label:MultiLabelTrial" if facts.get(MULTI_LABEL) else self.trial
 
+    @classmethod
     @override
-    def stated_flags(self) -> list[str]:
-        return super().stated_flags() + ["task_name"] * bool(glue_task(self.data.task_name))
+    def stated_flags(cls, data: DataSettings, flags: Mapping[str, Any]) -> list[str]:
+        return super().stated_flags(data, flags) + ["task_name"] * bool(glue_task(data.task_name))
 
     @override
     def match(self, table: Table) -> Match:

@@ -16,16 +16,11 @@ from truestep.tasks.trial import ModelTrial
 class PairTrial(ModelTrial):
     # The names of four metrics: the share of pairs ranked right, the mean margin, and the two answers' rewards.
     figure_names: ClassVar[tuple[str, str, str, str]]
+    has_dropout = False  # it would be noise between two answers, and between a model and its reference
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._step_figures: dict[int, Tensor] = {}  # by the id of a micro-batch's batch
-
-    @override
-    def choose_dropout(self) -> None:
-        """Switches dropout off, as it would be noise between two answers, and between a model and its reference."""
-        for name, module in self.engine.model.named_modules():
-            module.training = self.models.adapter_dropout and ".lora_dropout" in name
 
     @abc.abstractmethod
     def compare(self, batch: Any) -> tuple[Tensor, Tensor]:

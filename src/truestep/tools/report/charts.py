@@ -10,6 +10,7 @@ from truestep.tools.report.runs import NOTHING, Series, StoredRun
 _LOOP_FIGURES = {
     *("epoch", "loss", "grad_norm", "learning_rate", "examples", "tokens", "skipped", "peak_memory_bytes"),
     *("seconds", "data_seconds", "optimizer_seconds", "eval_loss", "eval_samples", "computed_tokens"),
+    *("reward", "eval_reward", "rollout_seconds"),
 }
 
 
@@ -41,6 +42,7 @@ def charts(runs: Sequence[StoredRun]) -> list[Plot]:
     own_evaluation = {name: None for run in runs for name in run.evaluation if name not in _LOOP_FIGURES}
     own_training = {name: None for run in runs for name in run.training if name not in _LOOP_FIGURES}
     wanted = [  # the title, the curves, and whether the axis starts at zero
+        ("Reward", trained("reward") + evaluated("eval_reward"), False),
         ("Loss", trained("loss") + evaluated("eval_loss"), False),
         ("Learning rate", trained("learning_rate"), True),
         ("Gradient norm, before clipping", trained("grad_norm"), False),

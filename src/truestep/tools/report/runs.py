@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import json
 import math
 from array import array
@@ -51,6 +52,7 @@ class StoredRun:
     compilation: dict[str, Any]
     results: dict[str, dict[str, Any]]  # of the final model, by prefix
     details: dict[str, dict[str, Any]]
+    rollouts: list[dict[str, Any]]  # the latest step's that have a reward, the best first
 
     def __getitem__(self, name: str) -> Series:
         return self.training.get(name, NOTHING)
@@ -85,9 +87,17 @@ def _read_run(folder: Path, name: str) -> StoredRun:
         if not (details or "test" in results or record.get("run", {}).get("early_stopping_patience")):
             results = {}  # the last evaluation in the summary says enough
         compilation = _object(folder / "compile.json")
-        return StoredRun(name, record, training, evaluation, events, compilation, results, details)
+        return StoredRun(name, record, training, evaluation, events, compilation, results, details, _rollouts(folder))
     except OSError as error:
         raise UsageError(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.") from None
+
+
+def _rollouts(folder: Path) -> list[dict[str, Any]]:
+    scored = (
+        line for line in read_json_lines(folder / "rollouts.jsonl") if isinstance(line.get("reward"), int | float)
+    )
+    steps = (list(lines) for _, lines in itertools.groupby(scored, lambda line: line["step"]))
+    return sorted(itertools.chain(*collections.deque(steps, 1)), key=lambda line: -line["reward"])
 
 
 def _record(folder: Path) -> dict[str, Any]:

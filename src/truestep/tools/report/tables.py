@@ -46,12 +46,12 @@ def step_time(run: StoredRun) -> dict[str, float]:
         return {}
     is_first = np.isin(timed.steps - 1, [timed.steps[0] - 1, *run.steps_of("resume")])
     steps = timed.steps if is_first.all() else timed.steps[~is_first]
-    whole, data, optimizer = (
-        float(np.nan_to_num(run[name].at(steps)).mean()) for name in ("seconds", "data_seconds", "optimizer_seconds")
-    )
+    names = ("seconds", "data_seconds", "rollout_seconds", "optimizer_seconds")
+    whole, data, rollouts, optimizer = (float(np.nan_to_num(run[name].at(steps)).mean()) for name in names)
     saving = sum(line.get("seconds") or 0 for line in run.events if line.get("event") == "save") / len(timed.steps)
     rest = "forward and backward" if "data_seconds" in run.training else "train_batch"
-    parts = {"data": data, rest: whole - data - optimizer, "optimizer": optimizer, "saving": saving}
+    parts = {"data": data - rollouts, "rollouts": rollouts, rest: whole - data - optimizer}
+    parts |= {"optimizer": optimizer, "saving": saving}
     return {name: seconds for name, seconds in parts.items() if seconds > 0}
 
 

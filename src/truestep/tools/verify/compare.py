@@ -27,6 +27,7 @@ _TOLERANCES = {
     "bf16": {"loss": 3e-2, "norm": 0.15, "update": 0.6},
 }
 _ROUNDING_NOISE = 1e-4  # a gradient this far below the usual one is zero but for rounding, as a key's bias has
+_FLIPPED = 0.1  # the share of rollouts in which rounding may have chosen another token
 _STEP_CHECKS = 4  # the first rows, which a layout's features can change
 
 
@@ -61,6 +62,10 @@ def verify(plan: Plan, start: Start, say: Callable[[str], None]) -> tuple[list[C
         judge.update_row("resume on another layout", "moved", "requested", limits["update"]),
         Comparison("export and reload", reloaded, limits["loss"]),
     ]
+    if "other_rollouts" in judge.reference:  # with less precision than fp32's, near ties flip too often to tell
+        rows.append(Comparison("rollouts", judge.reference["other_rollouts"] if precision == "no" else None, _FLIPPED))
+        if not any(size for own in judge.reference["gradients"].values() for size in own.values()):
+            say("Warning: no rollout had an advantage, so the steps changed nothing and could not be compared.")
     if all(row.agrees for row in rows[:_STEP_CHECKS]):
         return rows, next((row.check for row in rows if not row.agrees), None)
     for cause, plan in _without_features(plan, precision, record.get("shares_prefixes", False)):  # noqa: B020
@@ -99,8 +104,10 @@ class _Judge:
 
     def step_rows(self, name: str, precision: str) -> list[Comparison]:
         limits, own, theirs = _TOLERANCES[precision], _steps(self.root / name), _steps(self.root / "reference")
+        # A policy's loss is a sum of terms of about 1 that all but cancel.
+        least = {"loss": 1.0 if "reward" in own[0] else 1e-12, "grad_norm": 1e-12}
         losses, norms = (
-            _relative([line[key] for line in own], [line[key] for line in theirs]) for key in ("loss", "grad_norm")
+            _relative([line[key] for line in own], [line[key] for line in theirs], least[key]) for key in least
         )
         return [
             Comparison("loss", losses, limits["loss"]),
@@ -140,11 +147,11 @@ def _eval_loss(run: Path) -> float | None:
     return json.loads(path.read_bytes()).get("eval_loss") if path.exists() else None
 
 
-def _relative(found: list[float | None], expected: list[float | None]) -> float | None:
+def _relative(found: list[float | None], expected: list[float | None], least: float = 1e-12) -> float | None:
     if all(value is None for value in (*found, *expected)):
         return None
     shares = [
-        math.inf if own is None or theirs is None else abs(own - theirs) / max(abs(theirs), 1e-12)
+        math.inf if own is None or theirs is None else abs(own - theirs) / max(abs(theirs), least)
         for own, theirs in zip(found, expected, strict=True)
     ]
     return max(math.inf if math.isnan(share) else share for share in shares)

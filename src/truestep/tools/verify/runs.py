@@ -25,7 +25,7 @@ from truestep.loop.trial import Trial
 from truestep.tools.verify.plain import ReferenceEngine
 from truestep.tools.verify.plan import DROPOUT_OFF, PLAIN, STEPS, STOP, Plan
 
-_EVALUATED = 16
+_EVALUATED, _EVALUATED_PROMPTS = 16, 2
 _BYTES_TO_TRAIN_A_PARAMETER = 12  # its gradient and Adam's two moments
 
 
@@ -83,7 +83,13 @@ def _reference_task(plan: Plan, trial: Any, context: Context) -> dict[str, Any]:
     trial.path.switch("own", packed=False)
     trial.eval_data, trial.collate = lambda: None, lambda alone: _Alone(alone[0])
     trial.loss = lambda model, batch: trial.own_loss(model, batch.example)
+    if _draws(trial):
+        trial.replay.make_plain()
     _fit(trial, context)
+    findings = {}
+    if _draws(trial):
+        examples = trial.replay.evaluated(examples)
+        findings["other_rollouts"] = trial.replay.share_differing
     folder = str(plan.root / "requested")
     exported = ModelSource(folder, folder, plan.job.model.trust_remote_code, context.notice)
     reloaded = exported.model(torch.float32, context.device, trial.model_kind)
@@ -96,7 +102,8 @@ def _reference_task(plan: Plan, trial: Any, context: Context) -> dict[str, Any]:
             return float(trial.window_loss(model, rows))
         return float(sum(results)) / max(sum(map(trial.weight, examples)), 1)
 
-    return {"eval_loss": mean_loss(trial.engine.model), "reloaded_loss": mean_loss(reloaded.to(context.device))}
+    findings["eval_loss"] = mean_loss(trial.engine.model)
+    return findings | {"reloaded_loss": mean_loss(reloaded.to(context.device))}
 
 
 @dataclasses.dataclass
@@ -136,9 +143,18 @@ def _build(plan: Plan, context: Context) -> Any:
         data = trial.train_data()
     if data is not None:
         first = iter(data) if is_stream(data) else map(data.__getitem__, range(len(data)))
-        examples = list(itertools.islice(first, _EVALUATED))
+        examples = list(itertools.islice(first, _EVALUATED_PROMPTS if _draws(trial) else _EVALUATED))
         trial.eval_data = lambda: examples
+    if _draws(trial):
+        from truestep.tools.verify.rollouts import Replay
+
+        trial.replay = Replay(trial, plan.root, records=context.output_dir.name == "requested")
     return trial
+
+
+def _draws(trial: Any) -> bool:
+    """Whether this is a task that trains on its own rollouts. Asking its class would import transformers."""
+    return hasattr(trial, "annotate_with_frozen")
 
 
 def _import_trial(name: str) -> Any:

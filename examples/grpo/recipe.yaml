@@ -1,0 +1,14 @@
+model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
+train_file: runs/sums/train.jsonl
+validation_file: runs/sums/test.jsonl
+output_dir: runs/grpo
+reward_funcs: examples/grpo/sums.py:correct
+global_batch_size: 4
+num_generations: 8
+num_generations_eval: 2
+max_completion_length: 16
+learning_rate: 2.0e-5
+max_steps: 15
+eval_steps: 5
+eval_on_start: true
+logging_steps: 1

@@ -1,0 +1,31 @@
+"""The built-in reward: whether a completion's final answer is the row's."""
+
+import decimal
+import re
+from typing import Any
+
+from truestep.data.readers.table import fold
+
+ANSWERS = ("answer", "ground_truth", "solution", "target", "reference", "completion", "output", "response", "label")
+_MARKED = re.compile(r"####(.*)|<answer>((?s:.*?))</answer>|\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}")
+_NUMBER = re.compile(r"[-+]?(\d+|\d{1,3}(,\d{3})+)(\.\d*)?")
+
+
+def exact_match(completions: list[Any], **columns: Any) -> list[float | None]:
+    """1 or 0 for each completion, or None where its row has no answer."""
+    by_name = {fold(name): values for name, values in columns.items()}
+    if (answers := next((by_name[name] for name in ANSWERS if name in by_name), None)) is None:
+        raise ValueError("the row has no column named answer")
+    return [
+        None if answer in (None, "") else float(final_answer(completion) == final_answer(answer))
+        for completion, answer in zip(completions, answers, strict=True)
+    ]
+
+
+def final_answer(value: Any) -> str | decimal.Decimal:
+    """What a text marks last as its answer, or else all of it after any reasoning. A number counts by its value."""
+    is_turns = isinstance(value, list) and value and isinstance(value[-1], dict)
+    text = str(value[-1].get("content") if is_turns else value).rpartition("</think>")[2]
+    marked = _MARKED.findall(text)
+    text = ("".join(marked[-1]) if marked else text).strip()
+    return decimal.Decimal(text.replace(",", "")) if _NUMBER.fullmatch(text) else text
