@@ -80,20 +80,24 @@ def log_probabilities(model, line, temperature=1.0, top_k=0, top_p=1.0):
 
 def plain_grpo(model, lines, *, beta=0.0, num_iterations=1, reference=None, **sampling):
     """DAPO's loss under SGD. Returns the trained model."""
-    reference = reference or copy.deepcopy(model)
+    reference, temperature = reference or copy.deepcopy(model), sampling.get("temperature", 1.0)
     optimizer = torch.optim.SGD([each for each in model.parameters() if each.requires_grad], SGD["learning_rate"])
     for step in by_step(lines):
         rewards = torch.tensor([line["reward"] for line in step], dtype=torch.float64).view(-1, GROUP)
         advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4)
         with torch.no_grad():
             first = [log_probabilities(model, line, **sampling) for line in step]
+            uncut = [[log_probabilities(each, line, temperature) for each in (reference, model)] for line in step]
+            excesses = [theirs - own for theirs, own in uncut]
         for _ in range(num_iterations):
-            for line, advantage, before in zip(step, advantages.flatten().tolist(), first, strict=True):
+            for line, advantage, before, excess in zip(
+                step, advantages.flatten().tolist(), first, excesses, strict=True
+            ):
                 now = log_probabilities(model, line, **sampling)
                 ratio = (now - before).exp()
                 loss = -torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
                 if beta:
-                    gap = log_probabilities(reference, line, **sampling).detach() - now
+                    gap = before + excess - now
                     loss = loss + beta * (gap.exp() - gap - 1) * ratio
                 (loss.sum() / sum(map(len, first))).backward()
             optimizer.step()

@@ -126,7 +126,7 @@ def test_a_killed_run_resumes_on_another_layout(tmp_path, model, monkeypatch, tw
     ("architecture", "recipe", "layout"),
     [
         ("gemma2", {"temperature": 0.7, "beta": 0.5}, {"micro_batch_tokens": 50}),
-        ("mistral", {"temperature": 0.7, "top_k": 20, "top_p": 0.8}, {"gradient_accumulation_steps": 4}),
+        ("mistral", {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "beta": 0.5}, {"gradient_accumulation_steps": 4}),
         ("llama", {"top_p": 0.6}, ZERO_3 | {"ds3_gather_for_generation": False}),
         ("llama", {"beta": 0.3, "num_iterations": 2}, FSDP | {"ranks": 4, "micro_batch_tokens": 50}),
         ("bloom", {"temperature": 1.3}, FSDP),
@@ -248,7 +248,7 @@ def test_an_evaluation_scores_held_out_prompts_alike_on_any_layout(tmp_path, mod
     job = grpo_job(tmp_path, model, validation_file=write_rows(tmp_path / "eval.jsonl", prompt_rows(5, seed=1)))
     job |= {"eval_steps": 2, "save_steps": 2, "load_best_model_at_end": True, "num_generations_eval": 2}
     train(**job)
-    train(**job | {"output_dir": tmp_path / "sharded"}, **on(tmp_path, ZERO_3))
+    train(**job | {"output_dir": tmp_path / "sharded"}, **on(tmp_path, ZERO_3), micro_batch_tokens=45)
     found, other = ([x for x in read_lines(tmp_path / run) if "eval_loss" in x] for run in ("run", "sharded"))
     for one, another in zip(found, other, strict=True):
         assert one == pytest.approx(another, rel=1e-5)
@@ -266,3 +266,9 @@ def test_the_log_of_rollouts_keeps_to_its_size(tmp_path, model, twenty_steps):
     kept = drawn(tmp_path / "run")
     assert 12_000 < (tmp_path / "run/rollouts.jsonl").stat().st_size <= 30_000
     assert kept == drawn(twenty_steps[0])[-len(kept) :]
+
+
+def test_prompts_are_held_out_of_the_training_file(tmp_path, model):
+    train(**grpo_job(tmp_path, model, max_steps=3, validation_split_percentage=20))
+    assert read_lines(tmp_path / "run")[-1]["eval_samples"] == 2 * GROUP
+    assert len({line["row"] for line in read_rollouts(tmp_path / "run")}) == 9

@@ -31,6 +31,7 @@ from tests.support.rollouts import (
 from tests.tasks.test_grpo import FSDP, ZERO_3, assert_trained_as, drawn, model, on  # noqa: F401
 from truestep.cli.main import main
 from truestep.tasks.grpo.exact_match import exact_match
+from truestep.tasks.rollouts.functions import load_function
 from truestep.tasks.rollouts.tools import read_turn
 
 FUNCTIONS = """
@@ -128,6 +129,13 @@ def test_a_failing_reward_is_named_with_its_row_and_completion(tmp_path, model, 
     assert len(lines[found[1], found[2]]["completion_ids"]) % 2 == 0
 
 
+def test_an_edited_file_is_read_again(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)  # which is undone afterwards, with what loading adds
+    for value in (1, 2):
+        (file := tmp_path / "edited.py").write_text(f"def reward():\n    return {value}")
+        assert load_function(f"{file}:reward", "--reward_funcs")() == value
+
+
 def too_few(completions):
     return [1]
 
@@ -141,6 +149,7 @@ def too_few(completions):
         ({"reward_funcs": f"{__name__}.too_few"}, "not a list of 4 rewards"),
         ({"reward_funcs": "exact_match"}, "exact_match needs the right answers"),
         ({"reward_weights": [1, 2]}, "2 values for 1"),
+        ({"function_timeout": 1200}, "over a third of --ddp_timeout"),
         ({"loss_type": "ipo"}, "'dapo', 'grpo' or 'dr_grpo'"),
         ({"task": "sft"}, "does not go with --task sft"),
         ({"max_seq_length": 20}, "leaves no room for a completion within 20"),
@@ -164,6 +173,7 @@ def test_what_cannot_work_is_refused(tmp_path, model, changes, message):  # noqa
         (r"\boxed{1} or rather \boxed{\frac{1}{2}}", r"\frac{1}{2}", 1),
         ([{"role": "assistant", "content": "<think>#### 3</think> 0.0"}], 0, 1),
         ("<answer>\n1,5\n</answer>", "15", 0),
+        (r"#### So: \boxed{\frac{\sqrt{3}}{2}}.", r"<answer>\frac{\sqrt{3}}{2}</answer>", 1),
         ("", None, None),
     ],
 )

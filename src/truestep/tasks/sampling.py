@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import transformers
 
 from truestep.engines.base import evaluating
 from truestep.engines.memory import free_host_memory
@@ -15,7 +14,6 @@ from truestep.inference.decoding.generator import Generator
 from truestep.inference.decoding.sampling import Request, Sampler
 from truestep.kernels.few_rows import few_rows_kernel
 from truestep.loop.context import state_of
-from truestep.patching import patched
 from truestep.tasks.trial import ModelTrial
 
 _MOST_SLOTS = {"cpu": 64, "cuda": 512}  # more rows side by side are no faster for each
@@ -40,8 +38,6 @@ class SamplingPolicy:
         with contextlib.ExitStack() as stack:
             stack.enter_context(evaluating([trial.engine.model]))
             stack.enter_context(trial.path.plain())
-            # Only the sampler's own rules choose a token, and none that is stored with the model.
-            stack.enter_context(patched(trial.path.model, "generation_config", transformers.GenerationConfig()))
             if not state.tuner.decided:  # `--compile auto` is still timing the training's blocks
                 stack.enter_context(state.compiler.paused())
             if self._gathers:

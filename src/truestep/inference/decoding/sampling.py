@@ -42,7 +42,8 @@ def token_set(ids: Any) -> frozenset[int]:
 class TokenDraw(NamedTuple):
     log_probability: float  # at the temperature, among the tokens that were not cut off
     floor: float  # tokens with a lower log-probability than this were cut off
-    entropy: float  # before that
+    log_mass: float  # the log of the probability that the kept tokens had together
+    entropy: float  # before any was cut off
 
 
 @dataclass
@@ -114,9 +115,10 @@ class Sampler:
         block = (masses / waits[:, 0]).argmax(1)
         tokens = block * side + (blocks[rows, block] / waits[:, 1]).argmax(1)
         if entropies is not None:
-            chosen = every[rows, tokens] - (0 if floors is None else masses.sum(1).log())
-            floors = torch.full_like(chosen, -torch.inf) if floors is None else floors[:, 0]
-            for request, figures in zip(requests, torch.stack([chosen, floors, entropies], 1).tolist(), strict=True):
+            kept = torch.zeros_like(entropies) if floors is None else masses.sum(1).log()
+            floors = torch.full_like(entropies, -torch.inf) if floors is None else floors[:, 0]
+            draws = torch.stack([every[rows, tokens] - kept, floors, kept, entropies], 1)
+            for request, figures in zip(requests, draws.tolist(), strict=True):
                 request.draws.append(TokenDraw(*figures))
         return tokens.tolist()
 

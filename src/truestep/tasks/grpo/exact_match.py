@@ -1,13 +1,14 @@
 """The built-in reward: whether a completion's final answer is the row's."""
 
 import decimal
+import itertools
 import re
 from typing import Any
 
 from truestep.data.readers.table import fold
 
 ANSWERS = ("answer", "ground_truth", "solution", "target", "reference", "completion", "output", "response", "label")
-_MARKED = re.compile(r"####(.*)|<answer>((?s:.*?))</answer>|\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}")
+_MARKED = re.compile(r"####(.*)|<answer>((?s:.*?))</answer>")
 _NUMBER = re.compile(r"[-+]?(\d+|\d{1,3}(,\d{3})+)(\.\d*)?")
 
 
@@ -23,9 +24,15 @@ def exact_match(completions: list[Any], **columns: Any) -> list[float | None]:
 
 
 def final_answer(value: Any) -> str | decimal.Decimal:
-    """What a text marks last as its answer, or else all of it after any reasoning. A number counts by its value."""
+    """The last boxed answer, else the last marked one, else all after any reasoning. A number counts by its value."""
     is_turns = isinstance(value, list) and value and isinstance(value[-1], dict)
     text = str(value[-1].get("content") if is_turns else value).rpartition("</think>")[2]
     marked = _MARKED.findall(text)
-    text = ("".join(marked[-1]) if marked else text).strip()
+    text = (_last_boxed(text) or ("".join(marked[-1]) if marked else text)).strip()
     return decimal.Decimal(text.replace(",", "")) if _NUMBER.fullmatch(text) else text
+
+
+def _last_boxed(text: str) -> str | None:
+    _, found, rest = text.rpartition("\\boxed{")
+    depths = itertools.accumulate((character == "{") - (character == "}") for character in rest if found)
+    return next((rest[:end] for end, depth in enumerate(depths) if depth < 0), None)

@@ -19,6 +19,7 @@ class PolicyInputs(NamedTuple):
     first_pass: Tensor | None  # None in a round's first step
     sampled: Tensor | None
     floors: Tensor | None
+    log_masses: Tensor | None
 
     @classmethod
     def of(cls, examples: Sequence[RolloutExample], *, cuts_off: bool) -> "PolicyInputs":
@@ -32,8 +33,8 @@ class PolicyInputs(NamedTuple):
 
         advantages = torch.tensor([rollout.advantage for rollout in rollouts])[owners]
         factors = torch.tensor([example.factor for example in examples])[owners]
-        floors = joined("floors") if cuts_off else None
-        return cls(lengths, owners, advantages, factors, joined("first_pass"), joined("sampled"), floors)
+        floors, log_masses = (joined(name) if cuts_off else None for name in ("floors", "log_masses"))
+        return cls(lengths, owners, advantages, factors, joined("first_pass"), joined("sampled"), floors, log_masses)
 
     def sums(self, values: Tensor) -> Tensor:
         """Gives each token the sum of its rollout's values."""
@@ -55,6 +56,8 @@ def policy_loss(settings: Any, now: Tensor, reference: Tensor | None, given: Pol
     if settings.rollout_func and given.sampled is not None:
         losses = losses * _correction(settings, gaps, given)
     if reference is not None:  # Schulman's estimate of the KL divergence, weighted for tokens of an earlier step
+        # The reference is not cut off. It is scaled as the policy was, so the two compare as whole distributions.
+        reference = reference if given.log_masses is None else reference - given.log_masses
         divergences = ((reference - now).expm1() - (reference - now)) * log_ratios.exp()
         losses = losses + settings.beta * divergences
     figures = torch.stack([torch.ones_like(before), clipped_gains < gains, divergences.detach(), gaps.abs()])

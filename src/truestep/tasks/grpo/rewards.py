@@ -30,6 +30,10 @@ class Rewards:
         self._weights, self._state = settings.reward_weights, state
         # A function that hangs is tried twice, and has to be named before the watchdog ends the run.
         self._seconds = min(settings.function_timeout, state.layout.ddp_timeout / 3)
+        if settings.function_timeout not in (self._seconds, settings.defaults["function_timeout"]):
+            raise UsageError(
+                "--function_timeout is over a third of --ddp_timeout, which would end the run. Raise that."
+            )
         self.functions: dict[str, Callable[..., Any]] = {}  # by the name of their metric
         for number, name in enumerate(settings.reward_funcs, 1):
             label = f"rewards/{name_of(name)}"

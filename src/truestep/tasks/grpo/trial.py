@@ -10,6 +10,7 @@ from typing_extensions import override
 from truestep.data.batching.window import MicroBatch, Window
 from truestep.data.example import IGNORED
 from truestep.loop.context import Context, state_of
+from truestep.loop.steps.planned import StepOptions
 from truestep.models.forward.next_token import chosen_from
 from truestep.tasks.grpo.losses import PolicyInputs, policy_loss
 from truestep.tasks.grpo.rewards import Rewards, set_advantages
@@ -70,6 +71,12 @@ class GrpoTrial(RolloutTrial):
         return True
 
     @override
+    def step_options(self) -> StepOptions:
+        """An evaluation runs no forward pass here, so on a sharded engine no rank may run a prefix's either."""
+        options = super().step_options()
+        return dataclasses.replace(options, planner=lambda plain: options.planner(plain) if plain.trains else plain)
+
+    @override
     def collate(self, examples: list[Any]) -> Any:
         batch = super().collate(examples)
         if None in batch["rollouts"]:  # a start-up check's prompts
@@ -80,7 +87,8 @@ class GrpoTrial(RolloutTrial):
     @override
     def annotate_with_frozen(self, micro_batches: list[MicroBatch]) -> None:
         if self.frozen and not self.context.is_evaluating:
-            self.frozen.annotate(micro_batches, self.frozen.path.log_probabilities)
+            path = self.frozen.path
+            self.frozen.annotate(micro_batches, lambda batch: path.log_probabilities(batch | {"floors": None}))
 
     @override
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
@@ -135,12 +143,12 @@ class GrpoTrial(RolloutTrial):
         given = PolicyInputs(*(None if each is None else each.to(model.device) for each in fields))  # type: ignore[arg-type]
         labels = torch.tensor(example.labels[1:], device=model.device)
 
-        def chosen(logits: Tensor) -> Tensor:
+        def chosen(logits: Tensor, floors: Tensor | None) -> Tensor:
             own = logits[:-1][labels != IGNORED] / self.settings.temperature
-            return chosen_from(own, labels[labels != IGNORED], given.floors)
+            return chosen_from(own, labels[labels != IGNORED], floors)
 
-        reference = chosen(self.frozen.own_logits(example)) if self.frozen else None
-        now = chosen(own_logits(model, example))
+        reference = chosen(self.frozen.own_logits(example), None) if self.frozen else None
+        now = chosen(own_logits(model, example), given.floors)
         if self.starts_round:
             example.rollout.first_pass = now.tolist()
         return policy_loss(self.settings, now, reference, given)[0]

@@ -18,6 +18,7 @@ from truestep.errors import TrialError
 from truestep.inference.decoding.sampling import Request, Sampler
 from truestep.inference.text import TextFormat
 from truestep.models.loading import vocabulary_size
+from truestep.patching import patched
 from truestep.tasks.rollouts.functions import described, load_function
 from truestep.tasks.rollouts.prompts import row_of
 from truestep.tasks.rollouts.rollout import Rollout
@@ -60,7 +61,8 @@ class Drawer:
             row, ids = int(example.target or 0), example.input_ids.tolist()
             key = seed_of(seed, step, row, *ids)
             rollouts += [Rollout(seed_of(key, n), row, n, *row_of(example), ids) for n in range(samples)]
-        with self.policy.ready():
+        # Only the sampler's own rules choose a token, and none that is stored with the model.
+        with patched(self._trial.path.model, "generation_config", transformers.GenerationConfig()), self.policy.ready():
             if self._function:
                 with failing_together(self._ranks):
                     self._draw_by(self._function, rollouts, samples)
@@ -78,6 +80,7 @@ class Drawer:
                 self._add_turn(rollout, request.tokens, [True] * len(request.tokens))
                 rollout.sampled += [each.log_probability for each in request.draws]
                 rollout.floors += [each.floor for each in request.draws]
+                rollout.log_masses += [each.log_mass for each in request.draws]
                 rollout.entropy = (rollout.entropy or 0.0) + sum(each.entropy for each in request.draws)
             if self._toolbox is None or turn == self._settings.max_tool_calling_iterations:
                 return

@@ -52,7 +52,8 @@ def load_function(name: str, flag: str) -> Callable[..., Any]:
         return name.function
     file, _, attribute = name.rpartition(":")
     try:
-        found = getattr(_module_in(Path(file).resolve()), attribute) if file.endswith(".py") else _imported(name)
+        path = Path(file).resolve()
+        found = getattr(_module_in(path, path.read_bytes()), attribute) if file.endswith(".py") else _imported(name)
     except Exception as error:  # the user's module may raise anything
         cause = described(error)
     else:
@@ -69,13 +70,13 @@ def _imported(name: str) -> Any:
 
 
 @functools.cache
-def _module_in(file: Path) -> Any:
-    """The file runs once, and may import its neighbours. It never replaces a module of the same name."""
+def _module_in(file: Path, source: bytes) -> Any:
+    """The file runs again only once it is edited. It may import its neighbours, and replaces no other module."""
     name = file.stem if file.stem not in {*sys.modules, *sys.stdlib_module_names} else f"{file.stem}_{len(sys.modules)}"
     spec: Any = importlib.util.spec_from_file_location(name, file)
     sys.path.append(str(file.parent))
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    exec(compile(source, file, "exec"), vars(module))  # cached bytecode would miss an edit within the same second
     return module
 
 

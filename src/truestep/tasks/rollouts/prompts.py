@@ -72,7 +72,8 @@ class PromptEncoder(Encoder):
                 values.setdefault("answer", answer)
             prompt = content if isinstance(content, str) else content.messages
             kept = np.frombuffer(json.dumps([prompt, values], default=str).encode(), np.uint8)
-            yield Example(np.asarray(ids), np.full(len(ids), IGNORED), target=record.target, extras={"row": kept})
+            number = float(record.target)  # an integer would be taken for a class, by which rows are held out
+            yield Example(np.asarray(ids), np.full(len(ids), IGNORED), target=number, extras={"row": kept})
 
     def _ids(self, row: Row, content: str | Conversation, turns: Sequence[Message]) -> list[int]:
         if isinstance(content, str) and (as_turns := self.prompts.as_turns(turns)):

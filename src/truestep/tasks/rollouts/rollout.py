@@ -27,7 +27,8 @@ class Rollout:
     is_truncated: bool = False
     # For each drawn token:
     sampled: list[float] = field(default_factory=list)  # the sampler's log-probability, if it gave any
-    floors: list[float] = field(default_factory=list)  # as in TokenDraw
+    floors: list[float] = field(default_factory=list)  # this and the next are as in TokenDraw
+    log_masses: list[float] = field(default_factory=list)
     first_pass: list[float] = field(default_factory=list)  # the trainer's log-probability, before any step on it
     entropy: float | None = None  # the sum over those tokens
     reward: float | None = None
