@@ -56,6 +56,7 @@ class TruestepError(Exception):
     """A failure that needs no traceback: the command line prints the message alone."""
 
     exit_code = 1
+    on_all_ranks = False  # every rank is known to raise it at the same point, so none is gone
 
     def __init__(self, *args: object) -> None:
         super().__init__(*(for_the_caller(each) if isinstance(each, str) else each for each in args))

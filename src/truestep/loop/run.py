@@ -320,9 +320,10 @@ class Run:
     def _load(self, stored: Checkpoint) -> None:
         self.source.load(stored, decode(stored.state["source"]))
 
-    def _close(self, kind: type[BaseException] | None, *_: object) -> None:
+    def _close(self, kind: type[BaseException] | None, error: BaseException | None, *_: object) -> None:
         for callback in self.callbacks:
             callback.on_end(self.context)
         # After another error a save in progress is given up, since a rank that it waits for may be gone.
-        if kind in (None, GeneratorExit, Interrupted) or self.state.ranks.size == 1:
+        are_all_here = self.state.ranks.size == 1 or getattr(error, "on_all_ranks", False)
+        if kind in (None, GeneratorExit, Interrupted) or are_all_here:
             self.checkpoints.close()

@@ -74,7 +74,7 @@ class Candidates:
         for flag in dict.fromkeys(flag for own in stated.values() for flag in own):
             owners = [kind for kind in stated if flag in stated[kind]]
             if not set(owners) & set(kinds):
-                tasks = " and ".join(kind.name for kind in owners)
+                tasks = " and ".join(kind.name for kind in owners).replace(" and ", ", ", max(len(owners) - 2, 0))
                 raise UsageError(f"--{flag} is for {tasks}, and does not go with {because}. Drop one of them.")
             kinds, because = [kind for kind in kinds if kind in owners], because or f"--{flag}"
         self.tasks = [kinds[0](data, flags)]

@@ -28,7 +28,7 @@ class SamplingPolicy:
         self._most_slots = most_slots or _MOST_SLOTS[trial.check.device.type]
         self._generator = Generator(dataclasses.replace(trial.check, model=trial.path.model, run=self._run))
         self._is_alone = gathers or not trial.engine.shards_weights  # a forward pass needs no other rank
-        if gathers and not trial.engine.shards_weights:
+        if gathers and not trial.engine.shards_weights and trial.check.device.type == "cuda":
             self._generator.decoder.variant = lambda: self._state.compiler.active
 
     @contextlib.contextmanager

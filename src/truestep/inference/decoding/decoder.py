@@ -40,7 +40,7 @@ class SlotDecoder:
     def steps(self, requests: Iterable[Request], sampler: Sampler, slots: int, capacity: int) -> Iterator[DecodeStep]:
         cache, waiting = SlotCache(slots, capacity, self.device), _Queue(requests)
         running: list[Request] = []
-        graphs = DecodeGraphs(cache, self._logits, self._notify) if self.device.type == "cuda" else None
+        graphs = DecodeGraphs(cache, self._logits, self._notify) if cache.static_shapes and self.variant else None
         while (joining := waiting.admit(cache, len(running))) or running:
             ids, held = [request.tokens[-1] for request in running], [request.length - 1 for request in running]
             if graphs and self.variant and not joining:

@@ -12,6 +12,7 @@ from typing_extensions import override
 from truestep.data.batching.window import MicroBatch, Window
 from truestep.data.example import Example
 from truestep.engines.agreement import failing_together
+from truestep.errors import TrialError
 from truestep.loop.context import Context, state_of
 from truestep.loop.record.own_files import ROLLOUTS
 from truestep.loop.steps.planned import StepOptions
@@ -86,9 +87,13 @@ class RolloutTrial(AnsweringTrial):
 
     def _roll_out(self, prompts: list[Example], step: int) -> list[Rollout]:
         ranks, samples = self.context.distributed.mesh.data, self.samples()
-        own = self.drawer.draw(ranks.share(prompts), samples, step)
-        with failing_together(self.context.distributed):
-            self.score(own)
+        try:
+            own = self.drawer.draw(ranks.share(prompts), samples, step)
+            with failing_together(self.context.distributed):
+                self.score(own)
+        except TrialError as error:  # of a user's function. The last step's checkpoint may still be on its way to disk
+            error.on_all_ranks = True
+            raise
         shares = ranks.allgather([dataclasses.replace(rollout, columns={}) for rollout in own])
         places = (divmod(position, ranks.size) for position in range(len(prompts)))
         rollouts = [shares[rank][group * samples + sample] for group, rank in places for sample in range(samples)]
