@@ -138,26 +138,47 @@ def trainer(job, options, folder, turns):
     train_peer(transformers.Trainer, job, options, turns, lambda _: transformers.DataCollatorWithFlattening(), **given)
 
 
-def trl(job, options, folder, turns):
+def for_sft_trainer(job, options, folder, **changes):
     import datasets
-    from trl import SFTConfig, SFTTrainer
+    import peft
+    from trl import SFTConfig
 
-    arguments = SFTConfig(**arguments_of(job, options, folder), bf16=False, use_cpu=True, max_length=None)
+    arguments = SFTConfig(**arguments_of(job, options, folder) | changes, bf16=False, use_cpu=True, max_length=None)
     given = {"args": arguments, "train_dataset": datasets.Dataset.from_list(batches(job, [])[0])}
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules="all-linear")
+    return given | {"peft_config": lora if "lora" in options else None}
+
+
+def trl(job, options, folder, turns):
+    from trl import SFTTrainer
+
+    given = for_sft_trainer(job, options, folder)
     train_peer(SFTTrainer, job, options, turns, partial(replace, padding_free=True), **given)
+
+
+def after_each_log(turns):
+    class AfterStep(transformers.TrainerCallback):
+        def on_log(self, *args, logs, **kwargs):
+            turns(logs["loss"])
+
+    return [AfterStep()]
+
+
+def script(job, options, folder, turns):
+    """The script for TRL, with truestep's import."""
+    from truestep.trl import SFTTrainer
+
+    given = for_sft_trainer(job, options, folder, logging_steps=1)
+    SFTTrainer(load(job), **given, callbacks=after_each_log(turns)).train()
 
 
 def hf(job, options, folder, turns):
     """A plain script for Trainer, with truestep's import."""
     from truestep.hf import Trainer
 
-    class AfterStep(transformers.TrainerCallback):
-        def on_log(self, *args, logs, **kwargs):
-            turns(logs["loss"])
-
     arguments = transformers.TrainingArguments(**arguments_of(job, options, folder) | {"logging_steps": 1})
     rows, collate = batches(job, options)
-    Trainer(load(job), arguments, collate, rows, callbacks=[AfterStep()]).train()
+    Trainer(load(job), arguments, collate, rows, callbacks=after_each_log(turns)).train()
 
 
 def lightning(job, options, folder, turns):
@@ -214,6 +235,6 @@ def deepspeed(job, options, folder, turns):
 
 if __name__ == "__main__":
     name, *chosen = sys.argv[2].split(":")
-    run = {each.__name__: each for each in (truestep, hf, trainer, trl, lightning, deepspeed)}[name]
+    run = {each.__name__: each for each in (truestep, hf, script, trainer, trl, lightning, deepspeed)}[name]
     job, own = JOBS[sys.argv[1]], Path(sys.argv[3])
     run(replace(job, model=str(own.parent / "model")) if job.layers else job, chosen, own, Turns(own))

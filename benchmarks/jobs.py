@@ -83,7 +83,7 @@ def agent(tokenizer):
         encoded = tokenizer.apply_chat_template(row["messages"], **options)
         tokens = zip(encoded["input_ids"], encoded["assistant_masks"], strict=True)
         rows.append({"input_ids": encoded["input_ids"], "labels": [n if learned else -100 for n, learned in tokens]})
-    return rows
+    return [{name: ids[-256:] for name, ids in row.items()} for row in rows[:8]] + rows  # a short step starts each up
 
 
 def wnut17(name, tokenizer):

@@ -2,6 +2,7 @@
 
 A contender is truestep:off|inductor[:FLAG=VALUE...], or trl, which first searches for its fastest micro-batch, unless
 it has any of :micro=N (pairs in a micro-batch), :balanced, :precompute (no second model), :compile and :checkpointing.
+The contender script is trl's script with truestep's import.
 Every pair is new, as in a run of one epoch: where the reference is computed before the first step, each turn is charged
 its share of that time. Ratios are to the first one named.
 """
@@ -59,7 +60,7 @@ def show(job, contenders):
         if fastest and each not in peers:
             speed, memory = ratio(each, fastest), each.report["peak_bytes"] / fastest.report["peak_bytes"]
             print(f"{each.name} against {fastest.name}, TRL's fastest: {speed}, in {memory:.0%} of its memory")
-    for each in (each for each in contenders if each not in peers):
+    for each in (each for each in contenders if "computed_tokens" in each.found):
         computed = sum(each.found["computed_tokens"][-len(each.tokens) :])
         print(f"{each.name}: {sum(each.tokens) / computed:.2f} tokens a computed one")
 

@@ -45,8 +45,41 @@ def length(pair):
     return len(pair["prompt_ids"]) + max(len(pair["chosen_ids"]), len(pair["rejected_ids"]))
 
 
+def for_dpo_trainer(job, options, folder):
+    from trl import DPOConfig
+
+    micro = micro_rows(options, job["batch"])
+    arguments = DPOConfig(
+        str(folder / "run"),
+        model_init_kwargs={"dtype": torch.float32},
+        per_device_train_batch_size=micro,
+        gradient_accumulation_steps=job["batch"] // micro,
+        max_length=job["max_length"],
+        learning_rate=RATE,
+        max_steps=STEPS,
+        logging_steps=1,
+        precompute_ref_log_probs="precompute" in options,
+        torch_compile="compile" in options,
+        **TRL_OPTIONS | {"gradient_checkpointing": "checkpointing" in options},
+    )
+    return arguments, for_trl(json.loads((folder.parent / "rows.json").read_text()))
+
+
+def script(model, job, options, folder, found, after_step):
+    from truestep.tasks.dpo.trial import DpoTrial
+    from truestep.trl import DPOTrainer
+
+    class AfterStep(transformers.TrainerCallback):
+        def on_log(self, *args, logs, **kwargs):
+            after_step(logs["loss"], logs["num_tokens"] - sum(found["tokens"]))
+
+    DpoTrial._precompute_for_run = timed(DpoTrial._precompute_for_run, found)
+    arguments, rows = for_dpo_trainer(job, options, folder)
+    DPOTrainer(model, args=arguments, train_dataset=rows, callbacks=[AfterStep()]).train()
+
+
 def trl(model, job, options, folder, found, after_step):
-    from trl import DPOConfig, DPOTrainer
+    from trl import DPOTrainer
 
     class Counting(DPOTrainer):
         tokens = 0
@@ -60,20 +93,7 @@ def trl(model, job, options, folder, found, after_step):
         def on_step_end(self, *args, **kwargs):
             after_step(built.pop_loss(), vars(built).pop("tokens"))
 
-    micro = micro_rows(options, job["batch"])
-    arguments = DPOConfig(
-        str(folder / "run"),
-        model_init_kwargs={"dtype": torch.float32},
-        per_device_train_batch_size=micro,
-        gradient_accumulation_steps=job["batch"] // micro,
-        max_length=job["max_length"],
-        learning_rate=RATE,
-        max_steps=STEPS,
-        precompute_ref_log_probs="precompute" in options,
-        torch_compile="compile" in options,
-        **TRL_OPTIONS | {"gradient_checkpointing": "checkpointing" in options},
-    )
-    rows = for_trl(json.loads((folder.parent / "rows.json").read_text()))
+    arguments, rows = for_dpo_trainer(job, options, folder)
     peer = as_peer(Counting, options, Turns(folder), batch=job["batch"], length=length, trial_rows=min(job["batch"], 8))
     built = peer(model, args=arguments, train_dataset=rows, callbacks=[AfterStep()])
     built.train()
@@ -89,7 +109,9 @@ def main():
         turns(loss)
 
     job = json.loads((folder.parent / "job.json").read_text())
-    {"truestep": truestep, "trl": trl}[name](MODELS[sys.argv[1]], job, options, folder, found, after_step)
+    {"truestep": truestep, "trl": trl, "script": script}[name](
+        MODELS[sys.argv[1]], job, options, folder, found, after_step
+    )
 
 
 if __name__ == "__main__":

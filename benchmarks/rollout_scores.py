@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import runpy
 import tempfile
 import time
@@ -39,6 +40,7 @@ def trl(folder):
 
 
 def main():
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trainers", nargs="*", default=["truestep", "trl"])
     for name in parser.parse_args().trainers:

@@ -1,10 +1,10 @@
 """Training speed and memory on the CPU, in fp32: truestep against its peers, taking turns on the same batches.
 
 A contender is truestep:off|inductor|auto[:no_dropout][:FLAG=VALUE...], hf (a script for Trainer, with truestep's
-import), trainer, trl (SFTTrainer, with its chunked head), lightning[:flat] or deepspeed[:flat]. trainer and trl first
-search for their fastest way, unless options name one: :micro=N (rows in a micro-batch), :balanced (rows of like length
-share a micro-batch), :flat (no padding), :compile or :checkpointing. Ratios are to the first one named. All are in
-memory at once: for zero3, two take about 18 GB.
+import), trainer, trl[:lora] (SFTTrainer), script[:lora] (that with truestep's import), lightning[:flat] or
+deepspeed[:flat]. trainer and trl first search for their fastest way, unless options name one: :micro=N (rows in a
+micro-batch), :balanced (rows of like length share a micro-batch), :flat (no padding), :compile or :checkpointing.
+Ratios are to the first one named. All are in memory at once: for zero3, two take about 18 GB.
 """
 
 import argparse
@@ -22,7 +22,7 @@ from pathlib import Path
 import transformers
 from jobs import JOBS, MNIST, length
 
-SEARCHED = ("trainer", "trl", "cached")
+SEARCHED = ("trainer", "trl", "trl:lora", "cached")
 
 
 class Contender:
@@ -38,7 +38,7 @@ class Contender:
         launcher += ["--use_deepspeed"] if ranks and name.startswith(SEARCHED) else []
         command = [sys.executable, *launcher, Path(__file__).with_name(script), job_name, name, folder]
         with (folder / "log").open("w") as log:
-            environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+            environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_DISABLE_TELEMETRY": "1"}
             self.process = subprocess.Popen(command, stdout=log, stderr=subprocess.STDOUT, env=environment)
         started = time.perf_counter()
         self.wait()
@@ -120,7 +120,7 @@ def main():
     trainers = [each for each in contenders if each.name.startswith(SEARCHED)]
     fastest = min(trainers, key=lambda each: sum(each.seconds), default=None)
     for each in contenders:
-        if fastest and each.name.startswith(("truestep", "hf")):
+        if fastest and each.name.startswith(("truestep", "hf", "script")):
             print(f"{each.name} against {fastest.name}, the fastest peer: {ratio(each, fastest)}")
         if each.name.startswith("truestep:auto"):
             print(f"{each.name}: {''.join(each.verdicts) or 'still choosing'}")

@@ -22,6 +22,7 @@ os.environ.setdefault("TRUESTEP_CACHE", str(Path(tempfile.gettempdir(), f"truest
 PATHS = [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[1]), str(Path(__file__).parent / "support/site")]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, PATHS))
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL's trainers would report each use to the Hub
 os.environ.setdefault("SYMPY_CACHE_SIZE", "100000")  # tracing with variable lengths asks the same questions often
 # A rank that wakes then waits for its turn on a core. Otherwise it interrupts its peer inside one of gloo's locks,
 # which doubles the cost of a collective where there are more ranks than cores. Every process of a test inherits this.

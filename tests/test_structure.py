@@ -23,11 +23,13 @@ SOURCES = {path.relative_to(PACKAGE): path.read_text() for path in PACKAGE.rglob
 
 
 def test_no_file_outside_tasks_names_a_task():
-    # A model's own embedding is no task, and nor is a rollout's reward.
+    # TRL's trainers are named for tasks. A model's own embedding is no task, and nor is a rollout's reward.
     also_words = {"embedding": r'task embedding|"embedding(?=")', "reward": r"tasks?[ .]reward"}
     spellings = (also_words.get(name, rf"\b{name}") for name in task_classes())
     names = re.compile(rf"({'|'.join(spellings)})\b", re.IGNORECASE)
-    assert [path for path, text in SOURCES.items() if path.parts[0] != "tasks" and names.search(text)] == []
+    assert [
+        path for path, text in SOURCES.items() if path.parts[0] not in ("tasks", "trl") and names.search(text)
+    ] == []
 
 
 def test_no_folder_is_a_long_list():

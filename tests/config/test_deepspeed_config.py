@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from truestep.config import deepspeed_keys as keys
+from truestep.config.deepspeed import keys
 from truestep.config.layout import Layout
 from truestep.config.resolve import resolve_for_script
 from truestep.errors import UsageError

@@ -83,7 +83,7 @@ def test_flags(resolve, flags, expected):
         ("--bf16 --fp16", "bf16 from --bf16 contradicts fp16 from --fp16"),
         ("--block_size 8 --max_seq_length 9", "contradicts"),
         ("--hub_strategy checkpoint", "--hub_strategy is not supported"),
-        ("--neftune_noise_alpha 5", "--neftune_noise_alpha is not supported"),
+        ("--label_names x", "--label_names is not supported"),
         ("--eval_steps 1.5", "--eval_steps cannot be '1.5'"),
         ("--early_stopping_patience 2 --eval_strategy no", "needs evaluations"),
         ("--master_weights false --bf16 false", "needs --mixed_precision bf16"),

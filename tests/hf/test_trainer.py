@@ -287,7 +287,7 @@ def test_an_argument_that_cannot_take_effect_is_refused_by_name(given):
         resolved(**given)
 
 
-@pytest.mark.parametrize("method", ["training_step", "get_train_dataloader", "_get_train_sampler", "_save_checkpoint"])
+@pytest.mark.parametrize("method", ["training_step", "get_eval_dataloader", "_save_checkpoint"])
 def test_an_override_that_would_never_run_is_refused(method):
     mixin = type("Mixin", (), {method: lambda self: None})
     with pytest.raises(UsageError, match=f"overrides {method}, which truestep does not use"):

@@ -91,6 +91,7 @@ def test_compiled_equals_transformers_and_thirty_lengths_compile_nothing(tiny_mo
 @pytest.mark.parametrize("name", ["llama", "mistral", "gemma2", "gpt2"])
 def test_a_shared_start_is_computed_once_and_changes_no_logit(tiny_model, monkeypatch, name, slots):
     monkeypatch.setattr(cache, "_QUERIES", 16)
+    monkeypatch.setattr(cache, "_LEAST_READ_ONCE", 32)
     engine, draw = truestep.init_inference(tiny_model(name)), random.Random(slots)
     reference, computed = load(tiny_model(name)).to(engine.device), []
 

@@ -42,8 +42,12 @@ class Hub(QuietHandler):
             hub.private = hub.private or (
                 status == 200 and (asked.get("private") or asked.get("visibility") == "private")
             )
-        elif path.endswith("/tree/main"):
-            answer = [{"type": "file", "path": name, "size": 1, "oid": "b" * 40} for name in hub.files]
+        elif "/tree/" in path:
+            answer = [
+                {"type": "file", "path": name, "size": len(own), "oid": "b" * 40} for name, own in hub.files.items()
+            ]
+        elif "/resolve/" in path and path.rpartition("/")[2] not in hub.files:
+            status, headers = 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": "a" * 40}
         elif "/resolve/" in path:
             answer = hub.files[path.rpartition("/")[2]]
             headers = {"ETag": hashlib.sha1(answer).hexdigest(), "X-Repo-Commit": "a" * 40}

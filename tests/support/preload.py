@@ -6,6 +6,8 @@ import gc
 import importlib
 import os
 
+from truestep.errors import UsageError
+
 ON_CUDA = os.environ.get("TRUESTEP_TEST_DEVICE") == "cuda"
 ARCHITECTURES = "bart bert distilbert gemma2 gpt2 llama mistral mixtral roberta t5"
 STARTING_CUDA = (
@@ -34,13 +36,14 @@ def import_libraries():
         *(f"transformers.models.{name}.modeling_{name}" for name in ARCHITECTURES.split()),
         "truestep.hf",
         "truestep.cli.main",
+        "truestep.trl",
         "truestep.engines.fsdp",
         "truestep.jobs.train",
         "pydantic.validate_call_decorator",
         "peft.utils.transformers_weight_conversion",
         "transformers.training_args_seq2seq",
     ):
-        with contextlib.suppress(ModuleNotFoundError):  # another version, or a GPU machine, may lack it
+        with contextlib.suppress(ModuleNotFoundError, UsageError):  # another version, or a GPU machine, may lack it
             importlib.import_module(name)
 
 

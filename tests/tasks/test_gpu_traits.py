@@ -14,6 +14,7 @@ from tests.support.reference import OPTIMIZERS, assert_same_weights
 from tests.support.rollouts import REWARD, prompt_rows
 from tests.support.trees import tree_pairs
 from tests.support.words import pairs, save_model, sentences
+from tests.trl_scripts import scripts as trl_scripts
 from truestep.checkpoint.host_copy import HostCopier
 from truestep.cli.main import main
 from truestep.engines.device_traits import TRAITS
@@ -31,6 +32,7 @@ LAYOUTS = {
     "reward": {"ranks": 2, "zero_stage": 2},
     "seq2seq": LORA,
     "grpo": {"reward_funcs": REWARD, "num_generations": 3, "max_completion_length": 9, "top_p": 0.9, "beta": 0.1},
+    "kto": {"micro_batch_tokens": 50},
     "distill": {"max_completion_length": 9, "micro_batch_tokens": 50},
 }
 
@@ -48,7 +50,7 @@ def model_and_rows(task, tmp_path, tiny_model):
     """Dropout is on, but not in attention, whose masks a GPU's kernels draw themselves."""
     if task == "seq2seq":
         return save_model(tmp_path / "model", "t5"), pairs(15)
-    if task in ("sft", "dpo", "reward"):  # whose rows share prefixes
+    if task in ("sft", "dpo", "reward", "kto"):  # whose rows share prefixes
         rows = tree_pairs(15)
         answers = [{"prompt": row["prompt"], "completion": " " + row["chosen"]} for row in rows]
         return tiny_model("mistral"), answers if task == "sft" else rows
@@ -106,3 +108,13 @@ def scripts_in_turn(folder, name, *lengths):
 def test_trainer_scripts_do_too(tmp_path):
     found = run_ranks(1, as_on_a_gpu, scripts_in_turn, tmp_path, "gpu", 2, 5)[0]
     scripts.assert_same(found, run_ranks(1, scripts_in_turn, tmp_path, "cpu", 2, 5)[0])
+
+
+def trl_scripts_in_turn(folder, name):
+    return trl_scripts.run("truestep", ["sft, assistant", "dpo, lora", "kto"], folder, folder / name)
+
+
+def test_trl_scripts_train_alike_with_a_gpus_traits(tmp_path):
+    trl_scripts.save_models(tmp_path)
+    found = run_ranks(1, as_on_a_gpu, trl_scripts_in_turn, tmp_path, "gpu")[0]
+    scripts.assert_same(found, run_ranks(1, trl_scripts_in_turn, tmp_path, "cpu")[0])

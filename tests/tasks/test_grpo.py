@@ -87,6 +87,22 @@ def test_one_process_learns_what_plain_pytorch_does(twenty_steps):
         assert step["computed_tokens"] <= max(sum(map(len, once)), 2)
 
 
+def test_the_drawn_ids_are_trained_where_their_text_has_others(twenty_steps):
+    """The weights are those of the ids, as the test above shows. The text of some completions would not give them."""
+    lines = [
+        line for line in read_rollouts(twenty_steps[0]) if line["advantage"] and line["completion_ids"][-1] in ENDS
+    ]
+    assert any(make_tokenizer()(line["completion"]).input_ids != line["completion_ids"][:-1] for line in lines)
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+def test_inductor_draws_the_same_rollouts(tmp_path, model, twenty_steps):
+    train(**grpo_job(tmp_path, model), compile="inductor")
+    assert drawn(tmp_path / "run") == [line for line in drawn(twenty_steps[0]) if line[0] <= 4]
+    assert_trained_as(tmp_path / "run", plain_grpo(load(model), read_rollouts(tmp_path / "run")))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_layout_draws_the_same_rollouts(tmp_path, model, twenty_steps, layout):
@@ -158,9 +174,20 @@ def test_lora_is_its_own_reference_and_is_sampled_as_it_is_now(tmp_path, model, 
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("layout", [{}, ZERO_3, FSDP], ids=str)
-def test_in_bf16_the_gap_stays_small(tmp_path, model, layout):
-    train(**grpo_job(tmp_path, model, max_steps=3, beta=0.1), **on(tmp_path, layout), mixed_precision="bf16")
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {},
+        ZERO_3,
+        FSDP,
+        {"mixed_precision": "fp16"},
+        {"load_in_4bit": True, "lora_r": 2},
+        FSDP | {"load_in_4bit": True, "lora_r": 2},
+    ],
+    ids=str,
+)
+def test_in_fewer_bits_the_gap_stays_small(tmp_path, model, layout):
+    train(**grpo_job(tmp_path, model, max_steps=3, beta=0.1, mixed_precision="bf16") | on(tmp_path, layout))
     assert all(step["logprob_gap"] < 0.03 and step["grad_norm"] > 0 for step in read_steps(tmp_path / "run"))
 
 

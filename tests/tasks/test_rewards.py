@@ -150,6 +150,7 @@ def too_few(completions):
         ({"reward_funcs": "exact_match"}, "exact_match needs the right answers"),
         ({"reward_weights": [1, 2]}, "2 values for 1"),
         ({"function_timeout": 1200}, "over a third of --ddp_timeout"),
+        ({"num_generations_eval": 2}, "needs evaluation data"),
         ({"loss_type": "ipo"}, "'dapo', 'grpo' or 'dr_grpo'"),
         ({"task": "sft"}, "does not go with --task sft"),
         ({"max_seq_length": 20}, "leaves no room for a completion within 20"),

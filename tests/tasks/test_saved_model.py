@@ -262,14 +262,14 @@ def built(how, base):
     if how == "compiled":
         return torch.compile(model, backend="eager")
     if how == "add_adapter":
-        model.add_adapter(peft.LoraConfig(r=2))
+        model.add_adapter(peft.LoraConfig(r=2), "mine")
         return model
     if how == "resized":
         model.resize_token_embeddings(100, mean_resizing=False)
     model = peft.get_peft_model(model, peft.LoraConfig(r=2, task_type="TOKEN_CLS" if how == "tagger" else None), "mine")
     if how == "unfrozen":
         model.model.model.norm.requires_grad_(True)
-    return model
+    return model.get_base_model() if how == "inside" else model
 
 
 class Built(Tuning):
@@ -285,7 +285,7 @@ class Built(Tuning):
         return self.model.eval()(input_ids=torch.arange(4, 9)[None]).logits.detach()
 
 
-@pytest.mark.parametrize("how", ["unfrozen", "resized", "tagger", "compiled"])
+@pytest.mark.parametrize("how", ["unfrozen", "resized", "tagger", "compiled", "add_adapter"])
 def test_a_model_built_in_another_way_is_saved_as_trained(tmp_path, tiny_model, how):
     run, options = tmp_path / "run", {"trial": Built, "trial_options": {"how": how, "base": tiny_model("llama")}}
     run_ranks(1, toy.fit, run, steps=1, **options)
@@ -298,7 +298,7 @@ def test_a_model_built_in_another_way_is_saved_as_trained(tmp_path, tiny_model, 
     torch.testing.assert_close(model(torch.arange(4, 9)[None]).logits, expected)
 
 
-@pytest.mark.parametrize(("how", "words"), [("add_adapter", "get_peft_model"), ("unfrozen", "would replace it")])
+@pytest.mark.parametrize(("how", "words"), [("inside", "get_peft_model"), ("unfrozen", "would replace it")])
 def test_a_model_that_would_be_lost_is_refused(tmp_path, how, words):
     options = {"trial": Built, "trial_options": {"how": how, "base": save_model(tmp_path, "llama")}}
     with pytest.raises(truestep.TrialError, match=words):

@@ -32,7 +32,13 @@ class Saveable(Protocol):
 
 def is_adapter(model: nn.Module) -> bool:
     """An adapter's frozen base model is loaded from its own source again, so checkpoints leave it out."""
-    return hasattr(model, "peft_config") and hasattr(model, "get_base_model")
+    is_wrapped = hasattr(model, "get_base_model")  # by peft. transformers' `add_adapter` works in place
+    return hasattr(model, "peft_config") and (is_wrapped or getattr(model, "_hf_peft_config_loaded", False))
+
+
+def base_of(model: Any) -> Any:
+    """The model inside peft's wrapper, if it has one. Its adapters work in place."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 def stored_shards(engine: Saveable, *, writing: bool = False) -> Iterator[Shard]:

@@ -37,7 +37,7 @@ def run(argv: list[str]) -> int:
     if options.file:
         stated.state("train_file", options.file, "the FILE argument")
     settings, model = stated.build(DataSettings), stated.build(TokenizerSettings)
-    if not (settings.train_file or settings.dataset_name or settings.task_name):
+    if not (settings.train_file or settings.names_datasets):
         raise UsageError("There is no data to show. Give a file, --dataset_name or --task_name.")
     for name in ("max_seq_length", "mix_weights", "validation_split_percentage", "tokenizer_name", "chat_template"):
         if stated[name] and not model.model_name_or_path:

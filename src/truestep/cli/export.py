@@ -4,6 +4,8 @@ import dataclasses
 from pathlib import Path
 from typing import Literal
 
+from typing_extensions import override
+
 from truestep.cli.flags import FlagParser
 from truestep.cli.output import print_json, stdout_reserved
 from truestep.config.fields import LocalPath, Settings, local_path, setting
@@ -18,10 +20,18 @@ class ExportSettings(Settings):
     """What to write."""
 
     output_dir: LocalPath | None = setting(None, "A new or empty folder for the model.")
+    format: Literal["model", "trainer"] = setting(
+        "model", "trainer writes a script's checkpoint as one that transformers' Trainer resumes."
+    )
     dtype: Literal["float32", "bfloat16", "float16", "fp32", "bf16", "fp16"] = setting("float32", "The weights' type.")
     model: str | None = setting(None, "Which model, where the run trained several. Default: the first.")
     merge: bool = setting(False, "Merge a LoRA adapter into its base model.")
     trust_remote_code: bool = setting(False, "For --merge: allow the base model's repository to run its own code.")
+
+    @override
+    def _check(self) -> None:
+        if self.merge and self.format == "trainer":
+            raise UsageError("--format trainer is for further training, which needs the adapter. Drop --merge.")
 
 
 def build_parser() -> FlagParser:
@@ -48,6 +58,7 @@ def run(argv: list[str]) -> int:
             merge=settings.merge,
             trust_remote_code=settings.trust_remote_code,
             notify=say,
+            for_trainer=settings.format == "trainer",
         )
     if options.json:
         print_json({"checkpoint": str(checkpoint.path), "step": checkpoint.step, "output_dir": settings.output_dir})

@@ -92,6 +92,8 @@ class FlagParser(argparse.ArgumentParser):
 
     def parse(self, argv: Sequence[str]) -> tuple[Stated, argparse.Namespace]:
         """The settings that the flags and `--config` state, and the arguments that the command added itself."""
+        if DataSettings in self.groups and argv and argv[0].lower().endswith((".yaml", ".yml")):
+            argv = ["--config", *argv]
         given, options, repeats = self.parse_raw(argv)
         stated, flags = Stated(self.groups), Stated(self.groups)
         if path := getattr(options, "config", None):

@@ -34,7 +34,7 @@ class CommandSettings(Settings):
 
 def build_parser() -> FlagParser:
     description = "Fine-tune a Hugging Face model. The same command again resumes. Trainer's spellings work too."
-    return FlagParser("train", description, [*job_flags(), CommandSettings])
+    return FlagParser("train", description, [*job_flags(), CommandSettings], usage="[FILE.yaml] [flags]")
 
 
 def run(argv: list[str]) -> int:

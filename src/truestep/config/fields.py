@@ -86,6 +86,7 @@ def coerce(group: type, name: str, value: Any, origin: str | None = None) -> Any
         value = _parse_mapping(value, refusal)
     if spellings := {choice.lower(): choice for choice in choices(hints_of(group)[name])}:
         value = _respelt(value, spellings)
+        value = value[0] if tuple not in allowed and isinstance(value, list) and len(value) == 1 else value
     try:
         return _adapters(group)[name].validate_python(value)
     except pydantic.ValidationError as error:

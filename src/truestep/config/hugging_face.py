@@ -59,7 +59,7 @@ UNSUPPORTED = {
     "A step's examples follow from --seed alone, and none is dropped.": (
         "data_seed dataloader_drop_last ignore_data_skip train_sampling_strategy"
     ),
-    "Write a Trial with that loss.": "label_names neftune_noise_alpha",
+    "Write a Trial with that loss.": "label_names",
     "Save the model that you want in a folder, and give that as --model_name_or_path.": (
         "config_name config_overrides ignore_mismatched_sizes model_type"
     ),
@@ -142,7 +142,7 @@ def _state(stated: Stated, name: str, value: Any, origin: str) -> None:
         value = getattr(stated.homes[name], name)
     elif name == "dtype":
         value = _DTYPES.get(text, value)
-    elif name == "label_smoothing_factor" and is_off(value):
+    elif name in ("label_smoothing_factor", "neftune_noise_alpha") and is_off(value):
         value = 0
     elif name == "compile" and is_off(value):
         value = "off"

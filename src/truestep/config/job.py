@@ -4,10 +4,10 @@ import json
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Required, Self
 
 import pydantic
-from typing_extensions import override
+from typing_extensions import TypedDict, override
 
 from truestep.config.as_json import as_json
 from truestep.config.fields import (
@@ -22,6 +22,7 @@ from truestep.config.fields import (
     Steps,
     setting,
 )
+from truestep.config.files import load_yaml
 from truestep.config.layout import Layout
 from truestep.config.recipe import Recipe
 from truestep.config.units import Batch, Epoch, ShareOfRun, TrainUnit
@@ -58,7 +59,7 @@ class TokenizerSettings(Settings):
     model_revision: str | None = setting(None, "A branch, tag or commit of the model on the Hub. Default: main.")
     trust_remote_code: bool = setting(False, "Allow the model's repository to run its own code.")
     tokenizer_name: LocalPath | None = setting(None, "Take the tokenizer from this model or folder.")
-    chat_template: LocalPath | None = setting(None, "A Jinja file, or a model whose chat template to take.")
+    chat_template: LocalPath | None = setting(None, "A Jinja file or text, or a model whose chat template to take.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,6 +122,20 @@ class TemplateSettings(TaskSettings):
     )
 
 
+@pydantic.with_config(extra="forbid")
+class _DatasetKeys(TypedDict, total=False):
+    path: Required[LocalPath]
+    name: str | None
+    split: str
+    data_dir: str | None
+    data_files: Any
+    columns: list[str] | None
+    fraction: Positive | None  # its share of the mixture, as in TRL
+
+
+DatasetPart = Annotated[_DatasetKeys, pydantic.BeforeValidator(lambda v: load_yaml(v) if isinstance(v, str) else v)]
+
+
 @dataclass(frozen=True, kw_only=True)
 class DataSettings(ReaderSettings):
     """The examples, and how rows become them."""
@@ -132,6 +147,11 @@ class DataSettings(ReaderSettings):
     test_file: tuple[LocalPath, ...] | None = setting(None, "Data to score once, with the final model.")
     dataset_name: LocalPath | None = setting(None, "A data set on the Hugging Face Hub.")
     dataset_config_name: str | None = setting(None, "Its configuration.")
+    dataset_train_split: str | None = setting(None, "Its split to train on. Default: train.")
+    dataset_test_split: str | None = setting(None, "Its split to evaluate on. Default: validation, or else test.")
+    datasets: tuple[DatasetPart, ...] | None = setting(
+        None, "Several data sets, each as JSON with a path, and any of name, split, data_dir, data_files and columns."
+    )
     task_name: str | None = setting(None, "A GLUE task, such as mrpc.")
     text_columns: tuple[str, ...] = setting((), "The text's column, or two for a pair: names or 0-based positions.")
     max_seq_length: Count | None = setting(
@@ -146,13 +166,22 @@ class DataSettings(ReaderSettings):
     @override
     def _check(self) -> None:
         files = self.train_file or ()
-        if self.mix_weights and (len(self.mix_weights) != max(len(files), 1) or not any(self.mix_weights)):
+        if self.datasets and (files or self.dataset_name or self.task_name):
+            raise UsageError("--datasets takes the place of --train_file, --dataset_name and --task_name. Give one.")
+        if self.mix_weights and (
+            len(self.mix_weights) != max(len(self.datasets or files), 1) or not any(self.mix_weights)
+        ):
             raise UsageError(
-                f"--mix_weights has {len(self.mix_weights)} values for {len(files)} of --train_file. "
+                f"--mix_weights has {len(self.mix_weights)} values for {len(self.datasets or files)} of "
+                f"{'--datasets' if self.datasets else '--train_file'}. "
                 "Give one for each, and not all 0."
             )
         if len(set(map(os.path.realpath, files))) < len(files):
             raise UsageError("--train_file names one file twice. To pass over it twice, give --mix_weights.")
+
+    @property
+    def names_datasets(self) -> bool:
+        return bool(self.datasets or self.dataset_name or self.task_name)
 
     @property
     def files(self) -> list[str]:

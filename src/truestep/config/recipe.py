@@ -38,6 +38,7 @@ class Recipe(Settings):
     adam_epsilon: Positive = setting(1e-8, "Adam's epsilon.")
     max_grad_norm: NonNegative = setting(1.0, "Clip the global gradient norm to this. 0 is off.")
     label_smoothing_factor: Fraction = setting(0.0, "Spread so much of each target over all classes or tokens.")
+    neftune_noise_alpha: NonNegative = setting(0.0, "Add NEFTune's noise to a language model's embeddings, such as 5.")
     router_aux_loss_coef: NonNegative | None = setting(
         None, "The weight of a mixture of experts' balancing loss. Default: the model's, if its config asks for it."
     )

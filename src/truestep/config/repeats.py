@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from truestep.config import hugging_face
+from truestep.config import hugging_face, trl
 from truestep.config.fields import Settings, coerce, kinds
 from truestep.config.files import read_yaml
 from truestep.config.stated import Stated
@@ -33,7 +33,8 @@ def settle_repeats(
     for name, values in by_name.items():
         home, last = homes.get(name), values[-1]
         others = [value for value in values[:-1] if _meaning(home, name, value) != _meaning(home, name, last)]
-        if not others and (name != "mix_weights" or len(values) == 1):
+        are_weights = name.endswith("_weights") and name != "master_weights"  # of which equal ones count too
+        if not others and (not are_weights or len(values) == 1):
             continue
         repeated, dropped = f"{origin(name)} is given {len(values)} times", ", ".join(map(_shown, others))
         if name == "token":
@@ -42,10 +43,11 @@ def settle_repeats(
             raise UsageError(
                 f"{repeated}, and takes one value: {dropped} would be lost to {last}. Keep one. {_CHOOSE_ROWS[name]}"
             )
-        # A list that says none cannot be added to.
-        if home and tuple in kinds(home, name) and not any(_shown(value).lower() == "none" for value in values):
+        # A list that says none cannot be added to, and a second loss is meant to take the first one's place.
+        is_replaced = name == "loss_type" or any(_shown(value).lower() == "none" for value in values)
+        if home and tuple in kinds(home, name) and not is_replaced:
             words = [word for value in values for word in _words(value)]
-            settled[name] = words if name == "mix_weights" else list(dict.fromkeys(words))
+            settled[name] = words if are_weights else list(dict.fromkeys(words))
             notices.append(f"{repeated}, so all of these are used: {_shown(settled[name])}.")
         else:
             notices.append(f"{repeated}, so the last is used: {_shown(last)}, not {dropped}.")
@@ -73,5 +75,6 @@ def state_file(stated: Stated, path: str) -> list[str]:
     """States what a YAML file of settings gives. Returns notices of repeated keys."""
     keys = [(key.replace("-", "_"), value) for key, value in read_yaml(path).items()]
     in_file, repeats = settle_repeats(keys, stated.homes, lambda name: f"{name} in {path}")
+    in_file = trl.translated(in_file, stated, lambda name: f"{name} in {path}")
     hugging_face.state_all(stated, in_file, lambda name: f"{name} in {path}")
     return repeats

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from truestep.config import accelerate
-from truestep.config.deepspeed_file import state_deepspeed_config
+from truestep.config.deepspeed.file import state_deepspeed_config
 from truestep.config.fields import local_path, suggestion
 from truestep.config.job import DataSettings, Job, ModelSettings, RunSettings, TaskSettings
 from truestep.config.layout import Layout
@@ -28,6 +28,8 @@ def resolve_job(stated: Stated, world_size: int | None, config_file: str | None 
     if (precision := {"bfloat16": "bf16", "float16": "fp16"}.get(stated["dtype"])) and not stated.precisions_off:
         stated.fill("mixed_precision", precision, stated.origins["dtype"])
     resolve_recipe_and_layout(stated, world_size)
+    if stated.counts_completions and "global_batch_size" not in stated:
+        _count_prompts(stated)
     if stated["max_steps"] is None:
         stated.fill("num_train_epochs", 3, "the default")
     _resolve_evaluation(stated)
@@ -41,6 +43,14 @@ def resolve_job(stated: Stated, world_size: int | None, config_file: str | None 
         states_rate="learning_rate" in stated,
         settings_files=files,
     )
+
+
+def _count_prompts(stated: Stated) -> None:
+    completions, group = stated.build(Layout).implied_batch_size, stated["num_generations"] or 8
+    if completions % group:
+        stated.problems.append(f"A step's {completions} completions are no multiple of num_generations, {group}.")
+    stated.drop("gradient_accumulation_steps")
+    stated.fill("global_batch_size", max(completions // group, 1), "the batch sizes over num_generations")
 
 
 def task_flags(stated: Stated) -> dict[str, Any]:
@@ -181,7 +191,7 @@ def _resolve_evaluation(stated: Stated) -> None:
             stated.drop(steps)
     if stated["do_eval"] and "do_train" not in stated:
         # In Hugging Face's scripts, --do_eval alone only evaluates.
-        if any(stated[name] for name in ("train_file", "dataset_name", "task_name")):
+        if any(stated[name] for name in ("train_file", "dataset_name", "datasets", "task_name")):
             stated.notices.append("This run trains, then evaluates. To evaluate only, add --do_train false.")
         else:
             stated.state("do_train", False, f"{stated.origins['do_eval']} without training data")

@@ -95,6 +95,13 @@ def holds_conversations(table: Table, text_column: str) -> bool:
     return any(map(_is_conversation, sample(table, find_column(table, text_column, "text_columns"))[:1]))
 
 
+def holds_documents(table: Table) -> bool:
+    """Whether the table is plain text, or has nothing but a column of texts."""
+    content = content_columns(table)
+    is_one_text = len(content) == 1 and fold(content[0]) in names.TEXTS and not holds_lists(table, content[0])
+    return bool(table.documents) or is_one_text
+
+
 def choose_text_columns(table: Table, stated: Sequence[str], label: str | None = None) -> tuple[str, ...]:
     """Finds the column of the text, or the two columns of a pair of texts."""
     if len(stated) > 2:

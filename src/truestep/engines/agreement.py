@@ -19,6 +19,7 @@ def failing_together(ranks: Ranks | None) -> Iterator[None]:
     except TruestepError as caught:
         error = caught
     if first := next(filter(None, ranks.allgather(error) if ranks else [error]), None):
+        first.on_all_ranks = ranks is not None
         raise first
 
 

@@ -16,7 +16,8 @@ from truestep.config.stated import Stated
 # Each is truestep's setting of the same name.
 SETTINGS = (
     "adam_beta1 adam_beta2 adam_epsilon dataloader_num_workers ddp_timeout deepspeed gradient_accumulation_steps "
-    "label_smoothing_factor learning_rate lr_scheduler_kwargs per_device_train_batch_size seed tf32 weight_decay"
+    "label_smoothing_factor learning_rate lr_scheduler_kwargs neftune_noise_alpha per_device_train_batch_size seed "
+    "tf32 weight_decay"
 )
 # Read by this package, by the parts of transformers' Trainer that it inherits, by callbacks, or by the script.
 HONOURED = (
@@ -51,7 +52,6 @@ HARMLESS = {
 REFUSED = {
     "debug": "Drop it.",
     "ignore_data_skip": "A resume goes on where the data was left, and a map-style data set needs no time for that.",
-    "neftune_noise_alpha": "Its noise depends on a batch's padding.",
     "parallelism_config": "truestep's layouts are data parallel.",
     "save_on_each_node": "Several hosts need a shared filesystem.",
 }

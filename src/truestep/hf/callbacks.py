@@ -41,7 +41,9 @@ def configure_run(
         greater_is_better=args.greater_is_better,
         load_best_model_at_end=args.load_best_model_at_end and source.evaluates,
     )
-    state.recipe_fields_used.update(OPTIMIZER_FIELDS, SCHEDULE_FIELDS, ["label_smoothing_factor"])
+    state.recipe_fields_used.update(
+        OPTIMIZER_FIELDS, SCHEDULE_FIELDS, ["label_smoothing_factor", "neftune_noise_alpha"]
+    )
     events = CallbackEvents(trainer, state, source)
     run = Run(
         context,
@@ -134,7 +136,9 @@ class CallbackEvents(hooks.Hook):
             vars(callback).update((stored[-1] if isinstance(stored, list) else stored).get("attributes", {}))
         state.train_batch_size, per_epoch = args.train_batch_size, self.source.steps_per_epoch
         state.compute_steps(args, total)
-        state.init_training_references(trainer, total, math.ceil(total / per_epoch) if per_epoch else sys.maxsize, None)
+        epochs, trial = math.ceil(total / per_epoch) if per_epoch else sys.maxsize, internals.trial_of(trainer)
+        state.is_hyper_param_search = trial is not None
+        state.init_training_references(trainer, total, epochs, trial)
         self.first_step, self.started = self.state.step, time.time()
         count = getattr(trainer.model, "num_parameters", None)
         self._flops_an_input = 6 * count(exclude_embeddings=True) if count else 0

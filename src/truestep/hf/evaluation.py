@@ -17,7 +17,8 @@ from truestep.data.example import IGNORED
 from truestep.hf.collation import Collator
 from truestep.hf.loss import check_loss, collator_of, sampled
 from truestep.hf.loss_check import LossFacts
-from truestep.hf.planner import CollatingPlanner, Rows, Weighted
+from truestep.hf.order import Rows
+from truestep.hf.planner import CollatingPlanner, Weighted
 from truestep.loop import signals
 from truestep.loop.steps.examples import ExampleSource, is_stream
 from truestep.loop.trial import Trial
@@ -118,7 +119,9 @@ def _results(trainer: Any, loader: Any, loss_only: bool, ignore_keys: Any) -> It
 def _findings(trainer: Any, collate: Collator, sample: list[Any]) -> LossFacts | None:
     """Returns what is known of the loss, if there is one. Training's check counts for batches with the same keys."""
     inputs, names, known = collate(sample[:1], "check", 0), trainer.label_names, trainer.session.findings
-    if not (all(inputs.get(name) is not None for name in names) if names else trainer.can_return_loss):
+    if not trainer.has_own_loss or not (
+        all(inputs.get(name) is not None for name in names) if names else trainer.can_return_loss
+    ):
         return None
     if (entries := frozenset(inputs)) not in known:
         known[entries] = check_loss(trainer, trainer.session.engine, collate, sample, trains=False)

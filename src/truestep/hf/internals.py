@@ -1,6 +1,7 @@
 """Every use of the private names of transformers' Trainer and its arguments."""
 
 import contextlib
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from truestep.patching import patched
 # The Trainer's private methods that truestep calls, itself or through a public method.
 CALLED = (
     "_get_num_items_in_batch _pad_tensors_to_max_len _prepare_input _prepare_inputs _remove_unused_columns _save "
-    "_set_signature_columns_if_needed _validate_args"
+    "_get_train_sampler _set_signature_columns_if_needed _validate_args"
 )
 
 
@@ -25,6 +26,32 @@ class TrainerInternals(transformers.Trainer):
     def _move_model_to_device(self, model: nn.Module, device: Any) -> None:
         if not self.session.is_sharded:
             super()._move_model_to_device(model, device)
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        """The config names the type of the weights that are saved, which may not be that of the master weights."""
+        saved = next((each.dtype for each in (state_dict or {}).values() if each.is_floating_point()), None)
+        has_type = saved and isinstance(self.model, transformers.PreTrainedModel)
+        with patched(type(self.model), "dtype", saved) if has_type else contextlib.nullcontext():
+            super()._save(output_dir, state_dict=state_dict)
+
+    def _prepare_input(self, data: Any) -> Any:
+        with patched(self, "is_deepspeed_enabled", False):  # inputs are not cast, as every engine runs under autocast
+            return super()._prepare_input(data)
+
+
+def set_up_trial(trainer: Any, trial: Any) -> str:
+    """Gives the arguments a hyperparameter search's values, if `trial` is one of its. Returns the folder for it."""
+    with patched(trainer, "is_deepspeed_enabled", False):
+        trainer._hp_search_setup(trial)
+    return trainer._get_output_dir(trial)
+
+
+def trial_of(trainer: Any) -> Any:
+    return getattr(trainer, "_trial", None)
+
+
+def report_to_search(trainer: Any, metrics: dict[str, Any]) -> None:
+    trainer._report_to_hp_search(trial_of(trainer), trainer.state.global_step, metrics)
 
 
 def count_items(trainer: Any, batches: list[Any]) -> Any:
@@ -37,10 +64,12 @@ def prepare_inputs(trainer: Any, batch: Any) -> Any:
     return trainer._prepare_inputs(batch)
 
 
+def forget_renamings(model: nn.Module) -> None:
+    """Loading into ZeRO-3 notes every renaming as used, and BERT's norms would be saved as gamma and beta."""
+    vars(model).pop("_weight_conversions", None)
+
+
 def save_model(trainer: Any, folder: str, state: dict[str, Any] | None) -> None:
-    if trainer.session.is_sharded:
-        # Loading into ZeRO-3 notes every renaming as used, and BERT's norms would be saved as gamma and beta.
-        vars(trainer.model).pop("_weight_conversions", None)
     trainer._save(folder, state_dict=state)
 
 
@@ -105,3 +134,25 @@ def gpus_of_one_process(args: Any) -> int:
 def building_whole_models() -> contextlib.AbstractContextManager[None]:
     """Arguments that ask for ZeRO-3 have transformers build every model in shards, for which all ranks must meet."""
     return patched(integration, "_hf_deepspeed_config_weak_ref", None)
+
+
+@functools.cache
+def leave_global_batch_to_deepspeed() -> None:
+    """On CPU ranks transformers and DeepSpeed count the ranks differently, and so fail to load a model into shards.
+
+    Only transformers' own copy of the config loses the key, from now on and in any arguments that are already made.
+    """
+    fill = integration.HfTrainerDeepSpeedConfig.trainer_config_process
+
+    @functools.wraps(fill)
+    def without_global_batch(self: Any, *args: Any, **kwargs: Any) -> None:
+        fill(self, *args, **kwargs)
+        _drop_global_batch(self.config)
+
+    integration.HfTrainerDeepSpeedConfig.trainer_config_process = without_global_batch
+    _drop_global_batch(integration.deepspeed_config() or {})
+
+
+def _drop_global_batch(config: dict[str, Any]) -> None:
+    if config.pop("train_batch_size", None):
+        config.setdefault("train_micro_batch_size_per_gpu", 1)  # DeepSpeed needs one of the two

@@ -17,6 +17,7 @@ from torch.utils.data import IterableDataset
 from transformers.trainer_utils import has_length
 from typing_extensions import override
 
+from truestep.checkpoint.engine_state import base_of
 from truestep.data.batching.seeds import seed_generators
 from truestep.engines.base import Engine
 from truestep.errors import UsageError
@@ -81,7 +82,7 @@ def compute_loss(trainer: Any, model: nn.Module, inputs: Any, items: Any) -> Ten
 
 def is_own_loss(trainer: Any) -> bool:
     """Whether the script wrote any part of the loss: `compute_loss`, a loss function or the model."""
-    model = trainer.model.get_base_model() if hasattr(trainer.model, "get_base_model") else trainer.model
+    model = base_of(trainer.model)
     is_inherited = getattr(trainer.compute_loss, "__func__", None) is transformers.Trainer.compute_loss
     return not is_inherited or bool(trainer.compute_loss_func) or not type(model).__module__.startswith("transformers.")
 

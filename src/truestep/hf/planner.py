@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from typing_extensions import override
 
@@ -30,29 +29,6 @@ class Weighted(NamedTuple):
     inputs: Any
     weight: float
     seeds: RowSeeds | None = None
-
-
-class Rows:
-    """A map-style data set in the order that transformers gives it, so that its runs can be resumed."""
-
-    def __init__(self, data: Any, seed: int | None, multiple: int = 1) -> None:
-        """Without a seed the rows keep their order. An epoch is cut down to a `multiple` of examples."""
-        self._data, self._seed, self.multiple = data, seed, multiple
-
-    def __len__(self) -> int:
-        return len(self._data) // self.multiple * self.multiple
-
-    def __getitem__(self, row: int) -> Any:
-        return self._data[row]
-
-    @property
-    def epoch_size(self) -> int:
-        return len(self)
-
-    def epoch_rows(self, epoch: int, *_: object) -> np.ndarray | None:
-        if self._seed is None:
-            return None
-        return torch.randperm(len(self._data), generator=torch.Generator().manual_seed(self._seed + epoch)).numpy()
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from truestep.checkpoint.reader import Checkpoint
 from truestep.checkpoint.writer import claim_files
 from truestep.errors import UsageError
 from truestep.hf import internals
+from truestep.hf.handback import keep_trainer_out
 from truestep.hf.steps import ScriptSteps
 from truestep.hf.takeover import TransformersCheckpoint
 from truestep.launch.environment import is_restart
@@ -35,7 +36,8 @@ class TrainerStateKeeper(Callback):
 
     @override
     def state_dict(self) -> dict[str, Any]:
-        return {"state": json.dumps(dataclasses.asdict(self._trainer.state)), "unlogged": self.unlogged}
+        own = {"state": json.dumps(dataclasses.asdict(self._trainer.state)), "unlogged": self.unlogged}
+        return own | {"groups": self._trainer.session.parameter_groups}  # for `export --format trainer`
 
     @override
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -58,6 +60,7 @@ class TrainerStateKeeper(Callback):
             internals.save_for_checkpoint(self._trainer, path)
         else:
             state.folder.on_chief(add_model)
+        state.folder.on_chief(lambda: keep_trainer_out(path))
         state.folder.on_chief(lambda: claim_files(path))
         if self._trainer.args.push_to_hub:
             internals.push_checkpoint(self._trainer, path)

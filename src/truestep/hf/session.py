@@ -27,6 +27,8 @@ from truestep.loop.context import Context, state_of
 from truestep.loop.record.display import Display
 from truestep.patching import patched
 
+_NARROW = (torch.bfloat16, torch.float16)
+
 
 class Session:
     """On the torch engine the model is plain again after each call. A sharded one keeps its engine."""
@@ -34,7 +36,8 @@ class Session:
     def __init__(self, args: Any) -> None:
         placement = read_placement()
         self._size, self._gpus = placement.world_size if placement else 1, internals.gpus_of_one_process(args)
-        self.is_sharded = arguments.resolve(args, self._size).layout.engine != "torch"
+        self.layout = arguments.resolve(args, self._size).layout
+        self.is_sharded = self.layout.engine != "torch"
         with join_ranks(args.ddp_timeout, on_cpu=args.use_cpu) as self.ranks:
             self.display = Display(sys.stdout if self.ranks.is_chief else None)
         if args.device.type != self.ranks.device.type:
@@ -51,6 +54,7 @@ class Session:
         self.calls = itertools.count()  # counts the calls of `evaluate` and `predict` outside training
         self.may_cut_short = False  # the evaluation in progress is the loop's own
         self._is_open = False
+        self._narrow: dict[str, torch.dtype] = {}  # the parameters that the script gave in 16 bits
 
     @property
     def engine(self) -> Engine:
@@ -74,15 +78,32 @@ class Session:
             stack.enter_context(patched(self, "_is_open", True))
             yield context
 
-    def gathered_state(self) -> dict[str, torch.Tensor] | None:
-        """Gathers a sharded model's master weights on the chief. Returns None if the model's state_dict has them."""
-        if not self.is_sharded or self.context is None:
-            return None
-        model, wanted = self.engine.model, self.engine.parameters
-        if is_adapter(model):  # peft saves no more than these
+    def whole_state(self, trainer: Any, *, to_save: bool = False) -> dict[str, torch.Tensor] | None:
+        """The model's state in the types that it was given in. Of a sharded model only the chief gets it."""
+        if not self.is_sharded:
+            return self._as_given(trainer.model.state_dict())
+        if self.context is None:  # it may have been built in shards
+            with self.opened(trainer, trains=False):
+                pass
+        internals.forget_renamings(model := self.engine.model)
+        wanted = self.engine.parameters
+        if to_save and is_adapter(model):  # peft saves no more than these
             kept = ("embed", "lm_head", *getattr(model, "peft_config", ()))
             wanted = {name: each for name, each in wanted.items() if each.requires_grad or any(k in name for k in kept)}
-        return whole_state(model, self.engine.shards(), self.ranks, wanted, keeps=self.ranks.is_chief)
+        state = whole_state(model, self.engine.shards(), self.ranks, wanted, keeps=self.ranks.is_chief)
+        return self._as_given(state) if self.ranks.is_chief else None
+
+    def _as_given(self, state: dict[str, Any]) -> dict[str, Any]:
+        """Rounds master weights to the 16 bits that they were loaded in. Tied weights stay one tensor."""
+        rounded: dict[tuple[int, torch.Size], torch.Tensor] = {}
+        for name, dtype in self._narrow.items():
+            if name in state and state[name].dtype != dtype:
+                key = state[name].data_ptr(), state[name].shape
+                rounded[key] = rounded[key] if key in rounded else state[name].to("cpu", dtype)
+        return {
+            name: rounded.get((each.data_ptr(), each.shape), each) if name in self._narrow else each
+            for name, each in state.items()
+        }
 
     def check_what_trains(self) -> None:
         """Runs before each step, as a callback may have frozen or unfrozen parameters."""
@@ -123,8 +144,12 @@ class Session:
             )
         state = new_state(resolved.recipe, resolved.layout, self.ranks, self._folder(trainer.args), self.display)
         context = Context(state)
+        named = dict(model.named_parameters(remove_duplicate=False))
+        self._narrow = {name: each.dtype for name, each in named.items() if each.dtype in _NARROW}
+        trained = {each.dtype for each in named.values() if each.requires_grad}
+        state.final_dtype = trained.pop() if len(trained) == 1 else torch.float32
         if not self.is_sharded:
-            stack.callback(_narrow_again, [(each, each.dtype) for each in model.parameters()])
+            stack.callback(_narrow_again, [(named[name], dtype) for name, dtype in self._narrow.items()])
             stack.callback(self._close)
         flags = [(each, each.requires_grad) for each in model.parameters()]
         # An engine that shards is made once, so an evaluation before training has to make the optimizer too.
@@ -186,11 +211,9 @@ def _unfreeze(parameters: list[nn.Parameter]) -> None:
 
 
 def _narrow_again(dtypes: list[tuple[nn.Parameter, torch.dtype]]) -> None:
-    """If only the trained weights were widened, the model would no longer run without autocast."""
-    if any(parameter.dtype in (torch.bfloat16, torch.float16) for parameter, _ in dtypes):
-        for parameter, dtype in dtypes:
-            if parameter.dtype != dtype:
-                parameter.data = parameter.data.to(dtype)
+    """The script gets its model back in the types that it had. A checkpoint keeps the master weights."""
+    for parameter, dtype in dtypes:
+        parameter.data = parameter.data.to(dtype)
 
 
 def _gather_on_any_call(engine: Any) -> None:

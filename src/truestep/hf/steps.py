@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, cast
 
@@ -20,13 +20,15 @@ from truestep.errors import UsageError
 from truestep.hf import batches, internals
 from truestep.hf.evaluation import CutShort
 from truestep.hf.loss import check_loss, collator_of, compute_loss, is_own_loss, loss_of_whole_step, rehearsal, sampled
-from truestep.hf.planner import INPUTS, CollatingPlanner, Rows, Weighted
+from truestep.hf.order import Order, Rows
+from truestep.hf.planner import INPUTS, CollatingPlanner, Weighted
 from truestep.loop.context import Context, state_of
 from truestep.loop.steps.examples import is_stream
 from truestep.loop.steps.planned import PlannedSteps, StepOptions
 from truestep.loop.steps.planner import Planner
 from truestep.loop.trial import Trial
 from truestep.models.forward.dropout import use_example_dropout, use_torch_dropout
+from truestep.models.forward.neftune import noisy_embeddings
 from truestep.models.forward.padded.loss import PackedLoss, fastest_loss
 from truestep.patching import patched
 
@@ -36,12 +38,10 @@ TRAINER_STATE = "trainer_state.json"
 class ScriptTrial(Trial):
     """The script's data, collator and loss, and what the start-up check has found of them."""
 
-    def __init__(self, trainer: Any, loader: Any) -> None:
+    def __init__(self, trainer: Any, loader: Any, order: Order | None) -> None:
         self._trainer, self._engine, args = trainer, trainer.session.engine, trainer.args
-        seed = args.seed if args.data_seed is None else args.data_seed
-        shuffles = args.train_sampling_strategy != "sequential"
         data, self.sample = sampled(loader.dataset, args.seed)
-        self.data = data if is_stream(data) else Rows(data, seed if shuffles else None)
+        self.data = data if is_stream(data) else Rows(data, order)
         self.collator, self._items = collator_of(trainer, loader, args.seed), None
         self.findings = check_loss(trainer, self._engine, self.collator, self.sample, trains=True)
         trainer.session.findings = {frozenset(self.findings.filler.inputs): self.findings}
@@ -54,6 +54,8 @@ class ScriptTrial(Trial):
         if self.whole_loss.packs or not traits_of(args.device.type).fuses_attention_dropout:
             use_example_dropout(trainer.model)
             self._engine.cleanup.callback(use_torch_dropout, trainer.model)
+        if args.neftune_noise_alpha:
+            self._engine.cleanup.enter_context(noisy_embeddings(trainer.model, args.neftune_noise_alpha))
         self.whole_loss.check_masks(self._engine)
         self.inputs_seen = 0
 
@@ -69,12 +71,8 @@ class ScriptTrial(Trial):
 
     @override
     def train_step(self, window: Window) -> None:
-        with contextlib.ExitStack() as stack:
-            events = _OptimizerEvents(self._trainer, stack, is_zero=self._engine.runtime.layout.engine == "deepspeed")
-            self._trainer.model.train()
-            self._trainer.session.check_what_trains()
+        with trainers_step(self._trainer):
             self._update(window)
-        events.tell(keep=0)
 
     def _update(self, window: Window) -> None:
         found, self.inputs_seen = self.findings, int(window.weights[INPUTS])
@@ -120,10 +118,14 @@ class ScriptTrial(Trial):
 
     @override
     def identity(self) -> Mapping[str, Any]:
-        args = self._trainer.args
-        choices = {name: getattr(args, name) for name in ("optim", "lr_scheduler_type")}
-        own = {name: getattr(choice, "value", choice).removesuffix("_fused") for name, choice in choices.items()}
-        return own | {"optim_args": args.optim_args, "data_seed": args.data_seed}
+        return identity_of(self._trainer.args)
+
+
+def identity_of(args: Any) -> dict[str, Any]:
+    """The arguments that a resume must find unchanged, besides the recipe's."""
+    choices = {name: getattr(args, name) for name in ("optim", "lr_scheduler_type")}
+    own = {name: getattr(choice, "value", choice).removesuffix("_fused") for name, choice in choices.items()}
+    return own | {"optim_args": args.optim_args, "data_seed": args.data_seed}
 
 
 class ScriptSteps(PlannedSteps):
@@ -131,7 +133,8 @@ class ScriptSteps(PlannedSteps):
 
     leaves_results = False
 
-    def __init__(self, trainer: Any, trial: ScriptTrial, context: Context, ignore_keys: Any) -> None:
+    def __init__(self, trainer: Any, trial: Any, context: Context, ignore_keys: Any) -> None:
+        """Besides a Trial's methods, `trial` has `step_options` and `inputs_seen`."""
         super().__init__(trial, state_of(context), trial.step_options())
         self._trainer, self.trial, self._ignore_keys = trainer, trial, ignore_keys
         self.evaluates = trainer.eval_dataset is not None
@@ -139,13 +142,14 @@ class ScriptSteps(PlannedSteps):
     @override
     def start(self, stored: Checkpoint | None) -> None:
         super().start(stored)
-        data, size, drops = self.trial.data, self.global_batch_size, self._trainer.args.dataloader_drop_last
-        if drops and isinstance(data, Rows):
+        data, size, drops = self._train_data, self.global_batch_size, self._trainer.args.dataloader_drop_last
+        # TRL trains only on whole batches of groups, if it has the rows for one.
+        if isinstance(data, Rows) and (drops or (self._options.group_size > 1 and len(data) >= size)):
             data.multiple = size
         elif drops:
             self._state.notice("dataloader_drop_last is ignored for a stream: its last step may have fewer examples.")
         if has_length(counted := data if isinstance(data, Rows) else self._trainer.train_dataset):
-            self.steps_per_epoch = math.ceil(len(counted) / size)
+            self.steps_per_epoch = math.ceil(len(counted) / size) * self._options.repeats
         if self.steps_per_epoch == 0:
             raise UsageError(f"dataloader_drop_last leaves no example, as a step has {size}. Drop it.")
 
@@ -156,6 +160,7 @@ class ScriptSteps(PlannedSteps):
                 metrics = self._trainer.evaluate(ignore_keys=self._ignore_keys) or {}
         except CutShort:
             return None
+        internals.report_to_search(self._trainer, metrics)
         return {name: float(value) for name, value in metrics.items() if isinstance(value, numbers.Real)}
 
     @override
@@ -163,6 +168,17 @@ class ScriptSteps(PlannedSteps):
         if self._state.ranks.is_chief:
             self._trainer.state.save_to_json(user_folder.with_name(TRAINER_STATE))
         return super().save(user_folder)
+
+
+@contextlib.contextmanager
+def trainers_step(trainer: Any) -> Iterator[None]:
+    """Surrounds an update with what transformers' Trainer does and tells its callbacks."""
+    with contextlib.ExitStack() as stack:
+        events = _OptimizerEvents(trainer, stack, is_zero=trainer.session.layout.engine == "deepspeed")
+        trainer.model.train()
+        trainer.session.check_what_trains()
+        yield
+    events.tell(keep=0)
 
 
 class _OptimizerEvents:

@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import load_file
 from torch import Tensor
 
-from truestep.checkpoint.engine_state import LOCAL_OPTIONS, is_adapter, load_tensors
+from truestep.checkpoint.engine_state import LOCAL_OPTIONS, base_of, is_adapter, load_tensors
 from truestep.engines import state
 from truestep.engines.base import Engine
 from truestep.engines.optim.optimizer_setup import drop_groups
@@ -87,7 +87,8 @@ class TransformersCheckpoint:
         model: Any = engine.model
         found = self._files("adapter_model" if is_adapter(model) else "model")
         if is_adapter(model):
-            names = names_in_files(model, model.active_adapter, model.state_dict(keep_vars=True), False)
+            active = model.active_adapters()[0] if base_of(model) is model else model.active_adapter
+            names = names_in_files(model, active, model.state_dict(keep_vars=True), False)
             found = {names[key]: tensor for key, tensor in found.items() if key in names}
         found |= {name: found[alias] for alias, name in state.aliases(model).items() if alias in found}
         needed = {name: each for name, each in engine.parameters.items() if each.requires_grad or not is_adapter(model)}

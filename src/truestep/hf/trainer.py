@@ -2,16 +2,18 @@
 
 import inspect
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import huggingface_hub
 import transformers
-from transformers.trainer_utils import EvalLoopOutput, TrainOutput, align_special_tokens, speed_metrics
+from transformers.hyperparameter_search import default_hp_search_backend
+from transformers.trainer_utils import EvalLoopOutput, HPSearchBackend, TrainOutput, align_special_tokens, speed_metrics
 
 from truestep.errors import UsageError
 from truestep.hf import evaluation, internals
-from truestep.hf.accelerator import RanksAsAccelerator
+from truestep.hf.accelerator import DeepSpeedView, RanksAsAccelerator
 from truestep.hf.callbacks import configure_run
+from truestep.hf.order import Order, order_of_own_loader, shuffled
 from truestep.hf.session import Session
 from truestep.hf.steps import ScriptSteps, ScriptTrial, tell
 from truestep.loop.context import Context, state_of
@@ -23,20 +25,23 @@ _CALLED = (
     "evaluate evaluation_loop get_decay_parameter_names get_learning_rates get_num_trainable_parameters "
     "get_optimizer_cls_and_kwargs get_optimizer_group init_hf_repo is_local_process_zero is_world_process_zero "
     "load_generation_config log log_metrics metrics_format pop_callback predict prediction_step push_to_hub "
+    "get_train_dataloader hyperparameter_search "
     f"remove_callback save_metrics save_model save_state train {internals.CALLED}"
 )
 _INSTEAD = {
     "training_step": "Override compute_loss, or add a callback.",
     "create_optimizer_and_scheduler": "Override create_optimizer and create_scheduler.",
-    "get_train_dataloader": "Give a train_dataset and a data_collator: truestep makes the batches.",
-    "_get_train_sampler": "Give a train_dataset in the order that you want, with train_sampling_strategy='sequential'.",
 }
 
 
 class Trainer(internals.TrainerInternals):
     """Takes what `transformers.Trainer` takes. docs/hf.md says what differs."""
 
+    called: ClassVar[frozenset[str]] = frozenset(_CALLED.split())
+    has_own_loss = True  # false where a built-in task's loss takes the place of `compute_loss`
     hub_model_id: str | None
+    deepspeed: Any
+    model_wrapped: Any
     optimizer: Any
     lr_scheduler: Any
 
@@ -47,10 +52,11 @@ class Trainer(internals.TrainerInternals):
         # transformers' JIT checkpoint callback would take over SIGTERM, on which the loop saves anyway.
         for callback in [each for each in self.callback_handler.callbacks if "JITCheckpoint" in type(each).__name__]:
             self.remove_callback(callback)
+        self._show_deepspeed()
 
     def create_accelerator_and_postprocess(self) -> None:
         self.session = Session(self.args)
-        self.accelerator = RanksAsAccelerator()
+        self.accelerator = RanksAsAccelerator(lambda: self.session.whole_state(self), self.args.deepspeed_plugin)
         self.is_deepspeed_enabled = self.is_fsdp_enabled = False  # keeps transformers off its own sharded paths
 
     def train(
@@ -59,22 +65,29 @@ class Trainer(internals.TrainerInternals):
         trial: Any = None,
         ignore_keys_for_eval: Any = None,
     ) -> TrainOutput:
-        if trial is not None:
-            self.hyperparameter_search()
         self._refuse_unused_overrides()
         internals.memory_tracker(self).start()
         if self.model_init is not None:
             transformers.set_seed(self.args.seed)
-            self.model = self.model_wrapped = self.call_model_init()
+            self.model = self.model_wrapped = self.call_model_init(trial)
             self.optimizer = self.lr_scheduler = None
+        folder = internals.set_up_trial(self, trial)
+        self._show_deepspeed()
         is_text = isinstance(self.processing_class, transformers.PreTrainedTokenizerBase | transformers.ProcessorMixin)
         if is_text and hasattr(self.model, "config"):
             align_special_tokens(self.model, self.processing_class)
         loader = self.callback_handler.train_dataloader = self.get_train_dataloader()
         internals.forget_own_scheduler(self)
-        with self.session.opened(self, trains=True) as context, state_of(context).folder.held():
-            source = ScriptSteps(self, ScriptTrial(self, loader), context, ignore_keys_for_eval)
-            self._describe(context, source.trial)
+        with (
+            patched(self.args, "output_dir", folder),
+            self.session.opened(self, trains=True) as context,
+            state_of(context).folder.held(),
+        ):
+            state = state_of(context)
+            state.scheduler_factories["model"] = lambda optimizer: self._scheduler(context, optimizer)
+            base = getattr(self.model, "name_or_path", None) or type(self.model).__name__
+            state.description = {"trainer": type(self).__name__, "base_model": base}
+            source = ScriptSteps(self, self._trial_to_train(context, loader), context, ignore_keys_for_eval)
             run, events = configure_run(self, context, source, resume_from_checkpoint)
             with patched(self, "is_in_train", True):
                 examples = sum(metrics["examples"] for metrics in run.steps())
@@ -108,10 +121,7 @@ class Trainer(internals.TrainerInternals):
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Every rank must call this where the model is sharded."""
-        if self.session.is_sharded and self.session.context is None:  # it may have been built in shards
-            with self.session.opened(self, trains=False):
-                pass
-        state = self.session.gathered_state()
+        state = self.session.whole_state(self, to_save=True)
         if self.args.should_save:
             internals.save_model(self, output_dir or self.args.output_dir, state)
         if self.args.push_to_hub and not _internal_call:
@@ -130,15 +140,27 @@ class Trainer(internals.TrainerInternals):
         with internals.uploading_no_records(self):
             return super().push_to_hub(*args, **kwargs)
 
-    def hyperparameter_search(self, *args: Any, **kwargs: Any) -> None:
-        raise UsageError("hyperparameter_search is not supported. Make a Trainer for each trial in your own objective.")
+    def hyperparameter_search(self, *args: Any, **kwargs: Any) -> Any:
+        backend = inspect.signature(super().hyperparameter_search).bind(*args, **kwargs).arguments.get("backend")
+        if HPSearchBackend(backend or default_hp_search_backend()) != HPSearchBackend.OPTUNA:
+            raise UsageError('hyperparameter_search needs backend="optuna". For others, make a Trainer in each trial.')
+        return super().hyperparameter_search(*args, **kwargs)
 
-    def _describe(self, context: Context, trial: ScriptTrial) -> None:
-        """Gives the loop the scheduler and the run's record, and tells the user what the start-up check has found."""
-        state, fast, weighting = state_of(context), trial.whole_loss, trial.findings.weighting
-        state.scheduler_factories["model"] = lambda optimizer: self._scheduler(context, optimizer)
-        base = getattr(self.model, "name_or_path", None) or type(self.model).__name__
-        state.description = {"trainer": type(self).__name__, "base_model": base, "packed": fast.packs}
+    def _show_deepspeed(self) -> None:
+        """Scripts look at these to choose how to save, and take the weights from them."""
+        if (stage := self.session.layout.zero_stage) is not None:
+            config = getattr(getattr(self.args, "hf_deepspeed_config", None), "config", None)
+            config = config or {"zero_optimization": {"stage": stage}}
+            self.is_deepspeed_enabled = True
+            self.deepspeed = self.model_wrapped = DeepSpeedView(
+                self.model, lambda: self.session.whole_state(self), stage, config
+            )
+
+    def _trial_to_train(self, context: Context, loader: Any) -> Any:
+        """Makes the trial, and tells the user what its start-up check has found."""
+        trial = ScriptTrial(self, loader, self._order_of(loader))
+        fast, weighting = trial.whole_loss, trial.findings.weighting
+        state_of(context).description["packed"] = fast.packs
         if weighting is None:
             failure = trial.findings.failure
             cause = f"could not be checked ({failure})" if failure else "is no mean over examples, labels or weights"
@@ -146,9 +168,18 @@ class Trainer(internals.TrainerInternals):
                 f"Warning: the loss {cause}, so each micro-batch keeps its own, as in transformers. "
                 "The result depends on per_device_train_batch_size."
             )
-            return
+            return trial
         ways = ["packed" if fast.packs else "in the collator's batches", *["with the fused head"] * bool(fast.head)]
         context.notice(f"truestep: the loss is {weighting}, taken over the whole step; {', '.join(ways)}.")
+        return trial
+
+    def _order_of(self, loader: Any) -> Order | None:
+        """What gives each epoch's rows, or None if they keep their order."""
+        args = self.args
+        seed = args.seed if args.data_seed is None else args.data_seed
+        if self._overridden() & {"get_train_dataloader", "_get_train_sampler"}:
+            return order_of_own_loader(loader, seed, args.per_device_train_batch_size, self.session.ranks)
+        return None if args.train_sampling_strategy == "sequential" else shuffled(seed)
 
     def _scheduler(self, context: Context, optimizer: Any) -> Any:
         if self.lr_scheduler is None and self.session.resolved.has_recipe_schedule:
@@ -159,14 +190,20 @@ class Trainer(internals.TrainerInternals):
         self.session.engine.adopt_scheduler(self.lr_scheduler)
         return self.lr_scheduler
 
-    def _refuse_unused_overrides(self) -> None:
-        own = [kind for kind in type(self).__mro__ if not issubclass(Seq2SeqTrainer, kind)]
+    def _overridden(self) -> set[str]:
+        """The methods of the library's Trainer that the script has replaced."""
+        kinds = type(self).__mro__
+        library = [next(kind for kind in kinds if kind.__module__.startswith("truestep.")), Seq2SeqTrainer]
+        own = [kind for kind in kinds if not any(issubclass(each, kind) for each in library)]
         names = {name for holder in (self, *own) for name, value in vars(holder).items() if inspect.isroutine(value)}
-        for name in sorted(names.difference(_CALLED.split())):
-            if inspect.isroutine(getattr(transformers.Seq2SeqTrainer, name, None)) and not name.startswith("__"):
+        return {name for name in names if any(inspect.isroutine(getattr(kind, name, None)) for kind in library)}
+
+    def _refuse_unused_overrides(self) -> None:
+        for name in sorted(self._overridden() - self.called):
+            if not name.startswith("__"):
                 raise UsageError(
                     f"{type(self).__name__} overrides {name}, which truestep does not use. "
-                    + _INSTEAD.get(name, "Remove it, or keep transformers' Trainer for this script.")
+                    + _INSTEAD.get(name, "Remove it, or keep the original Trainer for this script.")
                 )
 
 

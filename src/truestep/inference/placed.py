@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from truestep.checkpoint.engine_state import is_adapter
+from truestep.checkpoint.engine_state import base_of
 from truestep.compile.blocks import BlockForward, find_blocks
 from truestep.compile.compiler import Compiler
 from truestep.engines.internals import keeping_freed_memory
@@ -23,7 +23,7 @@ class PlacedModel:
         self, module: Any, device: torch.device, parts: int, compiler: Compiler, notify: Callable[[str], None]
     ) -> None:
         module.eval()
-        self.core: Any = module.get_base_model() if is_adapter(module) else module
+        self.core: Any = base_of(module)
         self.device, self.compiler, self.notify, self._parts = device, compiler, notify, parts
         self.module: Any = parallel.split(module, parts, self.check) if parts > 1 else module.to(device)
         self._blocks = find_blocks(self.module) or [self.module]

@@ -1,6 +1,7 @@
 """From rows to prompts' tokens, and from new tokens back to text."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from truestep.data.text.encode import check_vocabulary, encode_texts
 from truestep.data.text.long_texts import clip_texts
 from truestep.data.text.messages import Conversation
 from truestep.data.text.prompts import SEPARATOR, PromptFormat
-from truestep.data.text.records import prompt_turns, read_prompt, with_prompt_as_turns
+from truestep.data.text.records import prompt_turns, read_unanswered
 from truestep.data.text.source_format import SourceFormat
 from truestep.data.text.template import TemplateRefusal
 from truestep.errors import UsageError
@@ -24,6 +25,7 @@ from truestep.models.loading import vocabulary_size
 from truestep.models.positions import position_limit, resolve_max_length
 
 # In the tokenizer's config, so that it goes wherever the model does.
+_SEARCHED = 10_000  # examples, for one that has a prompt
 _AS_TURNS = "truestep_prompts_as_turns"
 _CONTEXT_TOKENS = 8
 
@@ -40,8 +42,8 @@ def takes_prompts_as_turns(tokenizer: Any) -> bool:
 
 def remember_separator(tokenizer: Any, examples: Examples) -> None:
     """Notes whether a newline comes between prompt and answer in training, so that generation can do the same."""
-    for example in examples:
-        if example.labels is not None and len(answer := np.flatnonzero(example.labels != IGNORED)):
+    for example in itertools.islice(examples, _SEARCHED):
+        if example.labels is not None and len(answer := np.flatnonzero(example.labels != IGNORED)) and answer[0]:
             prompt = tokenizer.decode(example.input_ids[: answer[0]].tolist())
             tokenizer.init_kwargs[SEPARATOR] = "\n" if prompt.endswith("\n") else ""
             return
@@ -110,14 +112,7 @@ class TextFormat:
     def request(self, index: int, row: Row, schema: Schema, tally: Tally) -> Request:
         if self.source:
             return self._source_request(index, row, self.source.read(row, schema, tally), self.source.prefix, tally)
-        prompt = read_prompt(with_prompt_as_turns(row, schema), schema)
-        if isinstance(prompt, Conversation) and prompt.messages[-1]["role"] == "assistant":
-            tally.add("whose last turn is the assistant's, which is written anew", row)
-            kept = prompt.messages[:-1]
-            prompt = Conversation(kept, prompt.tools, tuple(turn for turn in prompt.taught if turn < len(kept)))
-        texts = [prompt] if isinstance(prompt, str) else [message["content"] for message in prompt.messages]
-        if not any(map(str.strip, texts)):
-            raise row.error("the prompt is empty. Fill it in, or remove it.")
+        prompt, _ = read_unanswered(row, schema, tally)
         if isinstance(prompt, str) and (turns := self._format.as_turns(prompt_turns(row, schema))):
             prompt = Conversation(turns)
         elif isinstance(prompt, str) and (self._chat or self._system is not None):

@@ -17,7 +17,7 @@ def derived_settings(job: Job, display: Display) -> tuple[dict[str, Any], list[s
     values["eval_strategy"], values["eval_steps"] = run.evaluation_timing
     if model.lora_r:
         values |= {"lora_alpha": 2 * model.lora_r, "lora_target_modules": ["all-linear"]}
-    if model.model_name_or_path is None or not (data.train_file or data.dataset_name or data.task_name):
+    if model.model_name_or_path is None or not (data.train_file or data.names_datasets):
         return values, []
 
     from truestep.engines.ranks import own_device

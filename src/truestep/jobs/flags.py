@@ -68,9 +68,9 @@ def refuse_missing(job: Job, stated: Stated) -> None:
     data = job.data
     if job.model.model_name_or_path is None:
         stated.problems.append("--model_name_or_path is missing. Give a Hugging Face model's name, or its folder.")
-    if not (data.train_file or data.dataset_name or data.task_name) and job.run.do_train:
+    if not (data.train_file or data.names_datasets) and job.run.do_train:
         stated.problems.append("There is no training data. Give --train_file, --dataset_name or --task_name.")
-    may_have_split = (data.dataset_name or data.task_name) and not data.train_file
+    may_have_split = data.names_datasets and not data.train_file
     if not (data.validation_file or data.validation_split_percentage or may_have_split) and job.run.needs_evaluation:
         stated.problems.append(NO_EVALUATION_DATA)
     refuse_missing_files(stated, job.sources)

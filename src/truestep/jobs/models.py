@@ -44,16 +44,16 @@ def models_for(
     """Says how to load the job's models. `resumed` is the stored run's identity on a resume, and otherwise None."""
     identity: dict[str, Any] = {} if data.task.has_former_defaults else {DEFAULTS: 2}
     identity |= {DAY: data.day} if data.day else {}
-    frozen, other = dict[str, Any](), None
-    if data.task.needs_reference() and (stated := data.task.settings.ref_model):
+    frozen, other, compares = dict[str, Any](), None, data.task.needs_reference(trains=job.run.do_train)
+    if compares and (stated := data.task.settings.ref_model):
         other = stated_reference(job, start, stated)
         identity[REFERENCE_CONTENT] = content_of(other)
-    elif data.task.needs_reference() and data.task.keeps_reference:
-        other, frozen[REFERENCE] = None if job.model.lora_r and not start.adapter else start, None
-    elif data.task.needs_reference() and not job.run.do_train:
+    elif compares and not job.run.do_train:
         other, frozen[REFERENCE] = reference_of_run(job, start, data.task.name), None
         state.notice(f"The reference is that of the run: {(other or start).name}.")
-    elif data.task.needs_reference() and start.adapter:
+    elif compares and data.task.keeps_reference:
+        other, frozen[REFERENCE] = None if job.model.lora_r and not start.adapter else start, None
+    elif compares and start.adapter:
         state.notice(f"The reference for {start.adapter.folder} is the model with the adapter as it is now.")
     if other:
         frozen[REFERENCE] = functools.partial(load_reference, job, other, state)

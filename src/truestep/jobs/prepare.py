@@ -45,8 +45,12 @@ class SplitBuilder(SplitTokenizer):
                 splits.append(self.build(source, limit, training, splits[0] if splits else None, others))
             return splits[len(splits) - len(own) :]
 
-        train = build_all(sources.train, settings.max_train_samples, training=True)
+        lead, own = self.candidates.lead(sources.train), sources.train
+        train = build_all([*own[lead:], *own[:lead]], settings.max_train_samples, training=True)
         validation, test = build_all(sources.validation, settings.max_eval_samples), build_all(sources.test, None)
+        first = splits[0]
+        splits[: len(train)] = train = [*train[len(train) - lead :], *train[: len(train) - lead]]  # in the given order
+        exchanges = [split for split in train if split is first or split.schema.kind != "documents"]
         notices = [notice for split in splits for notice in split.notices]
         kept, evaluated = _whole(train), _whole(validation)
         if (percentage := settings.validation_split_percentage) and validation:
@@ -68,20 +72,20 @@ class SplitBuilder(SplitTokenizer):
         for split in (*validation, *test) if train else ():
             if count := also_in(split, train):
                 notices.append(about(split.name, overlap_note(count, len(split.store), "example")))
-        task = self.candidates[splits[0].report["task"]]
+        task = self.candidates[first.report["task"]]
         names = functools.partial(_names, may_collide=task.has_former_defaults)
         return PreparedData(
             task=task,
             train=join(names(train), kept) if need_train else None,
             eval=join(names(validation or train if evaluated else []), evaluated),
             test=join(names(test), _whole(test)),
-            max_length=splits[0].report["max_length"],
-            schema=splits[0].schema,
-            facts=splits[0].report["facts"],
+            max_length=first.report["max_length"],
+            schema=first.schema,
+            facts=first.report["facts"],
             end_tokens=list(
                 dict.fromkeys(token for each in train or splits[:1] for token in each.report["end_tokens"])
             ),
-            prompts_as_turns=not any(split.report["has_bare_prompts"] for split in train),
+            prompts_as_turns=not any(split.report["has_bare_prompts"] for split in exchanges),
             splits=splits,
             test_splits=len(test),
             held_out=held,

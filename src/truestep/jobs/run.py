@@ -26,7 +26,7 @@ from truestep.loop.final_model import refuse_outdated_model
 from truestep.loop.record.own_files import EVAL_DETAILS, EVAL_RESULTS, TEST_DETAILS, TEST_RESULTS
 from truestep.loop.resume import stored_state
 from truestep.loop.trainer import Trainer
-from truestep.models.starting_point import starting_point
+from truestep.models.starting_point import is_template_text, starting_point
 from truestep.tasks.trial import ModelTrial
 
 
@@ -149,7 +149,9 @@ def _at_the_runs_commit(job: Job, record: dict[str, Any]) -> Job:
 def _inputs(job: Job) -> list[Path]:
     model, named = job.model, filter(None, (*job.data.files, job.run.sample_prompts))
     files = [file for name in named if name not in job.sources for file in find_files(name)[0]]
-    others = (model.model_name_or_path, model.tokenizer_name, model.chat_template, job.data.dataset_name)
+    template = None if is_template_text(model.chat_template or "") else model.chat_template
+    folders = [job.data.dataset_name, *(part["path"] for part in job.data.datasets or ())]
+    others = (model.model_name_or_path, model.tokenizer_name, template, *folders)
     return [Path(path) for path in (*files, *others, *job.settings_files) if path]
 
 

@@ -35,6 +35,7 @@ _NOT_IN_KEY = (
     "test_file",
     "dataset_name",
     "dataset_config_name",
+    "datasets",
     "max_seq_length",
     "max_train_samples",
     "max_eval_samples",
@@ -123,8 +124,8 @@ class SplitTokenizer:
         scans = [Scan(each, self.candidates.follow(task, each, schema, table.columns), None, True) for each in others]
         facts = like.report["facts"] if like else None
         scan = Scan(table, schema, limit, training, facts, self.config, self.progress, scans)
-        survey, tally = task.survey(scan), table.new_tally()
-        keeps_whole = task.keeps_rows_whole and not task.has_former_defaults
+        survey, tally = task.checked_survey(scan), table.new_tally()
+        keeps_whole = task.keeps_rows_whole and schema.kind != "documents" and not task.has_former_defaults
         limit_of_model = self.model_limit if keeps_whole else None
         max_length = task.longest_row(limit_of_model, self.tokenizer) if limit_of_model else self.max_length
         rules: dict[str, Any] = {"use_chat_template": task.use_chat_template, "allows_losses": task.has_former_defaults}

@@ -25,12 +25,13 @@ _BATCHES = (8, 64)
 def summarize_rows(candidates: Candidates, progress: OnProgress | None = None) -> Summary:
     """Summarizes the data as far as that is possible without a tokenizer."""
     settings, sources = candidates.data, find_sources(candidates.data, candidates.reading, need_train=True)
-    first, *others = (source.open() for source in sources.train)
+    others = [source.open() for source in sources.train]
+    first = others.pop(candidates.lead(sources.train))
     try:
         task, schema = candidates.choose(first)
         limit = settings.max_train_samples
         scans = [Scan(each, candidates.follow(task, each, schema, first.columns), limit, True) for each in others]
-        found = task.survey(Scan(first, schema, limit, training=True, progress=progress, others=scans))
+        found = task.checked_survey(Scan(first, schema, limit, training=True, progress=progress, others=scans))
     except UnclearTask as unclear:  # the columns are what the user needs to see, to settle it
         outline = Survey(sum(1 for _ in first), []).outline(first)
         return {"name": first.name, **outline, "task": None, "notices": [*first.notices, str(unclear)]}
@@ -42,7 +43,7 @@ def summarize_rows(candidates: Candidates, progress: OnProgress | None = None) -
 
     def surveyed(table: Table, limit: int | None, training: bool) -> tuple[Survey, Summary]:
         own = candidates.follow(task, table, schema, first.columns, training=False)
-        survey = task.survey(Scan(table, own, limit, training, found.facts, progress=progress))
+        survey = task.checked_survey(Scan(table, own, limit, training, found.facts, progress=progress))
         notices.extend(about(table.name, note) for note in survey.notes)
         return survey, {"name": table.name, **survey.outline(table)}
 

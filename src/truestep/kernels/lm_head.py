@@ -52,9 +52,14 @@ class Targets(NamedTuple):
 
     ids: Tensor  # [tokens]
     floors: Tensor | None = None  # [tokens]: as in sampling, less likely tokens than this log-probability are cut off
-    teacher: Callable[[slice], Tensor] | None = (
-        None  # gives these tokens' log-probabilities, to match in place of `ids`
-    )
+    teacher: Callable[[slice], Tensor] | None = None  # gives some tokens' log-probabilities, in place of `ids`
+    on_figures: Callable[[Tensor], None] | None = None  # gets each chunk's `token_figures`
+
+
+def token_figures(log_probabilities: Tensor, targets: Tensor, mean_logits: Tensor) -> Tensor:
+    """For logs, as [tokens, 3]: the entropy, whether the target is the likeliest token, and the mean logit."""
+    is_likeliest = log_probabilities.gather(1, targets)[:, 0] >= log_probabilities.amax(1)
+    return torch.stack([-log_probabilities.exp().mul_(log_probabilities).sum(1), is_likeliest, mean_logits], 1)
 
 
 def cut_off(log_probabilities: Tensor, targets: Tensor, floors: Tensor) -> Tensor:
@@ -85,16 +90,18 @@ class ChunkedHead(nn.Linear):
 
 def _score(
     rule: LogitRule, logits: Tensor, targets: Tensor, factors: Tensor | None, floors: Tensor | None,
-    teacher: Tensor | None,
-) -> tuple[Tensor, Any]:  # fmt: skip
-    """Each token's score and, with `factors`, the logits' gradient of the loss `-(scores * factors).sum()`.
+    teacher: Tensor | None, measures: bool,
+) -> tuple[Tensor, Any, Any]:  # fmt: skip
+    """Each token's score; with `factors`, the logits' gradient of `-(scores * factors).sum()`; and any figures.
 
     `logits` and `teacher` are [chunk, vocabulary], and are overwritten. The other tensors are [chunk, 1].
     """
     wide = rule.apply_(logits.to(torch.promote_types(logits.dtype, torch.float32)))
     slope = 1 - (wide / rule.softcap).square_() if rule.softcap and factors is not None else None
     wide = wide if rule.temperature == 1 else wide.div_(rule.temperature)
+    mean_logits = wide.mean(1) if measures else None
     log_probabilities = wide.log_softmax(-1) if torch.compiler.is_compiling() else torch.log_softmax(wide, -1, out=wide)
+    figures = None if mean_logits is None else token_figures(log_probabilities, targets, mean_logits)
     if floors is not None:
         log_probabilities = cut_off(log_probabilities, targets, floors)
     if teacher is None:
@@ -102,10 +109,10 @@ def _score(
     else:
         scores, d_logits = _closeness(log_probabilities, teacher, rule.teacher_share)
     if factors is None:
-        return scores, None
+        return scores, None, figures
     if slope is not None:
         d_logits *= slope
-    return scores, d_logits.mul_(factors * (rule.scale / rule.temperature)).to(logits.dtype)
+    return scores, d_logits.mul_(factors * (rule.scale / rule.temperature)).to(logits.dtype), figures
 
 
 def _likelihood(
@@ -161,8 +168,10 @@ def _pass(
         logits = nn.functional.linear(hidden[rows], weight, bias)
         if trained is not None:
             logits[:, tokens] = nn.functional.linear(hidden[rows], trained, None if bias is None else bias[tokens])
-        scores[rows, None], d_logits = score(rule, logits, *own)
+        scores[rows, None], d_logits, figures = score(rule, logits, *own, bool(targets.on_figures))
         del logits, own
+        if targets.on_figures:
+            targets.on_figures(figures)
         if d_bias is not None:
             d_bias += d_logits.sum(0, dtype=wide)
         if trained is not None and d_logits is not None:
@@ -226,7 +235,7 @@ class _LogProbabilities(torch.autograd.Function):
     @override
     def forward(ctx: Any, rule: LogitRule, dtype: torch.dtype, targets: Targets, *inputs: Any) -> Tensor:
         ctx.save_for_backward(*inputs)
-        ctx.rule, ctx.dtype, ctx.targets = replace(rule, smoothing=0.0), dtype, targets
+        ctx.rule, ctx.dtype, ctx.targets = replace(rule, smoothing=0.0), dtype, targets._replace(on_figures=None)
         return _pass(inputs, targets, ctx.rule, dtype)[0]
 
     @staticmethod

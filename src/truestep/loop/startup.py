@@ -51,6 +51,8 @@ def plan_run(state: LoopState, source: StepSource, options: FitOptions, *, resum
         raise UsageError(
             "The recipe sets label_smoothing_factor, but a trial has its own loss. Smooth the labels there."
         )
+    if state.recipe.neftune_noise_alpha and "neftune_noise_alpha" not in state.recipe_fields_used:
+        raise UsageError("--neftune_noise_alpha is for a language model that learns texts or answers. Drop it.")
     if state.recipe.router_aux_loss_coef and "router_aux_loss_coef" not in state.recipe_fields_used:
         raise UsageError("--router_aux_loss_coef is for a language model's tasks. In a trial, write a `window_loss`.")
     return epochs

@@ -7,16 +7,18 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 import torch
 from safetensors.torch import load_file
 
 from truestep.checkpoint import format
+from truestep.checkpoint.engine_state import base_of
 from truestep.checkpoint.export import Tensors, read_tensors, write_tensors
 from truestep.checkpoint.files import write_json
 from truestep.checkpoint.reader import Checkpoint, StoredEngine
 from truestep.engines.choose import gathered
 from truestep.models.loading import vocabulary_size
-from truestep.models.origin import revision_of, stored_vocabulary, weights_fingerprint
+from truestep.models.origin import file_at, revision_of, stored_vocabulary, weights_fingerprint
 
 CONFIG = "adapter_config.json"
 # Beside an adapter, this keeps the label names. As config.json, it would make the folder pass for a whole model.
@@ -34,8 +36,20 @@ def adapter_in(folder: Path) -> Path | None:
     return named[0] if len(named) == 1 else None
 
 
+def find_adapter(name: str, revision: str | None) -> Path | None:
+    """The folder of the adapter that `name` is, if it is one. One on the Hub is downloaded."""
+    if Path(name).exists():
+        return Path(name) if adapter_in(Path(name)) else None
+    if file_at(name, "config.json", revision) or not file_at(name, CONFIG, revision):
+        return None
+    beside = ["adapter_*", "*.json", "*.jinja", "*.model", "*.txt"]  # with its tokenizer
+    return Path(
+        huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=beside, ignore_patterns="*/*")
+    )
+
+
 def assets_writer(model: Any) -> Callable[[Path], None]:
-    base, live = model.get_base_model(), model.state_dict(keep_vars=True)
+    base, live = base_of(model), model.state_dict(keep_vars=True)
     origin, revision = getattr(base, "name_or_path", ""), revision_of(base)
     is_resized = bool(origin) and stored_vocabulary(origin, revision) not in (None, vocabulary_size(base.config))
     names = {adapter: names_in_files(model, adapter, live, is_resized) for adapter in model.peft_config}
@@ -107,7 +121,8 @@ def names_in_files(model: Any, adapter: str, live: Tensors, is_resized: bool) ->
     listed, others = {id(live[name]) for name in own.values()}, model.peft_config.keys() - {adapter}
     trained = (name for name in names if live[name].requires_grad and id(live[name]) not in listed)
     own |= {_without_adapter(name, adapter): name for name in trained if others.isdisjoint(name.split("."))}
-    return {key.replace("_orig_mod.", ""): name for key, name in own.items()}
+    prefix = "base_model.model." if base_of(model) is model else ""  # as peft's wrapper would name them
+    return {prefix + key.replace("_orig_mod.", ""): name for key, name in own.items()}
 
 
 def _names_by_rule(stored: StoredEngine) -> dict[str, dict[str, str]]:

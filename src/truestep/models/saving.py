@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from truestep.checkpoint.engine_state import is_adapter
+from truestep.checkpoint.engine_state import base_of, is_adapter
 from truestep.checkpoint.export import Tensors, copy_assets, write_shards
 from truestep.checkpoint.files import write_json
 from truestep.checkpoint.reader import Checkpoint
@@ -23,7 +23,7 @@ def assets_writer(
     """Returns a function that saves all but the weights. Every rank must call this before sharding."""
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise TrialError(f"`wrap` got tokenizer={tokenizer!r}. Give a Hugging Face tokenizer or processor.")
-    base = model.get_base_model() if is_adapter(model) else model
+    base = base_of(model)
     has_config = hasattr(getattr(base, "config", None), "save_pretrained")
     if not (has_config or is_adapter(model)):
         return tokenizer and tokenizer.save_pretrained
@@ -32,7 +32,7 @@ def assets_writer(
 
     base = internals.uncompiled(base)
     if hasattr(base, "peft_config") and not is_adapter(model) and hasattr(base, "add_adapter"):
-        raise TrialError("`wrap` got a model with transformers' `add_adapter`. Add it with peft's `get_peft_model`.")
+        raise TrialError("`wrap` got the model inside an adapter. Give it what peft's `get_peft_model` returned.")
     write_adapters = adapters.assets_writer(model) if is_adapter(model) else None
     origin, revision = getattr(base, "name_or_path", "") if hasattr(base, "main_input_name") else "", revision_of(base)
     if origin and Path(origin).is_dir():

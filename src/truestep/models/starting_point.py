@@ -11,7 +11,7 @@ from truestep.config.job import TokenizerSettings
 from truestep.data.store.cache import digest
 from truestep.errors import UsageError
 from truestep.models import loading
-from truestep.models.adapters import adapter_in
+from truestep.models.adapters import find_adapter
 from truestep.models.lora import Adapter
 from truestep.models.origin import commit_of, file_at
 
@@ -87,7 +87,7 @@ def starting_point(
         config = adapter.config if adapter else copy.deepcopy(loaded.config)
     else:
         loading.check_revision(name, revision)
-        adapter = Adapter(Path(name), trust) if adapter_in(Path(name)) else None
+        adapter = Adapter(folder, trust) if (folder := find_adapter(name, revision)) else None
         config = adapter.config if adapter else loading.load_config(name, trust, revision)
     if tokenizer is not None:
         tokenizer = copy.deepcopy(tokenizer)  # a task may give it a padding token or a template
@@ -104,7 +104,14 @@ def starting_point(
     return StartingPoint(name, revision, config, tokenizer, adapter, own_tokens, loaded)
 
 
+def is_template_text(source: str) -> bool:
+    return "{%" in source or "{{" in source
+
+
 def _take_template(tokenizer: Any, source: str, trust_remote_code: bool) -> None:
+    if is_template_text(source):
+        tokenizer.chat_template = source
+        return
     if Path(source).is_file():
         tokenizer.chat_template = read_text(source)
         if "{" not in tokenizer.chat_template:

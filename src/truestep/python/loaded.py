@@ -14,7 +14,7 @@ import transformers
 import xxhash
 
 from truestep.checkpoint import format
-from truestep.checkpoint.engine_state import is_adapter
+from truestep.checkpoint.engine_state import base_of, is_adapter
 from truestep.checkpoint.export import Tensors, write_tensors
 from truestep.config.job import Job
 from truestep.errors import UsageError
@@ -34,7 +34,7 @@ _INCIDENTAL = ("_name_or_path", "transformers_version", "use_cache")  # in a con
 
 
 def _base_of(model: Any) -> Any:
-    return model.get_base_model() if is_adapter(model) else model
+    return base_of(model)
 
 
 def checked(model: Any, *, has_tokenizer: bool) -> Any:
@@ -60,7 +60,7 @@ def checked(model: Any, *, has_tokenizer: bool) -> Any:
             base is model and getattr(base, "peft_config", None) and any(".lora_" in n for n in base.state_dict())
         ),
         "has several adapters. Delete all but one.": is_adapter(model) and len(model.peft_config) > 1,
-        f"learns a prompt. {_USE_TRAINER}": is_adapter(model) and model.active_peft_config.is_prompt_learning,
+        f"learns a prompt. {_USE_TRAINER}": base is not model and model.active_peft_config.is_prompt_learning,
         "has its adapter merged. Call `unmerge_adapter()`.": any(getattr(m, "merged", 0) is True for m in modules),
         "came from no folder or name that has a tokenizer. Give tokenizer too.": not (
             base.name_or_path or has_tokenizer

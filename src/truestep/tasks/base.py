@@ -14,7 +14,7 @@ from truestep.data.readers.table import Table, Tally
 from truestep.data.store.token_store import TokenStore
 from truestep.data.text.encode import Encoder
 from truestep.data.text.records import Record
-from truestep.tasks.mismatches import AnotherJob, Mismatch
+from truestep.tasks.mismatches import AnotherJob, Mismatch, mismatch_of_language_model
 from truestep.tasks.survey import Scan, Survey, count_rows
 
 
@@ -39,9 +39,11 @@ class Task(abc.ABC):
     needs: ClassVar[str]  # the flags that settle its columns, for a table that is no task's
     settings_class: ClassVar[type[TaskSettings]] = TaskSettings
     reads_plain_text: ClassVar[bool] = False
+    takes_texts_too: ClassVar[bool] = False  # further files may hold documents, of which every token is learned
     reads_word_lines: ClassVar[bool] = False  # files with a word on each line, as in CoNLL
     encoder_class: ClassVar[type[Encoder]] = Encoder  # the kind of encoder that `examples` is given
     shares_prefixes: ClassVar[bool] = False  # a causal model may compute a common start once
+    needs_decoder: ClassVar[bool] = False  # it trains a language model, which an encoder-decoder is not
     keeps_rows_whole: ClassVar[bool] = False  # rows are cut only at the model's own limit, or at a stated one
     keeps_reference: ClassVar[bool] = False  # the reference is run during training, and not only before it
     learning_rate: ClassVar[float] = Recipe.learning_rate  # the default of --learning_rate
@@ -105,6 +107,11 @@ class Task(abc.ABC):
     def records(self, table: Table, schema: Schema, tally: Tally) -> Iterator[Record]:
         """Checks each row and yields it as a record. Rows that are skipped are counted on the tally."""
 
+    def checked_survey(self, scan: Scan) -> Survey:
+        if self.needs_decoder:
+            scan.table.notes += self.refuse_unless_named(scan.table, mismatch_of_language_model(scan))
+        return self.survey(scan)
+
     def survey(self, scan: Scan) -> Survey:
         """Reads the rows once without a tokenizer, to find bad input before the slow work."""
         return count_rows(scan, self.records)
@@ -117,7 +124,7 @@ class Task(abc.ABC):
         """What the example adds to the loss's denominator."""
         return 1
 
-    def needs_reference(self) -> bool:
+    def needs_reference(self, *, trains: bool = True) -> bool:
         """Whether the loss compares the model with another. If so, the task's settings need a `ref_model`."""
         return False
 

@@ -2,6 +2,7 @@
 
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -12,6 +13,7 @@ from truestep.tasks.base import Task
 
 REFERENCE = "reference"  # the name of the frozen model that a policy is compared with
 TEACHER = "teacher"  # and of the one that it imitates
+ORIGINAL = "original"  # and of the policy's first weights, loaded again where a reference is needed after training
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +51,8 @@ class Models:
     cache_key: Callable[[], Any] | None = None  # gives all that decides the reference's outputs, if that is known
     revision: str | None = None  # the policy's revision on the Hub
     adapter_dropout: bool = False  # the user has asked for dropout in the policy's adapters
+    # Makes a policy with adapters its own reference, for a while.
+    as_reference: Callable[[Any], AbstractContextManager[Any]] = lambda policy: policy.disable_adapter()
 
     @classmethod
     def of(cls, policy: Any, tokenizer: Any, **frozen: Any) -> Self:

@@ -15,6 +15,7 @@ from truestep.data.readers.table import Row, Table, excerpt, fold, listing
 from truestep.errors import UsageError
 from truestep.tasks.survey import Scan
 
+DESIRABLE = "desirable"  # among a schema's extras: the column that says if an answer is one to learn
 _ROWS = 200
 _TAG = re.compile(r"O|[BIESLUM][-_]\S+|[BI]")
 _MEDIA = re.compile(
@@ -99,10 +100,12 @@ def _preferences(table: Table, rows: list[Row], schema: Schema | None, asked: Co
     # Alone, such a column may be a yes or no beside an ordinary text.
     has_answers = any(" " in str(value) for column in rejected for value in _values(rows, column))
     found = [*chosen, *rejected] if rejected and (chosen or has_answers) else all_named(table, ["kto_tag"])
-    if not found or (schema and schema.kind == "pairs") or {*found, schema and schema.target}.intersection(asked):
+    if not found or {*found, schema and schema.target}.intersection(asked):
+        return None
+    if schema and (schema.kind == "pairs" or DESIRABLE in schema.extras):
         return None
     return Mismatch(
-        f"the rows are preferences ({listing(found)}), and only --task dpo or reward learns from those, in pairs",
+        f"the rows are preferences ({listing(found)}), and only --task dpo, reward or kto learns from those",
         "To learn the better answers alone, give --prompt_column and --completion_column",
     )
 

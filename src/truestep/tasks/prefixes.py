@@ -1,5 +1,6 @@
 """Whether a job may compute shared prefixes once, and the planner that then lays its steps out as trees."""
 
+import collections
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -69,7 +70,7 @@ class TreePlanner(Planner):
         examples = batch.load_all()
         if (passes := self.passes(examples)) is None:
             return super().plan(replace(batch, read=examples.__getitem__))
-        own, weight = RankPlan(), 0.0
+        own, weights = RankPlan(), collections.Counter[str]({UNNAMED: 0})
         for each, micro_batch in zip(passes, self.collated(passes, examples, self.trial.collate), strict=True):
             own.micro_batches.append(micro_batch)
             computed = micro_batch.batch["inputs"]["input_ids"].numel()
@@ -77,8 +78,9 @@ class TreePlanner(Planner):
             if each.role == Role.EXAMPLES:
                 own.tokens += sum(batch.lengths[position] for position in each.positions)
                 own.largest = max(own.largest, computed if len(each.positions) > 1 else 0)
-                weight += sum(self.weigh(examples[position])[UNNAMED] for position in each.positions)
-        return replace(own, weights={UNNAMED: weight})
+                for position in each.positions:
+                    weights.update(self.weigh(examples[position]))
+        return replace(own, weights=dict(weights))
 
     @override
     def on_device(self, micro_batches: list[MicroBatch], device: torch.device) -> list[MicroBatch]:

@@ -12,8 +12,9 @@ from typing import Any, Literal
 
 from truestep.config.fields import choices, setting
 from truestep.config.job import DataSettings, Reading, TaskSettings
-from truestep.data.columns import AbsentColumn, Schema, UnclearTask
+from truestep.data.columns import AbsentColumn, Schema, UnclearTask, holds_documents
 from truestep.data.readers import names
+from truestep.data.readers.sources import Source
 from truestep.data.readers.table import Table, fold, listing
 from truestep.errors import UsageError
 from truestep.tasks.base import Task
@@ -30,6 +31,7 @@ TASKS = [
     "truestep.tasks.embedding:Embedding",
     "truestep.tasks.grpo:Grpo",
     "truestep.tasks.distill:Distill",
+    "truestep.tasks.kto:Kto",
 ]
 
 
@@ -56,8 +58,12 @@ def _choice(kinds: tuple[type[Task], ...]) -> type[TaskSettings]:
     for name, own in uses.items():
         types, texts = zip(*own, strict=True)
         if any(each != types[0] for each in types):
-            words = tuple(word for each in types for word in choices(each))
-            hint = Literal[words] | None if words else functools.reduce(operator.or_, types)
+            words = tuple(dict.fromkeys(word for each in types for word in choices(each)))
+            hint: Any = Literal[words] if words else functools.reduce(operator.or_, types)
+            takes_several = any(
+                typing.get_origin(member) is tuple for each in types for member in typing.get_args(each)
+            )
+            hint = (tuple[hint, ...] if takes_several else hint) | None
             fields.append((name, hint, setting(None, " ".join(texts))))
     options: dict[str, Any] = {"namespace": {"__doc__": "The task."}, "frozen": True, "kw_only": True}
     return dataclasses.make_dataclass("TaskChoice", fields, bases=(TaskSettings,), **options)
@@ -90,13 +96,22 @@ class Candidates:
         named = [value for name, value in self.flags.items() if name.endswith("_column")]
         is_table = None
         if not any(task.reads_plain_text for task in self.tasks):
-            is_table = True
+            may_mix = len(self.data.train_file or ()) > 1 and any(task.takes_texts_too for task in self.tasks)
+            is_table = None if may_mix and not self.tasks[0].has_former_defaults else True
         elif len(self.tasks) == 1 and not self.data.text_columns:
             is_table = False
         reading = Reading.of(self.data, [*self.data.text_columns, *named], is_table)
         wanted = {task.reads_word_lines for task in self.tasks}
         has_word_lines, is_former = wanted.pop() if len(wanted) == 1 else None, self.tasks[0].has_former_defaults
         return dataclasses.replace(reading, has_word_lines=has_word_lines, has_former_defaults=is_former)
+
+    def lead(self, sources: Sequence[Source]) -> int:
+        """Which of the training files settles the task: the first, unless it is plain text beside answers."""
+        mixing = [task for task in self.tasks if task.takes_texts_too]
+        for number, source in enumerate(sources if mixing and len(sources) > 1 else ()):
+            if not holds_documents(table := source.open()):
+                return number if number and (len(self.tasks) == 1 or mixing[0].match(table).certainty) else 0
+        return 0
 
     def choose(self, table: Table) -> tuple[Task, Schema]:
         try:

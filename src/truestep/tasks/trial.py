@@ -15,6 +15,7 @@ from typing_extensions import override
 from truestep.data.batching.tree import seems_to_share
 from truestep.data.example import Example
 from truestep.data.store.mixture import Examples
+from truestep.engines.base import Engine
 from truestep.errors import UsageError
 from truestep.inference.text import remember_template_use
 from truestep.kernels.dropout import Draws, token_keys
@@ -25,6 +26,7 @@ from truestep.loop.steps.planner import Planner
 from truestep.loop.trial import Trial
 from truestep.models.forward.check import Check
 from truestep.models.forward.dropout import plain_masks
+from truestep.models.forward.neftune import noisy_embeddings
 from truestep.models.forward.paths import ForwardPath
 from truestep.models.forward.probe import check_masks, choose_path, skips_layers
 from truestep.models.kinds import ModelKind
@@ -43,6 +45,7 @@ class ModelTrial(Trial, abc.ABC):
     smooths_labels: ClassVar[bool] = False  # its loss applies `self.smoothing`
     balances_experts: ClassVar[bool] = False
     has_dropout: ClassVar[bool] = True  # if false, only --lora_dropout applies
+    takes_noise: ClassVar[bool] = False  # --neftune_noise_alpha applies
     has_details: ClassVar[bool] = False
     sums_tokens: ClassVar[bool] = False  # its loss is its path's `head_loss`
 
@@ -60,16 +63,25 @@ class ModelTrial(Trial, abc.ABC):
         self.describe_model(config)
         model = models.load_policy(self.model_kind)
         self.path = self.path_class(model, self.longest_sequence())
-        factories = (context.recipe_optimizer, context.recipe_scheduler) if trains else ()
-        self.engine = context.wrap(model, *factories, tokenizer=self.tokenizer)
+        self.engine, self.check = self.wrap(model)
         self.choose_dropout()
-        self.check = Check.on(self.engine)
+        self._planners: dict[bool, Planner] = {}  # by whether they plan training
         self._choose_path(state, trains=trains)
         # Ranks need not compare their calls of each module, unless a model may make more of them on one rank.
         if self.engine.lockstep and not (skips_layers(config) or self.path.most_examples):
             self.engine.lockstep.trust_modules()
         if getattr(config.get_text_config(), "output_router_logits", False) and not self.balances_experts:
             self.leave_out_balancing_loss(state, f"--task {data.task.name} has no balancing loss for experts")
+
+    def wrap(self, model: Any) -> tuple[Engine, Check]:
+        """Puts the policy on an engine. Returns that, and how a start-up check runs the model on it."""
+        context = self.context
+        factories = (context.recipe_optimizer, context.recipe_scheduler) if self.data.train is not None else ()
+        engine = context.wrap(model, *factories, tokenizer=self.tokenizer)
+        if self.takes_noise and context.recipe.neftune_noise_alpha:
+            state_of(context).recipe_fields_used.add("neftune_noise_alpha")
+            engine.cleanup.enter_context(noisy_embeddings(model, context.recipe.neftune_noise_alpha))
+        return engine, Check.on(engine)
 
     def leave_out_balancing_loss(self, state: LoopState, cause: str) -> None:
         """Refuses to drop the balancing loss that the model's config asks for, unless the user has waived it."""
@@ -156,9 +168,18 @@ class ModelTrial(Trial, abc.ABC):
         return not objection
 
     def step_options(self) -> StepOptions:
-        return StepOptions(self._planner, pads=not self.path.shape.packed, loads_ahead=True, checks_sums=False)
+        def planner(plain: Planner) -> Planner:
+            self._planners[plain.trains] = self.planner_from(plain)
+            return self._planners[plain.trains]
 
-    def _planner(self, plain: Planner) -> Planner:
+        return StepOptions(planner, pads=not self.path.shape.packed, loads_ahead=True, checks_sums=False)
+
+    @property
+    def planner(self) -> Planner:
+        """For `prepare`: the planner of the step or evaluation in progress."""
+        return self._planners[not self.context.is_evaluating]
+
+    def planner_from(self, plain: Planner) -> Planner:
         limits = dataclasses.replace(plain.limits, examples=self.path.most_examples or plain.limits.examples)
         if not self.shares_prefixes:
             return dataclasses.replace(plain, limits=limits)

@@ -27,6 +27,7 @@ def export(
     merge: bool,
     trust_remote_code: bool,
     notify: Callable[[str], None],
+    for_trainer: bool = False,
 ) -> Checkpoint:
     if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
         raise UsageError(f"{folder} exists and is not an empty folder. Name a new one.")
@@ -45,6 +46,10 @@ def export(
             saving.export(checkpoint, name, staged, torch.float32 if merge else getattr(torch, dtype))
             if merge:
                 merge_adapter(staged, staged := Path(aside, "merged"), getattr(torch, dtype), trust_remote_code, notify)
+            if for_trainer:
+                from truestep.hf.handback import write_trainer_state
+
+                write_trainer_state(checkpoint, staged)
             (staged / CARD).write_bytes(_card(checkpoint, bool(engines[name]["adapter"]) and not merge))
             staged.replace(folder)
     except (OSError, SafetensorError) as error:

@@ -67,18 +67,15 @@ def find_sources(
     train = [source for name in trained or () for source in sources_of(name, "train", held)]
     if not reading.has_former_defaults and not any(source.name in (in_memory or ()) for source in train):
         train = _without_held(train, held, reading, settings.mix_weights)
-    from_hub = (settings.dataset_name or settings.task_name) and not settings.train_file
-    if settings.dataset_config_name and not from_hub:
-        raise UsageError("--dataset_config_name needs --dataset_name. Give that, or drop it.")
+    from_hub = settings.names_datasets and not settings.train_file
+    for flag in ("dataset_config_name", "dataset_train_split", "dataset_test_split"):
+        if getattr(settings, flag) and not from_hub:
+            raise UsageError(f"--{flag} needs --dataset_name. Give that, or drop it.")
     if from_hub and (need_train or not evaluation):
         if not evaluation + test and (unused := [s for s in READER_SETTINGS if getattr(settings, s) is not None]):
             raise UsageError(f"--{unused[0]} applies to files, not to a data set. Drop it, or give --train_file.")
-        name, splits = _load_splits(settings)
-        if need_train and "train" not in splits:
-            raise UsageError(f"{name} has no split 'train', only {listing(splits)}. Give --train_file instead.")
-        train = [_split_source(name, "train", splits["train"])] if need_train else []
-        usable = [split for split in EVALUATION_SPLITS if split in splits and not (holds_out and split == "test")]
-        evaluation = evaluation or [_split_source(name, split, splits[split]) for split in usable[:1]]
+        train, evaluated = _dataset_sources(settings, need_train, holds_out=bool(holds_out))
+        evaluation = evaluation or evaluated
     if need_train and not train:
         raise UsageError("There is no training data. Give --train_file, --dataset_name or --task_name.")
     if not train + evaluation + test:
@@ -147,17 +144,45 @@ def _rows_for(use: str, source: Source, limit: int | None) -> Source:
     return Source(source.name, source.files, [*source.identity, use], table)
 
 
-def _load_splits(settings: DataSettings) -> tuple[str, dict[str, Any]]:
+def _dataset_sources(settings: DataSettings, need_train: bool, *, holds_out: bool) -> tuple[list[Source], list[Source]]:
+    """The training and the evaluation data of --dataset_name, or of each of --datasets."""
+    path, config = settings.dataset_name or GLUE_DATASET, settings.dataset_config_name
+    if path in ("glue", GLUE_DATASET):
+        path, config = GLUE_DATASET, config or (settings.task_name and glue_config(settings.task_name))
+    parts: Sequence[Mapping[str, Any]] = settings.datasets or [{"path": path, "name": config}]
+    train, evaluation = [], []
+    for part in parts:
+        name, splits = _load_splits(part)
+        trained, evaluated = part.get("split") or settings.dataset_train_split or "train", settings.dataset_test_split
+        for split in filter(None, [need_train and trained, evaluated]):
+            if split not in splits:
+                raise UsageError(f"{name} has no split {split!r}, only {listing(splits)}. Name one, or give files.")
+        train += [(name, trained, splits[trained])] if need_train else []
+        usable = [s for s in EVALUATION_SPLITS if s in splits and s != trained and not (holds_out and s == "test")]
+        if not (holds_out and settings.datasets):
+            evaluation += [_split_source(name, s, splits[s]) for s in ([evaluated] if evaluated else usable[:1])]
+    if any(shares := [part.get("fraction", 0) for part in parts]) and need_train:
+        if not all(shares):
+            raise UsageError("Some of --datasets have a fraction. Give it for all of them, or for none.")
+        unit = min(len(rows) / share for (*_, rows), share in zip(train, shares, strict=True))
+        train = [
+            (name, split, rows.select(range(round(unit * share))))
+            for (name, split, rows), share in zip(train, shares, strict=True)
+        ]
+    return list(itertools.starmap(_split_source, train)), evaluation
+
+
+def _load_splits(part: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
     import datasets
 
-    name, config = settings.dataset_name or GLUE_DATASET, settings.dataset_config_name
-    if name in ("glue", GLUE_DATASET):
-        name, config = GLUE_DATASET, config or (settings.task_name and glue_config(settings.task_name))
+    name, config = part["path"], part.get("name")
     try:
         if any(Path(name, saved).is_file() for saved in ("dataset_dict.json", "state.json")):
             loaded = datasets.load_from_disk(name)
         else:
-            loaded = datasets.load_dataset(name, config)
+            places = {key: part[key] for key in ("data_dir", "data_files") if part.get(key)}
+            loaded = datasets.load_dataset(name, config, **places)
+        loaded = loaded.select_columns(part["columns"]) if part.get("columns") else loaded
     except Exception as error:  # the library passes on its network client's and its parsers' own types
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise UsageError(
@@ -197,4 +222,4 @@ def _split_source(dataset_name: str, split: str, dataset: Any) -> Source:
     files, content = [file["filename"] for file in dataset.cache_files], xxhash.xxh3_128()
     for batch in () if files else undecoded(dataset).iter(1000):  # a data set that is held in memory has no files
         content.update(ascii(batch).encode())
-    return Source(name, files, [split, len(dataset), classes, content.hexdigest()], table)
+    return Source(name, files, [split, len(dataset), dataset.column_names, classes, content.hexdigest()], table)

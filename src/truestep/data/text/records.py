@@ -248,3 +248,16 @@ def read_packed_tokens(row: Row, schema: Schema, tally: Tally) -> Iterator[Recor
         tally.add("split into the documents that are packed into it", row)
     for ids, labels in zip(np.split(tokens.input_ids, starts[1:]), np.split(tokens.labels, starts[1:]), strict=True):
         yield Record(row, Tokens(ids, labels, None))
+
+
+def read_unanswered(row: Row, schema: Schema, tally: Tally) -> tuple[str | Conversation, str | None]:
+    """A prompt for the model to complete, and the last answer that was taken off it, if it is a conversation."""
+    prompt, answer = read_prompt(with_prompt_as_turns(row, schema), schema), None
+    if isinstance(prompt, Conversation) and prompt.messages[-1]["role"] == "assistant":
+        tally.add("whose last turn is the assistant's, which is written anew", row)
+        kept, answer = prompt.messages[:-1], prompt.messages[-1]["content"]
+        prompt = Conversation(kept, prompt.tools, tuple(turn for turn in prompt.taught if turn < len(kept)))
+    texts = [prompt] if isinstance(prompt, str) else [message["content"] for message in prompt.messages]
+    if not any(map(str.strip, texts)):
+        raise row.error("the prompt is empty. Fill it in, or remove it.")
+    return prompt, answer

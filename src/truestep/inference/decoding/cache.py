@@ -19,11 +19,13 @@ from torch.nn.attention import sdpa_kernel
 from truestep.data.batching.tree import LEAST_SHARED, common_length
 from truestep.engines.device_traits import traits_of
 from truestep.kernels.cuda_attention import WITHOUT_CUDNN, lay_in_rows
+from truestep.kernels.internals import cpu_attention
 from truestep.models.forward.attention import objections, packed_attention
 
 CACHED = "truestep_cached"
 _SHORTEST_REACH = 256
 _QUERIES = 256  # tokens that attend at a time, in a prompt that continues a cached start
+_LEAST_READ_ONCE = 256  # tokens. On a CPU, rows that share so long a start attend to it together
 _ANY_LAYER = nn.Identity()  # packed attention asks a layer only for what it is not told
 _step: contextvars.ContextVar["Step"] = contextvars.ContextVar("step")
 
@@ -67,6 +69,18 @@ class SlotCache:
         source = max(shared, key=lambda source: (shared[source], source == slot), default=slot)
         return (shared[source], source) if shared.get(source, 0) >= LEAST_SHARED else (0, slot)
 
+    def runs(self, rows: int) -> list[tuple[slice, int]]:
+        """The first slots as runs of neighbours, each with the length of a long start that they all have, or 0."""
+        runs: list[tuple[slice, int]] = []
+        for slot in range(rows):
+            shared = common_length(self.prompts[slot - 1], self.prompts[slot]) if slot else 0
+            if shared >= _LEAST_READ_ONCE:
+                own, before = runs.pop()
+                runs.append((slice(own.start, slot + 1), min(before or shared, shared)))
+            else:
+                runs.append((slice(slot, slot + 1), 0))
+        return runs
+
 
 class Step:
     def __init__(self, cache: SlotCache, held: Sequence[int], joining: Sequence[range]) -> None:
@@ -83,6 +97,8 @@ class Step:
         last = [*range(len(held)), *(len(held) + end - 1 for end in bounds[1:])]
         self.last_tokens = on_device(last, cache.device)
         self._biases: dict[tuple[int, torch.dtype], Tensor] = {}
+        runs = cache.runs(len(held)) if cache.device.type == "cpu" and not cache.static_shapes else []
+        self._runs = runs if 2 * len(runs) <= len(held) else []  # each run costs a call
         self.layers_run = 0
 
     @contextlib.contextmanager
@@ -125,7 +141,14 @@ class Step:
         if (window, query.dtype) not in self._biases:
             bias = _bias(self.positions[: self._running], self._reach, window, query.dtype)
             self._biases[window, query.dtype] = bias[:, None, None]
-        return _attention(grouped, keys, values, self._biases[window, query.dtype], scale, softcap).flatten(1, 2)[None]
+        bias = self._biases[window, query.dtype]
+        if not self._runs or window or softcap or keys.shape[3] != values.shape[3]:
+            return _attention(grouped, keys, values, bias, scale, softcap).flatten(1, 2)[None]
+        runs = (
+            _after_start(grouped[rows], keys[rows], values[rows], bias[rows], start, scale)
+            for rows, start in self._runs
+        )
+        return torch.cat(list(runs)).flatten(1, 2)[None]
 
     def _branches(
         self, query: Tensor, keys: Tensor, values: Tensor, scale: float, window: int, softcap: float
@@ -148,6 +171,19 @@ def _attention(query: Tensor, keys: Tensor, values: Tensor, bias: Tensor, scale:
         return scores.add_(bias).softmax(-1).to(values.dtype) @ values
     with sdpa_kernel(WITHOUT_CUDNN) if query.is_cuda else contextlib.nullcontext():
         return nn.functional.scaled_dot_product_attention(query, keys, values, bias, scale=scale)
+
+
+def _after_start(query: Tensor, keys: Tensor, values: Tensor, bias: Tensor, start: int, scale: float) -> Tensor:
+    """Attention for rows whose first `start` keys are the same. Those are read from the first row alone."""
+    own, own_sums = cpu_attention(
+        query, keys[:, :, start:], values[:, :, start:], attn_mask=bias[..., start:], scale=scale
+    )
+    if not start:
+        return own
+    together = query.transpose(0, 1).flatten(1, 2)[None]  # [1, key heads, rows x group, width]
+    results = cpu_attention(together, keys[:1, :, :start], values[:1, :, :start], scale=scale)
+    shared, sums = (each[0].unflatten(1, (len(query), -1)).transpose(0, 1) for each in results)
+    return own.lerp(shared, (sums - own_sums).sigmoid().to(own.dtype)[..., None])
 
 
 def _bias(positions: Tensor, reach: int, window: int, dtype: torch.dtype) -> Tensor:

@@ -66,7 +66,7 @@ class ExampleSource:
     ranks: Ranks  # the mesh's data dimension
     name: str  # of the method that gave the data, for errors
     shuffle: bool = False
-    repeats: int = 1  # a dataset gives each batch so many times in a row
+    repeats: int = 1  # each batch is given so many times in a row
     per_rank_streams: bool = False
     plan_ahead: Callable[[GlobalBatch], Any] | None = None  # the planner, if a batch may be planned before its step
     workers: int = 0  # processes that plan ahead
@@ -205,13 +205,15 @@ class _StreamEpoch(IterableDataset[GlobalBatch]):
         size = len(ranks.share(range(source.batch_size))) if is_own else source.batch_size
         examples = self._read(ranks.rank if is_own else 0)
         ahead = list(itertools.islice(examples, 1))  # one more than the batch needs shows whether the stream goes on
-        for number in itertools.count():
+        for first in itertools.count(0, source.repeats):
             ahead += itertools.islice(examples, size)
             own, ahead = ahead[:size], ahead[size:]
-            if number >= self._skip:
+            for number in range(max(first, self._skip), first + source.repeats):
                 digest = "" if is_own or ranks.size == 1 else f"{len(own)} {digest_of(own[:1])}"
                 batch = GlobalBatch(self._epoch, number, source.seed, [1] * len(own), own.__getitem__)
-                yield dataclasses.replace(batch, ends_epoch=not ahead, is_own=is_own, digest=digest)
+                batch = batch.holding(own) if own else batch
+                is_last = not ahead and number == first + source.repeats - 1
+                yield dataclasses.replace(batch, ends_epoch=is_last, is_own=is_own, digest=digest)
             if not ahead:
                 return
 
@@ -226,6 +228,7 @@ class _StreamEpoch(IterableDataset[GlobalBatch]):
 
 
 def digest_of(value: Any) -> str:
+    value = value.input_ids if isinstance(value, Example) else value
     if isinstance(value, torch.Tensor):
         content = value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes()
     elif isinstance(value, np.ndarray) and value.dtype != object:

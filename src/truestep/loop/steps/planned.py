@@ -5,6 +5,7 @@ import functools
 import math
 import time
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -51,8 +52,11 @@ class StepOptions:
     loads_ahead: bool = False  # no step changes the data, so the next batch may be loaded during this one
     shuffles: bool = True  # false for data that has an order of its own
     repeats: int = 1  # each training batch is given to so many steps in a row
+    group_size: int = 1  # of the layout's batch sizes, so many count as one example, as a prompt's completions do
+    evaluation_batch: int | None = None  # for a loss that depends on its whole batch: the same size on every layout
     checks_sums: bool = True  # the loss may be a mean by mistake
     announces_batch: bool = True  # a notice says so if the global batch was left to follow from the layout
+    around: Callable[[], AbstractContextManager[Any]] = nullcontext  # is entered for all that runs the models
     # Is called while the models still have their first weights, with the checkpoint that is about to be loaded.
     before_weights_load: Callable[["PlannedSteps", Checkpoint | None], None] = lambda *_: None
     before_evaluation: Callable[["PlannedSteps", Any], None] = lambda *_: None  # gets the evaluation data
@@ -81,7 +85,7 @@ class PlannedSteps(StepSource):
         self._evaluation_cap: int | None = None
         self._step_start = (0, 0)
         self._largest: int | None = None  # the step's `Window.largest`, which is halved if memory runs out
-        self.global_batch_size = state.recipe.global_batch_size or state.layout.implied_batch_size
+        self.global_batch_size = state.recipe.global_batch_size or state.layout.implied_batch_size // options.group_size
 
     def step(self, number: int) -> dict[str, Any]:
         """Takes one optimizer step, and returns its metrics."""
@@ -102,7 +106,8 @@ class PlannedSteps(StepSource):
             self._runtime.updates.clear()
             self._step_start, self._largest = (self.examples.epoch, self.examples.position), None
             try:
-                return self.step(step)
+                with self._options.around():
+                    return self.step(step)
             except Exception as error:
                 # Smaller micro-batches do not help the stages before the window, which see the whole batch.
                 if not is_out_of_memory(error) or self._largest is None:
@@ -119,7 +124,7 @@ class PlannedSteps(StepSource):
         if (data := _checked(self._trial.train_data(), "train_data")) is None:
             raise TrialError("`train_data` returned None. Return a dataset or an iterable.")
         self._train_data = data
-        derived = layout.implied_batch_size
+        derived = layout.implied_batch_size // self._options.group_size
         kept = stored.state["recipe"]["global_batch_size"] if stored else None
         self.global_batch_size = state.recipe.global_batch_size or kept or derived
         if state.recipe.global_batch_size is None and self.global_batch_size != derived:
@@ -138,7 +143,8 @@ class PlannedSteps(StepSource):
 
     @override
     def before_weights_load(self, stored: Checkpoint | None) -> None:
-        self._options.before_weights_load(self, stored)
+        with self._options.around():
+            self._options.before_weights_load(self, stored)
 
     @property
     @override
@@ -164,6 +170,10 @@ class PlannedSteps(StepSource):
 
     @override
     def evaluate(self, *, one_batch: bool) -> dict[str, Any] | None:
+        with self._options.around():
+            return self._evaluate(one_batch)
+
+    def _evaluate(self, one_batch: bool) -> dict[str, Any] | None:
         reducers, data = self._state.reducers, self._eval_data
         engine = next(iter((self.engines or self._state.engines).values()))
         self._options.before_evaluation(self, data)
@@ -231,7 +241,9 @@ class PlannedSteps(StepSource):
             examples = math.ceil(self.global_batch_size / ranks / (layout.gradient_accumulation_steps or 1))
         a_rank = examples or 1
         size = a_rank * ranks * (1 if one_batch else math.ceil(EVALUATION_WINDOW / a_rank))
-        return self._stages(data, size, Limits(examples, self._evaluation_cap), trains=False)
+        return self._stages(
+            data, self._options.evaluation_batch or size, Limits(examples, self._evaluation_cap), trains=False
+        )
 
     def _stages(self, data: Any, batch_size: int, limits: Limits, *, trains: bool) -> tuple[ExampleSource, Planner]:
         state, trial, options = self._state, self._trial, self._options

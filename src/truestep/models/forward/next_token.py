@@ -13,7 +13,7 @@ from typing_extensions import override
 from truestep.data.example import IGNORED, Example
 from truestep.engines.device_traits import traits_of
 from truestep.errors import UsageError
-from truestep.kernels.lm_head import ChunkedHead, LogitRule, Targets, cut_off
+from truestep.kernels.lm_head import ChunkedHead, LogitRule, Targets, cut_off, token_figures
 from truestep.models.forward.batches import lay_out
 from truestep.models.forward.check import Check
 from truestep.models.forward.paths import ForwardPath
@@ -56,7 +56,7 @@ class NextTokenPath(ForwardPath):
         """The cross-entropy, summed over the labelled tokens."""
         if self.shortcut == "own":
             return nn.functional.cross_entropy(
-                self.logits(batch), batch["targets"], reduction="sum", label_smoothing=self.rule.smoothing
+                self._measured_logits(batch), batch["targets"], reduction="sum", label_smoothing=self.rule.smoothing
             )
         return self.head_loss(self.hidden_states(batch), batch)
 
@@ -67,16 +67,25 @@ class NextTokenPath(ForwardPath):
     def log_probabilities(self, batch: dict[str, Any]) -> Tensor:
         """The log-probability of each labelled token, at the rule's temperature and above the batch's `floors`."""
         if self.shortcut == "own":
-            return chosen_from(self.logits(batch) / self.rule.temperature, batch["targets"], batch.get("floors"))
+            logits = self._measured_logits(batch) / self.rule.temperature
+            return chosen_from(logits, batch["targets"], batch.get("floors"))
         return self._head(self.hidden_states(batch), batch, by_token=True)
 
     def divergence(self, batch: dict[str, Any], teacher: Callable[[slice], Tensor]) -> Tensor:
         """With the shortcut: the divergence from the `teacher`'s log-probabilities, summed over the labelled tokens."""
         return self._head(self.hidden_states(batch), batch, teacher)
 
+    def _measured_logits(self, batch: dict[str, Any]) -> Tensor:
+        logits = self.logits(batch)
+        if self.measures:
+            own = logits.detach()
+            batch["figures"] = [token_figures(own.log_softmax(-1), batch["targets"][:, None], own.mean(1))]
+        return logits
+
     def _head(self, hidden: Tensor, batch: dict[str, Any], teacher: Any = None, **options: Any) -> Tensor:
         head, hidden = self.model.get_output_embeddings(), hidden.index_select(0, batch["labelled"])
-        targets = Targets(batch["targets"], batch.get("floors"), teacher)
+        batch["figures"] = figures = list[Tensor]()
+        targets = Targets(batch["targets"], batch.get("floors"), teacher, figures.append if self.measures else None)
         return plain_layer(head)(hidden, targets, self.rule, rows=trained_rows(head), **options)
 
     @override

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from truestep.checkpoint.engine_state import base_of
 from truestep.compile.blocks import BlockForward, find_blocks
 from truestep.data.example import Example
 from truestep.kernels import short_attention
@@ -32,7 +33,7 @@ class ForwardPath(abc.ABC):
     """Starts as the model's own forward. `choose_path` moves it to the fastest way that gives the same outputs."""
 
     def __init__(self, model: Any, max_length: int) -> None:
-        self.model = model.get_base_model() if hasattr(model, "get_base_model") else model  # an adapter works in place
+        self.model = base_of(model)
         pad_id = getattr(self.model.config.get_text_config(), "pad_token_id", None) or 0
         self.shape = Shape(packed=False, pad_id=pad_id, max_length=max_length)
         self.shortcut = "own"  # how the head is reached. A subclass has the others
@@ -46,6 +47,7 @@ class ForwardPath(abc.ABC):
         self.router_logits: Any = None
         self.first_tokens: Tensor | None = None  # those that a cut keeps. A recomputed block needs them again
         self.masks = Masks()
+        self.measures = False  # if true, scoring a batch's tokens leaves a list of `token_figures` in it, as `figures`
         self.most_examples: int | None = None  # a batch's limit: 1 for a model whose outputs change with padding
 
     @abc.abstractmethod

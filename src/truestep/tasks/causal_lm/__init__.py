@@ -13,7 +13,6 @@ from truestep.data.text.encode import Encoder
 from truestep.data.text.records import Record, is_blank, read_packed_tokens, read_texts
 from truestep.errors import UsageError
 from truestep.tasks.base import Certainty, Match, Task
-from truestep.tasks.mismatches import mismatch_of_language_model
 from truestep.tasks.survey import Scan, Survey
 
 
@@ -21,7 +20,7 @@ class CausalLm(Task):
     name = "causal-lm"
     needs = "--task causal-lm with --text_columns"
     reads_plain_text = True
-    shares_prefixes = True
+    shares_prefixes = needs_decoder = True
     trial = "truestep.tasks.causal_lm.trial:LanguageModelTrial"
 
     @override
@@ -53,7 +52,6 @@ class CausalLm(Task):
 
     @override
     def survey(self, scan: Scan) -> Survey:
-        scan.table.notes.extend(self.refuse_unless_named(scan.table, mismatch_of_language_model(scan)))
         if not scan.table.documents or scan.schema.kind != "documents":
             return super().survey(scan)
         lines = characters = 0

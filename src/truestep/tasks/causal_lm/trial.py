@@ -24,7 +24,7 @@ from truestep.tasks.trial import ModelTrial, own_output
 
 class LanguageModelTrial(ModelTrial):
     model_kind, path_class = LANGUAGE_MODEL, NextTokenPath
-    smooths_labels = balances_experts = sums_tokens = True
+    smooths_labels = balances_experts = sums_tokens = takes_noise = True
     path: NextTokenPath
 
     def __init__(self, context: Context, *arguments: Any) -> None:

@@ -21,6 +21,12 @@ class DistillSettings(RolloutSettings):
         None, "0 is the KL divergence from the teacher, 1 the reverse, and between them a JSD. Default: 1."
     )
 
+    @override
+    def _check(self) -> None:
+        super()._check()
+        if self.function_timeout not in (None, self.defaults["function_timeout"]) and not self.tools:
+            raise UsageError("--function_timeout needs --tools in distillation. Give those, or drop it.")
+
 
 class Distill(PromptTask):
     name = "distill"

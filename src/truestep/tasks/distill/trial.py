@@ -12,8 +12,8 @@ from truestep.data.batching.window import MicroBatch
 from truestep.data.example import IGNORED
 from truestep.loop.context import Context
 from truestep.models.loading import vocabulary_size
+from truestep.tasks.frozen import FrozenModel
 from truestep.tasks.inputs import TEACHER, Models, TaskData
-from truestep.tasks.rollouts.frozen import FrozenModel
 from truestep.tasks.rollouts.rollout import Rollout, RolloutExample, example_of
 from truestep.tasks.rollouts.trial import RolloutTrial
 from truestep.tasks.trial import own_logits

@@ -67,10 +67,15 @@ class Reference:
         if key:
             folder.on_chief(lambda: self._write(key, {"digests": wanted, "values": self._values(wanted)}))
 
-    def _compute(self, planner: Planner, window: list[Example]) -> np.ndarray:
+    def replace_by(self, planner: Planner, window: list[Example]) -> None:
+        """For a stream, whose pairs are not known ahead: scores one window's, and forgets all others."""
+        digests, first = np.unique(list(map(_digest, window)), return_index=True)
+        self.table = {"digests": digests, "values": self._compute(planner, window, stops=False)[first]}
+
+    def _compute(self, planner: Planner, window: list[Example], *, stops: bool = True) -> np.ndarray:
         """Scores a window in the micro-batches that its step will have, so that both round alike in 16 bits."""
         ranks, values = self._state.ranks, np.zeros((len(window), 2))
-        if number := int(ranks.max([signals.received()])[0]):
+        if stops and (number := int(ranks.max([signals.received()])[0])):
             raise Interrupted("A signal stopped the reference's pass. Run the same command to go on.", number)
         for part, found in self._score(planner, window):
             values[part] = found[: len(part)].cpu().numpy()
@@ -109,7 +114,7 @@ def _digest(pair: Example) -> int:
 
 def _first_windows(source: ExampleSource, steps: int | None) -> Iterator[list[int]]:
     """Yields the rows of each window that holds a pair for the first time."""
-    seen, unseen = np.zeros(len(source.data), bool), len(source.data)
+    seen, unseen = np.zeros(count := len(source.data.lengths), bool), count
     for rows in source.rows(steps):
         if new := len({row for row in rows if not seen[row]}):
             seen[rows], unseen = True, unseen - new

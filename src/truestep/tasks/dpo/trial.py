@@ -4,28 +4,30 @@ import contextlib
 import copy
 import dataclasses
 import functools
+from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
 from truestep.checkpoint.codec import decode
 from truestep.checkpoint.reader import Checkpoint
-from truestep.data.batching.window import Role
+from truestep.data.batching.window import UNNAMED
 from truestep.data.example import Example
+from truestep.engines.losses import Losses
 from truestep.loop.context import Context, state_of
 from truestep.loop.steps.planned import PlannedSteps, StepOptions
 from truestep.loop.steps.planner import Planner
 from truestep.models.forward.check import Check
 from truestep.models.forward.probe import choose_path
 from truestep.models.kinds import LANGUAGE_MODEL
-from truestep.tasks.dpo.losses import PairLoss
-from truestep.tasks.dpo.path import AnswerPath
+from truestep.tasks.dpo.losses import SFT, PairLoss
+from truestep.tasks.dpo.path import AnswerPath, own_answers
 from truestep.tasks.dpo.reference import Reference, Scores
-from truestep.tasks.inputs import REFERENCE, Models, TaskData
+from truestep.tasks.inputs import ORIGINAL, REFERENCE, Models, TaskData
 from truestep.tasks.pairs.sequences import answer_length, sequences_of
 from truestep.tasks.pairs.trial import PairTrial, equal_on_ties
+from truestep.tasks.prefixes import TreePlanner, objection_to_sharing
 from truestep.tasks.sft.trial import AnsweringTrial
 from truestep.tasks.trial import own_logits
 
@@ -58,16 +60,27 @@ class DpoTrial(PairTrial, AnsweringTrial):
         return super().collate(examples) | {"reference": self.reference and self.reference.of(examples)}
 
     @override
-    def compare(self, batch: Any) -> tuple[Tensor, Tensor]:
-        reference = equal_on_ties(batch["reference"], batch) if self.reference else None
-        return self.pair_loss(equal_on_ties(self.path.answers(batch), batch), reference, batch["answer_lengths"])
+    def weight(self, example: Example) -> Any:
+        return {UNNAMED: 1, SFT: answer_length(sequences_of(example)[0])} if SFT in self.pair_loss.names else 1
 
     @override
-    def own_loss(self, model: Any, example: Example) -> Tensor:
-        reference = _own_answers(self._untrained, example) if self.reference else None
-        own = _own_answers(model, example)
+    def compare(self, batch: Any) -> tuple[Losses, Tensor]:
+        reference = equal_on_ties(batch["reference"], batch) if self.reference else None
+        own = equal_on_ties(self.path.answers(batch), batch)
+        batch["answers"] = own.detach()
+        return self.pair_loss(own, reference, batch["answer_lengths"])
+
+    @override
+    def metrics(self, results: Mapping[str, Any]) -> Mapping[str, float]:
+        return {"loss": results["loss"] + results.get(SFT, 0)}
+
+    @override
+    def own_loss(self, model: Any, example: Example) -> Any:
+        untrained = self.reference and functools.partial(own_logits, self._untrained)
+        reference = own_answers(untrained, example) if untrained else None
+        own = own_answers(functools.partial(own_logits, model), example)
         lengths = own.new_tensor([list(map(answer_length, sequences_of(example)))])
-        return self.pair_loss(own, reference, lengths)[0].sum().float()
+        return self.pair_loss(own, reference, lengths)[0]
 
     @override
     def state_dict(self) -> dict[str, Any]:
@@ -91,42 +104,34 @@ class DpoTrial(PairTrial, AnsweringTrial):
         if self.data.test is not None:
             self.reference.precompute(*steps.evaluation_stages(self.data.test), None, "test")
         vars(self).pop("_reference_path", None)
+        self._load_reference = self.models.frozen.get(REFERENCE, self.models.frozen.get(ORIGINAL))
 
     def _precompute_for_evaluation(self, steps: PlannedSteps, data: Any) -> None:
-        if self.reference and self.data.train is None:
+        if self.reference and (self.data.train is None or self.models.frozen):  # a script may bring new pairs
             self.reference.precompute(*steps.evaluation_stages(data), None, "evaluation")
             vars(self).pop("_reference_path", None)
 
     @functools.cached_property
-    def _reference_path(self) -> AnswerPath:
-        """The forward path of a separate reference model. It is dropped as soon as the pairs are scored."""
+    def _reference_path(self) -> tuple[AnswerPath, bool]:
+        """A separate reference's forward path, and whether it can share prefixes. It is dropped after scoring."""
         assert self._load_reference is not None
         path, own = AnswerPath(self._load_reference(self.path.model), self.longest_sequence()), self.check
-        choose_path(path, Check(path.model, own.compiler, own.device, own.dtype, own.notify), packing=True)
-        return path
+        check = Check(path.model, own.compiler, own.device, own.dtype, own.notify)
+        choose_path(path, check, packing=True)
+        return path, self.shares_prefixes and not objection_to_sharing(path, check)
 
     def _score(self, planner: Planner, pairs: list[Example]) -> Scores:
         model: Any = self.engine.model
         is_base = REFERENCE in self.models.frozen and not self._load_reference
-        with self.check.quietly(), model.disable_adapter() if is_base else contextlib.nullcontext():
-            if self._load_reference:
-                plain = Planner(self, planner.limits, planner.ranks, lockstep=False, trains=False)
-                for part, own in plain.forward_passes(pairs, self._reference_path.collate):
-                    yield part, self._reference_path.answers(own.batch)
-                return
-            for part, own in planner.forward_passes(pairs, self.path.collate):
-                if own.role == Role.OPENS:
-                    self.engine.open_prefix(own)
+        with self.check.quietly(), self.models.as_reference(model) if is_base else contextlib.nullcontext():
+            path, run = self.path, self.check.run
+            if self._load_reference:  # which is whole on each rank, and runs without the engine
+                (path, shares), run = self._reference_path, lambda function: function()
+                plain = vars(Planner(self, planner.limits, planner.ranks, lockstep=False, trains=False))
+                planner = TreePlanner(**plain, path=path, sums_tokens=False) if shares else Planner(**plain)
+            for part, own in planner.forward_passes(pairs, path.collate):
+                if own.run:
+                    run(own.run)
                 else:
-                    yield part, self.check.run(functools.partial(self.path.answers, own.batch))
-
-
-def _own_answers(model: Any, pair: Example) -> Tensor:
-    """The log-probabilities of a pair's two answers through the model's own forward, as [1, 2]."""
-
-    def answer(sequence: Example) -> Tensor:
-        logits = own_logits(model, sequence)[:-1]
-        labels = logits.new_tensor(sequence.labels[1:]).long()  # type: ignore[index]
-        return -nn.functional.cross_entropy(logits, labels, reduction="none").double().sum()
-
-    return torch.stack(list(map(answer, sequences_of(pair))))[None]
+                    yield part, run(functools.partial(path.answers, own.batch))
+                self.engine.runtime.note_progress()

@@ -102,8 +102,8 @@ class Grpo(PromptTask):
     trial = "truestep.tasks.grpo.trial:GrpoTrial"
 
     @override
-    def needs_reference(self) -> bool:
-        return bool(self.settings.beta)
+    def needs_reference(self, *, trains: bool = True) -> bool:
+        return trains and bool(self.settings.beta)
 
     @override
     def steps_per_batch(self) -> int:

@@ -42,7 +42,10 @@ class PolicyInputs(NamedTuple):
 
 
 def policy_loss(settings: Any, now: Tensor, reference: Tensor | None, given: PolicyInputs) -> tuple[Tensor, Tensor]:
-    """The summed loss of the log-probabilities `now`, and four sums: tokens, clipped ones, KL and the sampler's gap."""
+    """The summed loss of the log-probabilities `now`, and five sums for metrics.
+
+    Those count the tokens, the ones that are clipped low and high, the KL divergence and the sampler's gap.
+    """
     before = now.detach() if given.first_pass is None else given.first_pass
     log_ratios = now - before
     if settings.importance_sampling_level == "sequence":
@@ -60,7 +63,8 @@ def policy_loss(settings: Any, now: Tensor, reference: Tensor | None, given: Pol
         reference = reference if given.log_masses is None else reference - given.log_masses
         divergences = ((reference - now).expm1() - (reference - now)) * log_ratios.exp()
         losses = losses + settings.beta * divergences
-    figures = torch.stack([torch.ones_like(before), clipped_gains < gains, divergences.detach(), gaps.abs()])
+    low, high = ((clipped_gains < gains) & side for side in (given.advantages < 0, given.advantages > 0))
+    figures = torch.stack([torch.ones_like(before), low, high, divergences.detach(), gaps.abs()])
     return (losses * given.factors).sum(), (figures * (given.factors > 0)).sum(1)
 
 

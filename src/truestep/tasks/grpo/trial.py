@@ -8,15 +8,15 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from truestep.data.batching.window import MicroBatch, Window
-from truestep.data.example import IGNORED
+from truestep.engines.hardware import to_device
+from truestep.errors import UsageError
 from truestep.loop.context import Context, state_of
 from truestep.loop.steps.planned import StepOptions
-from truestep.models.forward.next_token import chosen_from
+from truestep.tasks.frozen import FrozenModel
 from truestep.tasks.grpo.losses import PolicyInputs, policy_loss
 from truestep.tasks.grpo.rewards import Rewards, set_advantages
 from truestep.tasks.inputs import REFERENCE, Models, TaskData
 from truestep.tasks.rollouts.drawing import trainer_state
-from truestep.tasks.rollouts.frozen import FrozenModel
 from truestep.tasks.rollouts.rollout import Rollout, RolloutExample, example_of
 from truestep.tasks.rollouts.trial import RolloutTrial
 from truestep.tasks.trial import own_logits
@@ -24,6 +24,8 @@ from truestep.tasks.trial import own_logits
 
 class GrpoTrial(RolloutTrial):
     def __init__(self, context: Context, models: Models, data: TaskData) -> None:
+        if data.task.settings.num_generations_eval and data.eval is None and data.test is None:
+            raise UsageError("--num_generations_eval needs evaluation data. Give that, or drop it.")
         self.rewards = Rewards(data.task.settings.resolved(), state_of(context))
         super().__init__(context, models, data)
         self._cuts_off = bool(self.settings.top_k or self.settings.top_p < 1)
@@ -100,15 +102,14 @@ class GrpoTrial(RolloutTrial):
     @override
     def update(self, window: Window) -> dict[str, float]:
         self.engine.update(window, self.loss)
-        ranks, batches = (
-            self.context.distributed.mesh.data,
-            [each.batch for each in window.micro_batches if each.examples],
-        )
+        ranks = self.context.distributed.mesh.data
+        batches = [each.batch for each in window.micro_batches if each.examples]
         if self.starts_round and self.settings.num_iterations > 1:
             self._keep_first_pass(batches)
-        sums = sum((batch["results"][1].cpu().double() for batch in batches), torch.zeros(4, dtype=torch.float64))
-        tokens, clipped, divergence, gap = ranks.sum(sums.tolist())
-        metrics = {"clip_ratio": clipped / (sum(rollout.length for rollout in self.round) or 1)}
+        sums = sum((batch["results"][1].cpu().double() for batch in batches), torch.zeros(5, dtype=torch.float64))
+        tokens, low, high, divergence, gap = ranks.sum(sums.tolist())
+        drawn = sum(rollout.length for rollout in self.round) or 1
+        metrics = {"clip_ratio": (low + high) / drawn, "clip_ratio_low": low / drawn}
         if tokens and self.frozen:
             metrics["kl"] = divergence / tokens
         if tokens and any(rollout.sampled for rollout in self.round):
@@ -139,16 +140,9 @@ class GrpoTrial(RolloutTrial):
 
     @override
     def own_loss(self, model: Any, example: Any) -> Tensor:
-        fields = PolicyInputs.of([example], cuts_off=self._cuts_off)
-        given = PolicyInputs(*(None if each is None else each.to(model.device) for each in fields))  # type: ignore[arg-type]
-        labels = torch.tensor(example.labels[1:], device=model.device)
-
-        def chosen(logits: Tensor, floors: Tensor | None) -> Tensor:
-            own = logits[:-1][labels != IGNORED] / self.settings.temperature
-            return chosen_from(own, labels[labels != IGNORED], floors)
-
-        reference = chosen(self.frozen.own_logits(example), None) if self.frozen else None
-        now = chosen(own_logits(model, example), given.floors)
+        given = to_device(PolicyInputs.of([example], cuts_off=self._cuts_off), model.device)
+        reference = self.own_log_probabilities(self.frozen.own_logits(example), example, None) if self.frozen else None
+        now = self.own_log_probabilities(own_logits(model, example), example, given.floors)
         if self.starts_round:
             example.rollout.first_pass = now.tolist()
         return policy_loss(self.settings, now, reference, given)[0]

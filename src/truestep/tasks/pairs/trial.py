@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from truestep.data.batching.window import Window
+from truestep.engines.losses import Losses, named_sums
 from truestep.tasks.pairs.sequences import is_tie
 from truestep.tasks.trial import ModelTrial
 
@@ -18,45 +19,40 @@ class PairTrial(ModelTrial):
     figure_names: ClassVar[tuple[str, str, str, str]]
     has_dropout = False  # it would be noise between two answers, and between a model and its reference
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._step_figures: dict[int, Tensor] = {}  # by the id of a micro-batch's batch
-
     @abc.abstractmethod
-    def compare(self, batch: Any) -> tuple[Tensor, Tensor]:
-        """Each pair's loss, and its rewards as [pairs, 2]."""
+    def compare(self, batch: Any) -> tuple[Losses, Tensor]:
+        """The summed loss, or its named terms, and each pair's rewards as [pairs, 2]."""
 
     @override
     def collate(self, examples: list[Any]) -> Any:
         return super().collate(examples) | {"ties": torch.tensor(list(map(is_tie, examples)))}
 
     @override
-    def loss(self, model: nn.Module, batch: Any) -> Tensor:
-        loss, self._step_figures[id(batch)] = self._sums(batch)
+    def loss(self, model: nn.Module, batch: Any) -> Losses:
+        loss, rewards = self.compare(batch)
+        batch["rewards"] = rewards.detach().double()
         return loss
 
     @override
     def train_step(self, window: Window) -> Mapping[str, float]:
-        self._step_figures.clear()
         self.engine.update(window, self.loss)
-        own = [self._step_figures.get(id(each.batch)) for each in window.micro_batches if each.examples]
-        sums = sum((figures.cpu() for figures in own if figures is not None), torch.zeros(4, dtype=torch.float64))
-        totals = self.context.distributed.mesh.data.sum(sums.tolist())
+        own = (_figures(each.batch).cpu() for each in window.micro_batches if each.examples)
+        totals = self.context.distributed.mesh.data.sum(sum(own, torch.zeros(4, dtype=torch.float64)).tolist())
         return {name: total / window.examples for name, total in zip(self.figure_names, totals, strict=True)}
 
     @override
     def evaluate(self, model: nn.Module, batch: Any) -> Mapping[str, Any]:
-        loss, figures = self._sums(batch)
-        return {"loss": loss, **dict(zip(self.figure_names, figures, strict=True))}
+        terms = {name or "loss": term for name, term in named_sums(self.loss(model, batch)).items()}
+        return terms | dict(zip(self.figure_names, _figures(batch), strict=True))
 
     @override
     def metric_names(self) -> list[str]:
         return [*self.loss_names(), *self.figure_names]
 
-    def _sums(self, batch: Any) -> tuple[Tensor, Tensor]:
-        losses, rewards = self.compare(batch)
-        chosen, rejected = rewards.detach().double().unbind(1)
-        return losses.sum().float(), torch.stack([chosen > rejected, chosen - rejected, chosen, rejected]).sum(1)
+
+def _figures(batch: Any) -> Tensor:
+    chosen, rejected = batch["rewards"].unbind(1)
+    return torch.stack([chosen > rejected, chosen - rejected, chosen, rejected]).sum(1)
 
 
 def equal_on_ties(values: Tensor, batch: Any) -> Tensor:

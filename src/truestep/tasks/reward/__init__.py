@@ -7,6 +7,7 @@ from typing import Any
 
 from typing_extensions import override
 
+from truestep.config.fields import NonNegative, setting
 from truestep.data import columns
 from truestep.data.columns import Schema
 from truestep.data.example import Example
@@ -17,7 +18,7 @@ from truestep.data.text.records import Completion, Record
 from truestep.data.text.tokens import closes_texts
 from truestep.tasks.base import Match
 from truestep.tasks.classification.labels import number_in
-from truestep.tasks.pairs import PairTask
+from truestep.tasks.pairs import PairSettings, PairTask
 from truestep.tasks.pairs.sequences import pair_examples
 from truestep.tasks.survey import Scan, Survey
 
@@ -25,8 +26,18 @@ LABELS = {0: "reward"}  # the config's labels, by which `predict` recognises a r
 _MARGIN = "margin"  # TRL's column: by how much the chosen answer should win
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RewardSettings(PairSettings):
+    """Preferences."""
+
+    center_rewards_coefficient: NonNegative | None = setting(
+        None, "For a reward model: the weight of a term that draws the rewards towards 0, such as 0.01."
+    )
+
+
 class Reward(PairTask):
     name = "reward"
+    settings_class = RewardSettings
     needs = "--task reward to score answers"
     trial = "truestep.tasks.reward.trial:RewardTrial"
     predictor = "truestep.tasks.reward.predictor:RewardPredictor"

@@ -33,6 +33,11 @@ class RewardTrial(PairTrial):
     model_kind, path_class = CLASSIFIER, RewardPath
     figure_names = ("accuracy", "margin", "chosen_reward", "rejected_reward")
 
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._centring = self.data.task.settings.center_rewards_coefficient or 0
+        self.models.identity.update({"center_rewards_coefficient": self._centring or None})
+
     @override
     def describe_model(self, config: Any) -> None:
         config.id2label, config.label2id = dict(LABELS), {name: index for index, name in LABELS.items()}
@@ -46,9 +51,13 @@ class RewardTrial(PairTrial):
     @override
     def compare(self, batch: Any) -> tuple[Tensor, Tensor]:
         rewards = equal_on_ties(self.path.logits(batch), batch)
-        return -logsigmoid(rewards[:, 0] - rewards[:, 1] - batch["margins"]), rewards
+        return self._loss(rewards[:, 0], rewards[:, 1], batch["margins"]), rewards
 
     @override
     def own_loss(self, model: Any, example: Example) -> Tensor:
         chosen, rejected = (own_logits(model, sequence)[0] for sequence in sequences_of(example))
-        return -logsigmoid(chosen - rejected - (example.target or 0))
+        return self._loss(chosen, rejected, example.target or 0)
+
+    def _loss(self, chosen: Tensor, rejected: Tensor, margins: Tensor | float) -> Tensor:
+        off_centre = self._centring * (chosen + rejected).square()
+        return (off_centre - logsigmoid(chosen - rejected - margins)).sum()

@@ -16,7 +16,6 @@ from truestep.data.store.token_store import TokenStore
 from truestep.data.text.records import Record
 from truestep.errors import UsageError
 from truestep.tasks.base import Match, Task
-from truestep.tasks.mismatches import mismatch_of_language_model
 from truestep.tasks.rollouts.functions import Function, load_function, name_of
 from truestep.tasks.rollouts.prompts import PromptEncoder, read_row
 from truestep.tasks.rollouts.tools import schema_of
@@ -71,8 +70,8 @@ class RolloutSettings(TemplateSettings):
 
     def recipe(self) -> dict[str, Any]:
         """The settings that decide what is learned. A function counts by its name, so that it may be mended."""
-        others = ("function_timeout", "ds3_gather_for_generation", "max_rollouts_megabytes", "num_generations_eval")
-        others += ("prompt_column", "use_chat_template", "ref_model", "teacher_model_name_or_path")  # type: ignore[assignment]
+        others = {"function_timeout", "ds3_gather_for_generation", "max_rollouts_megabytes", "num_generations_eval"}
+        others |= {"prompt_column", "use_chat_template", "ref_model", "teacher_model_name_or_path"}
 
         def recorded(value: Any) -> Any:
             if isinstance(value, tuple):
@@ -84,7 +83,7 @@ class RolloutSettings(TemplateSettings):
 
 class PromptTask(Task):
     encoder_class = PromptEncoder
-    shares_prefixes = keeps_rows_whole = True
+    shares_prefixes = keeps_rows_whole = needs_decoder = True
     learning_rate = 1e-6  # TRL's default
 
     @override
@@ -102,20 +101,14 @@ class PromptTask(Task):
             raise UsageError(f"{self.name} reads one column for the prompt. Name it with --prompt_column alone.")
         if (schema := choose_prompt(table, *stated)) is None:
             raise UnclearTask(f"{table.name}: which of {listing(table.columns)} is the prompt? Give --prompt_column.")
-        if (
-            fold(schema.inputs[0]) == "prompt"
-        ):  # which is whole: a column beside it may hold what the model must not see
+        # A column named prompt is whole: a column beside it may hold what the model must not see.
+        if fold(schema.inputs[0]) == "prompt":
             schema.extras.pop("context", None)
         return schema
 
     @override
     def records(self, table: Table, schema: Schema, tally: Tally) -> Iterator[Record]:
         return (Record(row, read_row(row, schema, tally), number) for number, row in enumerate(table))
-
-    @override
-    def survey(self, scan: Scan) -> Survey:
-        scan.table.notes.extend(self.refuse_unless_named(scan.table, mismatch_of_language_model(scan)))
-        return super().survey(scan)
 
     @override
     def examples(self, scan: Scan, survey: Survey, encoder: Any) -> Iterator[Example]:

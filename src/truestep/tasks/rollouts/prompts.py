@@ -13,7 +13,7 @@ from truestep.data.readers.table import Row, Tally
 from truestep.data.text.encode import Encoder, check_vocabulary
 from truestep.data.text.messages import Conversation, Message
 from truestep.data.text.prompts import SEPARATOR
-from truestep.data.text.records import Record, prompt_turns, read_prompt, with_prompt_as_turns
+from truestep.data.text.records import Record, prompt_turns, read_unanswered
 from truestep.data.text.template import ANSWER, CALL, RESULT, TemplateRefusal
 from truestep.data.text.tokens import end_token
 
@@ -25,19 +25,14 @@ class Prompt(NamedTuple):
 
 
 def read_row(row: Row, schema: Schema, tally: Tally) -> Prompt:
-    content = read_prompt(with_prompt_as_turns(row, schema), schema)
-    if isinstance(content, str):
-        prompt = Prompt(content, prompt_turns(row, schema), None)
-    elif content.messages[-1]["role"] == "assistant":
-        tally.add("whose last turn is the assistant's, which is written anew", row)
-        kept = content.messages[:-1]
-        taught = tuple(turn for turn in content.taught if turn < len(kept))
-        prompt = Prompt(Conversation(kept, content.tools, taught), kept, content.messages[-1]["content"])
-    else:
-        prompt = Prompt(content, content.messages, None)
-    if not any(turn["content"].strip() for turn in prompt.turns):
-        raise row.error("the prompt is empty. Fill it in, or remove the row.")
-    return prompt
+    content, answer = read_unanswered(row, schema, tally)
+    return Prompt(content, prompt_turns(row, schema) if isinstance(content, str) else content.messages, answer)
+
+
+def prompt_example(ids: list[int], prompt: str | list[Message], columns: dict[str, Any], number: int) -> Example:
+    kept = np.frombuffer(json.dumps([prompt, columns], default=str).encode(), np.uint8)
+    # An integer target would be taken for a class, by which rows are held out.
+    return Example(np.asarray(ids), np.full(len(ids), IGNORED), target=float(number), extras={"row": kept})
 
 
 def row_of(example: Example) -> tuple[str | list[Message], dict[str, Any]]:
@@ -70,10 +65,7 @@ class PromptEncoder(Encoder):
             values = dict.fromkeys(columns) | row.values
             if answer is not None:
                 values.setdefault("answer", answer)
-            prompt = content if isinstance(content, str) else content.messages
-            kept = np.frombuffer(json.dumps([prompt, values], default=str).encode(), np.uint8)
-            number = float(record.target)  # an integer would be taken for a class, by which rows are held out
-            yield Example(np.asarray(ids), np.full(len(ids), IGNORED), target=number, extras={"row": kept})
+            yield prompt_example(ids, content if isinstance(content, str) else content.messages, values, record.target)
 
     def _ids(self, row: Row, content: str | Conversation, turns: Sequence[Message]) -> list[int]:
         if isinstance(content, str) and (as_turns := self.prompts.as_turns(turns)):

@@ -6,22 +6,22 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
 from truestep.data.batching.window import MicroBatch, Window
-from truestep.data.example import Example
+from truestep.data.example import IGNORED, Example
 from truestep.engines.agreement import failing_together
-from truestep.errors import TrialError
 from truestep.loop.context import Context, state_of
 from truestep.loop.record.own_files import ROLLOUTS
 from truestep.loop.steps.planned import StepOptions
 from truestep.loop.steps.planner import Planner
-from truestep.models.forward.next_token import NextTokenPath
+from truestep.models.forward.next_token import NextTokenPath, chosen_from
 from truestep.models.kinds import LANGUAGE_MODEL
+from truestep.tasks.frozen import FrozenModel
 from truestep.tasks.inputs import Models, TaskData
 from truestep.tasks.rollouts.drawing import Drawer
-from truestep.tasks.rollouts.frozen import FrozenModel
 from truestep.tasks.rollouts.log import RolloutLog
 from truestep.tasks.rollouts.rollout import Rollout, RolloutExample, summary
 from truestep.tasks.sft.trial import AnsweringTrial
@@ -70,6 +70,12 @@ class RolloutTrial(AnsweringTrial):
         self.engine.update(window, self.loss)
         return {}
 
+    def own_log_probabilities(self, logits: Tensor, example: Example, floors: Tensor | None) -> Tensor:
+        """For `verify`: those of the example's drawn tokens, from a model's own logits."""
+        labels = torch.tensor(example.labels[1:], device=logits.device)  # type: ignore[index]
+        drawn = labels != IGNORED
+        return chosen_from(logits[:-1][drawn] / self.settings.temperature, labels[drawn], floors)
+
     @property
     def starts_round(self) -> bool:
         """Whether the step in progress draws new rollouts."""
@@ -87,13 +93,9 @@ class RolloutTrial(AnsweringTrial):
 
     def _roll_out(self, prompts: list[Example], step: int) -> list[Rollout]:
         ranks, samples = self.context.distributed.mesh.data, self.samples()
-        try:
-            own = self.drawer.draw(ranks.share(prompts), samples, step)
-            with failing_together(self.context.distributed):
-                self.score(own)
-        except TrialError as error:  # of a user's function. The last step's checkpoint may still be on its way to disk
-            error.on_all_ranks = True
-            raise
+        own = self.drawer.draw(ranks.share(prompts), samples, step)
+        with failing_together(self.context.distributed):
+            self.score(own)
         shares = ranks.allgather([dataclasses.replace(rollout, columns={}) for rollout in own])
         places = (divmod(position, ranks.size) for position in range(len(prompts)))
         rollouts = [shares[rank][group * samples + sample] for group, rank in places for sample in range(samples)]

@@ -42,7 +42,7 @@ class Sft(CausalLm):
     needs = "--prompt_column and --completion_column for SFT"
     settings_class = SftSettings
     trial = "truestep.tasks.sft.trial:SftTrial"
-    reads_plain_text, keeps_rows_whole = False, True
+    reads_plain_text, takes_texts_too, keeps_rows_whole = False, True, True
 
     @override
     def match(self, table: Table) -> Match:
@@ -64,6 +64,8 @@ class Sft(CausalLm):
     @override
     def schema(self, table: Table, like: Schema | None) -> Schema:
         own, texts = self.settings, self.data.text_columns
+        if like and self.takes_texts_too and columns.holds_documents(table):
+            return Schema("documents", columns.choose_text_columns(table, ()))
         names_columns = own.prompt_column is not None or own.completion_column is not None
         if texts and names_columns:
             raise UsageError(
@@ -96,6 +98,9 @@ class Sft(CausalLm):
 
     @override
     def records(self, table: Table, schema: Schema, tally: Tally) -> Iterator[Record]:
+        if schema.kind == "documents":
+            yield from super().records(table, schema, tally)
+            return
         marks = [column for column in (schema.target, *map(schema.extras.get, names.LOSS_MASKS)) if column]
         for row in table:
             if schema.kind == "tokens":
@@ -119,5 +124,7 @@ class Sft(CausalLm):
 
     @override
     def examples(self, scan: Scan, survey: Survey, encoder: Encoder) -> Iterator[Example]:
+        if scan.schema.kind == "documents":
+            return super().examples(scan, survey, encoder)
         records = survey.records()
         return encoder.tokens(records) if scan.schema.kind == "tokens" else encoder.exchanges(records, may_split=True)

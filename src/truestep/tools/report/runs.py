@@ -15,6 +15,7 @@ import numpy as np
 
 from truestep.checkpoint.files import read_json_lines
 from truestep.errors import UsageError
+from truestep.loop.record.own_files import ROLLOUTS
 
 USES = {"eval": "Evaluation", "test": "Test"}  # by the prefix of their files and metrics
 _LARGEST = 1e150  # beyond it a value is as good as infinite, and sums of such would overflow
@@ -93,9 +94,7 @@ def _read_run(folder: Path, name: str) -> StoredRun:
 
 
 def _rollouts(folder: Path) -> list[dict[str, Any]]:
-    scored = (
-        line for line in read_json_lines(folder / "rollouts.jsonl") if isinstance(line.get("reward"), int | float)
-    )
+    scored = (line for line in read_json_lines(folder / ROLLOUTS) if isinstance(line.get("reward"), int | float))
     steps = (list(lines) for _, lines in itertools.groupby(scored, lambda line: line["step"]))
     return sorted(itertools.chain(*collections.deque(steps, 1)), key=lambda line: -line["reward"])
 

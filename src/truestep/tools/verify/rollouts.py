@@ -9,11 +9,7 @@ from typing import Any
 
 import torch
 
-from truestep.data.example import IGNORED
 from truestep.engines.hardware import to_device
-from truestep.loop.context import state_of
-from truestep.models.forward.next_token import chosen_from
-from truestep.patching import patched
 from truestep.tasks.rollouts.rollout import Rollout
 from truestep.tasks.trial import own_logits
 
@@ -33,30 +29,20 @@ class Replay:
         return sum(self._differs) / len(self._differs)
 
     def make_plain(self) -> None:
-        """For the reference: transformers draws the rollouts, and `own_loss` is all there is to a step."""
+        """For the reference: transformers draws the rollouts, and `own_loss` runs any frozen model."""
         trial = self._trial
         trial.drawer.policy.uses_slots = False
         trial.annotate_with_frozen = lambda micro_batches: None
 
-        def train_step(window: Any) -> dict[str, float]:
-            trial.engine.update(window, trial.loss)
-            return {}
-
-        trial.train_step = train_step
-
-    def evaluated(self, prompts: list[Any]) -> list[Any]:
-        """The examples of an evaluation. From here on, `own_loss` is what that evaluation sums."""
+    def score_tokens(self) -> None:
+        """From here on, `own_loss` is what an evaluation sums."""
         trial = self._trial
 
         def own_loss(model: Any, example: Any) -> torch.Tensor:
-            labels = torch.tensor(example.labels[1:], device=model.device)
-            logits = own_logits(model, example)[:-1][labels != IGNORED] / trial.settings.temperature
             floors = to_device(type(trial).collate(trial, [example]).get("floors"), model.device)
-            return -chosen_from(logits, labels[labels != IGNORED], floors).sum()
+            return -trial.own_log_probabilities(own_logits(model, example), example, floors).sum()
 
         trial.own_loss = own_loss
-        with patched(state_of(trial.context), "is_evaluating", True):
-            return trial.prepare(prompts)
 
     def _replayed(self, prompts: Any, samples: int, step: int) -> list[Rollout]:
         own = self._draw(prompts, samples, step)

@@ -5,6 +5,7 @@ import dataclasses
 import importlib
 import itertools
 import sys
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,13 +16,18 @@ from safetensors.torch import load_file, save_file
 from truestep.api import open_context
 from truestep.config.layout import NO_ZERO
 from truestep.config.units import Batch
+from truestep.data.batching.window import UNNAMED
+from truestep.engines.base import evaluating
 from truestep.engines.internals import Dropout
+from truestep.engines.losses import named_sums, share_of_mean
 from truestep.engines.memory import free_host_memory
 from truestep.errors import UsageError
 from truestep.loop.context import Context, state_of
 from truestep.loop.steps.examples import is_stream
+from truestep.loop.steps.planned import PlannedSteps
 from truestep.loop.trainer import Trainer
 from truestep.loop.trial import Trial
+from truestep.patching import patched
 from truestep.tools.verify.plain import ReferenceEngine
 from truestep.tools.verify.plan import DROPOUT_OFF, PLAIN, STEPS, STOP, Plan
 
@@ -83,12 +89,18 @@ def _reference_task(plan: Plan, trial: Any, context: Context) -> dict[str, Any]:
     trial.path.switch("own", packed=False)
     trial.eval_data, trial.collate = lambda: None, lambda alone: _Alone(alone[0])
     trial.loss = lambda model, batch: trial.own_loss(model, batch.example)
+    trial.train_step = lambda window: Trial.train_step(trial, window)  # without the metrics of the task's own loss
     if _draws(trial):
         trial.replay.make_plain()
     _fit(trial, context)
-    findings = {}
+    findings, (_, planner) = (
+        {},
+        PlannedSteps(trial, state_of(context), trial.step_options()).evaluation_stages(examples),
+    )
+    with patched(state_of(context), "is_evaluating", True), evaluating([trial.engine.model]):
+        examples = trial.prepare(examples)
     if _draws(trial):
-        examples = trial.replay.evaluated(examples)
+        trial.replay.score_tokens()
         findings["other_rollouts"] = trial.replay.share_differing
     folder = str(plan.root / "requested")
     exported = ModelSource(folder, folder, plan.job.model.trust_remote_code, context.notice)
@@ -97,10 +109,14 @@ def _reference_task(plan: Plan, trial: Any, context: Context) -> dict[str, Any]:
     @torch.no_grad()
     def mean_loss(model: Any) -> float:
         results = [trial.own_loss(model.eval(), example) for example in examples]
-        if isinstance(results[0], Mapping):  # rows, for a loss of all examples at once
+        if isinstance(results[0], Mapping) and UNNAMED not in results[0]:  # rows, for a loss of all examples at once
             rows = {name: torch.cat([own[name] for own in results]) for name in results[0]}
             return float(trial.window_loss(model, rows))
-        return float(sum(results)) / max(sum(map(trial.weight, examples)), 1)
+        terms, weights = Counter[str](), Counter[str]()
+        for result, example in zip(results, examples, strict=True):
+            terms.update({name: float(term) for name, term in named_sums(result).items()})
+            weights.update(planner.weigh(example))
+        return sum(term * share_of_mean(name, weights) for name, term in terms.items())
 
     findings["eval_loss"] = mean_loss(trial.engine.model)
     return findings | {"reloaded_loss": mean_loss(reloaded.to(context.device))}

@@ -13,7 +13,6 @@ from truestep.data.batching.window import MicroBatch, Role
 from truestep.data.example import Example
 from truestep.engines.hardware import to_device
 from truestep.loop.context import state_of
-from truestep.models.forward.next_token import NextTokenPath
 from truestep.models.forward.prefixes import idle_batch, run_prefix
 from truestep.models.forward.probe import choose_path
 from truestep.tasks.prefixes import objection_to_sharing
@@ -21,15 +20,15 @@ from truestep.tasks.trial import ModelTrial, own_logits
 
 
 class FrozenModel:
-    def __init__(self, trial: Any, load: Callable[[Any], Any] | None) -> None:
-        """Without `load` it is the policy itself, with its adapter switched off."""
+    def __init__(self, trial: Any, load: Callable[[Any], Any] | None, *, as_it_is: bool = False) -> None:
+        """Without `load` it is the policy itself: `as_it_is`, or else with its adapter switched off."""
         self._trial: ModelTrial = trial
-        self._is_policy = load is None
-        self.path: NextTokenPath = trial.path
+        self._is_policy, self._switches_adapter = load is None, load is None and not as_it_is
+        self.path: Any = trial.path
         self._check = trial.check
         if load is None:
             return
-        self.path = NextTokenPath(load(trial.path.model), trial.longest_sequence())
+        self.path = type(trial.path)(load(trial.path.model), trial.longest_sequence())
         self._check = dataclasses.replace(trial.check, model=self.path.model, run=lambda function: function())
         choose_path(self.path, self._check, packing=trial.path.shape.packed)
         if trial.path.shape.packed and not self.path.shape.packed:  # both models read the same batches
@@ -64,6 +63,6 @@ class FrozenModel:
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
-        model: Any = self._trial.engine.model
-        with self._check.quietly(), model.disable_adapter() if self._is_policy else contextlib.nullcontext():
+        model, as_reference = self._trial.engine.model, self._trial.models.as_reference
+        with self._check.quietly(), as_reference(model) if self._switches_adapter else contextlib.nullcontext():
             yield

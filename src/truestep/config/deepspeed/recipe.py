@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from truestep.config.deepspeed_keys import SCHEDULERS
+from truestep.config.deepspeed.keys import SCHEDULERS
 from truestep.config.fields import suggestion
 from truestep.config.stated import Stated
 

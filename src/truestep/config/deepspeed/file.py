@@ -8,9 +8,9 @@ from typing import Any
 
 import pydantic
 
-from truestep.config import deepspeed_keys as keys
-from truestep.config.deepspeed_keys import ZERO
-from truestep.config.deepspeed_recipe import state_optimizer_and_schedule
+from truestep.config.deepspeed import keys
+from truestep.config.deepspeed.keys import ZERO
+from truestep.config.deepspeed.recipe import state_optimizer_and_schedule
 from truestep.config.fields import is_off, reason
 from truestep.config.files import read_json
 from truestep.config.stated import Stated

@@ -1,0 +1,195 @@
+"""What the five trainers share. TRL prepares the model and the rows, and a built-in task trains on them."""
+
+import contextlib
+import dataclasses
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch.utils.data import ConcatDataset
+from transformers.trainer_utils import EvalLoopOutput
+from trl.trainer.utils import use_adapter
+from typing_extensions import override
+
+from truestep import hf
+from truestep.checkpoint.engine_state import base_of
+from truestep.config.job import DataSettings
+from truestep.data.example import Example
+from truestep.errors import UsageError, naming_arguments
+from truestep.hf.evaluation import CutShort
+from truestep.hf.internals import building_whole_models
+from truestep.hf.order import Order
+from truestep.loop.context import Context, state_of
+from truestep.loop.steps.examples import is_stream
+from truestep.loop.steps.planned import PlannedSteps
+from truestep.models.positions import position_limit
+from truestep.patching import patched
+from truestep.tasks.base import Task
+from truestep.tasks.inputs import REFERENCE, Models, TaskData
+from truestep.trl import arguments, internals
+from truestep.trl.examples import ExampleRows, ExampleStream
+from truestep.trl.trial import TrlTrial
+
+_LOSS_METHODS = frozenset(["compute_loss", "prediction_step"])
+
+
+class TaskTrainer(internals.TrlInternals, hf.Trainer):
+    """Comes before TRL's trainer among the bases, and `hf.Trainer` after it: TRL's `__init__` then makes ours."""
+
+    task_class: ClassVar[type[Task]]
+    runs_own_losses: ClassVar[bool] = False  # what the task cannot express runs as any Trainer script's loss does
+    called = hf.Trainer.called | internals.CALLED
+
+    def __init__(self, *args: Any, master_weights: bool = True, **kwargs: Any) -> None:
+        library: Any = next(kind for kind in type(self).__mro__ if kind.__module__.startswith("trl."))
+        given = self.given = inspect.signature(library.__init__).bind(self, *args, **kwargs).arguments
+        stated, notices = given.get("args"), list[str]()
+        arguments.screen(stated, notices.append)
+        self.refuse_arguments()
+        with contextlib.ExitStack() as stack:
+            for name in (name for name in arguments.SWITCHED_OFF if hasattr(stated, name)):
+                stack.enter_context(patched(stated, name, False))
+            loads_policy = isinstance(given["model"], str)
+            self._loaders = stack.enter_context(internals.deferring_reference(library, loads_policy=loads_policy))
+            super().__init__(*args, **kwargs)
+        self.master_weights, self.tokens_seen = master_weights, 0
+        self._trial_in_use: TrlTrial | None = None
+        for notice in notices:
+            self.session.display.notice(notice)
+        if (cause := self.beyond_the_task()) and not self.runs_own_losses:
+            raise UsageError(f"{library.__name__} cannot have {cause} here. Drop that, or keep TRL's trainer.")
+        self.has_own_loss = bool(cause)
+        if cause:
+            self.session.display.notice(f"With {cause}, `compute_loss` is run as it is, and no prefix is shared.")
+        else:
+            self.task = self._task()
+        del self.given  # it holds the rows as they were before TRL prepared them
+
+    # What each trainer supplies.
+
+    def example(self, row: Any, number: int) -> Example:
+        """One of the rows that TRL has prepared, as the task's example."""
+        raise NotImplementedError
+
+    def trial_class(self, *, streams: bool) -> type[TrlTrial]:
+        raise NotImplementedError
+
+    def task_flags(self) -> dict[str, Any]:
+        """The task's settings, which have the names of TRL's."""
+        names = vars(self.task_class.settings_class())
+        return {name: value for name, value in arguments.changed_fields(self.args).items() if name in names}
+
+    def refuse_arguments(self) -> None:
+        """Looks at `given` before TRL acts on it."""
+
+    def beyond_the_task(self) -> str | None:
+        """What the script asks for that the task has no place for."""
+        causes = {f"a {name} of your own": name in self._overridden() for name in _LOSS_METHODS}
+        causes |= {f"a {name}": self.given.get(name) is not None for name in ("data_collator", "compute_loss_func")}
+        causes["images"] = internals.has_images(self)
+        return next((cause for cause, applies in causes.items() if applies), None)
+
+    def frozen_models(self) -> dict[str, Callable[[Any], Any] | None]:
+        """For `Models`: the reference is the one that the script gave, or the one that TRL would have."""
+        if (stated := getattr(self, "ref_model", None)) is not None:
+            return {REFERENCE: lambda _: stated}
+        return {REFERENCE: self._load_original if self._loaders else None}
+
+    def readable(self, rows: Any) -> Any:
+        """Token ids are read far faster as arrays than as lists."""
+        return rows.with_format("numpy")
+
+    # Training and evaluation.
+
+    @override
+    def _trial_to_train(self, context: Context, loader: Any) -> Any:
+        if self.has_own_loss:
+            trial = super()._trial_to_train(context, loader)
+            internals.forget_metrics(self)
+            return trial
+        stream = ExampleStream(loader.dataset, self.example) if is_stream(loader.dataset) else None
+        train = stream.start() if stream else self._examples(loader.dataset, self._order_of(loader))
+        names = self.eval_dataset if isinstance(self.eval_dataset, dict) else [None] * (self.eval_dataset is not None)
+        evaluated: Any = [self._examples(self.get_eval_dataloader(name).dataset) for name in names] or None
+        if parts := evaluated:
+            evaluated = ConcatDataset(parts)
+            evaluated.lengths = np.concatenate([part.lengths for part in parts])
+        self.tokens_seen, trial = 0, self._make_trial(context, train, evaluated, stream)
+        ways = ["packed" if trial.packs else "padded", *["with shared prefixes"] * trial.shares_prefixes]
+        context.notice(f"truestep: the loss is that of --task {self.task.name}; {', '.join(ways)}.")
+        return trial
+
+    @override
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> EvalLoopOutput:
+        given = (dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix)
+        if self.has_own_loss:
+            return super().evaluation_loop(*given)
+        with self.session.opened(self, trains=False) as context:
+            examples, self.callback_handler.eval_dataloader = self._examples(dataloader.dataset), dataloader
+            trial = self._trial_in_use or self._make_trial(context, None, examples, None)
+            options = dataclasses.replace(trial.step_options(), loads_ahead=False)
+            with trial.evaluating_on(examples):  # type: ignore[arg-type]
+                found = PlannedSteps(trial, state_of(context), options).evaluate(one_batch=False)
+            if found is None:
+                raise CutShort
+            trial.report({name.removeprefix("eval_"): value for name, value in found.items()}, trains=False)
+            self.model.eval()  # by which TRL's `log` tells an evaluation
+            output = EvalLoopOutput(None, None, {}, len(examples))
+            if not (self.args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only):
+                output = super().evaluation_loop(*given)  # whole logits, for `compute_metrics` or `predict`
+        return output._replace(metrics={f"{metric_key_prefix}_loss": found["eval_loss"]} | (output.metrics or {}))
+
+    def prediction_step(self, model: Any, inputs: Any, prediction_loss_only: bool, ignore_keys: Any = None) -> Any:
+        if self.has_own_loss:
+            return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
+        if "input_ids" not in inputs:
+            raise UsageError("These rows have no logits to predict. Call `evaluate`, or `generate` on the model.")
+        inputs = self._prepare_inputs(inputs)
+        given = {name: inputs[name] for name in ("input_ids", "attention_mask", "position_ids") if name in inputs}
+        with torch.no_grad():
+            logits = model(**given, use_cache=False).logits
+        return None, logits, inputs.get("labels", inputs["input_ids"] if logits.dim() == 3 else None)
+
+    def _task(self) -> Task:
+        flags = self.task_flags()
+        with naming_arguments(dict.fromkeys(vars(self.task_class.settings_class()), False)):
+            task = self.task_class(DataSettings(), flags)
+        if getattr(self, "aux_loss_enabled", False) and not self.trial_class(streams=False).balances_experts:
+            raise UsageError("This loss has no term that balances the experts here. Set router_aux_loss_coef=0.")
+        return task
+
+    def _examples(self, rows: Any, order: Order | None = None) -> ExampleRows:
+        return ExampleRows(list(rows) if is_stream(rows) else self.readable(rows), self.example, order)
+
+    def _make_trial(self, context: Context, train: Any, evaluated: Any, stream: Any) -> TrlTrial:
+        model, tokenizer = self.model, internals.tokenizer_of(self)
+        balance = self.router_aux_loss_coef if getattr(self, "aux_loss_enabled", False) else 0.0
+        context.recipe = dataclasses.replace(context.recipe, router_aux_loss_coef=balance)
+        longest = getattr(self.args, "max_length", None) or position_limit(model.config) or sys.maxsize
+        data = TaskData(task=self.task, max_length=longest, train=train, eval=evaluated)
+        # TRL keeps a copy of an adapter that the script brings, as the reference.
+        name = "ref" if "ref" in getattr(model, "peft_config", ()) else None
+        models = Models(
+            base_of(model).config,
+            tokenizer,
+            lambda _: model,
+            self.frozen_models(),
+            as_reference=lambda policy: use_adapter(policy, name),
+        )
+        trial = self.trial_class(streams=bool(stream))(self, context, models, data, stream)
+        trial.engine.cleanup.enter_context(patched(self, "_trial_in_use", trial))
+        return trial
+
+    def _load_original(self, policy: Any) -> Any:
+        with building_whole_models():
+            return self.accelerator.prepare_model(self._loaders[0](), evaluation_mode=True)

@@ -1,0 +1,69 @@
+"""A GRPO script: TRL's steps on given rollouts, and the same rollouts on every layout."""
+
+import math
+
+import pytest
+import torch
+import transformers
+
+from tests.support.ranks import run_ranks
+from tests.support.rollouts import GROUP, by_step, high_words, load, plain_grpo, read_rollouts, with_many_ends
+from tests.trl_scripts.scripts import LAYOUTS, Script, asked, build, lora, outcome, prompt, save_models
+
+CONFIG = {"num_generations": GROUP, "max_completion_length": 10, "learning_rate": 0.05, "lr_scheduler_type": "constant"}
+CONFIG |= {"max_steps": 4, "eval_strategy": "steps", "eval_steps": 4, "per_device_eval_batch_size": GROUP}
+
+
+def row(draw):
+    return {"prompt": prompt(draw), "level": draw.randrange(3)}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    with_many_ends((folder := save_models(tmp_path_factory.mktemp("models"))) / "llama")
+    return folder
+
+
+def run(library, folder, output, *, streams=False, chats=False, more=None, **arguments):
+    given = {"reward_funcs": high_words} | (more or {})
+    if chats:
+        torch.manual_seed(0)
+        scorer = transformers.AutoModelForSequenceClassification.from_pretrained(folder / "other", num_labels=1)
+        given |= {"reward_funcs": [high_words, scorer], "peft_config": lora()}
+    script = Script(
+        "GRPO", (lambda draw: row(draw) | {"prompt": asked(draw)}) if chats else row, CONFIG, streams=streams
+    )
+    (trainer := build(library, script, folder, output, given, **arguments)).train()
+    return outcome(trainer)
+
+
+@pytest.mark.gpu
+def test_every_layout_draws_the_same_rollouts_and_learns_what_plain_pytorch_does(tmp_path, folder):
+    recipe = {"beta": 0.3, "num_iterations": 2}
+    alone = run_ranks(1, run, "truestep", folder, tmp_path / "alone", streams=True, **recipe)[0]
+    lines = read_rollouts(tmp_path / "alone")
+    assert list(map(len, by_step(lines))) == [8, 8]  # TRL's batch counts completions
+    expected = plain_grpo(load(folder / "llama"), lines, **recipe).state_dict()
+    torch.testing.assert_close(alone["weights"], {name: expected[name] for name in alone["weights"]})
+    found = run_ranks(2, run, "truestep", folder, tmp_path / "zero", streams=True, **recipe, **LAYOUTS["zero3"])[0]
+    assert [each["completion_ids"] for each in read_rollouts(tmp_path / "zero")] == [x["completion_ids"] for x in lines]
+    torch.testing.assert_close(found, alone, rtol=1e-5, atol=1e-5)
+
+
+def made_up(prompts, trainer):
+    """Rollouts that follow from the prompts alone, and so are the same for both libraries."""
+    tokenizer = trainer.processing_class
+    ids = [tokenizer.apply_chat_template(each, add_generation_prompt=True, return_dict=False) for each in prompts]
+    ends = [[10 + (own[-3] + 7 * (n % GROUP) + k) % 40 for k in range(2 + n % GROUP)] for n, own in enumerate(ids)]
+    return {"prompt_ids": ids, "completion_ids": [[*each, 3] for each in ends], "logprobs": None}
+
+
+def test_on_given_rollouts_the_weights_and_logs_are_trls(tmp_path, folder):
+    given = {"chats": True, "more": {"rollout_func": made_up}, "beta": 0.2, "reward_weights": [1, 0.3], "max_steps": 3}
+    given |= {"shuffle_dataset": False, "eval_strategy": "no", "loss_type": "grpo", "log_completions": True}
+    theirs, ours = (run_ranks(1, run, name, folder, tmp_path / name, **given)[0] for name in ("trl", "truestep"))
+    for line in theirs["history"]:  # only a sampler knows that, and this function gives none
+        line.pop("entropy", None)
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5)
+    assert not math.isnan(ours["history"][0]["rewards/other/mean"])
+    assert (tmp_path / "truestep/completions/completions_00003.parquet").exists()
