@@ -32,7 +32,7 @@ LAYOUTS = {
     "reward": {"ranks": 2, "zero_stage": 2},
     "seq2seq": LORA,
     "grpo": {"reward_funcs": REWARD, "num_generations": 3, "max_completion_length": 9, "top_p": 0.9, "beta": 0.1},
-    "kto": {"micro_batch_tokens": 50},
+    "kto": {"micro_batch_tokens": 50, "loss_type": "apo_zero_unpaired"},  # TRL's script below has the KL term
     "distill": {"max_completion_length": 9, "micro_batch_tokens": 50},
 }
 
