@@ -5,7 +5,6 @@ import json
 import sys
 from pathlib import Path
 
-import torch
 import transformers
 from contenders import STEPS, Turns, truesteps_steps
 from preference_jobs import TRL_OPTIONS
@@ -37,7 +36,7 @@ def trl(distills, job, options, folder, turns):
         def on_step_end(self, *args, **kwargs):
             turns(0)
 
-    completions, in_fp32 = job["batch"] * (1 if distills else 8), {"dtype": torch.float32}
+    completions, in_fp32 = job["batch"] * (1 if distills else 8), {"dtype": "float32"}
     micro = micro_rows(options, completions)
     settings = TRL_OPTIONS | {
         "model_init_kwargs": in_fp32,

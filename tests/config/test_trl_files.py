@@ -3,7 +3,10 @@
 import pytest
 import yaml
 
+from tests.support.models import write_rows
+from truestep.data.readers.files import open_table
 from truestep.errors import UsageError
+from truestep.tasks.registry import Candidates
 
 pytestmark = pytest.mark.quick
 
@@ -55,12 +58,29 @@ def test_grpos_batch_counts_completions_there(read):
     sizes = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 3, "num_generations": 4}
     job = read(world_size=2, reward_funcs=["accuracy_reward"], use_vllm=True, vllm_mode="colocate", **sizes)
     assert (job.recipe.global_batch_size, job.task_flags["reward_funcs"]) == (12, ("trl.rewards.accuracy_reward",))
+    zero = {"train_batch_size": 16, "zero_optimization": {"stage": 2}}
+    assert read(reward_funcs=["accuracy_reward"], deepspeed=zero, num_generations=4).recipe.global_batch_size == 4
+
+
+@pytest.mark.parametrize(
+    ("row", "tasks"), [({"chosen": "a", "rejected": "b"}, "dpo or reward"), ({"completion": "a", "label": True}, "sft or kto")]
+)
+def test_rows_that_suit_two_of_trls_commands_need_a_task(read, tmp_path, row, tasks):
+    def chosen(**settings):
+        job = read(max_length=9, train_file=str(write_rows(tmp_path / "rows.jsonl", [{"prompt": "p"} | row])), **settings)
+        candidates = Candidates(job.data, job.task_flags, is_trls=job.is_trls)
+        return candidates.choose(open_table(job.data.train_file[0], candidates.reading))[0].name
+
+    with pytest.raises(UsageError, match=f"Give --task {tasks}"):
+        chosen()
+    assert chosen(beta=0.2) in tasks.split()
 
 
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
         ({"assistant_only_loss": False}, "assistant_only_loss in config.yaml cannot be False"),
+        ({"max_length": 8, "lora_r": 4}, "lora_r in config.yaml has no effect in TRL without use_peft"),
         ({"load_in_8bit": True}, "load_in_8bit in config.yaml cannot be True"),
         ({"max_length": 8, "max_seq_length": 9}, "max_length in config.yaml contradicts max_seq_length"),
         ({"max_length": 8, "sync_ref_model": True}, "sync_ref_model in config.yaml is not a setting"),

@@ -8,7 +8,7 @@ import transformers
 
 from tests.support.ranks import run_ranks
 from tests.support.rollouts import GROUP, by_step, high_words, load, plain_grpo, read_rollouts, with_many_ends
-from tests.trl_scripts.scripts import LAYOUTS, Script, asked, build, lora, outcome, prompt, save_models
+from tests.trl_scripts.scripts import LAYOUTS, STOCK_ZERO_3, Script, asked, build, lora, outcome, prompt, save_models
 
 CONFIG = {"num_generations": GROUP, "max_completion_length": 10, "learning_rate": 0.05, "lr_scheduler_type": "constant"}
 CONFIG |= {"max_steps": 4, "eval_strategy": "steps", "eval_steps": 4, "per_device_eval_batch_size": GROUP}
@@ -24,12 +24,16 @@ def folder(tmp_path_factory):
     return folder
 
 
+async def sometimes(completion_ids, trainer_state, **_):
+    return [len(trainer_state.log_history) + ids[0] / 10 if len(ids) % 2 else math.nan for ids in completion_ids]
+
+
 def run(library, folder, output, *, streams=False, chats=False, more=None, **arguments):
     given = {"reward_funcs": high_words} | (more or {})
     if chats:
         torch.manual_seed(0)
         scorer = transformers.AutoModelForSequenceClassification.from_pretrained(folder / "other", num_labels=1)
-        given |= {"reward_funcs": [high_words, scorer], "peft_config": lora()}
+        given |= {"reward_funcs": [high_words, scorer, sometimes], "peft_config": lora()}
     script = Script(
         "GRPO", (lambda draw: row(draw) | {"prompt": asked(draw)}) if chats else row, CONFIG, streams=streams
     )
@@ -45,7 +49,8 @@ def test_every_layout_draws_the_same_rollouts_and_learns_what_plain_pytorch_does
     assert list(map(len, by_step(lines))) == [8, 8]  # TRL's batch counts completions
     expected = plain_grpo(load(folder / "llama"), lines, **recipe).state_dict()
     torch.testing.assert_close(alone["weights"], {name: expected[name] for name in alone["weights"]})
-    found = run_ranks(2, run, "truestep", folder, tmp_path / "zero", streams=True, **recipe, **LAYOUTS["zero3"])[0]
+    zero = LAYOUTS["zero3"] | {"deepspeed": STOCK_ZERO_3 | {"train_batch_size": 8}}
+    found = run_ranks(2, run, "truestep", folder, tmp_path / "zero", streams=True, **recipe, **zero)[0]
     assert [each["completion_ids"] for each in read_rollouts(tmp_path / "zero")] == [x["completion_ids"] for x in lines]
     torch.testing.assert_close(found, alone, rtol=1e-5, atol=1e-5)
 
@@ -59,7 +64,7 @@ def made_up(prompts, trainer):
 
 
 def test_on_given_rollouts_the_weights_and_logs_are_trls(tmp_path, folder):
-    given = {"chats": True, "more": {"rollout_func": made_up}, "beta": 0.2, "reward_weights": [1, 0.3], "max_steps": 3}
+    given = {"chats": True, "more": {"rollout_func": made_up}, "beta": 0.2, "reward_weights": [1, 0.3, 2], "max_steps": 3}
     given |= {"shuffle_dataset": False, "eval_strategy": "no", "loss_type": "grpo", "log_completions": True}
     theirs, ours = (run_ranks(1, run, name, folder, tmp_path / name, **given)[0] for name in ("trl", "truestep"))
     for line in theirs["history"]:  # only a sampler knows that, and this function gives none

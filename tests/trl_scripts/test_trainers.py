@@ -19,7 +19,7 @@ import truestep.trl
 from tests.support.jobs import read_json
 from tests.support.models import write_rows
 from tests.support.ranks import run_ranks
-from tests.trl_scripts.scripts import Script, build, pair, row_for, rows_of, save_models
+from tests.trl_scripts.scripts import Script, build, loaded, pair, row_for, rows_of, save_models
 from truestep.errors import UsageError
 from truestep.trl import arguments
 
@@ -152,3 +152,28 @@ def test_evaluate_has_the_first_model_as_its_reference_and_a_callback_can_genera
         run_ranks(1, evaluations_around_training, name, folder, tmp_path)[0] for name in ("trl", "truestep")
     )
     assert ours[0] == pytest.approx(theirs[0], abs=1e-5) and ours[1] == theirs[1]
+
+
+def with_a_reference_of_its_own(name, folder, output):
+    reference = loaded(folder)
+    trainer = build("truestep", name, folder, output, {"ref_model": reference}, bf16=True, max_steps=1)
+    before = trainer.evaluate()
+    trainer.train()
+    trainer.evaluate()
+    ids = torch.tensor([[5, 6, 7]], device=reference.device)
+    return before["eval_rewards/chosen"], torch.equal(reference(ids).logits, loaded(folder).to(ids.device)(ids).logits)
+
+
+@pytest.mark.parametrize("name", ["dpo", "kto"])
+def test_a_scripts_reference_has_the_policys_precision_and_is_left_as_it_was(tmp_path, folder, name):
+    assert run_ranks(1, with_a_reference_of_its_own, name, folder, tmp_path)[0] == (0, True)
+
+
+def first_loss_of_a_changed_model(library, folder, output):
+    (model := loaded(folder)).lm_head.weight.data *= 1.5
+    return build(library, "dpo", folder, output, {"model": model}, max_steps=1).train().training_loss
+
+
+def test_the_reference_of_a_model_that_was_changed_in_memory_is_the_one_in_its_files(tmp_path, folder):
+    theirs, ours = (run_ranks(1, first_loss_of_a_changed_model, x, folder, tmp_path)[0] for x in ("trl", "truestep"))
+    assert ours == pytest.approx(theirs, abs=1e-5)

@@ -284,6 +284,7 @@ class Job:
     task_flags: dict[str, Any] = field(default_factory=dict)  # --task, and every task's own
     command: tuple[str, ...] = ()  # its words, without secrets
     states_rate: bool = True  # else the task's own learning rate replaces the recipe's default
+    is_trls: bool = False  # its file was written for TRL, whose command names the task
     settings_files: tuple[str, ...] = ()  # that it was read from
     # What a caller in Python gives as objects.
     sources: dict[str, Any] = field(default_factory=dict)  # of rows, by the names that `data` has among its files

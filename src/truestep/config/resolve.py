@@ -28,7 +28,7 @@ def resolve_job(stated: Stated, world_size: int | None, config_file: str | None 
     if (precision := {"bfloat16": "bf16", "float16": "fp16"}.get(stated["dtype"])) and not stated.precisions_off:
         stated.fill("mixed_precision", precision, stated.origins["dtype"])
     resolve_recipe_and_layout(stated, world_size)
-    if stated.counts_completions and "global_batch_size" not in stated:
+    if stated.counts_completions and ("global_batch_size" not in stated or _has_deepspeeds_batch(stated)):
         _count_prompts(stated)
     if stated["max_steps"] is None:
         stated.fill("num_train_epochs", 3, "the default")
@@ -41,16 +41,22 @@ def resolve_job(stated: Stated, world_size: int | None, config_file: str | None 
         run=stated.build(RunSettings),
         task_flags=task_flags(stated),
         states_rate="learning_rate" in stated,
+        is_trls=stated.is_trls,
         settings_files=files,
     )
 
 
 def _count_prompts(stated: Stated) -> None:
-    completions, group = stated.build(Layout).implied_batch_size, stated["num_generations"] or 8
+    completions = stated["global_batch_size"] or stated.build(Layout).implied_batch_size
+    group = stated["num_generations"] or 8
     if completions % group:
         stated.problems.append(f"A step's {completions} completions are no multiple of num_generations, {group}.")
     stated.drop("gradient_accumulation_steps")
-    stated.fill("global_batch_size", max(completions // group, 1), "the batch sizes over num_generations")
+    stated.replace("global_batch_size", max(completions // group, 1), "the batch sizes over num_generations")
+
+
+def _has_deepspeeds_batch(stated: Stated) -> bool:
+    return stated.origins["global_batch_size"].startswith("train_batch_size")
 
 
 def task_flags(stated: Stated) -> dict[str, Any]:
@@ -148,8 +154,7 @@ def _check_batch(stated: Stated) -> None:
     product = stated["num_processes"]
     for name in parts:
         product *= stated[name]
-    is_deepspeeds = stated.origins["global_batch_size"].startswith("train_batch_size")
-    if total != product if len(parts) == 2 else is_deepspeeds and total % product:
+    if total != product if len(parts) == 2 else _has_deepspeeds_batch(stated) and total % product:
         factors = " x ".join(f"({stated.describe(name)})" for name in (*parts, "num_processes"))
         stated.problems.append(
             f"The batch sizes do not multiply out: {stated.describe('global_batch_size')}, but {factors} = {product}. "

@@ -23,6 +23,7 @@ class Stated:
         self.notices: list[str] = []
         self.problems: list[str] = []
         self.precisions_off: dict[str, str] = {}  # as by `--bf16 false`, each with its origin
+        self.is_trls = False  # the settings' file was written for TRL's command line
         self.counts_completions = False  # the batch sizes are TRL's, which count a prompt's completions
 
     def __contains__(self, name: str) -> bool:

@@ -51,6 +51,7 @@ def translated(given: dict[str, Any], stated: Stated, origin: Callable[[str], st
     is_trls = given.keys() & _OWN or any(name in _TRLS_REWARDS for name in _listed(given.get("reward_funcs")))
     if not is_trls or "train_file" not in stated.homes:
         return given
+    stated.is_trls = True
     stated.notices.append(
         "The file is read as one for TRL. What it leaves out has truestep's default, and of a conversation only the "
         "assistant's turns are learned. For TRL's meaning in full, use truestep.trl."
@@ -75,6 +76,8 @@ def translated(given: dict[str, Any], stated: Stated, origin: Callable[[str], st
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         name = origin(next(name for name in _MIXTURES if name in given))
         raise UsageError(f"{name} is not a mixture as TRL or the alignment handbook writes one: {error}.") from None
+    if "use_peft" not in own and own.get("lora_r"):
+        stated.problems.append(f"{origin('lora_r')} has no effect in TRL without use_peft. Set that to true or false.")
     _translate_lora(own)
     if "reward_funcs" in own or "reward_model_name_or_path" in own:
         functions = [*_listed(own.pop("reward_model_name_or_path", None)), *_listed(own.get("reward_funcs"))]

@@ -81,7 +81,7 @@ class Session:
     def whole_state(self, trainer: Any, *, to_save: bool = False) -> dict[str, torch.Tensor] | None:
         """The model's state in the types that it was given in. Of a sharded model only the chief gets it."""
         if not self.is_sharded:
-            return self._as_given(trainer.model.state_dict())
+            return self._as_given(trainer.model.state_dict()) if self._is_open else trainer.model.state_dict()
         if self.context is None:  # it may have been built in shards
             with self.opened(trainer, trains=False):
                 pass

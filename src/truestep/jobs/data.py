@@ -31,7 +31,8 @@ def prepare_data(
 
     def prepare(**flags: Any) -> PreparedData:
         with display.stages("data") as progress:
-            builder = split_builder(Candidates(job.data, job.task_flags | flags), start, progress, day=day)
+            candidates = Candidates(job.data, job.task_flags | flags, is_trls=job.is_trls)
+            builder = split_builder(candidates, start, progress, day=day)
             return builder.prepare(run.do_train, job.recipe.seed, job.sources)
 
     data = resumed_data(prepare, job, resumed, display.notice) if resumed else prepare()

@@ -34,7 +34,7 @@ def derived_settings(job: Job, display: Display) -> tuple[dict[str, Any], list[s
             raise
         return values, [f"Warning: the data was not prepared. {error}"]  # the Hub may be out of reach only from here
     with display.stages("data") as progress:
-        builder = split_builder(Candidates(data, job.task_flags), start, progress)
+        builder = split_builder(Candidates(data, job.task_flags, is_trls=job.is_trls), start, progress)
         prepared = builder.prepare(run.do_train, job.recipe.seed)
     first = prepared.splits[0]
     values |= {"task": prepared.task.name, "max_seq_length": prepared.max_length, "do_eval": prepared.eval is not None}

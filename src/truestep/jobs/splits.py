@@ -81,6 +81,7 @@ class SplitTokenizer:
     def __post_init__(self) -> None:
         options = {name: value for name, value in vars(self.candidates.data).items() if name not in _NOT_IN_KEY}
         options |= {name: value for name, value in self.candidates.flags.items() if value is not None}
+        options["is_trls"] = self.candidates.is_trls
         for task in self.candidates.tasks:
             task.config = self.config
         # The model gets rows for any tokens that only its tokenizer has.

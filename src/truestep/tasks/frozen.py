@@ -29,7 +29,8 @@ class FrozenModel:
         if load is None:
             return
         self.path = type(trial.path)(load(trial.path.model), trial.longest_sequence())
-        self._check = dataclasses.replace(trial.check, model=self.path.model, run=lambda function: function())
+        self._check = trial.check_of(self.path.model)
+        trial.engine.cleanup.callback(self.path.close)  # a script may go on using its model
         choose_path(self.path, self._check, packing=trial.path.shape.packed)
         if trial.path.shape.packed and not self.path.shape.packed:  # both models read the same batches
             trial.path.switch("own", packed=False)

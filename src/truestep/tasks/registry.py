@@ -72,8 +72,8 @@ def _choice(kinds: tuple[type[Task], ...]) -> type[TaskSettings]:
 class Candidates:
     """The tasks that the flags allow."""
 
-    def __init__(self, data: DataSettings, flags: Mapping[str, Any]) -> None:
-        self.data, self.flags = data, flags
+    def __init__(self, data: DataSettings, flags: Mapping[str, Any], *, is_trls: bool = False) -> None:
+        self.data, self.flags, self.is_trls = data, flags, is_trls
         stated = {kind: kind.stated_flags(data, flags) for kind in task_classes().values()}
         kinds = [kind for kind in stated if flags.get("task") in (None, kind.name)]
         because = flags.get("task") and f"--task {flags['task']}"
@@ -122,6 +122,9 @@ class Candidates:
                 raise UnclearTask(f"{table.name}: {mismatch.cause}. {mismatch.remedy}.\n{unclear}") from None
             raise UnclearTask(str(unclear).removesuffix(table.hint) + table.hint) from None
         self._check_fit(task, table, schema)
+        rivals = "dpo or reward" if schema.kind == "pairs" else "sft or kto" if "verdict" in schema.extras else None
+        if self.is_trls and rivals and len(self.tasks) == len(TASKS):
+            raise UnclearTask(f"TRL's command names the task, and {table.name} suits two. Give --task {rivals}.")
         return task, schema
 
     def follow(self, task: Task, table: Table, like: Schema, first: Sequence[str], training: bool = True) -> Schema:

@@ -15,7 +15,7 @@ from typing_extensions import override
 from truestep.data.batching.tree import seems_to_share
 from truestep.data.example import Example
 from truestep.data.store.mixture import Examples
-from truestep.engines.base import Engine
+from truestep.engines.base import Engine, Runner
 from truestep.errors import UsageError
 from truestep.inference.text import remember_template_use
 from truestep.kernels.dropout import Draws, token_keys
@@ -82,6 +82,11 @@ class ModelTrial(Trial, abc.ABC):
             state_of(context).recipe_fields_used.add("neftune_noise_alpha")
             engine.cleanup.enter_context(noisy_embeddings(model, context.recipe.neftune_noise_alpha))
         return engine, Check.on(engine)
+
+    def check_of(self, frozen: Any) -> Check:
+        """How a model that is whole on each rank runs: without the engine, in the policy's precision."""
+        runner = Runner(frozen, self.engine.runtime)
+        return dataclasses.replace(self.check, model=frozen, run=lambda function: runner(lambda _: function()))
 
     def leave_out_balancing_loss(self, state: LoopState, cause: str) -> None:
         """Refuses to drop the balancing loss that the model's config asks for, unless the user has waived it."""

@@ -2,15 +2,17 @@
 
 import dataclasses
 import functools
+import inspect
 import math
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 import trl
 from torch import nn
+from trl.chat_template_utils import parse_response
 from typing_extensions import override
 
 from truestep import hf
@@ -95,6 +97,16 @@ def _share_of_alike(rollouts: list[Rollout]) -> float:
     return statistics.fmean(not any(each.advantage for each in group) for group in groups)
 
 
+def _without_nan(rewards: Any) -> Any:
+    if isinstance(rewards, str) or not isinstance(rewards, Iterable):
+        return rewards
+    return [None if each != each else each for each in rewards]  # only NaN differs from itself
+
+
+async def _awaited_without_nan(rewards: Awaitable[Any]) -> Any:
+    return _without_nan(await rewards)
+
+
 class GRPOTrainer(TaskTrainer, trl.GRPOTrainer, hf.Trainer):
     """Takes what `trl.GRPOTrainer` takes."""
 
@@ -133,10 +145,12 @@ class GRPOTrainer(TaskTrainer, trl.GRPOTrainer, hf.Trainer):
     def task_flags(self) -> dict[str, Any]:
         flags, args = super().task_flags(), self.args
         pairs = zip(self.reward_funcs, self.reward_processing_classes, strict=True)
-        flags["reward_funcs"] = [self._scoring(*pair) if isinstance(pair[0], nn.Module) else pair[0] for pair in pairs]
-        flags |= {"tools": self.tools or None} | (
-            {"loss_type": "dapo"} if args.loss_type == "bnpo" else {}
-        )  # alike in one batch
+        flags["reward_funcs"] = [
+            self._scoring(*pair) if isinstance(pair[0], nn.Module) else self._as_trl_calls(pair[0]) for pair in pairs
+        ]
+        flags |= {"tools": self.tools or None, "function_timeout": args.ddp_timeout / 3}  # TRL sets no limit
+        if args.loss_type == "bnpo":  # which is dapo in one batch
+            flags["loss_type"] = "dapo"
         if function := self.rollout_func:
 
             @functools.wraps(function)
@@ -147,6 +161,22 @@ class GRPOTrainer(TaskTrainer, trl.GRPOTrainer, hf.Trainer):
             return flags | {"rollout_func": draw}
         unused = ("vllm_", *["num_generations_eval"] * (self.eval_dataset is None))
         return {name: value for name, value in flags.items() if not name.startswith(unused)}
+
+    def _as_trl_calls(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """In TRL a reward function gets the trainer's own state and parsed turns, and NaN is "does not apply"."""
+        tokenizer = internals.tokenizer_of(self)
+        parses = any(getattr(tokenizer, f"response_{name}", None) for name in ("template", "schema"))
+
+        def call(**given: Any) -> Any:
+            rows = zip(given["prompts"], given["completions"], given["completion_ids"], strict=True)
+            for prompt, turns, ids in rows if parses else ():
+                if not isinstance(turns, str) and len(turns) == 1:
+                    turns[0] = parse_response(tokenizer, ids, prefix=internals.prompt_ids(self, prompt), tools=self.tools)
+            rewards = function(**given | {"trainer_state": self.state})
+            return _awaited_without_nan(rewards) if inspect.isawaitable(rewards) else _without_nan(rewards)
+
+        call.__name__ = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
+        return call
 
     def _scoring(self, model: Any, tokenizer: Any) -> Callable[..., Any]:
         """A reward model as a function, which reads an exchange as TRL has it read."""

@@ -89,8 +89,9 @@ class DPOTrainer(TaskTrainer, trl.DPOTrainer, hf.Trainer):
 
     @override
     def frozen_models(self) -> dict[str, Callable[[Any], Any] | None]:
-        """An untrained model scores the run's pairs itself, so that no second one is loaded."""
-        is_own_reference = self._loaders and not self.state.global_step and not is_stream(self.train_dataset)
+        """A model that is still as its files have it scores the run's pairs itself, so no second one is loaded."""
+        is_untouched = self.loads_policy and not self.state.global_step
+        is_own_reference = self._loaders and is_untouched and not is_stream(self.train_dataset)
         return {ORIGINAL: self._load_original} if is_own_reference else super().frozen_models()
 
 

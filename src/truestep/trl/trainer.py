@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
+import trl
 from torch.utils.data import ConcatDataset
 from transformers.trainer_utils import EvalLoopOutput
 from trl.trainer.utils import use_adapter
@@ -52,8 +53,8 @@ class TaskTrainer(internals.TrlInternals, hf.Trainer):
         with contextlib.ExitStack() as stack:
             for name in (name for name in arguments.SWITCHED_OFF if hasattr(stated, name)):
                 stack.enter_context(patched(stated, name, False))
-            loads_policy = isinstance(given["model"], str)
-            self._loaders = stack.enter_context(internals.deferring_reference(library, loads_policy=loads_policy))
+            self.loads_policy = loads = isinstance(given["model"], str)
+            self._loaders = stack.enter_context(internals.deferring_reference(library, loads_policy=loads))
             super().__init__(*args, **kwargs)
         self.master_weights, self.tokens_seen = master_weights, 0
         self._trial_in_use: TrlTrial | None = None
@@ -106,6 +107,8 @@ class TaskTrainer(internals.TrlInternals, hf.Trainer):
 
     @override
     def _trial_to_train(self, context: Context, loader: Any) -> Any:
+        if self.session.is_sharded and any(isinstance(x, trl.LogCompletionsCallback) for x in self.callback_handler.callbacks):
+            raise UsageError("LogCompletionsCallback generates on each rank alone, which a sharded model cannot. Drop it.")
         if self.has_own_loss:
             trial = super()._trial_to_train(context, loader)
             internals.forget_metrics(self)

@@ -139,7 +139,7 @@ class TrlTrial(ModelTrial):
     @override
     def planner_from(self, plain: Planner) -> Planner:
         """The script's batch size stands for memory, so a micro-batch may have the tokens of so many longest rows."""
-        longest = max(self.longest_sequence(), *(int(each.lengths.max()) for each in self.data.in_use))
+        longest = max(super().longest_sequence(), *(int(each.lengths.max()) for each in self.data.in_use))
         tokens = min(filter(None, [plain.limits.tokens, (plain.limits.examples or 1) * longest]))
         limits = dataclasses.replace(plain.limits, examples=None, tokens=tokens, min_parts=1)
 

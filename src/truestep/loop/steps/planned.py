@@ -85,7 +85,7 @@ class PlannedSteps(StepSource):
         self._evaluation_cap: int | None = None
         self._step_start = (0, 0)
         self._largest: int | None = None  # the step's `Window.largest`, which is halved if memory runs out
-        self.global_batch_size = state.recipe.global_batch_size or state.layout.implied_batch_size // options.group_size
+        self.global_batch_size = (state.recipe.global_batch_size or state.layout.implied_batch_size) // options.group_size
 
     def step(self, number: int) -> dict[str, Any]:
         """Takes one optimizer step, and returns its metrics."""
@@ -126,7 +126,7 @@ class PlannedSteps(StepSource):
         self._train_data = data
         derived = layout.implied_batch_size // self._options.group_size
         kept = stored.state["recipe"]["global_batch_size"] if stored else None
-        self.global_batch_size = state.recipe.global_batch_size or kept or derived
+        self.global_batch_size = (state.recipe.global_batch_size or 0) // self._options.group_size or kept or derived
         if state.recipe.global_batch_size is None and self.global_batch_size != derived:
             state.notice(f"Keeping the run's global batch of {kept}, though this layout alone would give {derived}.")
         elif state.recipe.global_batch_size is None and not stored and self._options.announces_batch:

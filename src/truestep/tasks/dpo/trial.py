@@ -15,6 +15,7 @@ from truestep.checkpoint.reader import Checkpoint
 from truestep.data.batching.window import UNNAMED
 from truestep.data.example import Example
 from truestep.engines.losses import Losses
+from truestep.engines.ranks import NoOtherRanks
 from truestep.loop.context import Context, state_of
 from truestep.loop.steps.planned import PlannedSteps, StepOptions
 from truestep.loop.steps.planner import Planner
@@ -46,6 +47,7 @@ class DpoTrial(PairTrial, AnsweringTrial):
         key = models.cache_key and (lambda: [models.cache_key(), self.shares_prefixes])  # type: ignore[misc]
         self.reference = Reference(state, self._score, key) if data.task.needs_reference() else None
         self._load_reference = models.frozen.get(REFERENCE)  # without it, the policy is its own reference
+        self.engine.cleanup.callback(self._drop_reference_path)
 
     @override
     def step_options(self) -> StepOptions:
@@ -103,22 +105,27 @@ class DpoTrial(PairTrial, AnsweringTrial):
         self.reference.precompute(steps.examples, steps.planner, self.context.total_steps, "training")
         if self.data.test is not None:
             self.reference.precompute(*steps.evaluation_stages(self.data.test), None, "test")
-        vars(self).pop("_reference_path", None)
+        self._drop_reference_path()
         self._load_reference = self.models.frozen.get(REFERENCE, self.models.frozen.get(ORIGINAL))
 
     def _precompute_for_evaluation(self, steps: PlannedSteps, data: Any) -> None:
         if self.reference and (self.data.train is None or self.models.frozen):  # a script may bring new pairs
             self.reference.precompute(*steps.evaluation_stages(data), None, "evaluation")
-            vars(self).pop("_reference_path", None)
+            self._drop_reference_path()
 
     @functools.cached_property
-    def _reference_path(self) -> tuple[AnswerPath, bool]:
-        """A separate reference's forward path, and whether it can share prefixes. It is dropped after scoring."""
+    def _reference_path(self) -> tuple[AnswerPath, Check, bool]:
+        """A separate reference's forward path, how it runs, and whether it can share prefixes."""
         assert self._load_reference is not None
-        path, own = AnswerPath(self._load_reference(self.path.model), self.longest_sequence()), self.check
-        check = Check(path.model, own.compiler, own.device, own.dtype, own.notify)
+        path = AnswerPath(self._load_reference(self.path.model), self.longest_sequence())
+        check = dataclasses.replace(self.check_of(path.model), ranks=NoOtherRanks())
         choose_path(path, check, packing=True)
-        return path, self.shares_prefixes and not objection_to_sharing(path, check)
+        return path, check, self.shares_prefixes and not objection_to_sharing(path, check)
+
+    def _drop_reference_path(self) -> None:
+        """Frees the reference, or leaves it as its script gave it."""
+        if found := vars(self).pop("_reference_path", None):
+            found[0].close()
 
     def _score(self, planner: Planner, pairs: list[Example]) -> Scores:
         model: Any = self.engine.model
@@ -126,7 +133,8 @@ class DpoTrial(PairTrial, AnsweringTrial):
         with self.check.quietly(), self.models.as_reference(model) if is_base else contextlib.nullcontext():
             path, run = self.path, self.check.run
             if self._load_reference:  # which is whole on each rank, and runs without the engine
-                (path, shares), run = self._reference_path, lambda function: function()
+                path, check, shares = self._reference_path
+                run = check.run
                 plain = vars(Planner(self, planner.limits, planner.ranks, lockstep=False, trains=False))
                 planner = TreePlanner(**plain, path=path, sums_tokens=False) if shares else Planner(**plain)
             for part, own in planner.forward_passes(pairs, path.collate):
