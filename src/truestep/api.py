@@ -17,7 +17,13 @@ from truestep.determined import manual, source  # noqa: F401  # which registers 
 from truestep.determined.context import DeepSpeedTrialContext
 from truestep.determined.state import Experiment
 from truestep.engines.choose import fit_to_device
-from truestep.engines.internals import allowing_tf32, cpu_has, keeping_freed_memory, multiplying_bf16_in_fp32
+from truestep.engines.internals import (
+    allowing_tf32,
+    cpu_has,
+    keeping_freed_memory,
+    multiplying_bf16_in_fp32,
+    unmap_freed_blocks,
+)
 from truestep.engines.ranks import Ranks, join_ranks
 from truestep.errors import TrialError, naming_arguments
 from truestep.launch.environment import is_restart, read_placement
@@ -110,6 +116,7 @@ def new_state(
     recipe: Recipe, layout: Layout, ranks: Ranks, folder: RunFolder, display: Display, report_to: Sequence[str] = ()
 ) -> LoopState:
     layout = fit_to_device(layout, ranks.device, display.notice)
+    ranks.arrange(layout.sequence_parallel_size)
     return LoopState(recipe, layout, ranks, folder, display, list(report_to), LIBRARIES)
 
 
@@ -118,6 +125,8 @@ def process_settings(state: LoopState) -> Iterator[None]:
     device, tf32 = state.ranks.device, state.layout.tf32
     with contextlib.ExitStack() as stack:
         stack.enter_context(keeping_freed_memory(device))
+        if state.layout.mlp_tile_tokens or state.layout.activation_offloading:
+            unmap_freed_blocks(2**18)  # holes in a CPU's heap would take up all that these save
         if device.type == "cuda" and tf32 is not None:
             stack.enter_context(allowing_tf32(tf32))
         if device.type == "cpu" and state.layout.mixed_precision == "bf16" and not cpu_has("bf16"):

@@ -62,18 +62,19 @@ def test_grpos_batch_counts_completions_there(read):
     assert read(reward_funcs=["accuracy_reward"], deepspeed=zero, num_generations=4).recipe.global_batch_size == 4
 
 
-@pytest.mark.parametrize(
-    ("row", "tasks"), [({"chosen": "a", "rejected": "b"}, "dpo or reward"), ({"completion": "a", "label": True}, "sft or kto")]
-)
-def test_rows_that_suit_two_of_trls_commands_need_a_task(read, tmp_path, row, tasks):
+def test_pairs_suit_two_of_trls_commands_and_need_a_task(read, tmp_path):
+    row = {"chosen": "a", "rejected": "b"}
+
     def chosen(**settings):
-        job = read(max_length=9, train_file=str(write_rows(tmp_path / "rows.jsonl", [{"prompt": "p"} | row])), **settings)
+        job = read(
+            max_length=9, train_file=str(write_rows(tmp_path / "rows.jsonl", [{"prompt": "p"} | row])), **settings
+        )
         candidates = Candidates(job.data, job.task_flags, is_trls=job.is_trls)
         return candidates.choose(open_table(job.data.train_file[0], candidates.reading))[0].name
 
-    with pytest.raises(UsageError, match=f"Give --task {tasks}"):
+    with pytest.raises(UsageError, match="Give --task dpo or reward"):
         chosen()
-    assert chosen(beta=0.2) in tasks.split()
+    assert chosen(beta=0.2) == "dpo"
 
 
 @pytest.mark.parametrize(

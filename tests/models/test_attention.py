@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.support.reference import with_gradients
 from tests.support.trees import tree_sequences
 from truestep.data.batching.tree import Tree
-from truestep.kernels import cuda_attention
+from truestep.kernels import cuda_attention, segment_attention, tree_attention
 from truestep.kernels.cuda_attention import Rules, lay_in_rows
 from truestep.kernels.open_prefixes import OpenPrefixes
 from truestep.kernels.tree_attention import TreeIndex
@@ -117,6 +117,49 @@ def test_a_tree_equals_dense_attention_on_its_sequences(gpu_way, extra, seed, dt
     (none_open := OpenPrefixes()).attach(index.span)
     assert_close(packed(inputs, rules, gpu_way, tree.lengths, tree=index), expected, inputs, dtype)
     assert not none_open
+
+
+class Largest(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.namespace == "truestep":  # to look inside the operator
+            with self:
+                return function.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args, **kwargs or {})
+        result = function(*args, **kwargs or {})
+        self.elements = max(self.elements, result.numel() if isinstance(result, torch.Tensor) else 0)
+        return result
+
+
+@pytest.fixture
+def short_spans(monkeypatch):
+    for module in (segment_attention, tree_attention):
+        monkeypatch.setattr(module, "SPAN", 5)
+    monkeypatch.setattr(cuda_attention, "_LONGEST_MASK", 8)
+
+
+@pytest.mark.gpu
+@ways
+@pytest.mark.parametrize("kind", ["causal", "both ways", "tree"])
+@pytest.mark.parametrize("extra", [{"window": 7}, {"softcap": 1.5}, {"window": 3, "softcap": 1.5}], ids=str)
+def test_long_examples_go_in_spans_and_make_no_square_tensor(short_spans, gpu_way, kind, extra):
+    tree, rules = (
+        Tree.of([np.r_[np.arange(150), 200 + n * np.arange(60)] for n in (1, 2)]),
+        Rules(0.4, kind != "both ways", **extra),
+    )
+    index = TreeIndex.of(tree).to(DEVICE) if kind == "tree" else None
+    inputs = heads(tokens=tree.tokens if index else sum(tree.lengths))
+    if index:
+        (none_open := OpenPrefixes()).attach(index.span)
+        expected = dense(*(each[index.rows] for each in inputs), rules, tree.lengths)[index.computed]
+        assert not none_open
+    else:
+        expected = dense(*inputs, rules, tree.lengths)
+    assert_close(packed(inputs, rules, gpu_way, tree.lengths, tree=index), expected, inputs, torch.float32)
+    if DEVICE == "cpu":
+        with Largest() as largest:
+            packed(inputs, rules, gpu_way, tree.lengths, tree=index).sum().backward()
+        assert 0 < largest.elements < 150**2
 
 
 def test_flash_attention_gets_a_trees_own_queries_and_compiles_once():

@@ -96,12 +96,18 @@ def _traced_and_real(argv):
         ("llama", "num_hidden_layers", {}),
         ("llama", "num_hidden_layers", {"lora_r": 4, "mixed_precision": "bf16"}),
         ("gpt2", "n_layer", {"gradient_checkpointing": True}),
+        (
+            "llama",
+            "num_hidden_layers",
+            {"gradient_checkpointing": True, "activation_offloading": True, "mlp_tile_tokens": 512},
+        ),
         ("bert", "num_hidden_layers", {"text_columns": ["first", "second"]}),
     ],
 )
 def test_a_traced_step_holds_what_a_real_one_does(tmp_path, tiny_model, architecture, layers, more):
     is_classifier = architecture == "bert"
-    model = tiny_model(architecture, labels=3 if is_classifier else None, **{layers: 12})
+    wide = {"intermediate_size": 1024} if "mlp_tile_tokens" in more else {}  # so that tiles matter
+    model = tiny_model(architecture, labels=3 if is_classifier else None, **{layers: 12}, **wide)
     rows = write_rows(tmp_path / "rows.jsonl", text_rows(60) if is_classifier else token_rows(60))
     job = {"model_name_or_path": model, "train_file": rows, "global_batch_size": 60, "max_steps": 1, "optim": "sgd"}
     ((traced, real),) = run_ranks(1, _traced_and_real, flags(**job | more, compile="off", output_dir=tmp_path / "run"))
@@ -147,6 +153,23 @@ def test_an_8b_model_goes_on_one_large_card_with_lean_settings_and_no_offload(la
     assert found["offloaded_bytes_with_flags"] == 0 and found["peak_bytes_with_flags"] <= 80e9
     held = [found[f"{name}_bytes_with_flags"] / found["parameters"] for name in PARTS[:3]]
     assert held == pytest.approx([2, 2, 2 + 2 * 4 / 256], rel=0.001)
+
+
+def test_a_long_row_is_split_and_the_longest_that_fits_is_told(tmp_path):
+    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 8, "num_hidden_layers": 6}
+    transformers.LlamaConfig(**sizes, vocab_size=128, max_position_embeddings=2**18).save_pretrained(tmp_path)
+    make_tokenizer().save_pretrained(tmp_path)
+
+    def planned(tokens, *words):
+        rows = write_rows(tmp_path / "rows.jsonl", [{"input_ids": [5 + row] * tokens} for row in range(4)])
+        job = {"model_name_or_path": tmp_path, "train_file": rows, "max_seq_length": 2**18, "num_processes": 4}
+        return plan(*words, **job, per_device_train_batch_size=1, device_memory="4GB")
+
+    found = planned(60_000)
+    assert not found["fits_as_given"] and "--sequence_parallel_size" in found["flags"]
+    assert found["longest_row"] < 60_000 <= found["longest_row_with_flags"]
+    followed = planned(found["longest_row_with_flags"], *found["flags"].split())
+    assert followed["peak_bytes"] == pytest.approx(4e9, rel=0.01) and followed["steps"] == found["steps"]
 
 
 def test_a_small_card_is_told_of_4_bits(wide):

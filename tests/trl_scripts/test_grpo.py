@@ -64,7 +64,13 @@ def made_up(prompts, trainer):
 
 
 def test_on_given_rollouts_the_weights_and_logs_are_trls(tmp_path, folder):
-    given = {"chats": True, "more": {"rollout_func": made_up}, "beta": 0.2, "reward_weights": [1, 0.3, 2], "max_steps": 3}
+    given = {
+        "chats": True,
+        "more": {"rollout_func": made_up},
+        "beta": 0.2,
+        "reward_weights": [1, 0.3, 2],
+        "max_steps": 3,
+    }
     given |= {"shuffle_dataset": False, "eval_strategy": "no", "loss_type": "grpo", "log_completions": True}
     theirs, ours = (run_ranks(1, run, name, folder, tmp_path / name, **given)[0] for name in ("trl", "truestep"))
     for line in theirs["history"]:  # only a sampler knows that, and this function gives none

@@ -8,6 +8,7 @@ import runpy
 import sys
 from pathlib import Path
 
+import accelerate
 import peft
 import pytest
 import torch
@@ -19,7 +20,7 @@ import truestep.trl
 from tests.support.jobs import read_json
 from tests.support.models import write_rows
 from tests.support.ranks import run_ranks
-from tests.trl_scripts.scripts import Script, build, loaded, pair, row_for, rows_of, save_models
+from tests.trl_scripts.scripts import ACCUMULATING, Script, build, loaded, outcome, pair, row_for, rows_of, save_models
 from truestep.errors import UsageError
 from truestep.trl import arguments
 
@@ -74,9 +75,7 @@ def refusals(folder, output):
             build("truestep", script, folder, output, more, **config)
         return str(caught.value)
 
-    grpo = Script(
-        "GRPO", row_for("GRPO"), {"eval_strategy": "no"}, lambda _: {"reward_funcs": think_format_reward}
-    )
+    grpo = Script("GRPO", row_for("GRPO"), {"eval_strategy": "no"}, lambda _: {"reward_funcs": think_format_reward})
     return [
         refusal("dpo", loss_type=["aot"]),
         refusal("dpo", label_smoothing=0.1),
@@ -155,18 +154,20 @@ def test_evaluate_has_the_first_model_as_its_reference_and_a_callback_can_genera
 
 
 def with_a_reference_of_its_own(name, folder, output):
-    reference = loaded(folder)
+    reference, dtypes = loaded(folder), set()
+    hook = reference.model.layers[0].mlp.register_forward_hook(lambda _, __, output: dtypes.add(output.dtype))
     trainer = build("truestep", name, folder, output, {"ref_model": reference}, bf16=True, max_steps=1)
-    before = trainer.evaluate()
+    trainer.evaluate()
     trainer.train()
     trainer.evaluate()
+    hook.remove()
     ids = torch.tensor([[5, 6, 7]], device=reference.device)
-    return before["eval_rewards/chosen"], torch.equal(reference(ids).logits, loaded(folder).to(ids.device)(ids).logits)
+    return dtypes, torch.equal(reference(ids).logits, loaded(folder).to(ids.device)(ids).logits)
 
 
 @pytest.mark.parametrize("name", ["dpo", "kto"])
 def test_a_scripts_reference_has_the_policys_precision_and_is_left_as_it_was(tmp_path, folder, name):
-    assert run_ranks(1, with_a_reference_of_its_own, name, folder, tmp_path)[0] == (0, True)
+    assert run_ranks(1, with_a_reference_of_its_own, name, folder, tmp_path)[0] == ({torch.bfloat16}, True)
 
 
 def first_loss_of_a_changed_model(library, folder, output):
@@ -177,3 +178,25 @@ def first_loss_of_a_changed_model(library, folder, output):
 def test_the_reference_of_a_model_that_was_changed_in_memory_is_the_one_in_its_files(tmp_path, folder):
     theirs, ours = (run_ranks(1, first_loss_of_a_changed_model, x, folder, tmp_path)[0] for x in ("trl", "truestep"))
     assert ours == pytest.approx(theirs, abs=1e-5)
+
+
+def on_long_rows(library, name, folder, output, more=None, **arguments):
+    (trainer := build(library, name, folder, output, more, **arguments)).train()
+    return outcome(trainer)
+
+
+@pytest.mark.parametrize("name", ["sft", "kto"])
+def test_a_script_splits_its_rows_and_has_trls_weights_and_logs(tmp_path, folder, name):
+    expected = run_ranks(1, on_long_rows, "trl", name, folder, tmp_path / "trl", max_steps=2)[0]
+    own = {"mlp_tile_tokens": 50} | ({"sequence_parallel_size": 2} if name == "kto" else {})
+    layout = ACCUMULATING | {"activation_offloading": True, "max_steps": 2}
+    layout |= {"parallelism_config": accelerate.ParallelismConfig(cp_size=2)} if name == "sft" else {}
+    found = run_ranks(2, on_long_rows, "truestep", name, folder, tmp_path / "run", own, **layout)[0]
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
+    record = read_json(tmp_path / "run/run.json")["layout"]
+    assert record["sequence_parallel_size"] == 2 and record["activation_offloading"]
+
+
+def test_a_loss_of_the_scripts_own_cannot_be_split(tmp_path, folder):
+    with pytest.raises(UsageError, match="sequence_parallel_size needs a built-in task's loss"):
+        run_ranks(2, on_long_rows, "truestep", "sft, dft", folder, tmp_path, {"sequence_parallel_size": 2})

@@ -76,6 +76,8 @@ def _show(found: dict[str, Any]) -> None:
             print(f"  {label:<20}" + "".join(f"{size(f'{name}_bytes{suffix}'):>16}" for suffix in columns))
     if "fits" not in found:
         return
+    if found["longest_row"] is not None:
+        print(f"  {'longest row':<20}" + "".join(f"{found[f'longest_row{suffix}']:>9,} tokens" for suffix in columns))
     print(f"\nAs given, it {'fits' if found['fits_as_given'] else 'does not fit'} {size('device_memory_bytes')}.")
     if found["fits"]:
         print(f"The fastest layout that does takes {size('peak_bytes_with_flags')}: {found['flags']}")

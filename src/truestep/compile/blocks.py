@@ -34,17 +34,20 @@ class BlockForward:
 
     def __init__(self, block: nn.Module, compiler: Compiler, *, recompute: bool) -> None:
         self.block, self.compiler, self.recompute = block, compiler, recompute
+        self.keeping_inputs: Callable[[], Any] = contextlib.nullcontext  # is entered where a recomputation saves them
         # Unbound, so that all blocks of a class share one graph, and a deep copy runs its own weights.
         self.function: Callable[..., Any] = getattr(block.forward, "__func__", _call_own_forward)
         self.stays_eager = False
+        self.longest_compiled: int | None = None  # on a row of more tokens the block runs eagerly
         self.while_recomputing: Any = contextlib.nullcontext()  # the context that the forward pass ran in
         self.own_forward = vars(block).get("forward")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         owner = self if self.function is _call_own_forward else self.block
 
-        halves = None if self.stays_eager or torch.compiler.is_compiling() else self.compiler.halves
-        is_eager = self.stays_eager or (halves is not None and not halves.compiles(self))
+        stays_eager = self.stays_eager or bool(self.longest_compiled and args[0].shape[-2] > self.longest_compiled)
+        halves = None if stays_eager or torch.compiler.is_compiling() else self.compiler.halves
+        is_eager = stays_eager or (halves is not None and not halves.compiles(self))
 
         def forward(*args: Any) -> Any:
             if is_eager:
@@ -54,7 +57,8 @@ class BlockForward:
         def call() -> Any:
             if self.recompute and torch.is_grad_enabled():
                 contexts = contextlib.nullcontext(), self.while_recomputing
-                return checkpoint(forward, *args, use_reentrant=False, context_fn=lambda: contexts)
+                with self.keeping_inputs():
+                    return checkpoint(forward, *args, use_reentrant=False, context_fn=lambda: contexts)
             return forward(*args)
 
         return halves.timed(self, (*args, *kwargs.values()), call) if halves and self.compiler.active else call()

@@ -18,7 +18,9 @@ NO_ZERO: dict[str, Any] = {
     "offload_optimizer_device": "none",
     "offload_param_device": "none",
     "nvme_path": None,
+    "shard_size": None,
 }
+SHORT_ROWS: dict[str, Any] = {"sequence_parallel_size": 1, "mlp_tile_tokens": None, "activation_offloading": False}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +38,12 @@ class Layout(Settings):
     offload_optimizer_device: Offload = setting("none", "Where ZeRO keeps the optimizer's state.")
     offload_param_device: Offload = setting("none", "Where ZeRO-3 keeps the parameters.")
     nvme_path: LocalPath | None = setting(None, "The folder for NVMe offload.")
+    shard_size: Count | None = setting(
+        None, "FSDP and ZeRO-3 gather weights within groups of this many ranks, such as a host's. Default: all ranks."
+    )
+    sequence_parallel_size: Count = setting(
+        1, "So many ranks share each micro-batch, and each computes part of its row."
+    )
     per_device_train_batch_size: Count | None = setting(None, "At most this many examples in a micro-batch.")
     per_device_eval_batch_size: Count | None = setting(None, "The same in evaluation. Default: as in training.")
     gradient_accumulation_steps: Count | None = setting(None, "Cut a rank's share into at least this many parts.")
@@ -45,6 +53,10 @@ class Layout(Settings):
     packing: bool = setting(True, "Run a micro-batch as one row without padding, where the model allows.")
     share_prefixes: bool = setting(True, "Compute a start that examples of a step have in common once, where exact.")
     gradient_checkpointing: bool = setting(False, "Recompute each block's activations in the backward pass.")
+    activation_offloading: bool = setting(
+        False, "With gradient checkpointing, keep the blocks' inputs in the host's memory, or from a CPU on disk."
+    )
+    mlp_tile_tokens: Count | None = setting(None, "Run each MLP on so many tokens at a time, and recompute it.")
     attn_implementation: str | None = setting(None, "transformers' attention (eager, sdpa...) for padded batches.")
     compile: str = setting("auto", "auto (compile where it pays), off, or a Dynamo backend such as inductor.")
     compile_mode: CompileMode = setting("default", "torch.compile's mode.")
@@ -76,12 +88,31 @@ class Layout(Settings):
             raise UsageError(f"--master_weights false needs --mixed_precision bf16, not {self.mixed_precision}.")
         if not self.master_weights and "nvme" in offloads:
             raise UsageError("--master_weights false cannot offload to NVMe. Offload to the cpu, or drop it.")
+        if self.activation_offloading and not self.gradient_checkpointing:
+            raise UsageError("--activation_offloading needs --gradient_checkpointing, whose inputs it moves.")
+        if self.shard_size and self.zero_stage not in (None, 3):
+            raise UsageError(f"--shard_size needs --engine fsdp or --zero_stage 3, not {self.zero_stage}.")
+        if self.shard_size and (self.engine == "torch" or offloads[1] != "none"):
+            raise UsageError("--shard_size needs weights in shards on the device: --engine fsdp, or --zero_stage 3.")
+        for name in ("sequence_parallel_size", "shard_size"):
+            if self.num_processes and self.num_processes % (size := getattr(self, name) or 1):
+                raise UsageError(f"--{name} {size} does not divide --num_processes, which is {self.num_processes}.")
+
+    @property
+    def data_parallel_size(self) -> int:
+        """The groups of ranks that have examples of their own."""
+        return max((self.num_processes or 1) // self.sequence_parallel_size, 1)
+
+    @property
+    def shards(self) -> int:
+        """The ranks that together hold one copy of sharded weights."""
+        return self.shard_size or self.num_processes or 1
 
     @property
     def implied_batch_size(self) -> int:
         """The global batch where none is stated, as in Hugging Face."""
         per_device = self.per_device_train_batch_size or 8
-        return per_device * (self.gradient_accumulation_steps or 1) * (self.num_processes or 1)
+        return per_device * (self.gradient_accumulation_steps or 1) * self.data_parallel_size
 
     @property
     def _has_zero_settings(self) -> bool:

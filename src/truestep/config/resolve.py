@@ -135,10 +135,12 @@ def _resolve_processes(stated: Stated, world_size: int | None) -> None:
 
 def _resolve_engine(stated: Stated) -> None:
     optimizer_device, param_device = (stated[name] for name in _OFFLOADS)
-    needs_stage_3 = param_device != "none" or optimizer_device == "nvme"
+    needs_stage_3 = stated["shard_size"] or param_device != "none" or optimizer_device == "nvme"
     reasons = [name for name in ("deepspeed", "zero_stage", *_OFFLOADS) if stated[name] not in (None, "none")]
     if stated["engine"] == "auto" and reasons:
         stated.replace("engine", "deepspeed", stated.origins[reasons[0]])
+    elif stated["engine"] == "auto" and stated["shard_size"]:
+        stated.replace("engine", "fsdp", stated.origins["shard_size"])
     elif stated["engine"] == "auto":
         stated.replace("engine", "torch", "the default")
     if stated["engine"] == "deepspeed" and stated["zero_stage"] is None:
@@ -151,11 +153,12 @@ def _check_batch(stated: Stated) -> None:
     total = stated["global_batch_size"]
     if total is None or not parts:
         return
-    product = stated["num_processes"]
+    product = max(stated["num_processes"] // stated["sequence_parallel_size"], 1)
     for name in parts:
         product *= stated[name]
     if total != product if len(parts) == 2 else _has_deepspeeds_batch(stated) and total % product:
         factors = " x ".join(f"({stated.describe(name)})" for name in (*parts, "num_processes"))
+        factors += f" / ({stated.describe('sequence_parallel_size')})" * (stated["sequence_parallel_size"] > 1)
         stated.problems.append(
             f"The batch sizes do not multiply out: {stated.describe('global_batch_size')}, but {factors} = {product}. "
             "Give the global batch alone, or make them agree."

@@ -19,6 +19,7 @@ from truestep.data.batching.window import Role, Window
 from truestep.engines import internals
 from truestep.engines.lockstep import Lockstep
 from truestep.engines.losses import Losses, named_sums, share_of_mean
+from truestep.engines.offload import offloading_inputs
 from truestep.engines.optim import optimizer_setup
 from truestep.engines.optim.optimizer_setup import OptimizerSource
 from truestep.engines.optim.relay import OptimizerRelay
@@ -268,6 +269,8 @@ class Engine(abc.ABC):
             self.blocks = [self.model]
         for block in self.blocks if recompute or compiler.backend else ():
             stand_in = BlockForward(block, compiler, recompute=recompute)
+            if layout.activation_offloading:
+                stand_in.keeping_inputs = offloading_inputs
             self._patched_blocks.enter_context(patched(block, "forward", stand_in))
 
     def adopt_scheduler(self, scheduler: Any) -> None:

@@ -2,13 +2,14 @@
 
 import collections
 import contextlib
+import dataclasses
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 from typing_extensions import override
@@ -39,6 +40,9 @@ class FsdpEngine(TorchEngine):
         has_own_rows = getattr(self.model, OWN_ROWS, False)
         ranks.take_chiefs([*(() if has_own_rows else unsharded.values()), *self.model.buffers()])
         mesh = DeviceMesh.from_group(torch.distributed.group.WORLD, ranks.device.type)  # type: ignore[arg-type]
+        if self._copies > 1:
+            names = ("replicate", "shard")
+            mesh = init_device_mesh(ranks.device.type, (self._copies, ranks.size // self._copies), mesh_dim_names=names)
         # A cast would destroy packed weights. Beside those, autocast casts the others, as it does on DDP.
         policy = MixedPrecisionPolicy(None if dtype == torch.float32 or in_4bit else dtype, torch.float32, None, False)
         self.gathered_modules = self._blocks_without_ties()
@@ -68,6 +72,12 @@ class FsdpEngine(TorchEngine):
                     for key, value in state.items()
                 }
         self._adopt_optimizer()
+
+    @property
+    def _copies(self) -> int:
+        """The groups of ranks that each hold all weights."""
+        size = self.runtime.ranks.size
+        return size // (self.runtime.layout.shard_size or size)
 
     def _blocks_without_ties(self) -> list[nn.Module]:
         """A parameter can be in one FSDP group only, so a block that shares one stays in the root's."""
@@ -137,7 +147,7 @@ class FsdpEngine(TorchEngine):
 
     @override
     def _total_over_shards(self, own: float) -> float:
-        return self.runtime.ranks.sum([own])[0]
+        return self.runtime.ranks.sum([own])[0] / self._copies
 
     @override
     def discard_gradients(self) -> bool:
@@ -147,7 +157,9 @@ class FsdpEngine(TorchEngine):
     def shards(self, *, writing: bool = False) -> Iterator[Shard]:
         self.runner.reshard()  # type: ignore[operator]
         ranks, trained = self.runtime.ranks, {id(parameter) for parameter in self.trained}
+        copy, place = divmod(ranks.rank, shards := ranks.size // self._copies)
         for name, parameter in self.parameters.items():
-            rows_a_rank = math.ceil(parameter.shape[0] / ranks.size)
-            span = Span(name, ranks.rank * rows_a_rank * parameter.shape[1:].numel(), 0, local(parameter).numel())
-            yield shard_of(parameter, [span], self.stepped if id(parameter) in trained else None)
+            rows_a_rank = math.ceil(parameter.shape[0] / shards)
+            span = Span(name, place * rows_a_rank * parameter.shape[1:].numel(), 0, local(parameter).numel())
+            shard = shard_of(parameter, [span], self.stepped if id(parameter) in trained else None)
+            yield dataclasses.replace(shard, copy=(copy, self._copies))

@@ -113,10 +113,16 @@ def keeping_freed_memory(device: torch.device) -> Iterator[None]:
 
 def return_large_blocks(largest: int) -> None:
     """Has glibc unmap large blocks again if gathered weights, of `largest` bytes, would leave holes in the heap."""
-    if _keeping.locked() and largest > _LARGE_BLOCK:
+    if largest > _LARGE_BLOCK:
+        unmap_freed_blocks(_LARGE_BLOCK)
+
+
+def unmap_freed_blocks(least: int) -> None:
+    """Undoes `keeping_freed_memory` for blocks of so many bytes and more."""
+    if _keeping.locked():
         libc = ctypes.CDLL(None)
         libc.mallopt(_MMAP_MAX, 2**16)
-        libc.mallopt(_MMAP_THRESHOLD, _LARGE_BLOCK)
+        libc.mallopt(_MMAP_THRESHOLD, least)
         libc.malloc_trim(0)  # returns the memory that loading has freed
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 import torch.distributed as dist
+from typing_extensions import override
 
 from truestep.errors import UsageError
 
@@ -19,6 +20,8 @@ _finished: list["Ranks"] = []
 
 class Ranks:
     """Messages go over gloo on the CPU, so that agreeing on something never waits for a GPU."""
+
+    device_group = ""  # for a mesh's sequence dimension: the name of the group that carries tensors between its ranks
 
     def __init__(self, device: torch.device, timeout: timedelta, groups: list[list[int]] | None = None) -> None:
         """`groups` divides the world's ranks. These are then the ranks of the group that this process is in."""
@@ -37,8 +40,11 @@ class Ranks:
 
     def arrange(self, sequence: int) -> None:
         """Gives each run of `sequence` neighbours the same examples. Every rank must call this."""
+        if sequence == self.mesh.sequence.size:
+            return
         rows = torch.arange(self.size).view(-1, sequence)  # [data, sequence]
         self._mesh = Mesh(*(Ranks(self.device, self._timeout, groups.tolist()) for groups in (rows.T, rows)))
+        self._mesh.sequence.device_group = dist.new_subgroups_by_enumeration(rows.tolist(), self._timeout)[0].group_name
 
     def share(self, items: Sequence[T]) -> Sequence[T]:
         """Deals the items out to the ranks in turn, and returns those that this rank gets."""
@@ -119,6 +125,16 @@ class NoOtherRanks(Ranks):
     def __init__(self, device: torch.device | None = None) -> None:
         self.device, self.rank, self.size, self.local_rank, self.is_chief = device or torch.device("cpu"), 0, 1, 0, True
         self._group = self._mesh = None
+
+    @classmethod
+    def first_of(cls, size: int) -> Self:
+        """Passes for the first of so many ranks, to plan its work. It sends nothing."""
+        (first := cls()).size = size
+        return first
+
+    @override
+    def arrange(self, sequence: int) -> None:
+        self._mesh = Mesh(NoOtherRanks(self.device), self.first_of(sequence))
 
 
 class Mesh(NamedTuple):

@@ -37,6 +37,7 @@ class Shard:
     replicated: bool = False  # every rank holds the same, so each saves a slice of it
     step_device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     holds_weights: bool = True  # false for a whole parameter's state alone, whose `weights` only tell the shape
+    copy: tuple[int, int] = (0, 1)  # where some ranks hold the same shard: which copy this is, and of how many
 
 
 @dataclass(frozen=True)
@@ -113,11 +114,10 @@ def describe_state(shard: Shard) -> dict[str, dict[str, Any]]:
 
 def pieces_to_save(shard: Shard, rank: int, ranks: int) -> Iterator[Piece]:
     for piece in _pieces(shard, describe_state(shard), _flat):
-        if shard.replicated:
-            start, stop = (len(piece.tensor) * part // ranks for part in (rank, rank + 1))
-            piece = Piece(piece.name, piece.kind, start, piece.tensor[start:stop])
-        if len(piece.tensor):
-            yield piece
+        copy, copies = (rank, ranks) if shard.replicated else shard.copy
+        start, stop = (len(piece.tensor) * part // copies for part in (copy, copy + 1))
+        if start < stop:
+            yield Piece(piece.name, piece.kind, piece.start + start, piece.tensor[start:stop])
 
 
 def whole_state(

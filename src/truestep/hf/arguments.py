@@ -7,6 +7,7 @@ from typing import Any
 
 import transformers
 
+from truestep.config.accelerate import state_parallelism
 from truestep.config.hugging_face import OPTIMIZERS
 from truestep.config.layout import Layout
 from truestep.config.recipe import Optimizer, Recipe, Schedule
@@ -31,7 +32,8 @@ HONOURED = (
     "optim_target_modules output_dir per_device_eval_batch_size predict_with_generate prediction_loss_only project "
     "push_to_hub remove_unused_columns report_to resume_from_checkpoint run_name save_steps save_strategy "
     "save_total_limit skip_memory_metrics torch_compile torch_compile_backend torch_compile_mode trackio_bucket_id "
-    "trackio_space_id trackio_static_space_id train_sampling_strategy use_cache use_cpu warmup_steps accelerator_config"
+    "trackio_space_id trackio_static_space_id train_sampling_strategy use_cache use_cpu warmup_steps "
+    "accelerator_config parallelism_config"
 )
 # These cannot change the result, so they are ignored with a notice.
 HARMLESS = {
@@ -52,7 +54,6 @@ HARMLESS = {
 REFUSED = {
     "debug": "Drop it.",
     "ignore_data_skip": "A resume goes on where the data was left, and a map-style data set needs no time for that.",
-    "parallelism_config": "truestep's layouts are data parallel.",
     "save_on_each_node": "Several hosts need a shared filesystem.",
 }
 _ACCELERATOR_KEYS = {"split_batches": False, "use_seedable_sampler": True, "gradient_accumulation_kwargs": None}
@@ -70,14 +71,19 @@ class Resolved:
     has_recipe_schedule: bool
 
 
-def resolve(args: Any, ranks: int, *, gpus: int = 1, precision: str = "no", master_weights: bool = True) -> Resolved:
-    """Translates the arguments. transformers would give one process `gpus` GPUs. `precision` is only a default."""
+def resolve(args: Any, ranks: int, *, gpus: int = 1, precision: str = "no", **own: Any) -> Resolved:
+    """Translates the arguments, and the settings that are the trainer's `own`.
+
+    transformers would give one process `gpus` GPUs. `precision` is only a default.
+    """
     stated, changed = Stated((Recipe, Layout)), _changed_fields(args)
     _screen(args, changed, stated)
     for name in changed.keys() & SETTINGS.split():
         stated.state(name, changed[name], _origin(name))
     _state_others(args, changed, stated)
-    stated.state("master_weights", master_weights, "Trainer(master_weights=...)")
+    for name, value in own.items():
+        if value != getattr(Layout, name):
+            stated.state(name, value, f"Trainer({name}=...)")
     if gpus > 1:
         stated.replace("gradient_accumulation_steps", args.gradient_accumulation_steps * gpus, "the GPUs' number")
         stated.notices.append(
@@ -158,6 +164,8 @@ def _state_others(args: Any, changed: dict[str, Any], stated: Stated) -> None:
     if args.fsdp:
         state("engine", "fsdp", "fsdp")
         _state_fsdp_config(args.fsdp_config or {}, stated)
+    if config := args.parallelism_config:
+        state_parallelism(vars(config), stated, _origin("parallelism_config"))
 
 
 def _state_fsdp_config(config: dict[str, Any], stated: Stated) -> None:

@@ -126,7 +126,7 @@ class Session:
         )
         precision = "bf16" if is_narrow else "no"  # transformers would compute in the weights' type
         resolved = self.resolved = arguments.resolve(
-            trainer.args, self._size, gpus=self._gpus, precision=precision, master_weights=trainer.master_weights
+            trainer.args, self._size, gpus=self._gpus, precision=precision, **trainer.own_settings
         )
         for notice in resolved.notices:
             self.display.notice(notice)

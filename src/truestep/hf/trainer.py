@@ -45,9 +45,9 @@ class Trainer(internals.TrainerInternals):
     optimizer: Any
     lr_scheduler: Any
 
-    def __init__(self, *args: Any, master_weights: bool = True, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, master_weights: bool = True, shard_size: int | None = None, **kwargs: Any) -> None:
         self._refuse_unused_overrides()
-        self.master_weights = master_weights
+        self.own_settings: dict[str, Any] = {"master_weights": master_weights, "shard_size": shard_size}
         super().__init__(*args, **kwargs)
         # transformers' JIT checkpoint callback would take over SIGTERM, on which the loop saves anyway.
         for callback in [each for each in self.callback_handler.callbacks if "JITCheckpoint" in type(each).__name__]:

@@ -24,7 +24,7 @@ def derived_settings(job: Job, display: Display) -> tuple[dict[str, Any], list[s
     from truestep.jobs.data import split_builder
     from truestep.loop.options import is_greater_better
     from truestep.loop.steps.examples import epoch_size
-    from truestep.loop.steps.planned import DEFAULT_MICRO_BATCH_TOKENS
+    from truestep.loop.steps.planned import default_micro_batch_tokens
     from truestep.models.starting_point import starting_point
 
     try:
@@ -42,7 +42,7 @@ def derived_settings(job: Job, display: Display) -> tuple[dict[str, Any], list[s
     values |= {"file_format": first.report["outline"]["format"], "tokenizer_name": model.model_name_or_path}
     values |= prepared.task.column_flags(first.schema)
     if job.layout.per_device_train_batch_size is None:
-        values["micro_batch_tokens"] = DEFAULT_MICRO_BATCH_TOKENS[own_device().type]
+        values["micro_batch_tokens"] = default_micro_batch_tokens(job.layout, own_device().type)
     if run.keeps_best:
         metric = run.metric_for_best_model or "loss"
         values |= {"metric_for_best_model": metric, "greater_is_better": is_greater_better(metric) is not False}

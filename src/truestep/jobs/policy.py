@@ -113,7 +113,7 @@ def _sharding(job: Job, start: StartingPoint, kind: ModelKind, config: Any, stat
     if zero := sharded_construction(state.layout):
         sharding, reads_weights = {"deepspeed_config": zero}, reads_weights or bool(adapter and adapter.copies_weights)
     elif state.layout.engine == "fsdp" and ranks.size > 1:
-        sharding = {"own_rows": (ranks.rank, ranks.size)}
+        sharding = {"own_rows": (ranks.rank % state.layout.shards, state.layout.shards)}
     if sharding and reads_weights:
         reason = "its adapter starts from the model's weights"
     elif zero and loading.unties_on_loading(config):

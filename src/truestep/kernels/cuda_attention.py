@@ -4,7 +4,7 @@
 |---|---|
 | `flash` | 16 bits, heads up to 256 wide, from Ampere on |
 | `flex` | a soft cap without dropout, where the run may compile |
-| `in_rows` | all the rest |
+| `in_rows` | all the rest, unless its mask would be too large: `segment_attention` has none |
 """
 
 import functools
@@ -27,6 +27,7 @@ from truestep.kernels.internals import flash_attention
 WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _SHARED_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters  # before that option, it took them anyway
 _FLEX_BLOCK = 128
+_LONGEST_MASK = 8192
 
 
 class Rules(NamedTuple):
@@ -35,6 +36,8 @@ class Rules(NamedTuple):
     window: int = 0  # a token sees those less than this far away; 0 for all
     softcap: float = 0.0
     dropout: float = 0.0
+    first_head: int = 0  # where these heads are some of `all_heads`, for their dropout masks
+    all_heads: int = 0
 
 
 def flash_takes(query: Tensor, value: Tensor, rules: Rules) -> bool:
@@ -149,6 +152,10 @@ def lay_in_rows(lengths: Sequence[int]) -> Tensor:
     for index, (start, length) in enumerate(zip(starts, lengths, strict=True)):
         rows[start : start + length] = index
     return torch.from_numpy(rows).view(-1, width)
+
+
+def in_rows_takes(rows: Tensor, rules: Rules) -> bool:
+    return rows.shape[1] <= _LONGEST_MASK or (len(rows) == 1 and not rules.window and not rules.softcap)
 
 
 def in_rows(query: Tensor, key: Tensor, value: Tensor, rows: Tensor, rules: Rules) -> Tensor:

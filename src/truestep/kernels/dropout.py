@@ -9,6 +9,7 @@ import collections
 import contextlib
 import contextvars
 import functools
+import itertools
 import math
 import weakref
 from collections.abc import Iterator, Sequence
@@ -36,6 +37,7 @@ class Draws:
     calls: collections.Counter[str] = field(default_factory=collections.Counter)
     taken: dict[int, tuple[Tensor, int]] = field(default_factory=dict)  # each call's keys and seed, by its ticket
     has_unknown_rows: bool = False
+    tiles: list["Draws"] = field(default_factory=list)  # which a recomputation needs for as long as it needs these
 
 
 # A module's dropout takes no argument, so it finds the pass's draws here, while that pass runs.
@@ -58,6 +60,19 @@ def keep_rows(rows: Tensor) -> None:
     """Tells dropout that the model goes on with only these of its tokens."""
     if (draws := _current.get()) and draws.layouts:
         draws.layouts.insert(0, draws.layouts[0].index_select(0, rows))
+
+
+def drawing_by_tile(rows: int) -> Iterator[contextlib.AbstractContextManager[None]]:
+    """For a module that runs on so many tokens at a time: each tile's draws, which give it the masks of one call."""
+    draws = _current.get()
+    if not (draws and draws.layouts):
+        yield from itertools.repeat(contextlib.nullcontext())
+        return
+    before = draws.calls
+    for keys in draws.layouts[0].split(rows):
+        draws.calls = before.copy()
+        draws.tiles.append(Draws([keys], calls=draws.calls))
+        yield drawing(draws.tiles[-1])
 
 
 def take_keys(site: str, rows: int, device: torch.device, tokens: Tensor | None = None) -> tuple[Tensor, int]:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from truestep.data.batching.tree import Tree
 from truestep.kernels import internals
-from truestep.kernels.segment_attention import empty_gradients
+from truestep.kernels.segment_attention import SPAN, empty_gradients
 
 _HIDDEN = -1e30  # finite, as a window may hide a whole block from a query
 
@@ -51,14 +51,23 @@ class TreeIndex:
 
 
 def _blocks(blocks: Tensor, positions: Tensor, query: Tensor, window: int) -> Iterator[tuple[slice, slice, bool, Any]]:
-    """Yields each block's queries and rows, whether it is causal, and its bias."""
+    """Yields each block's queries and rows, whether it is those queries' first, and its bias.
+
+    A first block without a bias is causal. One that a window cuts comes in spans, so that its bias stays small.
+    """
     places = positions[len(positions) - len(query) :]
     for first, last, first_row, last_row, causal in blocks.view(-1, 5).tolist():
-        queries, rows, bias = slice(first, last), slice(first_row, last_row), None
-        if window and places[queries].max() - positions[first_row] >= window:
-            far = places[queries, None] - window >= positions[rows]
-            bias = query.new_zeros(far.shape).masked_fill_(far, max(_HIDDEN, torch.finfo(query.dtype).min))
-        yield queries, rows, bool(causal), bias
+        if not window or places[first:last].max() - positions[first_row] < window:
+            yield slice(first, last), slice(first_row, last_row), bool(causal), None
+            continue
+        for queries in (slice(start, min(start + SPAN, last)) for start in range(first, last, SPAN)):
+            too_far = max(int(places[queries].min() - positions[first_row]) - window + 1, 0)
+            rows = slice(first_row + too_far, first_row + queries.stop - first if causal else last_row)
+            if rows.start < rows.stop:
+                behind = places[queries, None] - positions[rows]
+                bias = query.new_zeros(behind.shape)
+                bias.masked_fill_((behind >= window) | (behind < 0), max(_HIDDEN, torch.finfo(query.dtype).min))
+                yield queries, rows, bool(causal), bias
 
 
 def _by_head(*tensors: Tensor) -> Iterator[Tensor]:
@@ -72,11 +81,11 @@ def _forward(
     log_sums = _empty_results(query)[1]
     output = log_sums.new_empty(query.shape)
     with torch.autocast(query.device.type, enabled=False):
-        for queries, rows, causal, bias in _blocks(blocks, positions, query, window):
+        for queries, rows, is_first, bias in _blocks(blocks, positions, query, window):
             inputs = _by_head(query[queries], key[rows], value[rows])
-            results = internals.cpu_attention(*inputs, is_causal=causal, attn_mask=bias, scale=scale)
+            results = internals.cpu_attention(*inputs, is_causal=is_first and bias is None, attn_mask=bias, scale=scale)
             own, sums = (result[0].transpose(0, 1) for result in results)
-            if causal:  # a token's first block
+            if is_first:
                 output[queries], log_sums[queries] = own, sums
             else:
                 log_sums[queries] = torch.logaddexp(log_sums[queries], sums)
@@ -97,9 +106,9 @@ def _backward(
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """Given the merged output and log-sum-exps, a block's usual backward pass gives its share."""
     d_query, d_key, d_value = (log_sums.new_zeros(tensor.shape) for tensor in (query, key, value))
-    for queries, rows, causal, bias in _blocks(blocks, positions, query, window):
+    for queries, rows, is_first, bias in _blocks(blocks, positions, query, window):
         inputs = _by_head(gradient[queries], query[queries], key[rows], value[rows], output[queries], log_sums[queries])
-        shares = internals.cpu_attention_backward(*inputs, 0.0, causal, attn_mask=bias, scale=scale)
+        shares = internals.cpu_attention_backward(*inputs, 0.0, is_first and bias is None, attn_mask=bias, scale=scale)
         for total, share in zip(_by_head(d_query[queries], d_key[rows], d_value[rows]), shares, strict=True):
             total += share
     return d_query.to(query.dtype), d_key.to(key.dtype), d_value.to(value.dtype)

@@ -27,7 +27,7 @@ NEEDLESS = (
 UNSUPPORTED = {
     ("tpu", "no_tpu", "vm", "env", "downcast_bf16", "command"): "TPUs are not supported.",
     ("use_megatron_lm", "megatron_lm_"): "Megatron-LM is not supported.",
-    ("use_parallelism_config", "parallelism_config"): "truestep's layouts are data parallel.",
+    ("use_parallelism_config", "parallelism_config"): "Give the script's trainer sequence_parallel_size or shard_size.",
     ("fp8_", "ipex", "use_xpu"): "truestep runs in fp32, bf16 and fp16, on CUDA and CPUs.",
     ("aws_", "mpirun_", "deepspeed_hostfile", "deepspeed_exclusion_filter", "deepspeed_inclusion_filter"): (
         "Run the command on each host yourself, or through srun."

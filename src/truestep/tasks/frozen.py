@@ -15,6 +15,7 @@ from truestep.engines.hardware import to_device
 from truestep.loop.context import state_of
 from truestep.models.forward.prefixes import idle_batch, run_prefix
 from truestep.models.forward.probe import choose_path
+from truestep.tasks.long_rows import fit_to_long_rows
 from truestep.tasks.prefixes import objection_to_sharing
 from truestep.tasks.trial import ModelTrial, own_logits
 
@@ -36,6 +37,8 @@ class FrozenModel:
             trial.path.switch("own", packed=False)
             choose_path(trial.path, trial.check, packing=False)
             state_of(trial.context).description["packed"] = False
+            fit_to_long_rows(trial.path, trial.check, state_of(trial.context))
+        fit_to_long_rows(self.path, self._check, state_of(trial.context), is_policy=False)
         trial.path.most_examples = trial.path.most_examples or self.path.most_examples
         self.path.rule = dataclasses.replace(self.path.rule, temperature=trial.path.rule.temperature)
 

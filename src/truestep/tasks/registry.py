@@ -122,9 +122,8 @@ class Candidates:
                 raise UnclearTask(f"{table.name}: {mismatch.cause}. {mismatch.remedy}.\n{unclear}") from None
             raise UnclearTask(str(unclear).removesuffix(table.hint) + table.hint) from None
         self._check_fit(task, table, schema)
-        rivals = "dpo or reward" if schema.kind == "pairs" else "sft or kto" if "verdict" in schema.extras else None
-        if self.is_trls and rivals and len(self.tasks) == len(TASKS):
-            raise UnclearTask(f"TRL's command names the task, and {table.name} suits two. Give --task {rivals}.")
+        if self.is_trls and schema.kind == "pairs" and len(self.tasks) == len(TASKS):
+            raise UnclearTask(f"TRL's command names the task, and {table.name} suits two. Give --task dpo or reward.")
         return task, schema
 
     def follow(self, task: Task, table: Table, like: Schema, first: Sequence[str], training: bool = True) -> Schema:

@@ -31,6 +31,7 @@ from truestep.models.forward.paths import ForwardPath
 from truestep.models.forward.probe import check_masks, choose_path, skips_layers
 from truestep.models.kinds import ModelKind
 from truestep.tasks.inputs import Models, TaskData
+from truestep.tasks.long_rows import fit_to_long_rows
 from truestep.tasks.prefixes import TreePlanner, objection_to_sharing
 
 CONTENT = "the training data's content"  # a key in a run's identity
@@ -177,7 +178,7 @@ class ModelTrial(Trial, abc.ABC):
             self._planners[plain.trains] = self.planner_from(plain)
             return self._planners[plain.trains]
 
-        return StepOptions(planner, pads=not self.path.shape.packed, loads_ahead=True, checks_sums=False)
+        return StepOptions(planner, pads=not self.path.shape.packed, loads_ahead=True, checks_sums=False, has_path=True)
 
     @property
     def planner(self) -> Planner:
@@ -199,6 +200,7 @@ class ModelTrial(Trial, abc.ABC):
         choose_path(self.path, self.check, packing=state.layout.packing)
         if trains:
             check_masks(self.path, self.check)
+        fit_to_long_rows(self.path, self.check, state)
         if (attention := state.layout.attn_implementation) and self.path.shape.packed:
             state.notice(
                 f"--attn_implementation {attention} only checks truestep's packed attention here. "

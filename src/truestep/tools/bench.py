@@ -60,10 +60,11 @@ def bench(job: Job, steps: int, folder: str, start: Start, say: Callable[[str], 
 
 
 def _distributions(job: Job) -> Iterator[Job]:
-    """The job's own first. Unless it names a DeepSpeed config or offload, others on all devices follow."""
+    """The job's own first. Others on all devices follow, unless it has a DeepSpeed config, offload or groups."""
     yield job
     layout = job.layout
-    if any(getattr(layout, name) != value for name, value in NO_ZERO.items() if name != "zero_stage"):
+    usual = NO_ZERO | {"sequence_parallel_size": 1, "zero_stage": layout.zero_stage}
+    if any(getattr(layout, name) != value for name, value in usual.items()):
         return
     devices = torch.cuda.device_count() or min(threads_per_rank(1), 2)
     options = [(1, None)] + [(devices, stage) for stage in (None, 2, 3) if devices > 1]
@@ -81,7 +82,7 @@ def measure(job: Job, steps: int, counts_operations: bool) -> dict[str, Any]:
     """On each rank. Every layout gets the same windows."""
     from truestep.jobs.run import build_trial, open_job_context
     from truestep.loop.context import state_of
-    from truestep.loop.steps.planned import DEFAULT_MICRO_BATCH_TOKENS
+    from truestep.loop.steps.planned import default_micro_batch_tokens
     from truestep.loop.trainer import Trainer
 
     with open_job_context(job) as context:
@@ -96,7 +97,7 @@ def measure(job: Job, steps: int, counts_operations: bool) -> dict[str, Any]:
     speed = statistics.median(line["tokens"] / line["seconds"] for line in lines)
     tokens_a_step, limit = (
         statistics.fmean(line["tokens"] for line in lines),
-        DEFAULT_MICRO_BATCH_TOKENS[ranks.device.type],
+        default_micro_batch_tokens(job.layout, ranks.device.type),
     )
     return {
         "first_step_seconds": first["seconds"],

@@ -67,7 +67,10 @@ def _figures(found: Estimate | None, suffix: str = "") -> dict[str, Any]:
 
 def _advice(adviser: Adviser, as_given: Estimate) -> dict[str, Any]:
     best = adviser.fastest()
+    estimator = adviser.estimator.in_8_bits() if best and "optim" in best.lean else adviser.estimator
     return {
+        "longest_row": adviser.estimator.longest_row(adviser.layout, adviser.memory),
+        "longest_row_with_flags": best and estimator.longest_row(best.layout, adviser.memory),
         "device_memory_bytes": adviser.memory,
         "fits_as_given": adviser.fits(as_given),
         "fits": best is not None,

@@ -11,6 +11,7 @@ from truestep.errors import UsageError
 # Read by the parts of TRL's trainers that are inherited, or given to a task as its setting of the same name.
 HONOURED = frozenset(
     [
+        "activation_offloading",
         "assistant_only_loss", "beta", "center_rewards_coefficient", "chat_template_kwargs", "chat_template_path",
         "completion_only_loss", "dataset_kwargs", "dataset_num_proc", "dataset_text_field", "desirable_weight",
         "disable_dropout", "discopop_tau", "ds3_gather_for_generation", "eos_token", "epsilon", "epsilon_high",
@@ -34,7 +35,6 @@ _HARMLESS = {
         "vllm_server_timeout vllm_tensor_parallel_size"
     ),
     "the rollouts have no images": "log_multimodal",
-    "activations stay on the device": "activation_offloading",
 }
 HARMLESS = {name: why for why, names in _HARMLESS.items() for name in names.split()}
 # TRL's own code acts on these while the trainer is made.

@@ -171,7 +171,8 @@ class GRPOTrainer(TaskTrainer, trl.GRPOTrainer, hf.Trainer):
             rows = zip(given["prompts"], given["completions"], given["completion_ids"], strict=True)
             for prompt, turns, ids in rows if parses else ():
                 if not isinstance(turns, str) and len(turns) == 1:
-                    turns[0] = parse_response(tokenizer, ids, prefix=internals.prompt_ids(self, prompt), tools=self.tools)
+                    options: Any = {"prefix": internals.prompt_ids(self, prompt), "tools": self.tools}
+                    turns[0] = parse_response(tokenizer, ids, **options)
             rewards = function(**given | {"trainer_state": self.state})
             return _awaited_without_nan(rewards) if inspect.isawaitable(rewards) else _without_nan(rewards)
 

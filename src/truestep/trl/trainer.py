@@ -34,6 +34,7 @@ from truestep.trl import arguments, internals
 from truestep.trl.examples import ExampleRows, ExampleStream
 from truestep.trl.trial import TrlTrial
 
+_OWN_SETTINGS = ("master_weights", "mlp_tile_tokens", "sequence_parallel_size", "shard_size")  # further arguments
 _LOSS_METHODS = frozenset(["compute_loss", "prediction_step"])
 
 
@@ -44,7 +45,8 @@ class TaskTrainer(internals.TrlInternals, hf.Trainer):
     runs_own_losses: ClassVar[bool] = False  # what the task cannot express runs as any Trainer script's loss does
     called = hf.Trainer.called | internals.CALLED
 
-    def __init__(self, *args: Any, master_weights: bool = True, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        own = {name: kwargs.pop(name) for name in _OWN_SETTINGS if name in kwargs}
         library: Any = next(kind for kind in type(self).__mro__ if kind.__module__.startswith("trl."))
         given = self.given = inspect.signature(library.__init__).bind(self, *args, **kwargs).arguments
         stated, notices = given.get("args"), list[str]()
@@ -56,7 +58,8 @@ class TaskTrainer(internals.TrlInternals, hf.Trainer):
             self.loads_policy = loads = isinstance(given["model"], str)
             self._loaders = stack.enter_context(internals.deferring_reference(library, loads_policy=loads))
             super().__init__(*args, **kwargs)
-        self.master_weights, self.tokens_seen = master_weights, 0
+        self.own_settings = own | {"activation_offloading": getattr(self.args, "activation_offloading", False)}
+        self.tokens_seen = 0
         self._trial_in_use: TrlTrial | None = None
         for notice in notices:
             self.session.display.notice(notice)
@@ -107,8 +110,12 @@ class TaskTrainer(internals.TrlInternals, hf.Trainer):
 
     @override
     def _trial_to_train(self, context: Context, loader: Any) -> Any:
-        if self.session.is_sharded and any(isinstance(x, trl.LogCompletionsCallback) for x in self.callback_handler.callbacks):
-            raise UsageError("LogCompletionsCallback generates on each rank alone, which a sharded model cannot. Drop it.")
+        if self.session.is_sharded and any(
+            isinstance(x, trl.LogCompletionsCallback) for x in self.callback_handler.callbacks
+        ):
+            raise UsageError(
+                "LogCompletionsCallback generates on each rank alone, which a sharded model cannot. Drop it."
+            )
         if self.has_own_loss:
             trial = super()._trial_to_train(context, loader)
             internals.forget_metrics(self)

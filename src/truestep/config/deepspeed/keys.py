@@ -141,7 +141,7 @@ IGNORED: dict[str, str] = {
         "",
         "pipeline tensor_parallel sequence_parallel_size data_parallel_size expert_parallel hybrid_engine autotuning "
         f"use_data_before_expert_parallelism {ZERO}zero_hpz_partition_size",
-        "this engine is data parallel, over all ranks alike",
+        "truestep arranges the ranks itself; see --sequence_parallel_size and --shard_size",
     ),
     **_under(
         "compile.",

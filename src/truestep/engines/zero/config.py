@@ -29,6 +29,8 @@ def deepspeed_config(
     config = copy.deepcopy(layout.deepspeed or {})
     zero = config.setdefault("zero_optimization", {})
     zero["stage"] = layout.zero_stage
+    if layout.shards < (layout.num_processes or 1):
+        zero["zero_hpz_partition_size"] = layout.shards
     offloads = {"optimizer": layout.offload_optimizer_device, "param": layout.offload_param_device}
     is_plain_stage_3 = layout.zero_stage == 3 and not layout.deepspeed and set(offloads.values()) == {"none"}
     overlaps = traits_of("cuda" if torch.cuda.is_available() else "cpu").overlaps_gathers

@@ -173,7 +173,7 @@ def reduce_by_parameter(engine: Any) -> None:
 
 def take_shard_in(parameter: Any, dtype: torch.dtype) -> None:
     """Casts a parameter that ZeRO-3 has already partitioned."""
-    parameter.ds_tensor.data = parameter.ds_tensor.data.to(dtype)
+    parameter.ds_tensor.data, parameter.ds_secondary_tensor = parameter.ds_tensor.data.to(dtype), None
     parameter.data = parameter.data.to(dtype)
 
 
@@ -190,7 +190,7 @@ def shards(engine: Any, named: dict[str, nn.Parameter], *, writing: bool) -> Ite
     optimizer = engine.optimizer
     if engine.zero_optimization_stage() == 3:
         if writing:
-            engine.empty_partition_cache()
+            _forget_copies(engine)
         yield from _stage_3(optimizer, names, writing=writing)
     elif hasattr(optimizer, "update_lp_params"):
         yield from _stages_1_and_2(optimizer, names, writing=writing)
@@ -205,8 +205,15 @@ def shards(engine: Any, named: dict[str, nn.Parameter], *, writing: bool) -> Ite
 def untrained_shards(engine: Any, named: dict[str, nn.Parameter], *, writing: bool) -> Iterator[Shard]:
     """`shards`, for an engine without an optimizer."""
     if writing and engine.zero_optimization_stage() == 3:
-        engine.empty_partition_cache()
+        _forget_copies(engine)
     return _frozen(named, writing=writing)
+
+
+def _forget_copies(engine: Any) -> None:
+    """ZeRO-3 would go on using what it has gathered, and the copy that a group of `shard_size` ranks keeps."""
+    engine.empty_partition_cache()
+    for parameter in engine.module.parameters():
+        parameter.ds_secondary_tensor = None
 
 
 def _frozen(named: dict[str, Any], *, writing: bool) -> Iterator[Shard]:

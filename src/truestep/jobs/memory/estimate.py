@@ -3,12 +3,12 @@
 import copy
 import dataclasses
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import psutil
 
 from truestep.config.job import Job, ModelSettings
-from truestep.config.layout import Layout
+from truestep.config.layout import SHORT_ROWS, Layout
 from truestep.engines.device_traits import traits_of
 from truestep.engines.hardware import DTYPES
 from truestep.jobs.memory.footprint import Footprint
@@ -16,8 +16,9 @@ from truestep.jobs.memory.sizes import bytes_in_8_bits, is_quantized
 from truestep.jobs.memory.trace import StepBytes, Trace
 from truestep.jobs.policy import is_in_4bit
 from truestep.jobs.prepare import PreparedData
-from truestep.loop.steps.planned import DEFAULT_MICRO_BATCH_TOKENS
+from truestep.loop.steps.planned import default_micro_batch_tokens
 from truestep.models.large.quantized import has_4_bits, method_of
+from truestep.models.positions import position_limit
 from truestep.models.starting_point import StartingPoint
 
 CUDA_CONTEXT = 750e6  # with the libraries' workspaces
@@ -28,6 +29,7 @@ _DEEPSPEED = 100e6  # what importing DeepSpeed takes
 _HOLES_IN_16_BITS = {"torch": 1, "fsdp": 2, "deepspeed": 2}
 _NF4_BYTES = 0.5 + 4 / 64  # half a byte a weight, and a scale for each block of 64
 _FEWEST_TOKENS = 128
+_LONGEST_ROW = 2**20  # for a model that states no limit
 _NO_STEP = StepBytes(0, 0, 0, accumulates=False)
 PARTS = ("weights", "gradients", "optimizer_state", "activations", "other")
 
@@ -64,7 +66,7 @@ class Estimator:
 
     def __init__(self, job: Job, start: StartingPoint, data: PreparedData, device_type: str) -> None:
         self.job, self.start, self._data, self.device_type = job, start, data, device_type
-        self._traces: dict[tuple[str, bool, bool], Trace] = {}
+        self._traces: dict[tuple[Any, ...], Trace] = {}
         self._idle = CUDA_CONTEXT if device_type == "cuda" else psutil.Process().memory_info().rss + _FIRST_USE
         self._is_in_8_bits = False
 
@@ -82,7 +84,8 @@ class Estimator:
     def trace(self, layout: Layout) -> Trace:
         is_cast = layout.engine == "deepspeed" or (layout.engine == "fsdp" and not is_quantized(self.job, self.start))
         casts = not layout.master_weights or (is_cast and layout.mixed_precision != "no")
-        if (key := (layout.mixed_precision, casts, layout.gradient_checkpointing)) not in self._traces:
+        names = ("mixed_precision", "gradient_checkpointing", *SHORT_ROWS)
+        if (key := (casts, *(getattr(layout, name) for name in names))) not in self._traces:
             self._traces[key] = Trace(self.job, self.start, self._data, layout, self.device_type, casts=casts)
         return self._traces[key]
 
@@ -103,6 +106,26 @@ class Estimator:
         heaviest = max(step.tokens for step in steps)
         return dataclasses.replace(found, micro_batch_tokens=micro_batch_tokens, heaviest_tokens=heaviest)
 
+    @property
+    def longest_example(self) -> int:
+        return int(self._data.train.lengths.max())  # type: ignore[union-attr]
+
+    def longest_row(self, layout: Layout, memory: float) -> int | None:
+        """The most tokens that a sequence may have within `memory` and the model's positions, for a causal model."""
+        trace, limit = self.trace(layout), position_limit(self.start.config) or _LONGEST_ROW
+        if not trace.has_long_rows:
+            return None
+        last, tokens = (0, self.without_activations(layout).needed), min(limit, 4096)
+        if last[1] > memory:
+            return 0
+        for _ in range(5):  # memory is nearly linear in the tokens, so each guess goes by the last two
+            needed = self._with(layout, trace.step_on_row(tokens)).needed
+            slope, last = max((needed - last[1]) / (tokens - last[0]), 1), (tokens, needed)
+            tokens = max(min(int(tokens + (memory - needed) / slope), limit, 16 * tokens), 2)
+            if abs(tokens - last[0]) <= tokens / 100:
+                break
+        return tokens if tokens == limit else tokens - tokens % _FEWEST_TOKENS
+
     def without_activations(self, layout: Layout) -> Estimate:
         """Estimates all but the activations. That needs no traced step, so it is quick."""
         return self._with(layout, _NO_STEP)
@@ -120,7 +143,9 @@ class Estimator:
 
     def _default_tokens(self, layout: Layout) -> int | None:
         is_unlimited = layout.per_device_train_batch_size and traits_of(self.device_type).fills_stated_batches
-        return layout.micro_batch_tokens or (None if is_unlimited else DEFAULT_MICRO_BATCH_TOKENS[self.device_type])
+        return layout.micro_batch_tokens or (
+            None if is_unlimited else default_micro_batch_tokens(layout, self.device_type)
+        )
 
     def _footprint(self, layout: Layout) -> Footprint:
         """Any trace will do, as all have the same parameters."""
@@ -145,4 +170,4 @@ class Estimator:
                 holes += 4 * sizes.whole.total  # measured: DeepSpeed's set-up leaves holes of about one fp32 model
             other += _DEEPSPEED * (layout.engine == "deepspeed") + holes + mapped
         parts = held.weights, held.gradients, held.optimizer_state, held.at_peak - held.gradients, other
-        return Estimate(*map(round, (*parts, held.offloaded, mapped)), None, step.tokens)  # type: ignore[call-arg]
+        return Estimate(*map(round, (*parts, held.offloaded + step.offloaded, mapped)), None, step.tokens)  # type: ignore[call-arg]

@@ -44,7 +44,8 @@ class Footprint:
 
     def least(self, *, counts_frozen: bool) -> float:
         """A sure lower bound of the fullest rank: what must be there together while the optimizer steps."""
-        layout, trained, ranks = self.layout, self.sizes.whole.trained, self._ranks
+        layout, trained = self.layout, self.sizes.whole.trained
+        ranks = layout.shards if layout.engine == "fsdp" else self._ranks
         frozen = self._frozen(self.sizes.whole, self._width) * counts_frozen
         frozen /= ranks if layout.engine == "fsdp" or layout.zero_stage == 3 else 1
         stepped = (2 * self._kept * trained + self.optimizer.state) / (ranks if self._shards_optimizer else 1)
@@ -61,7 +62,7 @@ class Footprint:
         return Held(weights, gradients, state, max(backward + self._unpacking, whole + work, gradients))
 
     def _on_fsdp(self, step: StepBytes) -> Held:
-        sizes, ranks, width = self.sizes, self._ranks, self._width
+        sizes, ranks, width = self.sizes, self.layout.shards, self._width
         gradients, (state, work) = self._kept * sizes.whole.trained / ranks, self._optimizer_share(ranks)
         root, block = (width * each.trained + self._frozen(each, width) for each in (sizes.outside_blocks, sizes.block))
         # A group's whole gradients are copied into an fp32 buffer, and that is reduced into the rank's share.
@@ -108,6 +109,7 @@ class Footprint:
         backward = max(step.activations + gathered, (2 * width + 4) * sizes.largest_trained) + width * _ZERO_BUCKET
         shards, is_away = width * sizes.whole.total / ranks, layout.offload_param_device != "none"
         here, away = shards * (not is_away), shards * is_away
+        here += width * sizes.whole.total / layout.shards * (layout.shards < ranks)  # each group's second copy
         if layout.offload_optimizer_device != "none":
             return self._with_host(Held(here, 0, 0, backward), Held(away + share, 2 * share, state, 2 * share + work))
         sub_group = _ZERO_SUB_GROUP if traits_of(self.device_type).overlaps_gathers else sizes.largest_trained

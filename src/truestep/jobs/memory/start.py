@@ -16,7 +16,7 @@ from truestep.jobs.memory.advice import Adviser
 from truestep.jobs.memory.estimate import CUDA_CONTEXT, Estimator
 from truestep.jobs.prepare import PreparedData
 from truestep.loop.state import LoopState
-from truestep.loop.steps.planned import DEFAULT_MICRO_BATCH_TOKENS
+from truestep.loop.steps.planned import default_micro_batch_tokens
 from truestep.models.loading import model_without_weights
 from truestep.models.starting_point import StartingPoint
 
@@ -96,7 +96,7 @@ def _upper_bound(job: Job, start: StartingPoint, data: PreparedData, layout: Lay
     kind, trust = data.trial_class.model_kind, job.model.trust_remote_code
     model = model_without_weights(start.name, start.config, kind, dtype=torch.float32, trust_remote_code=trust)
     longest = int(data.train.lengths.max())
-    tokens = layout.micro_batch_tokens or DEFAULT_MICRO_BATCH_TOKENS[device_type]
+    tokens = layout.micro_batch_tokens or default_micro_batch_tokens(layout, device_type)
     tokens = max(tokens, longest * (layout.per_device_train_batch_size or 1))
     outputs = sum(each.numel() // each.shape[-1] for each in model.parameters() if each.dim() > 1)
     return 1e9 + 28 * sum(each.numel() for each in model.parameters()) + 16 * tokens * outputs

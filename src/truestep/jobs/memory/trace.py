@@ -33,6 +33,8 @@ from truestep.loop.steps.planner import Planner
 from truestep.loop.trial import Trial
 from truestep.models.forward.attention import calls_so_far
 from truestep.models.starting_point import StartingPoint
+from truestep.tasks.long_rows import objection_to_long_rows
+from truestep.tasks.pairs.sequences import stretched
 
 _SCANNED_EXAMPLES = 20_000
 
@@ -43,6 +45,7 @@ class StepBytes:
     activations: int
     with_gradients: int  # the most that activations and whole gradients come to at one time
     accumulates: bool  # the step has several micro-batches
+    offloaded: int = 0  # the blocks' inputs that a GPU has moved to the host
 
 
 class Trace:
@@ -61,6 +64,7 @@ class Trace:
         alone = dataclasses.replace(alone, mixed_precision=layout.mixed_precision.replace("fp16", "bf16"))  # type: ignore[arg-type]
         ranks, display = NoOtherRanks(), Display(None)
         folder = RunFolder(Path(), ranks, display.notice, overwrite=True)  # nothing reads or writes it
+        ranks.arrange(layout.sequence_parallel_size)
         state = LoopState(
             dataclasses.replace(job.recipe, global_batch_size=batch), alone, ranks, folder, display, [], LIBRARIES
         )
@@ -75,13 +79,17 @@ class Trace:
             trial.path.rule = dataclasses.replace(trial.path.rule, device_type=device_type)
         source: Any = step_source(trial, context)
         source.start(None)
-        (first_rank := NoOtherRanks()).size = layout.num_processes or 1  # it only plans, and sends nothing
+        first_rank = NoOtherRanks.first_of(layout.data_parallel_size)
         self._planner, self._data = dataclasses.replace(source.planner, ranks=first_rank), source.examples.data
         epochs = job.recipe.num_train_epochs or 0
         self.steps: int = job.recipe.max_steps or math.ceil(round(epochs * source.steps_per_epoch, 6))
         self._windows = list(itertools.islice(source.examples.rows(self.steps), max(_SCANNED_EXAMPLES // batch, 1)))
         engine: Any = trial.engine
         self.sizes = sizes_of(engine.model, engine.blocks, engine.optimizer)
+        self._accumulates, self._offloaded = batch > layout.data_parallel_size, 0.0  # bytes for each token of a row
+        if layout.activation_offloading and device_type == "cuda":
+            table = engine.model.get_input_embeddings().weight
+            self._offloaded = len(engine.blocks) * table.shape[1] * table.element_size() / layout.sequence_parallel_size
         self.optimizer: OptimizerBytes = engine.optimizer_bytes
         if device_type == "cuda" and is_quantized(job, start):
             # Under CUDA's autocast, adapters on 4-bit layers share their input. Elsewhere each keeps a copy of its own.
@@ -110,11 +118,26 @@ class Trace:
             heaviest[len(parts) > 1] = max(heaviest.get(len(parts) > 1, (key, rows)), (key, rows))
         for key, rows in heaviest.values():
             if key not in self._taken:
-                self._taken[key] = self._take(planner, rows, key[0])
+                self._taken[key] = self._take(
+                    planner, lengths[rows].tolist(), [self._data[row] for row in rows], key[0]
+                )
         return [self._taken[key] for key, _ in heaviest.values()]
 
-    def _take(self, planner: Planner, rows: list[int], tokens: int) -> StepBytes:
-        own = planner.plan(GlobalBatch(0, 1, 0, self._data.lengths[rows].tolist(), lambda at: self._data[rows[at]]))
+    @property
+    def has_long_rows(self) -> bool:
+        """Whether the settings for long rows apply to this model."""
+        return not objection_to_long_rows(self._trial.path)
+
+    def step_on_row(self, tokens: int) -> StepBytes:
+        """A step whose micro-batches are each one sequence of that length, or a pair of them."""
+        example = stretched(self._data[int(self._data.lengths.argmax())], tokens)
+        limits = dataclasses.replace(self._planner.limits, examples=1, min_parts=1)
+        planner = Planner(self._trial, limits, NoOtherRanks(), lockstep=False, trains=True)
+        count, length = 1 + self._accumulates, len(example.input_ids)
+        return self._take(planner, [length] * count, [example] * count, length)
+
+    def _take(self, planner: Planner, lengths: list[int], examples: list[Any], tokens: int) -> StepBytes:
+        own = planner.plan(GlobalBatch(0, 1, 0, lengths, examples.__getitem__))
         batches = own.micro_batches
         if all(each.role == Role.EXAMPLES for each in batches):  # from the second on, gradients are there already
             batches = sorted(batches, key=lambda each: _elements(each.batch))[-2:]
@@ -123,10 +146,11 @@ class Trace:
         memory.restart()
         try:
             with memory:
-                self._trial.train_step(Window(1, 0, passes, own.weights, len(rows), tokens, engines=[engine]))
+                self._trial.train_step(Window(1, 0, passes, own.weights, len(examples), tokens, engines=[engine]))
         finally:
             engine.model.zero_grad()
-        return StepBytes(tokens, memory.peak_without_gradients - before, memory.peak - before, len(batches) > 1)
+        peaks = memory.peak_without_gradients - before, memory.peak - before
+        return StepBytes(tokens, *peaks, len(batches) > 1, round(tokens * self._offloaded))
 
 
 def _engine(memory: LiveBytes, casts: bool) -> type[TorchEngine]:

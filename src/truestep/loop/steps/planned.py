@@ -15,6 +15,7 @@ from typing_extensions import override
 
 from truestep.checkpoint import engine_state
 from truestep.checkpoint.reader import Checkpoint
+from truestep.config.layout import SHORT_ROWS, Layout
 from truestep.data.batching.plan import Limits
 from truestep.data.batching.seeds import seed_generators
 from truestep.data.batching.window import Window
@@ -37,8 +38,12 @@ from truestep.loop.trial import Trial
 from truestep.patching import patched
 
 # On a CPU, matmuls are at full speed by this size, and more only costs memory.
-DEFAULT_MICRO_BATCH_TOKENS = {"cpu": 1024, "cuda": 16384}
+DEFAULT_MICRO_BATCH_TOKENS = {"cpu": 1024, "cuda": 16384}  # for each rank that shares the micro-batch
 EVALUATION_WINDOW = 64  # the examples that each rank gets in one batch of an evaluation
+
+
+def default_micro_batch_tokens(layout: Layout, device_type: str) -> int:
+    return DEFAULT_MICRO_BATCH_TOKENS[device_type] * layout.sequence_parallel_size
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +60,7 @@ class StepOptions:
     group_size: int = 1  # of the layout's batch sizes, so many count as one example, as a prompt's completions do
     evaluation_batch: int | None = None  # for a loss that depends on its whole batch: the same size on every layout
     checks_sums: bool = True  # the loss may be a mean by mistake
+    has_path: bool = False  # the model runs through a forward path, which can split a row and tile it
     announces_batch: bool = True  # a notice says so if the global batch was left to follow from the layout
     around: Callable[[], AbstractContextManager[Any]] = nullcontext  # is entered for all that runs the models
     # Is called while the models still have their first weights, with the checkpoint that is about to be loaded.
@@ -75,6 +81,11 @@ class PlannedSteps(StepSource):
     def __init__(self, trial: Trial, state: LoopState, options: StepOptions) -> None:
         self._trial, self._state, self._runtime, self._options = trial, state, state.runtime, options
         self._ranks, self._traits = state.ranks.mesh.data, traits_of(state.ranks.device.type)
+        for name in () if options.has_path else ("sequence_parallel_size", "mlp_tile_tokens"):
+            if getattr(state.layout, name) != SHORT_ROWS[name]:
+                raise UsageError(
+                    f"--{name} needs a built-in task's loss, from `truestep train` or truestep.trl. Drop it."
+                )
         if options.loads_ahead and self._traits.loads_ahead:
             self._runtime.while_device_works = self._load_ahead
         self._sum_check = SumCheck(trial, state) if options.checks_sums else None
@@ -85,7 +96,9 @@ class PlannedSteps(StepSource):
         self._evaluation_cap: int | None = None
         self._step_start = (0, 0)
         self._largest: int | None = None  # the step's `Window.largest`, which is halved if memory runs out
-        self.global_batch_size = (state.recipe.global_batch_size or state.layout.implied_batch_size) // options.group_size
+        self.global_batch_size = (
+            state.recipe.global_batch_size or state.layout.implied_batch_size
+        ) // options.group_size
 
     def step(self, number: int) -> dict[str, Any]:
         """Takes one optimizer step, and returns its metrics."""
@@ -251,7 +264,7 @@ class PlannedSteps(StepSource):
         tokens = state.layout.micro_batch_tokens if has_lengths else None
         is_stated = limits.examples and (options.fills_stated_batches or self._traits.fills_stated_batches)
         if tokens is None and has_lengths and not is_stated:
-            tokens = DEFAULT_MICRO_BATCH_TOKENS[self._ranks.device.type]
+            tokens = default_micro_batch_tokens(state.layout, self._ranks.device.type)
         tokens = min(filter(None, (tokens, limits.tokens, self._token_cap)), default=None)
         limits = dataclasses.replace(limits, tokens=tokens, padded=options.pads)
         lockstep = any(engine.needs_lockstep for engine in state.engines.values())

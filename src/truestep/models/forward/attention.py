@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +15,7 @@ from truestep.kernels.cuda_attention import Rules
 from truestep.kernels.open_prefixes import after_prefixes
 from truestep.kernels.segment_attention import segment_attention
 from truestep.kernels.tree_attention import TreeIndex, tree_attention
+from truestep.models.forward.split import SplitRow
 
 # transformers builds no mask for a name that it has no mask function for.
 PACKED = "truestep_packed"
@@ -37,6 +39,7 @@ def packed_attention(
     attention_rows: Tensor | None = None,
     native_attention: bool = False,
     tree: TreeIndex | None = None,  # the bounds and rows above are then the unshared pack's
+    split: SplitRow | None = None,  # the query, key and value are then this rank's tokens, and all else is the row's
     is_causal: bool | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
@@ -57,19 +60,32 @@ def packed_attention(
     window = sliding_window if sliding_window and sliding_window < max_length_q else 0
     rules = Rules(scale, causal, window, softcap or 0.0, dropout)
     pack = (cu_seq_lens_q, max_length_q, attention_rows, native_attention)
+    heads = query.shape[1]
+    if split is not None:
+        query, key, value = split.to_heads(query, key, value)
+        rules = rules._replace(first_head=split.heads_of(heads)[operator.index(split.rank)].start, all_heads=heads)
     if tree is None:
-        return _over_pack(query, key, value, rules, *pack)[None], None  # [1, tokens, heads, width]
-    key = after_prefixes(key, module.prefix_layer, "keys", tree.span, tree.positions)
-    value = after_prefixes(value, module.prefix_layer, "values", tree.span, tree.positions)
-    if attention_rows is None and not softcap and query.shape[-1] == value.shape[-1]:
-        return tree_attention(query, key, value, tree, scale, window)[None], None
+        output = _over_pack(query, key, value, rules, *pack)
+    else:
+        key = after_prefixes(key, module.prefix_layer, "keys", tree.span, tree.positions)
+        value = after_prefixes(value, module.prefix_layer, "values", tree.span, tree.positions)
+        output = _over_tree(query, key, value, rules, tree, *pack)
+    return (output if split is None else split.to_tokens(output, heads))[None], None  # [1, tokens, heads, width]
+
+
+def _over_tree(
+    query: Tensor, key: Tensor, value: Tensor, rules: Rules, tree: TreeIndex,
+    bounds: Tensor, longest: int, rows: Tensor | None, native: bool,
+) -> Tensor:  # fmt: skip
+    if rows is None and not rules.softcap and query.shape[-1] == value.shape[-1]:
+        return tree_attention(query, key, value, tree, rules.scale, rules.window)
     prefix = key.shape[0] - query.shape[0]
     key, value = key.index_select(0, tree.rows), value.index_select(0, tree.rows)
-    if attention_rows is not None and cuda_attention.flash_takes(query, value, rules):
-        return cuda_attention.flash(query, key, value, cu_seq_lens_q, max_length_q, rules, tree.bounds)[None], None
+    if rows is not None and cuda_attention.flash_takes(query, value, rules):
+        return cuda_attention.flash(query, key, value, bounds, longest, rules, tree.bounds)
     # The other kernels need a query for each key. A prefix's are not kept, so any stand in for them.
     query = query.index_select(0, (tree.rows - prefix).clamp(min=0))
-    return _over_pack(query, key, value, rules, *pack).index_select(0, tree.computed)[None], None
+    return _over_pack(query, key, value, rules, bounds, longest, rows, native).index_select(0, tree.computed)
 
 
 def _over_pack(
@@ -82,7 +98,9 @@ def _over_pack(
         return cuda_attention.flash(query, key, value, bounds, longest, rules)
     if native and rules.softcap and not rules.dropout:
         return cuda_attention.flex(query, key, value, bounds, rules)
-    return cuda_attention.in_rows(query, key, value, rows, rules)
+    if cuda_attention.in_rows_takes(rows, rules):
+        return cuda_attention.in_rows(query, key, value, rows, rules)
+    return segment_attention(query, key, value, bounds, **rules._asdict())
 
 
 transformers.AttentionInterface.register(PACKED, packed_attention)

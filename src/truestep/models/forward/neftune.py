@@ -17,7 +17,7 @@ def noisy_embeddings(model: Any, alpha: float) -> Iterator[None]:
     base, given = base_of(model), dict[str, Any]()
 
     def note_inputs(body: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-        given.update({name: kwargs.get(name) for name in ("cu_seq_lens_q", "attention_mask")})
+        given.update({name: kwargs.get(name) for name in ("cu_seq_lens_q", "attention_mask", "split")})
 
     def add_noise(embeddings: nn.Module, args: Any, output: Tensor) -> Tensor | None:
         if not embeddings.training or output.dim() != 3:
@@ -34,12 +34,15 @@ def noisy_embeddings(model: Any, alpha: float) -> Iterator[None]:
         yield
 
 
-def _lengths(embedded: Tensor, cu_seq_lens_q: Tensor | None = None, attention_mask: Any = None) -> Tensor:
+def _lengths(
+    embedded: Tensor, cu_seq_lens_q: Tensor | None = None, attention_mask: Any = None, split: Any = None
+) -> Tensor:
     """The length of each token's example, in a shape that broadcasts to the embeddings'."""
     rows, tokens, _ = embedded.shape
     if cu_seq_lens_q is not None:
         lengths = cu_seq_lens_q.diff()
-        return lengths.repeat_interleave(lengths, output_size=rows * tokens).view(rows, tokens, 1)
+        by_token = lengths.repeat_interleave(lengths, output_size=len(split.whole) if split else rows * tokens)
+        return (split.own(by_token, 0) if split else by_token).view(rows, tokens, 1)
     if isinstance(attention_mask, Tensor) and attention_mask.shape == (rows, tokens):
         return attention_mask.count_nonzero(1).clamp(min=1)[:, None, None]
     return torch.full((), tokens, device=embedded.device)

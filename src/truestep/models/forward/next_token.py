@@ -18,6 +18,7 @@ from truestep.models.forward.batches import lay_out
 from truestep.models.forward.check import Check
 from truestep.models.forward.paths import ForwardPath
 from truestep.models.forward.probe import LABELLED_TOKENS, Probe
+from truestep.models.forward.split import gathered_rows, own_rows
 from truestep.models.forward.trained_rows import plain_layer, trained_rows
 
 
@@ -62,7 +63,7 @@ class NextTokenPath(ForwardPath):
 
     @override
     def head_loss(self, hidden: Tensor, batch: dict[str, Any]) -> Tensor:
-        return self._head(hidden, batch, counts=batch.get("counts"))
+        return self._head(hidden, batch)
 
     def log_probabilities(self, batch: dict[str, Any]) -> Tensor:
         """The log-probability of each labelled token, at the rule's temperature and above the batch's `floors`."""
@@ -82,11 +83,27 @@ class NextTokenPath(ForwardPath):
             batch["figures"] = [token_figures(own.log_softmax(-1), batch["targets"][:, None], own.mean(1))]
         return logits
 
-    def _head(self, hidden: Tensor, batch: dict[str, Any], teacher: Any = None, **options: Any) -> Tensor:
-        head, hidden = self.model.get_output_embeddings(), hidden.index_select(0, batch["labelled"])
+    def _head(self, hidden: Tensor, batch: dict[str, Any], teacher: Any = None, *, by_token: bool = False) -> Tensor:
+        """The ranks that split a row also share out its labelled tokens, and each gets the result for all."""
+        head, count, peers = self.model.get_output_embeddings(), len(batch["labelled"]), self.peers
+        own = own_rows(count, peers) if peers else slice(0, count)
+        labelled, ids, floors, counts = (
+            None if (each := batch.get(name)) is None else each[own]
+            for name in ("labelled", "targets", "floors", "counts")
+        )
+
+        def teachers(rows: slice) -> Tensor:
+            return teacher(slice(own.start + rows.start, min(own.start + rows.stop, own.stop)))
+
         batch["figures"] = figures = list[Tensor]()
-        targets = Targets(batch["targets"], batch.get("floors"), teacher, figures.append if self.measures else None)
-        return plain_layer(head)(hidden, targets, self.rule, rows=trained_rows(head), **options)
+        targets = Targets(ids, floors, teacher and teachers, figures.append if self.measures else None)  # type: ignore[arg-type]
+        options = {"rows": trained_rows(head), "by_token": by_token, "counts": counts}
+        result = plain_layer(head)(hidden.index_select(0, labelled), targets, self.rule, **options)  # type: ignore[arg-type]
+        if not peers:
+            return result
+        if self.measures:
+            figures[:] = [gathered_rows(torch.cat([result.new_empty(0, 3), *figures]), count, peers)]
+        return gathered_rows(result, count, peers) if by_token else gathered_rows(result[None], peers.size, peers).sum()
 
     @override
     def example_for_check(self, ids: np.ndarray) -> Example:

@@ -4,6 +4,7 @@ import abc
 import contextlib
 import dataclasses
 import inspect
+import types
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch import Tensor
 from truestep.checkpoint.engine_state import base_of
 from truestep.compile.blocks import BlockForward, find_blocks
 from truestep.data.example import Example
+from truestep.engines.ranks import Ranks
 from truestep.kernels import short_attention
 from truestep.kernels.build import NEEDS
 from truestep.kernels.cuda_attention import flex_builds
@@ -24,6 +26,8 @@ from truestep.models.forward.batches import Shape, dropout_keys, model_inputs
 from truestep.models.forward.check import Check
 from truestep.models.forward.dropout import Masks
 from truestep.models.forward.rope import RopeByExample
+from truestep.models.forward.split import SplitRow, gathered_rows
+from truestep.models.forward.tiles import tiled_mlps
 from truestep.models.internals import attention_of, set_attention
 
 _NO_LAYER = torch.tensor([-1], device="cpu")
@@ -47,6 +51,8 @@ class ForwardPath(abc.ABC):
         self.router_logits: Any = None
         self.first_tokens: Tensor | None = None  # those that a cut keeps. A recomputed block needs them again
         self.masks = Masks()
+        self.peers: Ranks | None = None  # the ranks among which a packed row is split
+        self.tile_tokens: int | None = None  # from the next `switch` on, a pack's MLPs run on so many tokens at a time
         self.measures = False  # if true, scoring a batch's tokens leaves a list of `token_figures` in it, as `figures`
         self.most_examples: int | None = None  # a batch's limit: 1 for a model whose outputs change with padding
 
@@ -103,6 +109,9 @@ class ForwardPath(abc.ABC):
         for hook in self._hooks:
             hook.remove()
         self._hooks = self._take_shortcut() + self._rope.install()
+        if packed and self.tile_tokens:
+            (tiles := contextlib.ExitStack()).enter_context(tiled_mlps(self.blocks, self.tile_tokens))
+            self._hooks.append(types.SimpleNamespace(remove=tiles.close))
 
     def close(self) -> None:
         """Leaves the model as transformers made it."""
@@ -162,9 +171,18 @@ class ForwardPath(abc.ABC):
         return torch.nn.utils.rnn.pad_sequence(outputs, batch_first=True)
 
     def _call(self, module: Any, batch: dict[str, Any]) -> Any:
-        self._rope.lengths = batch["lengths"]
-        with self.masks.of(Draws(list(batch["dropout_keys"]))):
-            output = module(**batch["inputs"], **self._options)
+        inputs, draws, split = batch["inputs"], Draws(list(batch["dropout_keys"])), None
+        if peers := self.shape.packed and self.peers:
+            split = SplitRow.of(peers, inputs["input_ids"].shape[1], inputs["input_ids"].device)
+            inputs, draws = split.inputs(inputs), split.draws(draws.layouts)
+        self._rope.lengths, self._rope.split = batch["lengths"], split and (batch["inputs"]["position_ids"], split.own)
+        with self.masks.of(draws):
+            output = module(**inputs, **self._options)
         if "output_router_logits" in self._options:
             self.router_logits = getattr(output, "router_logits", None)
-        return output
+        if not (peers and split):
+            return output
+        if self.router_logits:  # for each layer, or each of its tiles
+            by_layer = torch.cat(self.router_logits).unflatten(0, (-1, inputs["input_ids"].shape[1]))
+            self.router_logits = gathered_rows(by_layer.transpose(0, 1), len(split.whole), peers).unbind(1)
+        return (gathered_rows(output[0].squeeze(0), len(split.whole), peers)[None],)

@@ -24,6 +24,7 @@ class RopeByExample:
         self._start = rescaling_length(model.config) or longest
         self.modules = [each for each in model.modules() if hasattr(each, "rope_type")] if self._start < longest else []
         self.lengths: list[int] | None = None  # the examples' lengths in the current batch
+        self.split: Any = None  # of a row that is split among ranks: all its positions, and what takes this rank's
 
     def install(self) -> list[Any]:
         """Hooks the rotary embeddings, and returns the hooks' handles."""
@@ -40,9 +41,10 @@ class RopeByExample:
 
         if self.lengths is None or max(self.lengths) <= self._start:
             return alone(positions)
+        positions, take = self.split or (positions, lambda whole: whole)
         if positions.shape[-1] == sum(self.lengths):  # one packed row
             parts = [alone(own) for own in positions.split(self.lengths, -1)]
-            return tuple(torch.cat(halves, 1) for halves in zip(*parts, strict=True))
+            return tuple(take(torch.cat(halves, 1)) for halves in zip(*parts, strict=True))
         # Rows padded on the right, whose positions past their ends matter to nothing.
         parts = [alone(positions[..., :1, :].clamp(max=length - 1)) for length in self.lengths]
         return tuple(torch.cat(halves) for halves in zip(*parts, strict=True))

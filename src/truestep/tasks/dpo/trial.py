@@ -15,7 +15,6 @@ from truestep.checkpoint.reader import Checkpoint
 from truestep.data.batching.window import UNNAMED
 from truestep.data.example import Example
 from truestep.engines.losses import Losses
-from truestep.engines.ranks import NoOtherRanks
 from truestep.loop.context import Context, state_of
 from truestep.loop.steps.planned import PlannedSteps, StepOptions
 from truestep.loop.steps.planner import Planner
@@ -26,6 +25,7 @@ from truestep.tasks.dpo.losses import SFT, PairLoss
 from truestep.tasks.dpo.path import AnswerPath, own_answers
 from truestep.tasks.dpo.reference import Reference, Scores
 from truestep.tasks.inputs import ORIGINAL, REFERENCE, Models, TaskData
+from truestep.tasks.long_rows import fit_to_long_rows
 from truestep.tasks.pairs.sequences import answer_length, sequences_of
 from truestep.tasks.pairs.trial import PairTrial, equal_on_ties
 from truestep.tasks.prefixes import TreePlanner, objection_to_sharing
@@ -118,8 +118,9 @@ class DpoTrial(PairTrial, AnsweringTrial):
         """A separate reference's forward path, how it runs, and whether it can share prefixes."""
         assert self._load_reference is not None
         path = AnswerPath(self._load_reference(self.path.model), self.longest_sequence())
-        check = dataclasses.replace(self.check_of(path.model), ranks=NoOtherRanks())
+        check = dataclasses.replace(self.check_of(path.model), ranks=self.context.distributed.mesh.sequence)
         choose_path(path, check, packing=True)
+        fit_to_long_rows(path, check, state_of(self.context), is_policy=False)
         return path, check, self.shares_prefixes and not objection_to_sharing(path, check)
 
     def _drop_reference_path(self) -> None:

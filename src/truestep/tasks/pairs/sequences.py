@@ -31,6 +31,14 @@ def sequences_of(example: Example) -> list[Example]:
     return [Example(**{name: values[span] for name, values in fields.items()}, seed=next(seeds)) for span in spans]
 
 
+def stretched(example: Example, tokens: int) -> Example:
+    """For a plan of memory: the example with each of its sequences repeated or cut to that length."""
+    names = [name for name in _FIELDS if getattr(example, name) is not None]
+    longer: list[Any] = [{name: np.resize(getattr(x, name), tokens) for name in names} for x in sequences_of(example)]
+    own = [Example(**fields) for fields in longer]
+    return dataclasses.replace(joined(own) if "ends" in example.extras else own[0], target=example.target)
+
+
 def answer_length(sequence: Example) -> int:
     return int(np.count_nonzero(sequence.labels[1:] != IGNORED))  # type: ignore[index]
 

@@ -92,9 +92,9 @@ class RolloutTrial(AnsweringTrial):
         return self.examples_of(self.round)
 
     def _roll_out(self, prompts: list[Example], step: int) -> list[Rollout]:
-        ranks, samples = self.context.distributed.mesh.data, self.samples()
+        ranks, samples = self.context.distributed, self.samples()  # no row is split in drawing
         own = self.drawer.draw(ranks.share(prompts), samples, step)
-        with failing_together(self.context.distributed):
+        with failing_together(ranks):
             self.score(own)
         shares = ranks.allgather([dataclasses.replace(rollout, columns={}) for rollout in own])
         places = (divmod(position, ranks.size) for position in range(len(prompts)))

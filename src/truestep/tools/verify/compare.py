@@ -13,7 +13,7 @@ from safetensors import safe_open
 from truestep.checkpoint.files import read_json_lines
 from truestep.checkpoint.format import folder_name
 from truestep.checkpoint.reader import Checkpoint
-from truestep.config.layout import NO_ZERO
+from truestep.config.layout import NO_ZERO, SHORT_ROWS
 from truestep.loop.record.own_files import EVAL_RESULTS, METRICS
 from truestep.tools.verify.plan import DROPOUT_OFF, STEPS, Plan
 from truestep.tools.worker import Start
@@ -82,6 +82,7 @@ def _without_features(plan: Plan, precision: str, shares_prefixes: bool) -> Iter
     features: list[tuple[str, dict[str, Any]]] = [
         ("compile", {"compile": "off"}),
         ("shared prefixes", {"share_prefixes": False} if shares_prefixes else {}),
+        ("the settings for long rows", SHORT_ROWS),
         ("packing", {} if plan.trial else {"packing": False}),
         ("gradient checkpointing", {"gradient_checkpointing": False}),
         ("precision", {} if precision == "no" else {"mixed_precision": "no", "master_weights": True, "tf32": None}),

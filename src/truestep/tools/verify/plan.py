@@ -5,21 +5,25 @@ from pathlib import Path
 from typing import Any
 
 from truestep.config.job import Job, RunSettings
-from truestep.config.layout import NO_ZERO
+from truestep.config.layout import NO_ZERO, SHORT_ROWS
 from truestep.tools.layouts import with_layout
 
 STEPS, STOP = 3, 1  # the resumed runs start from the checkpoint of step STOP
 DROPOUT_OFF = "dropout_switched_off"  # in a run's record
-PLAIN: dict[str, Any] = NO_ZERO | {
-    "engine": "torch",
-    "num_processes": 1,
-    "compile": "off",
-    "packing": False,
-    "gradient_checkpointing": False,
-    "mixed_precision": "no",
-    "master_weights": True,
-    "tf32": None,
-}
+PLAIN: dict[str, Any] = (
+    NO_ZERO
+    | SHORT_ROWS
+    | {
+        "engine": "torch",
+        "num_processes": 1,
+        "compile": "off",
+        "packing": False,
+        "gradient_checkpointing": False,
+        "mixed_precision": "no",
+        "master_weights": True,
+        "tf32": None,
+    }
+)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from truestep.api import open_context
-from truestep.config.layout import NO_ZERO
+from truestep.config.layout import NO_ZERO, SHORT_ROWS
 from truestep.config.units import Batch
 from truestep.data.batching.window import UNNAMED
 from truestep.engines.base import evaluating
@@ -46,7 +46,9 @@ def reference_and_move(plan: Plan) -> dict[str, Any]:
     findings = _reference(plan)
     is_plain = (plan.job.layout.engine, plan.job.layout.num_processes) == ("torch", 1)
     cut = {"gradient_accumulation_steps": 3} if is_plain and plan.trial is None else {}
-    train(plan.on(**NO_ZERO, **cut, engine="torch", num_processes=1, compile="off"), "moved", resumes=True)
+    train(
+        plan.on(**NO_ZERO, **SHORT_ROWS, **cut, engine="torch", num_processes=1, compile="off"), "moved", resumes=True
+    )
     return findings
 
 
