@@ -1,9 +1,10 @@
 """Memory and speed on long rows. Every contender runs the same script for SFTTrainer, on a random model.
 
-    long_rows.py split     a row split between two ranks, against two ranks with a whole row each
+    long_rows.py split     the speed of rows that two ranks split, against two ranks with a whole row each
+    long_rows.py memory    a rank's memory for one such row at SmolLM2's full depth, against one process
     long_rows.py growth    one process with gradient checkpointing, against TRL, on ever longer rows
 
-Memory is what a step's peak has beyond that of a step on short rows: in tensors, by torch's profiler, and in the process.
+Memory is what a step's peak has beyond a step's on short rows: in tensors, by torch's profiler, and in the process.
 """
 
 import argparse
@@ -23,11 +24,14 @@ SHAPES = {  # SmolLM2-135M's blocks; and Llama 3 8B's proportions at a 32nd of i
     "split": {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3},
     "growth": {"hidden_size": 128, "intermediate_size": 448, "num_attention_heads": 4, "num_key_value_heads": 1},
 }
-LAYERS, VOCABULARY, SHORT = {"split": 4, "growth": 8}, 4096, 64
+SHAPES["memory"] = SHAPES["split"]
+LAYERS, VOCABULARY, SHORT = {"split": 4, "memory": 30, "growth": 8}, 4096, 64
 RECOMPUTED = {"gradient_checkpointing": True}
 CONTENDERS = {  # the ranks, the config's settings, and the trainer's
     "whole rows": (2, {}, {}),
     "split": (2, {"gradient_accumulation_steps": 2}, {"sequence_parallel_size": 2}),
+    "one process": (1, {}, {}),
+    "one split row": (2, {}, {"sequence_parallel_size": 2}),
     "trl": (1, RECOMPUTED, {}),
     "truestep": (1, RECOMPUTED, {}),
     "tiles": (1, RECOMPUTED, {"mlp_tile_tokens": 1024}),
@@ -42,7 +46,7 @@ def contend(job, name, lengths, folder):
     import trl
     from jobs import SMOL
 
-    ranks, settings, own = CONTENDERS[name]
+    _, settings, own = CONTENDERS[name]
     library, steps = trl if name == "trl" else importlib.import_module("truestep.trl"), []
 
     class Measure(transformers.TrainerCallback):
@@ -64,7 +68,8 @@ def contend(job, name, lengths, folder):
     torch.manual_seed(0)
     sizes = {"num_hidden_layers": LAYERS[job], "vocab_size": VOCABULARY, "max_position_embeddings": 2**17}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SHAPES[job], **sizes))
-    rows = [torch.randint(VOCABULARY, (length,)).tolist() for length in (SHORT, SHORT, *lengths) for _ in range(ranks)]
+    batch = 2 if job == "split" else 1
+    rows = [torch.randint(VOCABULARY, (length,)).tolist() for length in (SHORT, SHORT, *lengths) for _ in range(batch)]
     given = {"train_dataset": datasets.Dataset.from_dict({"input_ids": rows}), "callbacks": [Measure()]}
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
     (trainer := library.SFTTrainer(model, arguments, processing_class=tokenizer, **given, **own)).train()
@@ -101,12 +106,11 @@ def compare_split(length, turns):
     print(f"Split, by turn: {speeds} of the speed, in {sizes} of the tensors' memory.")
 
 
-def compare_growth(names, lengths):
-    print(
-        f"| Tensors / process, MB (seconds) | {' | '.join(f'{length:,}' for length in lengths)} | Loss |\n|---|---|{'---|' * len(lengths)}"
-    )
+def compare_memory(job, names, lengths):
+    print(f"| Tensors / process, MB (seconds) | {' | '.join(f'{length:,}' for length in lengths)} | Loss |")
+    print("|---" * (len(lengths) + 2) + "|")
     for name in names:
-        steps = measure("growth", name, lengths)
+        steps = measure(job, name, lengths)
         cells = " | ".join(f"{x['tensors'] / 1e6:.0f} / {x['added'] / 1e6:.0f} ({x['seconds']:.0f})" for x in steps)
         print(f"| {name} | {cells} | {steps[-1]['loss']:.5f} |", flush=True)
 
@@ -123,5 +127,7 @@ if __name__ == "__main__":
         contend(options.job, options.names[0], options.lengths, options.folder)
     elif options.job == "split":
         compare_split((options.lengths or [8192])[0], options.turns)
+    elif options.job == "memory":
+        compare_memory("memory", ["one process", "one split row"], options.lengths or [8192])
     else:
-        compare_growth(options.names, options.lengths or [4096, 8192, 16384, 32768])
+        compare_memory("growth", options.names, options.lengths or [4096, 8192, 16384, 32768])
