@@ -125,7 +125,7 @@ def process_settings(state: LoopState) -> Iterator[None]:
     device, tf32 = state.ranks.device, state.layout.tf32
     with contextlib.ExitStack() as stack:
         stack.enter_context(keeping_freed_memory(device))
-        if state.layout.mlp_tile_tokens or state.layout.activation_offloading:
+        if state.layout.spares_activations:
             unmap_freed_blocks(2**18)  # holes in a CPU's heap would take up all that these save
         if device.type == "cuda" and tf32 is not None:
             stack.enter_context(allowing_tf32(tf32))

@@ -162,6 +162,12 @@ def test_long_examples_go_in_spans_and_make_no_square_tensor(short_spans, gpu_wa
         assert 0 < largest.elements < 150**2
 
 
+def test_a_lone_example_needs_no_mask_on_a_gpu():
+    with Largest() as largest:
+        packed(heads(tokens=200, device="cpu"), Rules(0.4, causal=True), lengths=[200])
+    assert 0 < largest.elements < 200**2
+
+
 def test_flash_attention_gets_a_trees_own_queries_and_compiles_once():
     """On tensors without values."""
     torch.compiler.reset()

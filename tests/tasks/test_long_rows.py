@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.jobs import flags, read_json, read_steps, train, try_train
 from tests.support.models import save_tiny_model, token_rows, write_rows
+from tests.support.ranks import run_ranks
 from tests.support.reference import OPTIMIZERS
 from tests.support.rollouts import grpo_job, load, plain_grpo, read_rollouts, with_many_ends
 from tests.support.trees import tree_pairs, tree_rows
@@ -132,6 +133,17 @@ def test_groups_of_shards_step_whole_parameters_and_resume(tmp_path, tiny_model)
     train(4, **recipe | {"max_steps": 2}, shard_size=2, output_dir=tmp_path / "run")
     train(4, **recipe, shard_size=2, zero_stage=3, output_dir=tmp_path / "run")
     assert_same_runs(tmp_path / "run", tmp_path / "alone")
+
+
+def train_twice(*commands):
+    return [main(["train", *words]) for words in commands]
+
+
+def test_one_process_builds_two_models_in_groups_of_shards(tmp_path, tiny_model):
+    recipe = job(tmp_path, tiny_model, "llama tokens") | {"max_steps": 1, "shard_size": 2, "zero_stage": 3}
+    commands = [flags(**recipe, compile="off", report_to="none", output_dir=tmp_path / name) for name in "ab"]
+    assert run_ranks(4, train_twice, *commands)[0] == [0, 0]
+    assert_same_runs(tmp_path / "b", tmp_path / "a")
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import transformers
 from tests.support.ranks import run_ranks
 from tests.support.rollouts import GROUP, by_step, high_words, load, plain_grpo, read_rollouts, with_many_ends
 from tests.trl_scripts.scripts import LAYOUTS, STOCK_ZERO_3, Script, asked, build, lora, outcome, prompt, save_models
+from truestep.errors import UsageError
 
 CONFIG = {"num_generations": GROUP, "max_completion_length": 10, "learning_rate": 0.05, "lr_scheduler_type": "constant"}
 CONFIG |= {"max_steps": 4, "eval_strategy": "steps", "eval_steps": 4, "per_device_eval_batch_size": GROUP}
@@ -53,6 +54,12 @@ def test_every_layout_draws_the_same_rollouts_and_learns_what_plain_pytorch_does
     found = run_ranks(2, run, "truestep", folder, tmp_path / "zero", streams=True, **recipe, **zero)[0]
     assert [each["completion_ids"] for each in read_rollouts(tmp_path / "zero")] == [x["completion_ids"] for x in lines]
     torch.testing.assert_close(found, alone, rtol=1e-5, atol=1e-5)
+
+
+def test_ranks_that_share_a_row_need_whole_groups(tmp_path, folder):
+    split = {"more": {"sequence_parallel_size": 2}, "per_device_train_batch_size": GROUP // 2}
+    with pytest.raises(UsageError, match="completions are no multiple of a prompt's"):
+        run_ranks(2, run, "truestep", folder, tmp_path, **split)
 
 
 def made_up(prompts, trainer):

@@ -188,7 +188,7 @@ def on_long_rows(library, name, folder, output, more=None, **arguments):
 @pytest.mark.parametrize("name", ["sft", "kto"])
 def test_a_script_splits_its_rows_and_has_trls_weights_and_logs(tmp_path, folder, name):
     expected = run_ranks(1, on_long_rows, "trl", name, folder, tmp_path / "trl", max_steps=2)[0]
-    own = {"mlp_tile_tokens": 50} | ({"sequence_parallel_size": 2} if name == "kto" else {})
+    own = {"mlp_tile_tokens": 50} | ({"sequence_parallel_size": 2, "shard_size": 2} if name == "kto" else {})
     layout = ACCUMULATING | {"activation_offloading": True, "max_steps": 2}
     layout |= {"parallelism_config": accelerate.ParallelismConfig(cp_size=2)} if name == "sft" else {}
     found = run_ranks(2, on_long_rows, "truestep", name, folder, tmp_path / "run", own, **layout)[0]

@@ -92,11 +92,17 @@ class Layout(Settings):
             raise UsageError("--activation_offloading needs --gradient_checkpointing, whose inputs it moves.")
         if self.shard_size and self.zero_stage not in (None, 3):
             raise UsageError(f"--shard_size needs --engine fsdp or --zero_stage 3, not {self.zero_stage}.")
+        if self.shard_size == 1 and self.zero_stage == 3:
+            raise UsageError("--shard_size 1 keeps whole weights on each rank. Drop it, and use --zero_stage 2.")
         if self.shard_size and (self.engine == "torch" or offloads[1] != "none"):
             raise UsageError("--shard_size needs weights in shards on the device: --engine fsdp, or --zero_stage 3.")
         for name in ("sequence_parallel_size", "shard_size"):
             if self.num_processes and self.num_processes % (size := getattr(self, name) or 1):
                 raise UsageError(f"--{name} {size} does not divide --num_processes, which is {self.num_processes}.")
+
+    @property
+    def spares_activations(self) -> bool:
+        return bool(self.mlp_tile_tokens or self.activation_offloading)
 
     @property
     def data_parallel_size(self) -> int:

@@ -73,7 +73,7 @@ class Engine(abc.ABC):
         self.stepped = self.relay or self.optimizer  # the optimizer that holds the engine's own tensors
         self.trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._distribute()
-        if self.gathered_modules:
+        if self.gathered_modules and not runtime.layout.spares_activations:  # which unmaps smaller blocks too
             sizes = (sum(full_shape(each).numel() for each in block.parameters()) for block in self.blocks)
             internals.return_large_blocks(runtime.dtype.itemsize * max(sizes, default=0))
         self.parameters = dict(model.named_parameters())

@@ -33,10 +33,10 @@ _NARROW = (torch.bfloat16, torch.float16)
 class Session:
     """On the torch engine the model is plain again after each call. A sharded one keeps its engine."""
 
-    def __init__(self, args: Any) -> None:
+    def __init__(self, args: Any, own_settings: dict[str, Any]) -> None:
         placement = read_placement()
         self._size, self._gpus = placement.world_size if placement else 1, internals.gpus_of_one_process(args)
-        self.layout = arguments.resolve(args, self._size).layout
+        self.layout = arguments.resolve(args, self._size, **own_settings).layout
         self.is_sharded = self.layout.engine != "torch"
         with join_ranks(args.ddp_timeout, on_cpu=args.use_cpu) as self.ranks:
             self.display = Display(sys.stdout if self.ranks.is_chief else None)

@@ -47,7 +47,8 @@ class Trainer(internals.TrainerInternals):
 
     def __init__(self, *args: Any, master_weights: bool = True, shard_size: int | None = None, **kwargs: Any) -> None:
         self._refuse_unused_overrides()
-        self.own_settings: dict[str, Any] = {"master_weights": master_weights, "shard_size": shard_size}
+        own = {"master_weights": master_weights, "shard_size": shard_size}
+        self.own_settings: dict[str, Any] = own | vars(self).get("own_settings", {})  # a trainer for TRL has set more
         super().__init__(*args, **kwargs)
         # transformers' JIT checkpoint callback would take over SIGTERM, on which the loop saves anyway.
         for callback in [each for each in self.callback_handler.callbacks if "JITCheckpoint" in type(each).__name__]:
@@ -55,7 +56,7 @@ class Trainer(internals.TrainerInternals):
         self._show_deepspeed()
 
     def create_accelerator_and_postprocess(self) -> None:
-        self.session = Session(self.args)
+        self.session = Session(self.args, self.own_settings)
         self.accelerator = RanksAsAccelerator(lambda: self.session.whole_state(self), self.args.deepspeed_plugin)
         self.is_deepspeed_enabled = self.is_fsdp_enabled = False  # keeps transformers off its own sharded paths
 

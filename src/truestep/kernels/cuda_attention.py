@@ -158,6 +158,14 @@ def in_rows_takes(rows: Tensor, rules: Rules) -> bool:
     return rows.shape[1] <= _LONGEST_MASK or (len(rows) == 1 and not rules.window and not rules.softcap)
 
 
+def _visible(rows: Tensor, rules: Rules) -> Tensor:
+    """[rows, 1, longest, longest]: which keys each query sees."""
+    across = torch.arange(rows.shape[1], device=rows.device)
+    behind = across[:, None] - across
+    near = (behind.abs() < (rules.window or 2**30)) & (behind >= (0 if rules.causal else -(2**30)))
+    return ((rows[:, :, None] == rows[:, None]) & near)[:, None]
+
+
 def in_rows(query: Tensor, key: Tensor, value: Tensor, rows: Tensor, rules: Rules) -> Tensor:
     """Ordinary masked attention on the pack, folded as `lay_in_rows` says.
 
@@ -169,17 +177,13 @@ def in_rows(query: Tensor, key: Tensor, value: Tensor, rows: Tensor, rules: Rule
         tensor.index_select(0, tokens).unflatten(0, rows.shape).transpose(1, 2) for tensor in (query, key, value)
     )
     key, value = (tensor.repeat_interleave(heads // tensor.shape[1], dim=1) for tensor in (key, value))
-    across = torch.arange(rows.shape[1], device=rows.device)
-    behind = across[:, None] - across
-    near = (behind.abs() < (rules.window or 2**30)) & (behind >= (0 if rules.causal else -(2**30)))
-    visible = ((rows[:, :, None] == rows[:, None]) & near)[:, None]  # [rows, 1, longest, longest]
     if rules.softcap:
         scores = ((query @ key.mT).float() * (rules.scale / rules.softcap)).tanh() * rules.softcap
-        weights = scores.masked_fill(~visible, -torch.inf).softmax(-1).to(value.dtype)
+        weights = scores.masked_fill(~_visible(rows, rules), -torch.inf).softmax(-1).to(value.dtype)
         output = torch.nn.functional.dropout(weights, rules.dropout) @ value
     else:
         # One row is one example, which may be long. Without a mask, the kernel skips what lies ahead.
-        mask, causal = (None, rules.causal) if len(rows) == 1 and not rules.window else (visible, False)
+        mask, causal = (None, rules.causal) if len(rows) == 1 and not rules.window else (_visible(rows, rules), False)
         with sdpa_kernel(WITHOUT_CUDNN):
             attend = torch.nn.functional.scaled_dot_product_attention
             output = attend(query, key, value, mask, rules.dropout, is_causal=bool(causal), scale=rules.scale)

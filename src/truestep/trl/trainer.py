@@ -46,11 +46,14 @@ class TaskTrainer(internals.TrlInternals, hf.Trainer):
     called = hf.Trainer.called | internals.CALLED
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        own = {name: kwargs.pop(name) for name in _OWN_SETTINGS if name in kwargs}
+        self.own_settings = {name: kwargs.pop(name) for name in _OWN_SETTINGS if name in kwargs}
         library: Any = next(kind for kind in type(self).__mro__ if kind.__module__.startswith("trl."))
         given = self.given = inspect.signature(library.__init__).bind(self, *args, **kwargs).arguments
         stated, notices = given.get("args"), list[str]()
         arguments.screen(stated, notices.append)
+        if getattr(stated, "activation_offloading", False):
+            self.own_settings["activation_offloading"] = recomputes = given["args"].gradient_checkpointing
+            notices += ["activation_offloading is ignored without gradient_checkpointing."] * (not recomputes)
         self.refuse_arguments()
         with contextlib.ExitStack() as stack:
             for name in (name for name in arguments.SWITCHED_OFF if hasattr(stated, name)):
@@ -58,7 +61,6 @@ class TaskTrainer(internals.TrlInternals, hf.Trainer):
             self.loads_policy = loads = isinstance(given["model"], str)
             self._loaders = stack.enter_context(internals.deferring_reference(library, loads_policy=loads))
             super().__init__(*args, **kwargs)
-        self.own_settings = own | {"activation_offloading": getattr(self.args, "activation_offloading", False)}
         self.tokens_seen = 0
         self._trial_in_use: TrlTrial | None = None
         for notice in notices:

@@ -41,6 +41,9 @@ class ZeroEngine(Engine):
         runtime = self.runtime
         if not self.shards_stay_valid and not deepspeed.ops.op_builder.AsyncIOBuilder().is_compatible():
             raise UsageError("NVMe offload needs libaio's headers and a C++ compiler: apt install libaio-dev g++.")
+        has_no_group = any(getattr(p, "ds_zero_param_process_group", True) is None for p in self.model.parameters())
+        if has_no_group and runtime.layout.shards < runtime.ranks.size:
+            raise UsageError("shard_size comes too late for a model in ZeRO-3's shards. Load it before the arguments.")
         if self.stage == 3:
             self._gather_by_block()
             move_buffers(self.model, runtime.ranks.device)

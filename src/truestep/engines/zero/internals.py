@@ -54,6 +54,11 @@ def gathered_without_hooks(engine: Any) -> Iterator[None]:
                 hooks.update(before)
 
 
+def forget_shard_groups() -> None:
+    """`zero.Init` makes the groups of `shard_size` ranks, and fails if an earlier model's are still on record."""
+    deepspeed.utils.groups._ZERO_PARAM_INTRA_PARALLEL_GROUP = None
+
+
 def building_on_the_cpu(config: dict[str, Any]) -> contextlib.AbstractContextManager[Any]:
     """`zero.Init`. Left to make modules on the GPU, it would draw other weights than every other layout."""
     return deepspeed.zero.Init(config_dict_or_path=config, tensor_overrides=[DeepSpeedTensorOverride.dtype])

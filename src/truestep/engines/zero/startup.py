@@ -39,6 +39,7 @@ def start_deepspeed() -> None:
 def construction_config(layout: Layout) -> dict[str, Any]:
     """The config for `zero.Init`. Models are built in fp32, so that master weights start unrounded."""
     config = deepspeed_config(layout)
+    internals.forget_shard_groups()
     if layout.offload_param_device != "nvme":  # files on NVMe keep the dtype they were made in
         config["bf16"]["enabled"] = config["fp16"]["enabled"] = False
     return config

@@ -96,9 +96,13 @@ class PlannedSteps(StepSource):
         self._evaluation_cap: int | None = None
         self._step_start = (0, 0)
         self._largest: int | None = None  # the step's `Window.largest`, which is halved if memory runs out
-        self.global_batch_size = (
-            state.recipe.global_batch_size or state.layout.implied_batch_size
-        ) // options.group_size
+        stated = state.recipe.global_batch_size or state.layout.implied_batch_size
+        self.global_batch_size, rest = divmod(stated, options.group_size)
+        if rest:
+            raise UsageError(
+                f"A step's {stated} completions are no multiple of a prompt's {options.group_size}. Ranks that share a "
+                "row count as one, so raise --gradient_accumulation_steps."
+            )
 
     def step(self, number: int) -> dict[str, Any]:
         """Takes one optimizer step, and returns its metrics."""
