@@ -108,8 +108,8 @@ def test_a_shard_that_cannot_be_unpacked_is_refused(write, tmp_path):
 def test_data_sets_in_memory_do_not_share_their_tokens(prepared, gpt, monkeypatch):
     import datasets
 
-    def load(settings):
-        return "rows", {"train": datasets.Dataset.from_dict({"text": [settings.dataset_name]})}
+    def load(part):
+        return "rows", {"train": datasets.Dataset.from_dict({"text": [part["path"]]})}
 
     monkeypatch.setattr(sources, "_load_splits", load)
     assert len({prepared(gpt, dataset_name=name).train.fingerprint for name in ("cat", "dog")}) == 2

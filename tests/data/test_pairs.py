@@ -88,7 +88,9 @@ def test_flags_name_other_columns_and_settle_the_task(prepared, gpt, write):
     usual = prepared(gpt, write("a.jsonl", [{"prompt": "who?"} | ANSWERS]))
     path, flags = write("b.jsonl", [{"q": "who?", "a": GOOD, "b": BAD}]), {"chosen_column": "a", "rejected_column": "2"}
     assert prepared(gpt, path, prompt_column="q", **flags).train.fingerprint == usual.train.fingerprint
-    with pytest.raises(UsageError, match="--beta is for dpo, grpo and distill, and does not go with --task reward"):
+    with pytest.raises(
+        UsageError, match="--beta is for dpo, grpo, distill and kto, and does not go with --task reward"
+    ):
         prepared(gpt, path, task="reward", beta=0.1)
     with pytest.raises(UsageError, match="simpo_gamma needs"):
         prepared(gpt, path, simpo_gamma=1)

@@ -59,7 +59,7 @@ def test_options_of_fit(released, today):
 
 # A release knew these only to refuse them, so no program can rely on their form.
 ONCE_REFUSED = """--model_revision --cache_dir --dtype --hub_model_id --hub_private_repo --label_smoothing_factor --push_to_hub
---test_file --tokenizer_name --validation_split_percentage""".split()
+--neftune_noise_alpha --test_file --tokenizer_name --validation_split_percentage""".split()
 
 
 def test_flags(released, today):

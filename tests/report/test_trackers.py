@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from unittest import mock
 
 import pytest
 
@@ -38,13 +39,20 @@ def stop_and_resume(folder, tracker):
         fit(folder, callbacks=[SignalAt(2)], **options)
     ids = tracked_ids(folder)
     fit(folder, {"gradient_accumulation_steps": 2}, **options)
-    return ids, tracker in sys.modules
+    return ids
+
+
+def counting_wandbs_runs(folder):
+    import wandb
+
+    with mock.patch.object(wandb, "init", wraps=wandb.init) as init:
+        return stop_and_resume(folder, "wandb"), init.call_count
 
 
 def test_wandb_continues_one_run_on_the_chief(tmp_path):
     folder = tmp_path / "run"
-    (ids, chief_imported), (_, other_imported) = run_ranks(2, stop_and_resume, folder, "wandb")
-    assert chief_imported and not other_imported
+    (ids, chiefs), (_, others) = run_ranks(2, counting_wandbs_runs, folder)
+    assert (chiefs, others) == (2, 0)
     assert ids == tracked_ids(folder)
     logs = list(folder.glob("wandb/offline-run-*/*.wandb"))
     assert {log.name for log in logs} == {f"run-{ids['wandb']}.wandb"}
@@ -77,7 +85,7 @@ class BreaksMlflow(truestep.Callback):
 
 
 def mlflow_story(folder):
-    ids, _ = stop_and_resume(folder, "mlflow")
+    ids = stop_and_resume(folder, "mlflow")
     import mlflow
 
     client = mlflow.MlflowClient()

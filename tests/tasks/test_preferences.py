@@ -93,11 +93,13 @@ def test_orpos_odds_ratio_is_trls():
     means, lengths = torch.tensor([[-0.1, -3.0], [-2.0, -0.01], [-9.0, -9.0]]), torch.tensor([[1, 5], [7, 2], [3, 3]])
     trainer = types.SimpleNamespace(beta=0.2, accelerator=types.SimpleNamespace(device="cpu"))
     ratios, *rewards = orpo.ORPOTrainer.odds_ratio_loss(trainer, *means.T)[:3]
-    found = PairLoss("orpo", 0.2)(means * lengths, None, lengths)
-    torch.testing.assert_close(found, (-means[:, 0] - ratios, torch.stack(rewards, 1)))
+    for pair in (slice(start, start + 1) for start in range(3)):
+        terms, found = PairLoss("orpo", 0.2)((means * lengths)[pair], None, lengths[pair])
+        expected = (-means[:, 0] - ratios)[pair].sum(), torch.stack(rewards, 1)[pair]
+        torch.testing.assert_close((terms[""], found), expected)
     sure = torch.tensor([[0.0, -1.0], [-1.0, 0.0]], dtype=torch.float64, requires_grad=True)
     assert all(
-        each.isfinite().all() for each in with_gradients(PairLoss("orpo", 0.2)(sure, None, lengths[:2])[0], sure)
+        each.isfinite().all() for each in with_gradients(PairLoss("orpo", 0.2)(sure, None, lengths[:2])[0][""], sure)
     )
 
 

@@ -10,6 +10,7 @@ A command that takes a whole job passes `job_flags()`, and gives `stated` to `re
 
 import argparse
 import dataclasses
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
@@ -92,7 +93,7 @@ class FlagParser(argparse.ArgumentParser):
 
     def parse(self, argv: Sequence[str]) -> tuple[Stated, argparse.Namespace]:
         """The settings that the flags and `--config` state, and the arguments that the command added itself."""
-        if DataSettings in self.groups and argv and argv[0].lower().endswith((".yaml", ".yml")):
+        if DataSettings in self.groups and argv and re.fullmatch(r"[^-].*\.ya?ml", argv[0], re.IGNORECASE):
             argv = ["--config", *argv]
         given, options, repeats = self.parse_raw(argv)
         stated, flags = Stated(self.groups), Stated(self.groups)

@@ -58,12 +58,12 @@ def packed_attention(
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
     window = sliding_window if sliding_window and sliding_window < max_length_q else 0
-    rules = Rules(scale, causal, window, softcap or 0.0, dropout)
     pack = (cu_seq_lens_q, max_length_q, attention_rows, native_attention)
-    heads = query.shape[1]
+    heads, among = query.shape[1], (0, 0)
     if split is not None:
         query, key, value = split.to_heads(query, key, value)
-        rules = rules._replace(first_head=split.heads_of(heads)[operator.index(split.rank)].start, all_heads=heads)
+        among = split.heads_of(heads)[operator.index(split.rank)].start, heads
+    rules = Rules(scale, causal, window, softcap or 0.0, dropout, *among)
     if tree is None:
         output = _over_pack(query, key, value, rules, *pack)
     else:
@@ -92,15 +92,14 @@ def _over_pack(
     query: Tensor, key: Tensor, value: Tensor, rules: Rules,
     bounds: Tensor, longest: int, rows: Tensor | None, native: bool,
 ) -> Tensor:  # fmt: skip
-    if rows is None:  # on a CPU
-        return segment_attention(query, key, value, bounds, native=native, **rules._asdict())
-    if cuda_attention.flash_takes(query, value, rules):
-        return cuda_attention.flash(query, key, value, bounds, longest, rules)
-    if native and rules.softcap and not rules.dropout:
-        return cuda_attention.flex(query, key, value, bounds, rules)
-    if cuda_attention.in_rows_takes(rows, rules):
-        return cuda_attention.in_rows(query, key, value, rows, rules)
-    return segment_attention(query, key, value, bounds, **rules._asdict())
+    if rows is not None:  # on a GPU
+        if cuda_attention.flash_takes(query, value, rules):
+            return cuda_attention.flash(query, key, value, bounds, longest, rules)
+        if native and rules.softcap and not rules.dropout:
+            return cuda_attention.flex(query, key, value, bounds, rules)
+        if cuda_attention.in_rows_takes(rows, rules):
+            return cuda_attention.in_rows(query, key, value, rows, rules)
+    return segment_attention(query, key, value, bounds, native=native and rows is None, **rules._asdict())
 
 
 transformers.AttentionInterface.register(PACKED, packed_attention)

@@ -114,7 +114,7 @@ def _digest(pair: Example) -> int:
 
 def _first_windows(source: ExampleSource, steps: int | None) -> Iterator[list[int]]:
     """Yields the rows of each window that holds a pair for the first time."""
-    seen, unseen = np.zeros(count := len(source.data.lengths), bool), count
+    seen, unseen = np.zeros(count := len(getattr(source.data, "lengths", source.data)), bool), count
     for rows in source.rows(steps):
         if new := len({row for row in rows if not seen[row]}):
             seen[rows], unseen = True, unseen - new
