@@ -98,7 +98,7 @@ class PlannedSteps(StepSource):
         self._largest: int | None = None  # the step's `Window.largest`, which is halved if memory runs out
         stated = state.recipe.global_batch_size or state.layout.implied_batch_size
         self.global_batch_size, rest = divmod(stated, options.group_size)
-        if rest:
+        if rest and state.recipe.global_batch_size is None:  # once a run has begun, its recipe counts prompts
             raise UsageError(
                 f"A step's {stated} completions are no multiple of a prompt's {options.group_size}. Ranks that share a "
                 "row count as one, so raise --gradient_accumulation_steps."
