@@ -9,7 +9,7 @@ import os
 from truestep.errors import UsageError
 
 ON_CUDA = os.environ.get("TRUESTEP_TEST_DEVICE") == "cuda"
-ARCHITECTURES = "bart bert distilbert gemma2 gpt2 llama mistral mixtral roberta t5"
+ARCHITECTURES = "bart bert distilbert gemma2 gemma3 gpt2 idefics3 llama llava mistral mixtral qwen3_vl roberta t5"
 STARTING_CUDA = (
     "bitsandbytes",
     "deepspeed.module_inject.auto_ep_layer",

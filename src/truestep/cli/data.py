@@ -16,6 +16,9 @@ from truestep.loop.record.display import Display
 from truestep.tasks.registry import Candidates, settings_groups
 
 SHOWN_LABELS = 20
+_NEED_TOKENS = (
+    "max_seq_length", "max_pixels", "mix_weights", "validation_split_percentage", "tokenizer_name", "chat_template",
+)  # fmt: skip
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -39,7 +42,7 @@ def run(argv: list[str]) -> int:
     settings, model = stated.build(DataSettings), stated.build(TokenizerSettings)
     if not (settings.train_file or settings.names_datasets):
         raise UsageError("There is no data to show. Give a file, --dataset_name or --task_name.")
-    for name in ("max_seq_length", "mix_weights", "validation_split_percentage", "tokenizer_name", "chat_template"):
+    for name in _NEED_TOKENS:
         if stated[name] and not model.model_name_or_path:
             stated.notices.append(f"--{name} is ignored: it needs --model_name_or_path, to make tokens.")
     stated.build(HubSettings).export()
@@ -109,6 +112,10 @@ def _split_lines(split: dict[str, Any]) -> Iterator[str]:
         facts["tokens"] = f"{split['tokens']:,}{labelled}"
         facts["lengths"] = ", ".join(f"{name} {length:,}" for name, length in split["lengths"].items())
         facts["truncated"] = f"{split['truncated']:,}"
+    if images := split.get("images"):
+        facts["images"] = (
+            f"{images['shown']:,}, of which {images['distinct']:,} are distinct, in {images['tokens']:,} tokens"
+        )
     if any((shares := split.get("shared_prefixes", {})).values()):
         saved = ", ".join(f"{share:.0%} at a batch of {size}" for size, share in shares.items())
         facts["shared"] = f"tokens that common prefixes spare: {saved}"

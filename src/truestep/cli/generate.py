@@ -23,6 +23,8 @@ def run(argv: list[str]) -> int:
     stated.build(HubSettings).export()
     if settings.prompt is not None:
         _check_prompt(stated, engine, files)
+    elif settings.image:
+        raise UsageError("--image goes with --prompt. A file's rows name their own images, in a column `images`.")
     elif files.input_file is None:
         raise UsageError("There is nothing to complete. Give --prompt, or --input_file and --output_file.")
     else:

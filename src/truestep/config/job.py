@@ -77,6 +77,10 @@ class ModelSettings(TokenizerSettings):
     use_rslora: bool = setting(False, "Scale the adapters by alpha over the rank's square root.")
     use_dora: bool = setting(False, "Also learn each adapted weight's magnitude (DoRA).")
     load_in_4bit: bool = setting(False, "Hold the frozen linear layers in NF4 under the adapters (QLoRA).")
+    freeze_vision_tower: bool = setting(True, "With images: leave the vision tower as it is, and give it no adapters.")
+    freeze_multi_modal_projector: bool | None = setting(
+        None, "The same for the layers between the tower and the language model. Default: as for the tower."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -157,6 +161,7 @@ class DataSettings(ReaderSettings):
     max_seq_length: Count | None = setting(
         None, "Tokens in an example at most. Default: the model's limit. For blocks and windows, at most 1024."
     )
+    max_pixels: Count | None = setting(None, "Scale larger images down to so many pixels. Default: the processor's.")
     max_unknown_share: Annotated[float, pydantic.Field(ge=0, le=1)] | None = setting(
         None, "Refuse training data with a larger share of unknown tokens, or of targets that have one. Default: 0.2."
     )

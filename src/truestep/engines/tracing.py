@@ -68,6 +68,9 @@ class LiveBytes(TorchDispatchMode):
         if (function is read_scalar or function in _COMPARISONS) and any(isinstance(a, FakeTensor) for a in args):
             is_question = function is not read_scalar or args[0].dtype == torch.bool
             return True if is_question else 1.0 if args[0].is_floating_point() else 1
+        if function is torch.ops.aten.index.Tensor and any(map(_is_real_mask, args[1])):  # the result's size is known
+            indices = (own.nonzero().unbind(1) if _is_real_mask(own) else [own] for own in args[1])
+            args = args[0], [index for own in indices for index in own]
         is_grouped = function is grouped_matmul and isinstance(args[1], FakeTensor)
         result = _grouped_result(*args) if is_grouped else function(*args, **kwargs or {})
         for tensor in [result] if isinstance(result, Tensor) else tree_leaves(result):
@@ -92,6 +95,10 @@ class LiveBytes(TorchDispatchMode):
 
     def _note_gradient(self, parameter: Tensor) -> None:
         self.gradients += parameter.nbytes if parameter.grad is None else 0
+
+
+def _is_real_mask(index: Tensor | None) -> bool:
+    return index is not None and index.dtype == torch.bool and not isinstance(index, FakeTensor)
 
 
 def _grouped_result(left: Tensor, right: Tensor, offsets: Tensor | None = None, *_: Any) -> Tensor:

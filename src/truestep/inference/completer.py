@@ -40,7 +40,7 @@ class Completer:
             beams=beams or (stored.num_beams or 1 if text.source and not settings.temperature else 1),
             watch=(lambda request, _: self.completion(request)[1]) if text.stop_texts else None,
         )
-        self._uses_slots = generator.prepare(capacity, job.compiler)
+        self._uses_slots = not text.images and generator.prepare(capacity, job.compiler)
 
     def completion(self, request: Request) -> tuple[str, bool]:
         return self._text.completion(request, self._sampler.end_tokens)
@@ -54,7 +54,7 @@ class Completer:
         if self._uses_slots:
             steps = self._generator.decoder.steps(requests, sampler, self._slots, self._capacity)
         else:
-            steps = self._generator.padded_steps(requests, sampler, self._slots, job.compiler)
+            steps = self._generator.padded_steps(requests, sampler, self._slots, job.compiler, images=self._text.images)
         for finished, only_decoded in steps:
             if only_decoded and self._rows > 1:  # one row never repays compiling, and may be streaming
                 # At a guess, a completion takes half of its limit.

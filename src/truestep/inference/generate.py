@@ -7,7 +7,8 @@ from typing import Any, TextIO
 from truestep.config.job import Reading
 from truestep.data.columns import Schema
 from truestep.data.readers.files import open_table
-from truestep.data.readers.table import Row, Tally, empty
+from truestep.data.readers.table import Row, Table, Tally, empty
+from truestep.data.text.image_rows import image_stamps
 from truestep.errors import UsageError
 from truestep.inference.completer import Completer
 from truestep.inference.job import InferenceJob, open_job
@@ -16,6 +17,7 @@ from truestep.inference.rendering import Renderer
 from truestep.inference.settings import EngineSettings, FileSettings, GenerateSettings
 from truestep.inference.text import TextFormat, row_named
 from truestep.models.kinds import ENCODER_DECODER, LANGUAGE_MODEL, ModelKind
+from truestep.models.loading import sees_images
 
 
 def generate(
@@ -27,9 +29,14 @@ def generate(
         if job.source.config.is_encoder_decoder and (settings.chat or settings.system is not None):
             raise UsageError(f"--chat and --system are not for an encoder-decoder, as {job.source.name} is. Drop them.")
         options: dict[str, Any] = {"chat": settings.chat, "system": settings.system, "stop": settings.stop}
-        text = TextFormat(job.source.tokenizer(), job.source.config, settings.max_new_tokens, **options)
-        if settings.prompt is None:
-            return _complete_file(job, text, files, settings)
+        tokenizer, config = job.source.tokenizer(), job.source.config
+        reading = Reading.of(files, [settings.prompt_column], bool(settings.prompt_column) or None)
+        table = None if files.input_file is None else open_table(files.input_file, reading)
+        stamps = image_stamps(table) if table is not None and sees_images(config) else None
+        images = job.source.image_format(tokenizer) if stamps or settings.image else None
+        text = TextFormat(tokenizer, config, settings.max_new_tokens, **options, images=images)
+        if table is not None:
+            return _complete_file(job, text, table, files, settings, stamps and [stamps, images and images.settings])
         return _complete_prompt(job, text, settings, stdout if job.ranks.is_chief else None)
 
 
@@ -38,11 +45,10 @@ def _kind_for(config: Any) -> ModelKind:
 
 
 def _complete_file(
-    job: InferenceJob, text: TextFormat, files: FileSettings, settings: GenerateSettings
+    job: InferenceJob, text: TextFormat, table: Table, files: FileSettings, settings: GenerateSettings, images: Any
 ) -> dict[str, Any]:
-    assert files.input_file is not None and files.output_file is not None
-    reading = Reading.of(files, [settings.prompt_column], bool(settings.prompt_column) or None)
-    table = open_table(files.input_file, reading)
+    """`images` changes with the rows' images, which a resume must find as they were."""
+    assert files.output_file is not None
     schema, tally, rows, capacity = text.schema(table, settings.prompt_column), table.new_tally(), 0, 0
     for rows, row in enumerate(table, 1):
         request = text.request(rows, row, schema, tally)
@@ -64,6 +70,7 @@ def _complete_file(
                 ]
 
         choices = vars(settings) | {"batch_size": None}  # a resume may change it, as the rows do not depend on it
+        choices["image"] = images
         job.write_rows(files, table, rows, renderer.header, choices, work)
     return {"output_file": files.output_file} | job.summary(rows)
 
@@ -73,7 +80,7 @@ def _complete_prompt(
 ) -> dict[str, Any]:
     tally = Tally()
     with row_named("--prompt") as row:
-        row.values["prompt"] = settings.prompt
+        row.values |= {"prompt": settings.prompt, "images": list(settings.image)}
         request = text.request(0, row, Schema("completions", ("prompt",)), tally)
     for note in tally.counts:
         job.display.notice(f"A prompt {note}.")

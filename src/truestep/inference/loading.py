@@ -13,6 +13,7 @@ import xxhash
 
 from truestep.checkpoint import format
 from truestep.config.fields import local_path
+from truestep.data.images.format import ImageFormat
 from truestep.data.store import cache
 from truestep.errors import UsageError
 from truestep.inference.precision import cast, gpu_dtype, precision_at, precision_in
@@ -22,6 +23,7 @@ from truestep.models import loading, saving
 from truestep.models.adapters import adapter_in
 from truestep.models.kinds import LANGUAGE_MODEL, ModelKind, kind_of
 from truestep.models.lora import Adapter
+from truestep.models.origin import processor_files
 
 REVISION = "truestep_revision"  # on a config, for those who read more of its model's files
 
@@ -60,6 +62,15 @@ class ModelSource:
         if self._adapter is not None:
             return self._adapter.tokenizer()
         return loading.load_tokenizer(self.folder, self.trust_remote_code, self.revision)
+
+    def image_format(self, tokenizer: Any) -> ImageFormat:
+        if not loading.sees_images(self.config):
+            raise UsageError(f"{self.name} reads only text. For images, choose a vision-language model.")
+        name, revision = self.folder, self.revision
+        if self._adapter and not processor_files(name, None):
+            name, revision = self._adapter.base, self._adapter.revision
+        processor = loading.load_processor(name, self.config, self.trust_remote_code, revision)
+        return loading.image_format(self.name, processor, tokenizer, self.config, None)
 
     def settings_digest(self, model: Any) -> str:
         """A digest of all that decides the loaded model's outputs besides its weights."""

@@ -93,6 +93,7 @@ class GenerateSettings(SamplingSettings):
     """What is written."""
 
     prompt: str | None = setting(None, "One prompt, in place of --input_file. Its completion is printed as it comes.")
+    image: tuple[LocalPath, ...] = setting((), "Images for --prompt. They come first, or where it says <image>.")
     prompt_column: str | None = setting(None, "The column of prompts or conversations. Default: by its name.")
     chat: bool | None = setting(
         None, "Send each prompt through the chat template, as --system does. Default: if truestep trained it so."
@@ -117,3 +118,4 @@ class ChatSettings(SamplingSettings):
 
     max_new_tokens: Count = setting(1024, "New tokens in an answer at most.")
     seed: Natural = setting(42, "With a message's number, it decides the answer's samples.")
+    image: tuple[LocalPath, ...] = setting((), "Images for the first message. `/image PATH` adds one to the next.")

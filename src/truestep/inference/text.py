@@ -8,11 +8,14 @@ from typing import Any
 import numpy as np
 
 from truestep.data.columns import Schema, all_named, choose_prompt, choose_text_columns, named
-from truestep.data.example import IGNORED
+from truestep.data.example import IGNORED, StoredImage
+from truestep.data.images.format import ImageFormat
 from truestep.data.readers import names
 from truestep.data.readers.table import Row, Table, Tally, fold, listing
 from truestep.data.store.mixture import Examples
 from truestep.data.text.encode import check_vocabulary, encode_texts
+from truestep.data.text.image_encoder import expanded, for_template, images_of
+from truestep.data.text.image_rows import numbered, table_with_marks, with_marks
 from truestep.data.text.long_texts import clip_texts
 from truestep.data.text.messages import Conversation
 from truestep.data.text.prompts import SEPARATOR, PromptFormat
@@ -44,7 +47,7 @@ def remember_separator(tokenizer: Any, examples: Examples) -> None:
     """Notes whether a newline comes between prompt and answer in training, so that generation can do the same."""
     for example in itertools.islice(examples, _SEARCHED):
         if example.labels is not None and len(answer := np.flatnonzero(example.labels != IGNORED)) and answer[0]:
-            prompt = tokenizer.decode(example.input_ids[: answer[0]].tolist())
+            prompt = tokenizer.decode([token for token in example.input_ids[: answer[0]].tolist() if token >= 0])
             tokenizer.init_kwargs[SEPARATOR] = "\n" if prompt.endswith("\n") else ""
             return
 
@@ -83,10 +86,12 @@ class TextFormat:
         system: str | None = None,
         stop: Sequence[str] = (),
         continues: bool = True,
+        images: ImageFormat | None = None,
     ) -> None:
         """`continues` says that a completion is read as the rest of its prompt, and not as a text of its own."""
         self._system, self._continues = system, continues
-        self._tokenizer = tokenizer
+        self._tokenizer, self.images = tokenizer, images
+        chat = bool(tokenizer.chat_template) if chat is None and images else chat
         self._format = PromptFormat(tokenizer, takes_prompts_as_turns(tokenizer) if chat is None else chat)
         self._max_new_tokens, self._chat, self._positions = max_new_tokens, chat, position_limit(config)
         self._vocab_size = vocabulary_size(config)
@@ -101,6 +106,7 @@ class TextFormat:
 
     def schema(self, table: Table, column: str | None = None) -> Schema:
         """An encoder-decoder reads the columns that it was trained on, if the table has them."""
+        table = table_with_marks(table) if self.images else table
         if self.source is None or column is not None:
             return prompt_schema(table, column)
         trained, usual = tuple(all_named(table, map(fold, self.source.columns))), choose_prompt(table, converses=False)
@@ -112,6 +118,7 @@ class TextFormat:
     def request(self, index: int, row: Row, schema: Schema, tally: Tally) -> Request:
         if self.source:
             return self._source_request(index, row, self.source.read(row, schema, tally), self.source.prefix, tally)
+        given, row = row, with_marks(row) if self.images else row
         prompt, _ = read_unanswered(row, schema, tally)
         if isinstance(prompt, str) and (turns := self._format.as_turns(prompt_turns(row, schema))):
             prompt = Conversation(turns)
@@ -123,8 +130,8 @@ class TextFormat:
             else:
                 messages = [{"role": "system", "content": self._system}, *prompt.messages]
                 prompt = Conversation(messages, prompt.tools, tuple(turn + 1 for turn in prompt.taught))
-        ids = self.encode(prompt, row, tally)
-        return Request(index, ids, self.limit(ids, row, tally), row)
+        ids, images = self.encode(prompt, row, tally)
+        return Request(index, ids, self.limit(ids, row, tally), given, images=images)
 
     def _source_request(self, index: int, row: Row, text: str, prefix: str, tally: Tally) -> Request:
         if not text.strip():
@@ -136,17 +143,24 @@ class TextFormat:
         check_vocabulary(row, max(ids), self._vocab_size)
         return Request(index, ids, self.limit(ids[:1], row, tally), row)  # the decoder starts from one token
 
-    def encode(self, prompt: str | Conversation, row: Row, tally: Tally) -> list[int]:
+    def encode(self, prompt: str | Conversation, row: Row, tally: Tally) -> tuple[list[int], list[StoredImage]]:
+        """The prompt's tokens, and its images."""
+        images = []
+        if self.images:
+            images = images_of(prompt := numbered(prompt, row), row, self.images)
+            prompt = for_template(prompt, self.images)
         try:
-            ids = self._format.prompt_ids(prompt, self._separator)
+            text = self._format.prompt_text(prompt, self._separator)
         except TemplateRefusal as refusal:
             raise row.error(str(refusal)) from None
+        text = expanded(text, images, row, self.images) if self.images else text
+        ids = next(self._format.encode([text], [isinstance(prompt, str)]))[0]
         if isinstance(prompt, Conversation):
             self._note_conversation(row, tally)
         if not ids:
             raise row.error("the prompt gives no token. Fill it in, or remove it.")
         check_vocabulary(row, max(ids), self._vocab_size)
-        return ids
+        return ids, images
 
     def limit(self, ids: list[int], row: Row, tally: Tally) -> int:
         """How many new tokens may follow."""

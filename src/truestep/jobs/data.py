@@ -1,6 +1,7 @@
 """A job's examples: as its flags say, or as the run that it resumes read them."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ from truestep.errors import UsageError
 from truestep.jobs.migrations import resumed_data
 from truestep.jobs.prepare import PreparedData, SplitBuilder
 from truestep.loop.record.display import Display
+from truestep.models.loading import sees_images
 from truestep.models.positions import longest_readable, resolve_max_length
 from truestep.models.starting_point import StartingPoint
 from truestep.tasks.registry import Candidates
@@ -20,7 +22,9 @@ def split_builder(candidates: Candidates, start: StartingPoint, progress: OnProg
     limit = None if candidates.data.max_seq_length else longest_readable(start.config, start.tokenizer)
     for task in candidates.tasks:
         task.read_model(start.config, start.revision)
-    return SplitBuilder(candidates, start.tokenizer, start.config, max_length, progress, model_limit=limit, **day)
+    images = functools.partial(start.image_format, candidates.data.max_pixels)
+    options: dict[str, Any] = {"model_limit": limit, "image_format": images if sees_images(start.config) else None}
+    return SplitBuilder(candidates, start.tokenizer, start.config, max_length, progress, **options, **day)
 
 
 def prepare_data(

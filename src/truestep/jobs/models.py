@@ -44,6 +44,7 @@ def models_for(
     """Says how to load the job's models. `resumed` is the stored run's identity on a resume, and otherwise None."""
     identity: dict[str, Any] = {} if data.task.has_former_defaults else {DEFAULTS: 2}
     identity |= {DAY: data.day} if data.day else {}
+    identity |= {"max_pixels": job.data.max_pixels} if job.data.max_pixels else {}
     frozen, other, compares = dict[str, Any](), None, data.task.needs_reference(trains=job.run.do_train)
     if compares and (stated := data.task.settings.ref_model):
         other = stated_reference(job, start, stated)
@@ -80,7 +81,7 @@ def models_for(
         settings = {name: value for name, value in flags.items() if not _WITHOUT_EFFECT.fullmatch(name)}
         in_effect = [state.ranks.device.type, bool(other), bool(job.model.lora_r), identity.get("load_in_4bit")]
         versions = [VERSION, *map(metadata.version, ("torch", "transformers", "peft"))]
-        return [files, code, adapter, changes, settings, in_effect, versions]
+        return [files, code, adapter, changes, settings, in_effect, versions, data.images and data.images.settings]
 
     adapter_dropout = bool(job.model.lora_dropout and job.run.do_train)
     return Models(

@@ -18,6 +18,7 @@ from truestep.loop.state import LoopState
 from truestep.models import internals, loading, lora
 from truestep.models.forward.dropout import use_example_dropout, use_torch_dropout
 from truestep.models.forward.trained_rows import looking_rows_up_directly
+from truestep.models.forward.vision import vision_modules
 from truestep.models.kinds import LANGUAGE_MODEL, ModelKind
 from truestep.models.large import quantized
 from truestep.models.origin import weights_fingerprint
@@ -25,6 +26,7 @@ from truestep.models.starting_point import StartingPoint
 
 WEIGHTS, ADAPTER = "model_name_or_path's content", "the adapter's content"  # in a run's identity
 _TEXT_PART = "training only the text model"
+_TOWER, _PROJECTOR = "vision tower", "projector"
 _FIRST_LORA_FLAGS = ("lora_r", "lora_alpha", "lora_dropout", "lora_target_modules")  # in every run's identity
 
 
@@ -39,7 +41,8 @@ def load_for(
     """Returns the model, and its part of the run's identity. On a resume, `resumed` is the stored run's identity."""
     settings, layout, config, adapter, notify = job.model, state.layout, start.config, start.adapter, state.notice
     text_part = kind == LANGUAGE_MODEL and loading.is_multimodal(config)
-    if text_part and settings.lora_r and not adapter and internals.loads_only_text(config):
+    trained_parts = _trained_parts(job, data)
+    if text_part and settings.lora_r and not (adapter or data.images) and internals.loads_only_text(config):
         text_part, config = False, config.get_text_config()  # as peft loads it. A merge brings back the other parts
     elif text_part and resumed is not None and _TEXT_PART not in resumed:
         text_part, config = False, _as_first_trained(config, notify)
@@ -68,7 +71,7 @@ def load_for(
         _check_quantized_job(job, start, layout, is_adapted)
     state.final_dtype = stored_dtype if settings.dtype == "auto" else getattr(torch, settings.dtype)
     if text_part:
-        _freeze_all_but_text(model, notify)
+        _freeze_all_but_text(model, trained_parts, notify)
     if new and not adapter and resumed is None:
         _check_new_weights(model, new, start.name, job.run.do_train, notify)
     if adapter:
@@ -103,6 +106,7 @@ def load_for(
     identity |= {ADAPTER: adapter.content if is_strict else adapter.fingerprint} if adapter else {}
     identity |= {"load_in_4bit": True} if in_4bit else {}
     identity |= {_TEXT_PART: True} if text_part else {}
+    identity |= {f"training the {part}": True for part in trained_parts}
     return model, start.loaded.restore(model, identity) if start.loaded else identity
 
 
@@ -215,13 +219,30 @@ def _check_new_weights(model: Any, new: list[str], name: str, trains: bool, noti
     notify(f"New weights, which {name} does not hold: {listing(new, 4)}.".replace("'", ""))
 
 
-def _freeze_all_but_text(model: Any, notify: Callable[[str], None]) -> None:
+def _trained_parts(job: Job, data: PreparedData) -> list[str]:
+    """The parts of a vision-language model that are trained beside its text model."""
+    tower, projector = job.model.freeze_vision_tower, job.model.freeze_multi_modal_projector
+    if (not tower or projector is False) and not data.images:
+        flag = "freeze_multi_modal_projector" if tower else "freeze_vision_tower"
+        raise UsageError(f"--{flag} false is for images, and no row has one. Drop it.")
+    return [_TOWER] * (not tower) + [_PROJECTOR] * (not (tower if projector is None else projector))
+
+
+def _freeze_all_but_text(model: Any, trained_parts: list[str], notify: Callable[[str], None]) -> None:
     """Freezes a multimodal model's other parts. Text gives them no gradient, and weight decay would shrink them."""
     parts = (model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings())
-    text = {parameter for part in parts if part is not None for parameter in part.parameters()}
-    for parameter in set(model.parameters()) - text:
+    trained = {parameter for part in parts if part is not None for parameter in part.parameters()}
+    if trained_parts:
+        # Qwen keeps its projector inside the tower, as the merger.
+        tower = {each for name, each in model.get_encoder("image").named_parameters() if "merger" not in name}
+        seeing = {each for module in vision_modules(model) for each in module.parameters(recurse=False)}
+        trained |= {each for each in seeing if (_TOWER if each in tower else _PROJECTOR) in trained_parts}
+    for parameter in set(model.parameters()) - trained:
         parameter.requires_grad_(False)
-    notify(f"Only the text model of {type(model).__name__} is trained. Its other parts are saved as they are.")
+    if len(trained_parts) < 2:
+        which = " and the ".join(["text model", *trained_parts])
+        verb = "are" if trained_parts else "is"
+        notify(f"Only the {which} of {type(model).__name__} {verb} trained. Its other parts are saved as they are.")
 
 
 def _as_first_trained(config: Any, notify: Callable[[str], None]) -> Any:

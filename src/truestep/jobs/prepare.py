@@ -9,11 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
-from truestep.data.readers.sources import Source, find_sources
+from truestep.data.readers.sources import Source, Sources, find_sources
 from truestep.data.readers.table import about, plural
 from truestep.data.store.hold_out import held_out
 from truestep.data.store.mixture import Part, join
 from truestep.errors import UsageError
+from truestep.jobs.images import with_images
 from truestep.jobs.splits import Split, SplitTokenizer
 from truestep.tasks.inputs import TaskData
 
@@ -36,8 +37,16 @@ class SplitBuilder(SplitTokenizer):
     def prepare(
         self, need_train: bool = True, seed: int = 42, in_memory: Mapping[str, Source] | None = None
     ) -> PreparedData:
-        settings = self.candidates.data
-        sources, splits = find_sources(settings, self.candidates.reading, need_train, in_memory), list[Split]()
+        sources = find_sources(self.candidates.data, self.candidates.reading, need_train, in_memory)
+        if self.image_format and (marked := with_images(self.candidates, sources)):
+            return dataclasses.replace(self, images=self.image_format()).from_sources(marked, need_train, seed)
+        data = self.from_sources(sources, need_train, seed)
+        if self.candidates.data.max_pixels:
+            raise UsageError("--max_pixels is for images, and no row has one. Drop it.")
+        return data
+
+    def from_sources(self, sources: Sources, need_train: bool, seed: int) -> PreparedData:
+        settings, splits = self.candidates.data, list[Split]()
 
         def build_all(own: Sequence[Source], limit: int | None, training: bool = False) -> list[Split]:
             for source in own:
@@ -86,6 +95,7 @@ class SplitBuilder(SplitTokenizer):
                 dict.fromkeys(token for each in train or splits[:1] for token in each.report["end_tokens"])
             ),
             prompts_as_turns=not any(split.report["has_bare_prompts"] for split in exchanges),
+            images=self.images,
             splits=splits,
             test_splits=len(test),
             held_out=held,

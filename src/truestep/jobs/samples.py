@@ -8,6 +8,7 @@ from typing_extensions import override
 from truestep.checkpoint.files import read_json_lines, write_json_lines
 from truestep.data.readers.files import open_table
 from truestep.data.readers.table import empty, excerpt
+from truestep.data.text.image_rows import image_stamps
 from truestep.errors import UsageError
 from truestep.inference.decoding.sampling import Request, Sampler
 from truestep.inference.text import TextFormat
@@ -37,7 +38,8 @@ class Samples(Callback):
         state_of(context).folder.will_write.append(SAMPLES)
         self._runtime = state_of(context).runtime
         model, table = trial.path.model, open_table(path)
-        self._text = TextFormat(trial.tokenizer, model.config, _NEW_TOKENS)
+        images = trial.data.images if trial.data.images and image_stamps(table) else None
+        self._text = TextFormat(trial.tokenizer, model.config, _NEW_TOKENS, images=images)
         schema, tally = self._text.schema(table), table.new_tally()
         self._prompts = [self._text.request(index, row, schema, tally) for index, row in enumerate(table)]
         if not self._prompts:
@@ -48,6 +50,7 @@ class Samples(Callback):
         self._sampler = Sampler(self._text.end_tokens(stored), repetition_penalty=stored.repetition_penalty or 1.0)
         capacity = max(prompt.length + prompt.limit for prompt in self._prompts)
         self._policy = SamplingPolicy(trial, capacity, gathers=False, most_slots=_SLOTS)
+        self._policy.images = images
 
     @override
     def on_evaluation(self, context: Context, metrics: Mapping[str, Any]) -> None:
@@ -63,7 +66,8 @@ class Samples(Callback):
 
     def _complete(self) -> dict[int, str]:
         ranks = self._runtime.ranks
-        requests = [Request(each.index, each.prompt, each.limit) for each in ranks.mesh.data.share(self._prompts)]
+        prompts = ranks.mesh.data.share(self._prompts)
+        requests = [Request(each.index, each.prompt, each.limit, images=each.images) for each in prompts]
         with self._policy.ready():
             self._policy.complete(requests, self._sampler)
         own = {request.index: self._text.completion(request, self._sampler.end_tokens)[0] for request in requests}

@@ -2,10 +2,11 @@
 
 import dataclasses
 import datetime
+import functools
 import inspect
 import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,13 @@ from typing import Any
 import numpy as np
 
 from truestep.data.columns import Schema
+from truestep.data.images.format import ImageFormat
 from truestep.data.readers.sources import Source
 from truestep.data.readers.table import Table, about, plural
 from truestep.data.store import cache
 from truestep.data.store.token_store import TokenStore, write_store
 from truestep.data.text.encode import NO_LABELLED_TOKEN, Encoder
+from truestep.data.text.image_encoder import ImageEncoder
 from truestep.data.text.template import fix_day
 from truestep.data.text.unknown import MOST_UNKNOWN
 from truestep.errors import UsageError
@@ -77,6 +80,8 @@ class SplitTokenizer:
     day: str = dataclasses.field(default_factory=lambda: datetime.date.today().isoformat())
     model_limit: int | None = None  # takes the place of `max_length` for a task that keeps rows whole
     only_reports: bool = False  # a file that training would refuse is then tokenized too, for `truestep data`
+    image_format: Callable[[], ImageFormat] | None = None  # loads the processor, for a model that sees images
+    images: ImageFormat | None = None  # its result, once the rows turn out to have images
 
     def __post_init__(self) -> None:
         options = {name: value for name, value in vars(self.candidates.data).items() if name not in _NOT_IN_KEY}
@@ -91,6 +96,7 @@ class SplitTokenizer:
         self.written_day = fix_day(self.tokenizer, self.day)
         model = [self.written_day, cache.tokenizer_digest(self.tokenizer), cache.config_digest(self.config)]
         model += [repr(task.model_settings) for task in self.candidates.tasks]
+        model += [self.images.settings] if self.images else []
         self._key = [cache.code_digest(code), model, options, self.max_length, self.model_limit]
 
     def build(
@@ -130,8 +136,10 @@ class SplitTokenizer:
         limit_of_model = self.model_limit if keeps_whole else None
         max_length = task.longest_row(limit_of_model, self.tokenizer) if limit_of_model else self.max_length
         rules: dict[str, Any] = {"use_chat_template": task.use_chat_template, "allows_losses": task.has_former_defaults}
-        encoder = task.encoder_class(self.tokenizer, max_length, self._vocab_size, tally, **rules)
-        write_store(folder, itertools.islice(task.examples(scan, survey, encoder), limit), task.weight)
+        make_encoder = functools.partial(ImageEncoder, images=self.images) if self.images else task.encoder_class
+        encoder = make_encoder(self.tokenizer, max_length, self._vocab_size, tally, **rules)
+        examples = itertools.islice(task.examples(scan, survey, encoder), limit)
+        write_store(folder, examples, task.weight, with_images=bool(self.images))
         store = TokenStore(folder)
         most_unknown, unknown, refusal = task.data.max_unknown_share, encoder.unknown.describe(), None
         if most_unknown is None:
@@ -157,6 +165,7 @@ class SplitTokenizer:
         if len(store) == limit:
             notes.append(f"only the first {plural(limit, 'example')} used, as asked.")
         counts = {"truncated": encoder.truncated, "without_labelled_tokens": tally.counts[NO_LABELLED_TOKEN]}
+        counts |= {"images": _count_images(store)} if self.images else {}
         return {
             "task": task.name,
             "schema": dataclasses.asdict(schema),
@@ -181,6 +190,14 @@ class SplitTokenizer:
             return f"{figures} --max_seq_length {lengths['max']} keeps them whole.{most}"
         more = f", and --max_seq_length {limit} uses them all" if encoder.max_length < limit else ""
         return f"{figures} The model has {limit:,} positions{more}. To keep every row whole, choose a model with more."
+
+
+def _count_images(store: TokenStore) -> Any:
+    shown, distinct, tokens = 0, set[int](), 0
+    for example in store:
+        shown, tokens = shown + len(example.images), tokens + int((example.input_ids < 0).sum())
+        distinct.update(example.images)
+    return {"shown": shown, "distinct": len(distinct), "tokens": tokens}
 
 
 def _percentiles(counts: Counter[int]) -> dict[str, int]:

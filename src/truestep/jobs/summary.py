@@ -1,6 +1,7 @@
 """What training would see of the data, as plain values for `truestep data` to print."""
 
 import itertools
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -12,6 +13,7 @@ from truestep.data.batching.tree import saved_share
 from truestep.data.columns import UnclearTask
 from truestep.data.readers.sources import find_sources
 from truestep.data.readers.table import Table, about, excerpt
+from truestep.jobs.images import with_images
 from truestep.jobs.prepare import SplitBuilder, also_in, overlap_note
 from truestep.jobs.splits import Split
 from truestep.tasks.base import Task
@@ -20,11 +22,13 @@ from truestep.tasks.survey import OnProgress, Scan, Survey
 
 Summary = dict[str, Any]
 _BATCHES = (8, 64)
+_SHOWN_MARK = re.compile(r"(\\ue002|\ue002)\d*(\\ue003|\ue003)")  # an image's mark, also as `repr` spells it
 
 
 def summarize_rows(candidates: Candidates, progress: OnProgress | None = None) -> Summary:
     """Summarizes the data as far as that is possible without a tokenizer."""
     settings, sources = candidates.data, find_sources(candidates.data, candidates.reading, need_train=True)
+    sources = with_images(candidates, sources) or sources
     others = [source.open() for source in sources.train]
     first = others.pop(candidates.lead(sources.train))
     try:
@@ -89,11 +93,14 @@ def _with_others(summary: Summary, train: list[Summary], validation: list[Summar
 
 def _digests(survey: Survey) -> Iterator[int]:
     with np.printoptions(threshold=sys.maxsize):
-        yield from (xxhash.xxh3_64_intdigest(repr(record.content).encode()) for record in survey.records())
+        for record in survey.records():
+            images = record.row.images and record.row.images.values
+            yield xxhash.xxh3_64_intdigest(repr((record.content, images)).encode())
 
 
 def _short(value: Any) -> Any:
-    return value if isinstance(value, int | float | str) and len(str(value)) <= 2000 else excerpt(value, 2000)
+    value = value if isinstance(value, int | float | str) and len(str(value)) <= 2000 else excerpt(value, 2000)
+    return _SHOWN_MARK.sub("<image>", value) if isinstance(value, str) else value
 
 
 def _tokens(split: Split, task: Task) -> Summary:

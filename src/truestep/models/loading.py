@@ -11,6 +11,8 @@ import transformers
 from torch import nn
 
 from truestep.data.batching.seeds import seed_generators
+from truestep.data.images.files import pillow
+from truestep.data.images.format import ImageFormat
 from truestep.engines.choose import gathered
 from truestep.errors import UsageError, first_line
 from truestep.models import internals
@@ -62,6 +64,35 @@ def load_tokenizer(
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes an empty one where the files are missing
         raise UsageError(f"{name} has no tokenizer files. Save the tokenizer beside the model.")
     return tokenizer
+
+
+def load_processor(name: str, config: Any, trust_remote_code: bool = False, revision: str | None = None) -> Any:
+    """Where torchvision is absent, a processor comes without its part for videos, which alone needs that library."""
+    pillow()
+    kind: Any = transformers.PROCESSOR_MAPPING.get(type(config), None)
+    with explained("processor of", name):
+        if kind and "video_processor" in kind.get_attributes() and not transformers.utils.is_torchvision_available():
+            parts = [part for part in kind.get_attributes() if part != "video_processor"]
+            kind = type(kind.__name__, (kind,), {"get_attributes": classmethod(lambda _: parts)})
+            return kind.from_pretrained(name, revision=revision, video_processor=None)
+        return transformers.AutoProcessor.from_pretrained(name, trust_remote_code=trust_remote_code, revision=revision)
+
+
+def sees_images(config: Any) -> bool:
+    return is_multimodal(config) and getattr(config, "vision_config", None) is not None
+
+
+def image_format(
+    name: str, processor: Any, tokenizer: Any, config: Any, max_pixels: int | None, *, keeps_template: bool = False
+) -> ImageFormat:
+    """Also gives the tokenizer the processor's chat template, as its own may know no images."""
+    if not (getattr(processor, "image_token", None) and hasattr(processor, "image_processor")):
+        raise UsageError(f"{name} has no processor that gives images tokens. Save one beside the model.")
+    if processor.chat_template and not keeps_template:
+        tokenizer.chat_template = processor.chat_template
+    processor = copy.copy(processor)
+    processor.tokenizer = tokenizer
+    return ImageFormat(processor, getattr(config, "image_token_id", None) or processor.image_token_id, max_pixels)
 
 
 def tokenizer_at(name: str, revision: str | None) -> Any:

@@ -2,18 +2,19 @@
 
 import copy
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from truestep.config.files import read_text
 from truestep.config.job import TokenizerSettings
+from truestep.data.images.format import ImageFormat
 from truestep.data.store.cache import digest
 from truestep.errors import UsageError
 from truestep.models import loading
 from truestep.models.adapters import find_adapter
 from truestep.models.lora import Adapter
-from truestep.models.origin import commit_of, file_at
+from truestep.models.origin import commit_of, file_at, processor_files
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,18 @@ class StartingPoint:
     tokenizer: Any
     adapter: Adapter | None
     own_tokens: int  # the tokenizer's size before any tokens were added for a chat template
+    settings: TokenizerSettings = field(default_factory=TokenizerSettings)
     loaded: LoadedModel | None = None
+    processor: Any = None  # if one was given in place of a tokenizer
+
+    def image_format(self, max_pixels: int | None) -> ImageFormat:
+        """From the first processor that lies beside the tokenizer, the adapter or the model."""
+        folders = filter(None, [self.settings.tokenizer_name, self.adapter and self.adapter.folder])
+        places = [*((str(folder), None) for folder in folders), (self.name, self.revision), self.origin]
+        name, revision = next((own for own in places if processor_files(*own)), self.origin)
+        trust, stated = self.settings.trust_remote_code, bool(self.settings.chat_template)
+        processor = self.processor or loading.load_processor(name, self.config, trust, revision)
+        return loading.image_format(name, processor, self.tokenizer, self.config, max_pixels, keeps_template=stated)
 
     @property
     def origin(self) -> tuple[str, str | None]:
@@ -89,8 +101,11 @@ def starting_point(
         loading.check_revision(name, revision)
         adapter = Adapter(folder, trust) if (folder := find_adapter(name, revision)) else None
         config = adapter.config if adapter else loading.load_config(name, trust, revision)
+    processor = tokenizer if hasattr(tokenizer, "image_processor") else None
     if tokenizer is not None:
-        tokenizer = copy.deepcopy(tokenizer)  # a task may give it a padding token or a template
+        tokenizer = copy.deepcopy(
+            processor.tokenizer if processor else tokenizer
+        )  # a task may give it a padding token or a template
     elif settings.tokenizer_name:
         tokenizer = loading.load_tokenizer(settings.tokenizer_name, trust, flag="--tokenizer_name")
     else:
@@ -101,7 +116,7 @@ def starting_point(
     if loaded:
         name, revision = loaded.name, loaded.commit if loaded.name == loaded.origin else None
     name, revision = (adapter.base, adapter.revision) if adapter else (name, revision)
-    return StartingPoint(name, revision, config, tokenizer, adapter, own_tokens, loaded)
+    return StartingPoint(name, revision, config, tokenizer, adapter, own_tokens, settings, loaded, processor)
 
 
 def is_template_text(source: str) -> bool:

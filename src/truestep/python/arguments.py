@@ -61,10 +61,10 @@ def resolve_call(arguments: Mapping[str, Any], world_size: int | None) -> Call:
 
         model = loaded.checked(model, has_tokenizer=tokenizer is not None or "tokenizer_name" in flags)
         flags, classes = loaded.implied_flags(model) | flags, loaded.label_names(model)
-    if tokenizer is not None and not hasattr(tokenizer, "convert_tokens_to_ids"):
+    if tokenizer is not None and not (hasattr(tokenizer, "convert_tokens_to_ids") or _is_processor(tokenizer)):
         own.problems.append(
-            f"tokenizer is a {type(tokenizer).__name__}, and the tasks read only text. "
-            "Give a Hugging Face tokenizer. For images or audio, use `truestep.hf.Trainer`."
+            f"tokenizer is a {type(tokenizer).__name__}. Give a Hugging Face tokenizer, or a vision-language model's "
+            "processor. For other models of images or audio, use `truestep.hf.Trainer`."
         )
     sources: dict[str, Any] = {}
     for name in _DATA:
@@ -93,3 +93,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple) and value and all(isinstance(each, str | os.PathLike) for each in value):
         return list(map(os.fspath, value))
     return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _is_processor(given: Any) -> bool:
+    return hasattr(given, "image_processor") and hasattr(given, "tokenizer")

@@ -6,10 +6,12 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
+
 from truestep.config.job import DataSettings, TaskSettings
 from truestep.config.recipe import Recipe
 from truestep.data.columns import Schema
-from truestep.data.example import IGNORED, Example
+from truestep.data.example import IGNORED, Example, image_places
 from truestep.data.readers.table import Table, Tally
 from truestep.data.store.token_store import TokenStore
 from truestep.data.text.encode import Encoder
@@ -40,6 +42,7 @@ class Task(abc.ABC):
     settings_class: ClassVar[type[TaskSettings]] = TaskSettings
     reads_plain_text: ClassVar[bool] = False
     takes_texts_too: ClassVar[bool] = False  # further files may hold documents, of which every token is learned
+    takes_images: ClassVar[bool] = False  # with a vision-language model. Its encoder is then an ImageEncoder
     reads_word_lines: ClassVar[bool] = False  # files with a word on each line, as in CoNLL
     encoder_class: ClassVar[type[Encoder]] = Encoder  # the kind of encoder that `examples` is given
     shares_prefixes: ClassVar[bool] = False  # a causal model may compute a common start once
@@ -149,8 +152,20 @@ class Task(abc.ABC):
         # Nothing predicts the first token, so it is never learned.
         learned = [False] * len(ids) if example.labels is None else [False, *(example.labels[1:] != IGNORED).tolist()]
         runs = itertools.groupby(zip(ids, learned, strict=True), key=lambda pair: pair[1])
-        return [(tokenizer.decode([token for token, _ in run]), labelled) for labelled, run in runs]
+        return [(_spelt([token for token, _ in run], example, tokenizer), labelled) for labelled, run in runs]
 
     def shown_target(self, example: Example, facts: Mapping[str, Any]) -> Any:
         """The example's target, as `truestep data` shows it."""
         return example.target
+
+
+def _spelt(ids: list[int], example: Example, tokenizer: Any) -> str:
+    texts = []
+    for is_image, run in itertools.groupby(ids, lambda token: token < 0):
+        own = list(run)
+        if is_image:
+            width, height = example.images[int(image_places(np.array(own))[0][0])].size
+            texts.append(f"({len(own):,} tokens of an image of {width} x {height})")
+        else:
+            texts.append(tokenizer.decode(own))
+    return "".join(texts)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from truestep.data.columns import Schema
+from truestep.data.images.format import ImageFormat
 from truestep.data.store.mixture import Examples
 from truestep.models.kinds import ModelKind
 from truestep.tasks.base import Task
@@ -27,6 +28,7 @@ class TaskData:
     facts: Mapping[str, Any] = field(default_factory=dict)  # what the task's survey found
     end_tokens: Sequence[int] = ()  # the tokens that end the trained answers
     prompts_as_turns: bool = False  # every trained prompt goes through the chat template
+    images: ImageFormat | None = None  # where some example has an image
 
     @property
     def in_use(self) -> list[Examples]:

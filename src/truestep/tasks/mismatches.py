@@ -131,8 +131,9 @@ def _is_signal(value: Any, column: str) -> bool:
 
 def _files_as_text(subject: str, example: Any) -> Mismatch:
     return Mismatch(
-        f"{subject} images, audio or video, such as {excerpt(example)}, and the tasks read only text",
-        "To train on those, use `truestep.hf.Trainer`, which runs a script written for transformers' Trainer",
+        f"{subject} images, audio or video, such as {excerpt(example)}, and this job reads only text",
+        "Questions about images need a vision-language model, and --task sft or dpo. "
+        "For all else, use `truestep.hf.Trainer`, which runs a script written for transformers' Trainer",
     )
 
 

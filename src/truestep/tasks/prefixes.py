@@ -80,6 +80,7 @@ class TreePlanner(Planner):
                 own.largest = max(own.largest, computed if len(each.positions) > 1 else 0)
                 for position in each.positions:
                     weights.update(self.weigh(examples[position]))
+        self.decode(own.micro_batches)
         return replace(own, weights=dict(weights))
 
     @override
@@ -99,7 +100,8 @@ class TreePlanner(Planner):
         planner = replace(self, trains=False)
         if (passes := planner.passes(examples)) is None:
             return super().forward_passes(examples, collate)
-        own = self.on_device(list(planner.collated(passes, examples, collate)), self.ranks.device)
+        self.decode(own := list(planner.collated(passes, examples, collate)))
+        own = self.on_device(own, self.ranks.device)
         return list(zip((each.positions for each in passes), own, strict=True))
 
     def passes(self, examples: Sequence[Example]) -> list[Pass] | None:
@@ -120,6 +122,7 @@ class TreePlanner(Planner):
             elif own:
                 labelled = own if moves_labels and each.role == Role.CLOSES else []
                 batch = prefix_batch(self.path, own[0].input_ids[: each.stop], each.start, labelled)
+                batch["images"] = own[0].images
             else:
                 batch = idle_batch(self.path, _IDLE)
             yield MicroBatch(batch, len(own) if each.role == Role.EXAMPLES else 0, each.role)

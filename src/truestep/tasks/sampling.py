@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from truestep.data.images.format import ImageFormat
 from truestep.engines.base import evaluating
 from truestep.engines.memory import free_host_memory
 from truestep.inference.decoding.generator import Generator
@@ -25,6 +26,7 @@ class SamplingPolicy:
     def __init__(self, trial: ModelTrial, capacity: int, *, gathers: bool, most_slots: int | None = None) -> None:
         """`capacity` is the most tokens in a prompt with its completion."""
         self._trial, self._capacity, self._gathers, self._state = trial, capacity, gathers, state_of(trial.context)
+        self.images: ImageFormat | None = None  # for prompts that have any, which transformers then completes
         self._most_slots = most_slots or _MOST_SLOTS[trial.check.device.type]
         self._generator = Generator(dataclasses.replace(trial.check, model=trial.path.model, run=self._run))
         self._is_alone = gathers or not trial.engine.shards_weights  # a forward pass needs no other rank
@@ -50,7 +52,7 @@ class SamplingPolicy:
     @functools.cached_property
     def uses_slots(self) -> bool:
         """Whether the model decodes with the slot cache, and not through transformers."""
-        return self._generator.prepare(self._capacity, self._state.compiler)
+        return not self.images and self._generator.prepare(self._capacity, self._state.compiler)
 
     def complete(self, requests: list[Request], sampler: Sampler) -> None:
         """Finishes this rank's requests. Unless the weights are whole, every rank must call it."""
@@ -61,7 +63,7 @@ class SamplingPolicy:
             own = (
                 generator.decoder.steps(requests, sampler, slots, capacity)
                 if self.uses_slots
-                else generator.padded_steps(requests, sampler, slots, compiler)
+                else generator.padded_steps(requests, sampler, slots, compiler, images=self.images)
             )
             for _ in own:
                 pass
@@ -75,7 +77,9 @@ class SamplingPolicy:
             shares, slots = ranks.allgather(requests), int(ranks.max([slots])[0])
             shares[ranks.rank] = requests
             everyones = [request for share in shares for request in share]
-            for _ in generator.padded_steps(everyones, sampler, slots, compiler, sharded=ranks.size > 1):
+            for _ in generator.padded_steps(
+                everyones, sampler, slots, compiler, sharded=ranks.size > 1, images=self.images
+            ):
                 pass
 
     def _run(self, function: Callable[[], Any]) -> Any:

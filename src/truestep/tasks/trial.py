@@ -14,6 +14,7 @@ from typing_extensions import override
 
 from truestep.data.batching.tree import seems_to_share
 from truestep.data.example import Example
+from truestep.data.images.format import ImageFormat
 from truestep.data.store.mixture import Examples
 from truestep.engines.base import Engine, Runner
 from truestep.errors import UsageError
@@ -30,6 +31,7 @@ from truestep.models.forward.neftune import noisy_embeddings
 from truestep.models.forward.paths import ForwardPath
 from truestep.models.forward.probe import check_masks, choose_path, skips_layers
 from truestep.models.kinds import ModelKind
+from truestep.tasks.images import own_inputs, see_images, sharing_images
 from truestep.tasks.inputs import Models, TaskData
 from truestep.tasks.long_rows import fit_to_long_rows
 from truestep.tasks.prefixes import TreePlanner, objection_to_sharing
@@ -78,7 +80,7 @@ class ModelTrial(Trial, abc.ABC):
         """Puts the policy on an engine. Returns that, and how a start-up check runs the model on it."""
         context = self.context
         factories = (context.recipe_optimizer, context.recipe_scheduler) if self.data.train is not None else ()
-        engine = context.wrap(model, *factories, tokenizer=self.tokenizer)
+        engine = context.wrap(model, *factories, tokenizer=self.data.images or self.tokenizer)
         if self.takes_noise and context.recipe.neftune_noise_alpha:
             state_of(context).recipe_fields_used.add("neftune_noise_alpha")
             engine.cleanup.enter_context(noisy_embeddings(model, context.recipe.neftune_noise_alpha))
@@ -178,7 +180,8 @@ class ModelTrial(Trial, abc.ABC):
             self._planners[plain.trains] = self.planner_from(plain)
             return self._planners[plain.trains]
 
-        return StepOptions(planner, pads=not self.path.shape.packed, loads_ahead=True, checks_sums=False, has_path=True)
+        own = {"pads": not self.path.shape.packed, "decodes_ahead": bool(self.path.vision and self.path.vision.threads)}
+        return StepOptions(planner, **own, loads_ahead=True, checks_sums=False, has_path=True)  # type: ignore[arg-type]
 
     @property
     def planner(self) -> Planner:
@@ -187,6 +190,7 @@ class ModelTrial(Trial, abc.ABC):
 
     def planner_from(self, plain: Planner) -> Planner:
         limits = dataclasses.replace(plain.limits, examples=self.path.most_examples or plain.limits.examples)
+        plain = sharing_images(plain, self.path)
         if not self.shares_prefixes:
             return dataclasses.replace(plain, limits=limits)
         has_cap = getattr(self.path.model.config.get_text_config(), "attn_logit_softcapping", None)
@@ -198,6 +202,8 @@ class ModelTrial(Trial, abc.ABC):
 
     def _choose_path(self, state: LoopState, *, trains: bool) -> None:
         choose_path(self.path, self.check, packing=state.layout.packing)
+        if self.data.images:
+            see_images(self.path, self.check, self.data.images, self.engine)
         if trains:
             check_masks(self.path, self.check)
         fit_to_long_rows(self.path, self.check, state)
@@ -222,14 +228,15 @@ def set_padding(config: Any, tokenizer: Any, *, as_formerly: bool = False) -> No
         config.get_text_config().pad_token_id = tokenizer.pad_token_id
 
 
-def own_output(model: Any, example: Example, **options: Any) -> Any:
+def own_output(model: Any, example: Example, images: ImageFormat | None = None, **options: Any) -> Any:
     """Runs one example through the model's own forward, with the dropout masks that training gives it."""
     inputs = {"input_ids": example.input_ids, "token_type_ids": example.token_type_ids}
     given = {name: torch.tensor(ids, device=model.device)[None] for name, ids in inputs.items() if ids is not None}
+    given |= own_inputs(example, images, model.device) if images else {}
     keys = torch.from_numpy(token_keys([example.seed], [len(example.input_ids)])).to(model.device)
     with plain_masks(Draws([keys, keys[:1]])):
         return model(**given, **options)
 
 
-def own_logits(model: Any, example: Example) -> Tensor:
-    return own_output(model, example).logits[0].float()
+def own_logits(model: Any, example: Example, images: ImageFormat | None = None) -> Tensor:
+    return own_output(model, example, images).logits[0].float()

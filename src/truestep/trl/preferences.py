@@ -79,20 +79,28 @@ class DPOTrainer(TaskTrainer, trl.DPOTrainer, hf.Trainer):
 
     @override
     def example(self, row: Any, number: int) -> Example:
+        if self.images:
+            return joined(self.images.sequences(row, number))
         most = self.args.max_length
         kept = slice(most) if self.args.truncation_mode == "keep_start" or not most else slice(-most, None)
         return joined([exchange(row["prompt_ids"], row[name], kept) for name in ("chosen_ids", "rejected_ids")])
 
     @override
     def trial_class(self, *, streams: bool) -> type[TrlTrial]:
-        return StreamedDpoTrial if streams else TrlDpoTrial
+        return StreamedDpoTrial if self._draws_pairs else TrlDpoTrial
 
     @override
     def frozen_models(self) -> dict[str, Callable[[Any], Any] | None]:
         """A model that is still as its files have it scores the run's pairs itself, so no second one is loaded."""
         is_untouched = self.loads_policy and not self.state.global_step
-        is_own_reference = self._loaders and is_untouched and not is_stream(self.train_dataset)
+        is_own_reference = self._loaders and is_untouched and not self._draws_pairs
         return {ORIGINAL: self._load_original} if is_own_reference else super().frozen_models()
+
+    @property
+    def _draws_pairs(self) -> bool:
+        """Whether the pairs are not known ahead: those of a stream, and images that a transform may change."""
+        rows = self.train_dataset
+        return is_stream(rows) or bool(self.images and rows.format["type"] == "custom")
 
 
 class TrlRewardTrial(TrlTrial, RewardTrial):

@@ -46,6 +46,8 @@ class SFTTrainer(TaskTrainer, trl.SFTTrainer, hf.Trainer):
 
     @override
     def example(self, row: Any, number: int) -> Example:
+        if self.images:
+            return self.images.sequences(row, number)[0]
         ends = {"ends": np.cumsum(row["seq_lengths"])} if "seq_lengths" in row else {}
         return Example(np.asarray(row["input_ids"]), np.asarray(row.get("labels", row["input_ids"])), extras=ends)
 

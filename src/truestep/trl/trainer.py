@@ -19,6 +19,7 @@ from truestep import hf
 from truestep.checkpoint.engine_state import base_of
 from truestep.config.job import DataSettings
 from truestep.data.example import Example
+from truestep.data.images.format import TOKEN_TYPES
 from truestep.errors import UsageError, naming_arguments
 from truestep.hf.evaluation import CutShort
 from truestep.hf.internals import building_whole_models
@@ -26,12 +27,14 @@ from truestep.hf.order import Order
 from truestep.loop.context import Context, state_of
 from truestep.loop.steps.examples import is_stream
 from truestep.loop.steps.planned import PlannedSteps
+from truestep.models.loading import sees_images
 from truestep.models.positions import position_limit
 from truestep.patching import patched
 from truestep.tasks.base import Task
 from truestep.tasks.inputs import REFERENCE, Models, TaskData
 from truestep.trl import arguments, internals
 from truestep.trl.examples import ExampleRows, ExampleStream
+from truestep.trl.images import ImageCollation
 from truestep.trl.trial import TrlTrial
 
 _OWN_SETTINGS = ("master_weights", "mlp_tile_tokens", "sequence_parallel_size", "shard_size")  # further arguments
@@ -72,6 +75,9 @@ class TaskTrainer(internals.TrlInternals, hf.Trainer):
             self.session.display.notice(f"With {cause}, `compute_loss` is run as it is, and no prefix is shared.")
         else:
             self.task = self._task()
+        self.images = None
+        if internals.has_images(self) and not cause:
+            self.images = ImageCollation(self.data_collator, base_of(self.model).config.image_token_id)
         del self.given  # it holds the rows as they were before TRL prepared them
 
     # What each trainer supplies.
@@ -95,7 +101,10 @@ class TaskTrainer(internals.TrlInternals, hf.Trainer):
         """What the script asks for that the task has no place for."""
         causes = {f"a {name} of your own": name in self._overridden() for name in _LOSS_METHODS}
         causes |= {f"a {name}": self.given.get(name) is not None for name in ("data_collator", "compute_loss_func")}
-        causes["images"] = internals.has_images(self)
+        model = base_of(self.model)
+        places_features = hasattr(model.base_model, "get_image_features") and hasattr(model.config, "image_token_id")
+        takes_images = self.task_class.takes_images and places_features and sees_images(model.config)
+        causes["images"] = internals.has_images(self) and not takes_images
         return next((cause for cause, applies in causes.items() if applies), None)
 
     def frozen_models(self) -> dict[str, Callable[[Any], Any] | None]:
@@ -106,7 +115,7 @@ class TaskTrainer(internals.TrlInternals, hf.Trainer):
 
     def readable(self, rows: Any) -> Any:
         """Token ids are read far faster as arrays than as lists."""
-        return rows.with_format("numpy")
+        return rows if self.images else rows.with_format("numpy")
 
     # Training and evaluation.
 
@@ -167,7 +176,9 @@ class TaskTrainer(internals.TrlInternals, hf.Trainer):
         if "input_ids" not in inputs:
             raise UsageError("These rows have no logits to predict. Call `evaluate`, or `generate` on the model.")
         inputs = self._prepare_inputs(inputs)
-        given = {name: inputs[name] for name in ("input_ids", "attention_mask", "position_ids") if name in inputs}
+        names = ["input_ids", "attention_mask", "position_ids"]
+        names += [*self.processing_class.image_processor.model_input_names, *TOKEN_TYPES] if self.images else []
+        given = {name: inputs[name] for name in names if name in inputs}
         with torch.no_grad():
             logits = model(**given, use_cache=False).logits
         return None, logits, inputs.get("labels", inputs["input_ids"] if logits.dim() == 3 else None)
@@ -188,7 +199,8 @@ class TaskTrainer(internals.TrlInternals, hf.Trainer):
         balance = self.router_aux_loss_coef if getattr(self, "aux_loss_enabled", False) else 0.0
         context.recipe = dataclasses.replace(context.recipe, router_aux_loss_coef=balance)
         longest = getattr(self.args, "max_length", None) or position_limit(model.config) or sys.maxsize
-        data = TaskData(task=self.task, max_length=longest, train=train, eval=evaluated)
+        images = self.images.format if self.images else None
+        data = TaskData(task=self.task, max_length=longest, train=train, eval=evaluated, images=images)
         # TRL keeps a copy of an adapter that the script brings, as the reference.
         name = "ref" if "ref" in getattr(model, "peft_config", ()) else None
         models = Models(

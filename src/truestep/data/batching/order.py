@@ -3,8 +3,11 @@
 import functools
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+
+_MOST_TOGETHER = 8  # examples of one image. More would fill a step with that image alone
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,18 @@ class Order:
         if not self.shuffle:
             return epoch, list(range(start, stop))
         return epoch, _permutation(self.examples, self.seed, epoch)[start:stop].tolist()
+
+
+def shuffled_by_image(data: Any, rows: np.ndarray | None, seed: int, epoch: int) -> np.ndarray | None:
+    """Shuffles `rows`, or else all, so that those of one image meet in a step. None for data without images."""
+    if (groups := getattr(data, "image_groups", None)) is None:
+        return None
+    rows = np.arange(len(groups)) if rows is None else rows
+    rows = rows[_permutation(len(rows), seed, epoch)]
+    rows = rows[np.argsort(groups[rows], kind="stable")]
+    places = np.arange(len(rows))
+    first_of_run = places - (places - np.searchsorted(groups[rows], groups[rows])) % _MOST_TOGETHER
+    return rows[np.argsort(np.random.PCG64([seed, epoch, 1]).random_raw(len(rows))[first_of_run], kind="stable")]
 
 
 @functools.lru_cache(maxsize=1)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from truestep.data.batching.order import Order
+from truestep.data.batching.order import Order, shuffled_by_image
 from truestep.data.example import Example
 
 LEAST_SHARED = 32  # tokens. A shorter start saves less than its attention costs
@@ -21,7 +21,7 @@ def common_length(first: np.ndarray, second: np.ndarray) -> int:
 
 def sort_by_tokens(starts: Sequence[np.ndarray], least: int = LEAST_SHARED) -> tuple[list[int], list[int]]:
     """An order in which every subtree is a run, and how many tokens each in turn shares with the one before it."""
-    order = sorted(range(len(starts)), key=lambda index: starts[index].astype(">u4").tobytes())
+    order = sorted(range(len(starts)), key=lambda index: starts[index].astype(">u8").tobytes())
     common = (common_length(starts[before], starts[index]) for before, index in itertools.pairwise(order))
     return order, [0, *(length if length >= least else 0 for length in common)]
 
@@ -97,8 +97,9 @@ def seems_to_share(data: Any) -> bool:
 
 def saved_share(data: Any, batch_size: int, seed: int) -> float:
     """The share of tokens that sharing prefixes saves in a shuffled run's first steps, on one rank."""
-    order = Order(len(data), batch_size, seed, shuffle=True)
+    rows = shuffled_by_image(data, None, seed, 0)
+    order = Order(len(data), batch_size, seed, shuffle=rows is None)
     steps = range(1, min(order.steps_per_epoch, _SAMPLED // batch_size) + 1)
-    windows = [[data[row] for row in order.window(step)[1]] for step in steps]
+    windows = [[data[row if rows is None else rows[row]] for row in order.window(step)[1]] for step in steps]
     tokens = sum(len(example.input_ids) for window in windows for example in window)
     return 1 - sum(map(tokens_to_compute, windows)) / tokens

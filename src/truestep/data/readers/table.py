@@ -20,6 +20,7 @@ class Row:
     file: str
     line: int  # from 1: where the row starts, or its number in a format without lines
     unit: str = "line"
+    images: Any = None  # its RowImages, once marks stand for them in `values`
 
     @property
     def where(self) -> str:

@@ -55,6 +55,11 @@ class Mixture:
             digest.update(f"{part.store.fingerprint} {part.per_epoch}".encode() + part.rows.astype("<i8").tobytes())
         return digest.hexdigest()
 
+    @functools.cached_property
+    def image_groups(self) -> np.ndarray | None:
+        groups = [own[part.rows] for part in self._parts if (own := part.store.image_groups) is not None]
+        return np.concatenate(groups) if groups else None
+
     @property
     def parts(self) -> dict[str, "Mixture"]:
         """Each store's examples as a data set of their own, which an evaluation also scores separately."""

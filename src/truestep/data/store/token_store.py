@@ -14,6 +14,7 @@ import xxhash
 from typing_extensions import override
 
 from truestep.data.example import GROUP, Example
+from truestep.data.store.images import NOTES, images_from, noting_images
 
 # A run's identity holds a hash over all of these, in this order. So a new field goes into `Example.extras`.
 _TYPES = {
@@ -68,12 +69,17 @@ class _Ledger:
 
     def fingerprint(self) -> str:
         names = ["input_ids" if name == "labels" and self.labels_are_ids else name for name in self.types]
+        names = [name for name in names if not name.endswith(f"-{NOTES}")]  # images may move, and their ids tell them
         return xxhash.xxh3_128_hexdigest(b"".join(self.digests.get(name, xxhash.xxh3_128()).digest() for name in names))
 
 
-def write_store(folder: Path, examples: Iterable[Example], weigh: Callable[[Example], int]) -> None:
+def write_store(
+    folder: Path, examples: Iterable[Example], weigh: Callable[[Example], int], *, with_images: bool = False
+) -> None:
     """Writes the examples into the folder. They must all have the same fields."""
     ledger, files = _Ledger(weigh), {}
+    if with_images:
+        ledger.types["input_ids"], examples = "<i8", noting_images(examples, folder)
     with contextlib.ExitStack() as stack:
         for example in examples:
             for name, content in ledger.add(example).items():
@@ -140,6 +146,11 @@ class TokenStore:
             else np.zeros(len(self), np.int64)
         )
 
+    @property
+    def image_groups(self) -> np.ndarray | None:
+        """In a store with images: a number for each example, which those with the same first image share."""
+        return self._arrays[f"extra-{GROUP}"] if f"ends-{NOTES}" in self._arrays else None
+
     def digests(self, seed: int = 0) -> np.ndarray:
         """A hash for each example: of its group if it has one, or else of its tokens."""
         names = (f"extra-{GROUP}", f"ends-{GROUP}") if f"ends-{GROUP}" in self._arrays else ("input_ids", "ends")
@@ -157,4 +168,6 @@ class TokenStore:
         for name in (name.removeprefix("ends-") for name in self._arrays if name.startswith("ends-")):
             ends, values = self._arrays[f"ends-{name}"], self._arrays.get(f"extra-{name}", np.empty(0))
             fields.setdefault("extras", {})[name] = values[ends[index - 1] if index else 0 : ends[index]].copy()
+        if NOTES in fields.get("extras", ()):
+            fields["images"] = images_from(fields["extras"].pop(NOTES), self.path)
         return Example(**fields)

@@ -1,6 +1,7 @@
 """Conversations in OpenAI's and ShareGPT's spellings, brought to the one that chat templates read."""
 
 import json
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ from truestep.data.readers.table import Row, excerpt
 
 MAX_TURNS = 1000
 Message = dict[str, Any]
+IMAGE_MARK = re.compile("\ue002([0-9]{0,6})\ue003")  # stands for an image in a text, and may have its number
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
@@ -68,6 +70,14 @@ def without_reasoning(message: Message) -> Message:
     return {key: value for key, value in message.items() if key not in _REASONING}
 
 
+def with_image_parts(message: Message) -> Message:
+    """A turn that has marks for images, in the form that a chat template takes."""
+    if not isinstance(message["content"], str) or len(texts := IMAGE_MARK.split(message["content"])[::2]) == 1:
+        return message
+    parts = [part for text in texts for part in ({"type": "image"}, {"type": "text", "text": text})][1:]
+    return message | {"content": [part for part in parts if part.get("text") != ""]}
+
+
 def _without_nulls(value: Any) -> Any:
     """Parquet gives every object the keys of all the others, as nulls."""
     if isinstance(value, dict):
@@ -102,8 +112,8 @@ def _content(row: Row, number: int, content: Any, role: str) -> str:
     if role == "tool" or isinstance(content, int | float):
         return json.dumps(content, ensure_ascii=False, default=str)
     raise row.error(
-        f"turn {number} holds {excerpt(content)}. Only text can be trained on: remove the other parts. "
-        "For images or audio, use `truestep.hf.Trainer`."
+        f"turn {number} holds {excerpt(content)}. Only text can be read here: remove the other parts. "
+        "Images need a vision-language model. For audio or video, use `truestep.hf.Trainer`."
     )
 
 

@@ -55,11 +55,12 @@ class PromptFormat:
         `separator` follows a prompt that does not end in white space. Pass "" to continue a text, or where the
         training data's completions began with white space.
         """
+        return next(self.encode([self.prompt_text(prompt, separator)], [isinstance(prompt, str)]))[0]
+
+    def prompt_text(self, prompt: str | Conversation, separator: str) -> list[Segment]:
         if isinstance(prompt, Conversation):
-            segments = self.chat.prompt(prompt)
-        else:
-            segments = [Segment(prompt if not prompt or prompt[-1].isspace() else prompt + separator, False)]
-        return next(self.encode([segments], [isinstance(prompt, str)]))[0]
+            return self.chat.prompt(prompt)
+        return [Segment(prompt if not prompt or prompt[-1].isspace() else prompt + separator, False)]
 
     def labelled(self, content: Completion | Conversation) -> LabelledText:
         if isinstance(content, Conversation):

@@ -119,7 +119,7 @@ def with_prompt_as_turns(row: Row, schema: Schema) -> Row:
             "its values at the top of a --chat_template, as in {% set enable_thinking = false %}."
         )
     if _optional(row, schema, "media") and _PLACEHOLDER.search(str(prompt)):
-        raise row.error("the prompt has images, audio or video, and the tasks read only text. Remove the row.")
+        raise row.error("the prompt has images, audio or video, and this job reads only text. Remove the row.")
     has_tools = _optional(row, schema, "tools") not in (None, "[]")
     if schema.kind != "conversations" and not isinstance(prompt, list) and (history or has_tools):
         prompt = prompt_turns(row, schema)[-1:]

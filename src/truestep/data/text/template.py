@@ -6,7 +6,7 @@ import json
 import re
 from typing import Any
 
-from truestep.data.text.messages import Message
+from truestep.data.text.messages import Message, with_image_parts
 from truestep.data.text.preamble import PREAMBLE, Need, with_preamble, without_preamble
 from truestep.errors import UsageError
 
@@ -127,7 +127,7 @@ class ChatTemplate:
             raise TemplateRefusal("none of the tokenizer's chat templates is named default. Give one that name.")
         try:
             text: str = self._tokenizer.apply_chat_template(
-                messages,
+                list(map(with_image_parts, messages)),
                 tools=tools,
                 chat_template=(PREAMBLE if needs else "")
                 + _on_its_day(self._sources[name], getattr(self._tokenizer, _DAY, None)),

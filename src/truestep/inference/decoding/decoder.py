@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from truestep.data.batching.tree import LEAST_SHARED, common_length
+from truestep.data.images.format import ImageFormat
 from truestep.inference.decoding.cache import CACHED, SlotCache, Step, Unsupported, on_device
 from truestep.inference.decoding.graphs import DecodeGraphs
 from truestep.inference.decoding.sampling import Request, Sampler
@@ -119,6 +120,7 @@ def padded_steps(
     slots: int,
     *,
     encodes: bool = False,
+    images: ImageFormat | None = None,
 ) -> Iterator[DecodeStep]:
     """The same rows through transformers' `generate`, a padded batch at a time. `encodes` is for an encoder-decoder."""
     waiting = iter(requests)
@@ -132,7 +134,7 @@ def padded_steps(
                 inputs |= {"repetition_penalty": sampler.repetition_penalty}
                 _complete(generate, inputs, part, dataclasses.replace(sampler, repetition_penalty=1.0))
             else:
-                _complete(generate, _padded_prompts(part, device) | {"repetition_penalty": 1.0}, part, sampler)
+                _complete(generate, _padded_prompts(part, device, images) | {"repetition_penalty": 1.0}, part, sampler)
         yield DecodeStep(batch, only_decoded=False)
 
 
@@ -145,12 +147,18 @@ def _search(generate: Callable[..., Any], device: torch.device, batch: list[Requ
             sampler.watch(request, torch.empty(0))
 
 
-def _padded_prompts(batch: list[Request], device: torch.device) -> dict[str, Any]:
+def _padded_prompts(batch: list[Request], device: torch.device, images: ImageFormat | None) -> dict[str, Any]:
     width = max(request.length for request in batch)
     # A row is padded with its own first token, which the sampler's repetition penalty has seen anyway.
     ids = [request.prompt[:1] * (width - request.length) + request.prompt for request in batch]
     mask = [[0] * (width - request.length) + [1] * request.length for request in batch]
-    return {"input_ids": torch.tensor(ids, device=device), "attention_mask": torch.tensor(mask, device=device)}
+    inputs = {"input_ids": torch.tensor(ids, device=device), "attention_mask": torch.tensor(mask, device=device)}
+    if images is None or not any(request.images for request in batch):
+        return inputs
+    inputs["input_ids"].masked_fill_((inputs["input_ids"] == images.token_id) & (inputs["attention_mask"] == 0), 0)
+    pixels = images.pixels([image for request in batch for image in request.images])
+    types = dict.fromkeys(images.token_types, (inputs["input_ids"] == images.token_id).long())
+    return inputs | types | {name: own.to(device) for name, own in pixels.items()}
 
 
 def _complete(generate: Callable[..., Any], inputs: dict[str, Any], batch: list[Request], sampler: Sampler) -> None:

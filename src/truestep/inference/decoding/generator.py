@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from truestep.compile.compiler import Compiler
+from truestep.data.images.format import ImageFormat
 from truestep.inference.decoding.calls import GenerateCall
 from truestep.inference.decoding.check import rehearse, slot_cache_objection
 from truestep.inference.decoding.decoder import DecodeStep, SlotDecoder, padded_steps
@@ -48,7 +49,14 @@ class Generator:
         return not objection
 
     def padded_steps(
-        self, requests: Iterable[Request], sampler: Sampler, slots: int, compiler: Compiler, *, sharded: bool = False
+        self,
+        requests: Iterable[Request],
+        sampler: Sampler,
+        slots: int,
+        compiler: Compiler,
+        *,
+        sharded: bool = False,
+        images: ImageFormat | None = None,
     ) -> Iterator[DecodeStep]:
         def generate(**options: Any) -> Any:
             # transformers' cache names its layer, so each block would need a graph of its own.
@@ -56,5 +64,5 @@ class Generator:
                 return self.decoder.run(lambda: self._model.generate(**options, synced_gpus=sharded))
 
         alone = rescaling_length(self._model.config) is not None  # or a row would get the longest one's positions
-        encodes = self._model.config.is_encoder_decoder
-        return padded_steps(generate, self.decoder.device, requests, sampler, 1 if alone else slots, encodes=encodes)
+        options = {"encodes": self._model.config.is_encoder_decoder, "images": images}
+        return padded_steps(generate, self.decoder.device, requests, sampler, 1 if alone else slots, **options)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers.generation import logits_process
 
+from truestep.data.example import StoredImage
 from truestep.inference.decoding.cache import on_device
 from truestep.models.internals import default_generation_settings
 
@@ -55,6 +56,7 @@ class Request:
     tokens: list[int] = field(default_factory=list)
     finished: bool = False
     draws: list[TokenDraw] = field(default_factory=list)  # for each token, if the sampler keeps them
+    images: Sequence[StoredImage] = ()  # those in the prompt, in their order
 
     @property
     def length(self) -> int:

@@ -20,6 +20,8 @@ from truestep.loop.steps.planned import default_micro_batch_tokens
 from truestep.models.loading import model_without_weights
 from truestep.models.starting_point import StartingPoint
 
+_PATCHES_A_TOKEN = 16  # at most so many pass a vision tower for each token that the language model gets
+
 
 def memory_of_rank(device: torch.device, ranks_here: int) -> float:
     """Returns the bytes that a rank may use now, to compare with an estimate's peak."""
@@ -98,5 +100,6 @@ def _upper_bound(job: Job, start: StartingPoint, data: PreparedData, layout: Lay
     longest = int(data.train.lengths.max())
     tokens = layout.micro_batch_tokens or default_micro_batch_tokens(layout, device_type)
     tokens = max(tokens, longest * (layout.per_device_train_batch_size or 1))
+    tokens *= _PATCHES_A_TOKEN if data.images else 1
     outputs = sum(each.numel() // each.shape[-1] for each in model.parameters() if each.dim() > 1)
     return 1e9 + 28 * sum(each.numel() for each in model.parameters()) + 16 * tokens * outputs

@@ -14,7 +14,7 @@ import xxhash
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 from typing_extensions import override
 
-from truestep.data.batching.order import Order
+from truestep.data.batching.order import Order, shuffled_by_image
 from truestep.data.batching.seeds import keeping_generators, seed_generators, seed_of
 from truestep.data.example import Example
 from truestep.engines.ranks import Ranks
@@ -167,6 +167,8 @@ class _DatasetEpoch(Dataset[GlobalBatch]):
         data, self._source, self._epoch = source.data, source, epoch
         self._order = Order(epoch_size(data), source.batch_size, source.seed, source.shuffle)
         self._rows = data.epoch_rows(epoch, source.seed, source.shuffle) if hasattr(data, "epoch_rows") else None
+        if source.shuffle and (rows := shuffled_by_image(data, self._rows, source.seed, epoch)) is not None:
+            self._rows, self._order = rows, dataclasses.replace(self._order, shuffle=False)
         per_epoch = self._order.steps_per_epoch * source.repeats
         self._steps = range(epoch * per_epoch + skip + 1, (epoch + 1) * per_epoch + 1)
 

@@ -55,6 +55,7 @@ class StepOptions:
     finds_lengths: bool = False  # the planner counts each example's tokens, also in data that has no `lengths`
     fills_stated_batches: bool = False  # a stated micro-batch size gets no default limit on its tokens
     loads_ahead: bool = False  # no step changes the data, so the next batch may be loaded during this one
+    decodes_ahead: bool = False  # the planner hands work to threads, so the next batch is planned before this step
     shuffles: bool = True  # false for data that has an order of its own
     repeats: int = 1  # each training batch is given to so many steps in a row
     group_size: int = 1  # of the layout's batch sizes, so many count as one example, as a prompt's completions do
@@ -110,6 +111,8 @@ class PlannedSteps(StepSource):
         examples = self.examples.next()
         examples = prepare(self._trial, examples, self._state)
         window = self.planner.window(examples, number)
+        if self._options.decodes_ahead:
+            self._load_ahead()
         seconds, self._largest = time.perf_counter() - started, window.largest
         window = dataclasses.replace(window, engines=list(self.engines.values()), sum_check=self._sum_check)
         seed_generators(self._runtime.seed, number, self._ranks.rank, device=self._ranks.device)

@@ -41,6 +41,8 @@ class Planner:
     trains: bool
     # Gets this rank's micro-batches on their device, and may add to them, such as a frozen model's outputs.
     annotate: Callable[[list[MicroBatch]], None] = field(default=lambda _: None, kw_only=True)
+    # Gets this rank's micro-batches as soon as they are collated, and may start on what they share, such as images.
+    decode: Callable[[list[MicroBatch]], None] = field(default=lambda _: None, kw_only=True)
 
     def window(self, batch: GlobalBatch, step: int) -> Window:
         """This rank's micro-batches on its device, with the totals over all ranks."""
@@ -73,6 +75,7 @@ class Planner:
             seed_generators(batch.seed, "collate", batch.epoch, batch.number, self.ranks.rank, index)
             own.micro_batches.append(MicroBatch(self.trial.collate(examples), len(examples)))
             own.spare = examples[-1:]
+        self.decode(own.micro_batches)
         return dataclasses.replace(own, weights=dict(weights))
 
     def assign(self, lengths: Sequence[int], *, alone: bool = False) -> list[list[int]]:
@@ -95,6 +98,7 @@ class Planner:
         lengths = [len(example.input_ids) for example in examples]
         parts = list(map(sorted, plan(lengths, self.ranks.size, self.limits, lockstep=self.lockstep)[self.ranks.rank]))
         own = [MicroBatch(collate([examples[position] for position in part or [0]]), len(part)) for part in parts]
+        self.decode(own)
         return list(zip(parts, self.on_device(own, self.ranks.device), strict=True))
 
     def largest(self, sizes: list[list[int]]) -> int:

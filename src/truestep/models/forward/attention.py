@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from truestep.kernels import cuda_attention
 from truestep.kernels.cuda_attention import Rules
+from truestep.kernels.image_attention import ImageSpans, over_images
 from truestep.kernels.open_prefixes import after_prefixes
 from truestep.kernels.segment_attention import segment_attention
 from truestep.kernels.tree_attention import TreeIndex, tree_attention
@@ -40,6 +41,7 @@ def packed_attention(
     native_attention: bool = False,
     tree: TreeIndex | None = None,  # the bounds and rows above are then the unshared pack's
     split: SplitRow | None = None,  # the query, key and value are then this rank's tokens, and all else is the row's
+    image_spans: ImageSpans | None = None,
     is_causal: bool | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
@@ -70,6 +72,8 @@ def packed_attention(
         key = after_prefixes(key, module.prefix_layer, "keys", tree.span, tree.positions)
         value = after_prefixes(value, module.prefix_layer, "values", tree.span, tree.positions)
         output = _over_tree(query, key, value, rules, tree, *pack)
+    if image_spans is not None:
+        output = over_images(output, query, key, value, image_spans, rules)
     return (output if split is None else split.to_tokens(output, heads))[None], None  # [1, tokens, heads, width]
 
 

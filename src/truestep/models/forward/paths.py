@@ -28,7 +28,9 @@ from truestep.models.forward.dropout import Masks
 from truestep.models.forward.rope import RopeByExample
 from truestep.models.forward.split import SplitRow, gathered_rows
 from truestep.models.forward.tiles import tiled_mlps
+from truestep.models.forward.vision import Vision
 from truestep.models.internals import attention_of, set_attention
+from truestep.models.loading import sees_images
 
 _NO_LAYER = torch.tensor([-1], device="cpu")
 
@@ -43,8 +45,10 @@ class ForwardPath(abc.ABC):
         self.shortcut = "own"  # how the head is reached. A subclass has the others
         self.blocks = find_blocks(self.model.base_model)
         self._own_attention = attention_of(self.model.config)
+        self._towers_attention = attention_of(getattr(self.model.config, "vision_config", None) or self.model.config)
         accepted = inspect.signature(self.model.base_model.forward).parameters
-        self._options = {"use_cache": False} if "use_cache" in accepted else {}
+        # Some vision-language models pass `use_cache` on to their language model without naming it.
+        self._options = {"use_cache": False} if "use_cache" in accepted or sees_images(self.model.config) else {}
         self._takes_token_types = "token_type_ids" in accepted
         self._rope = RopeByExample(self.model, max_length)
         self._hooks: list[Any] = self._rope.install()
@@ -53,6 +57,7 @@ class ForwardPath(abc.ABC):
         self.masks = Masks()
         self.peers: Ranks | None = None  # the ranks among which a packed row is split
         self.tile_tokens: int | None = None  # from the next `switch` on, a pack's MLPs run on so many tokens at a time
+        self.vision: Vision | None = None  # for examples that may have images
         self.measures = False  # if true, scoring a batch's tokens leaves a list of `token_figures` in it, as `figures`
         self.most_examples: int | None = None  # a batch's limit: 1 for a model whose outputs change with padding
 
@@ -106,6 +111,8 @@ class ForwardPath(abc.ABC):
     def switch(self, shortcut: str, *, packed: bool) -> None:
         self.shortcut, self.shape = shortcut, dataclasses.replace(self.shape, packed=packed)
         set_attention(self.model.config, PACKED if packed else self._own_attention)
+        if tower := getattr(self.model.config, "vision_config", None):
+            set_attention(tower, self._towers_attention)
         for hook in self._hooks:
             hook.remove()
         self._hooks = self._take_shortcut() + self._rope.install()
@@ -136,7 +143,11 @@ class ForwardPath(abc.ABC):
             inputs.pop("token_type_ids", None)
         seeds, lengths = [example.seed for example in examples], [len(example.input_ids) for example in examples]
         keys = dropout_keys(seeds, lengths, self.shape) if self.masks.is_random else []
-        return {"inputs": inputs, "lengths": lengths, "dropout_keys": keys}
+        batch = {"inputs": inputs, "lengths": lengths, "dropout_keys": keys}
+        if self.vision:
+            batch["sequences"] = [example.input_ids for example in examples]
+            batch["images"] = {digest: image for example in examples for digest, image in example.images.items()}
+        return batch
 
     def _forward(self, batch: dict[str, Any]) -> Tensor:
         return self._output(self.model, batch, "logits")
@@ -167,16 +178,20 @@ class ForwardPath(abc.ABC):
             inputs = {name: each[row : row + 1, :length] for name, each in batch["inputs"].items()}
             own_keys = keys and [keys[0].view(len(lengths), -1)[row, :length], keys[1][row : row + 1]]
             alone = {"inputs": inputs, "lengths": [length], "dropout_keys": own_keys}
+            if self.vision:
+                alone = batch | alone | {"sequences": batch["sequences"][row : row + 1]}
             outputs.append(self._call(module, alone)[key][0])
         return torch.nn.utils.rnn.pad_sequence(outputs, batch_first=True)
 
     def _call(self, module: Any, batch: dict[str, Any]) -> Any:
         inputs, draws, split = batch["inputs"], Draws(list(batch["dropout_keys"])), None
+        if self.vision:
+            inputs = self.vision.inputs(batch, packed=self.shape.packed)
         if peers := self.shape.packed and self.peers:
             split = SplitRow.of(peers, inputs["input_ids"].shape[1], inputs["input_ids"].device)
             inputs, draws = split.inputs(inputs), split.draws(draws.layouts)
         self._rope.lengths, self._rope.split = batch["lengths"], split and (batch["inputs"]["position_ids"], split.own)
-        with self.masks.of(draws):
+        with self.masks.of(draws), self.vision.showing(batch, inputs) if self.vision else contextlib.nullcontext():
             output = module(**inputs, **self._options)
         if "output_router_logits" in self._options:
             self.router_logits = getattr(output, "router_logits", None)

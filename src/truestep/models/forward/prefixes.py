@@ -34,7 +34,7 @@ def as_tree(path: ForwardPath, batch: Batch, start: int, least: int = LEAST_SHAR
         return batch
     rows = torch.from_numpy(np.concatenate([own for _, own in sorted(zip(tree.order, tree.rows(), strict=True))]))
     moved = {name: rows[batch[name]] for name in ("labelled", "last") if name in batch}
-    return batch | moved | {"inputs": _inputs(path, batch, sequences, tree, is_prefix=False)}
+    return batch | moved | _laid_out(path, batch, sequences, tree, is_prefix=False)
 
 
 def with_merged_targets(batch: Batch, first_row: int) -> Batch:
@@ -53,8 +53,8 @@ def prefix_batch(path: ForwardPath, ids: np.ndarray, start: int, labelled: Seque
     targets = targets.reshape(-1, len(ids) - start)
     rows = np.nonzero(targets != IGNORED)[1] + start
     batch |= {"labelled": torch.from_numpy(rows), "targets": torch.from_numpy(targets[targets != IGNORED])}
-    inputs = _inputs(path, batch, [ids], Tree([0], [len(ids)], [start]), is_prefix=True)
-    return with_merged_targets(batch, start) | {"inputs": inputs, "start": start}
+    laid_out = _laid_out(path, batch, [ids], Tree([0], [len(ids)], [start]), is_prefix=True)
+    return with_merged_targets(batch, start) | laid_out | {"start": start}
 
 
 def idle_batch(path: ForwardPath, ids: np.ndarray) -> Batch:
@@ -82,7 +82,7 @@ def run_prefix(path: ForwardPath, batch: Batch, *, opens: bool) -> Tensor:
         return path.head_loss(hidden, batch)
 
 
-def _inputs(path: ForwardPath, batch: Batch, sequences: list[np.ndarray], tree: Tree, *, is_prefix: bool) -> Batch:
+def _laid_out(path: ForwardPath, batch: Batch, sequences: list[np.ndarray], tree: Tree, *, is_prefix: bool) -> Batch:
     index = TreeIndex.of(tree, is_prefix=is_prefix)
     ids = np.concatenate([sequences[n][shared:] for n, shared in zip(tree.order, tree.shared, strict=True)])
     inputs = batch["inputs"] | {
@@ -91,4 +91,8 @@ def _inputs(path: ForwardPath, batch: Batch, sequences: list[np.ndarray], tree: 
         "cu_seq_lens_q": torch.tensor([0, *itertools.accumulate(tree.lengths)], dtype=torch.int32),
         "tree": index,
     }
-    return inputs | {"attention_rows": lay_in_rows(tree.lengths)} if path.shape.in_rows else inputs
+    inputs |= {"attention_rows": lay_in_rows(tree.lengths)} if path.shape.in_rows else {}
+    if not path.vision:
+        return {"inputs": inputs}
+    on_host = {"rows": index.rows.numpy().copy(), "computed": index.computed.numpy().copy()}  # workers move tensors
+    return {"inputs": inputs, "sequences": [sequences[n] for n in tree.order]} | on_host

@@ -95,7 +95,7 @@ def skips_layers(config: Any) -> bool:
 
 def made_up_examples(path: ForwardPath, lengths: tuple[int, ...]) -> list[Example]:
     config, shape = path.model.config.get_text_config(), path.shape
-    special = {shape.pad_id, getattr(config, "pad_token_id", None)}
+    special = {shape.pad_id, getattr(config, "pad_token_id", None), getattr(path.model.config, "image_token_id", None)}
     ordinary = [token for token in range(min(config.vocab_size, 5000)) if token not in special]
     generator = np.random.default_rng(0)
     return [path.example_for_check(generator.choice(ordinary, max(min(n, shape.max_length), 2))) for n in lengths]

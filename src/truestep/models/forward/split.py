@@ -39,8 +39,8 @@ class SplitRow:
         return whole.index_select(dim, self.tokens)
 
     def inputs(self, whole: dict[str, Any]) -> dict[str, Any]:
-        names = whole.keys() & {"input_ids", "position_ids", "token_type_ids"}
-        return whole | {name: self.own(whole[name]) for name in names} | {"split": self}
+        names = whole.keys() & {"input_ids", "position_ids", "token_type_ids", "mm_token_type_ids", "image_rows"}
+        return whole | {name: self.own(whole[name], -1) for name in names} | {"split": self}
 
     def draws(self, keys: list[Tensor]) -> Draws:
         return Draws([self.own(keys[0], 0), *keys[1:]], {ATTENTION: keys[0]}) if keys else Draws()

@@ -54,7 +54,7 @@ class LanguageModelTrial(ModelTrial):
 
     @override
     def own_loss(self, model: Any, example: Example) -> Any:
-        output = own_output(model, example, **{"output_router_logits": True} if self._balance else {})
+        output = own_output(model, example, self.data.images, **{"output_router_logits": True} if self._balance else {})
         labels = torch.tensor(example.labels[1:], device=model.device).long()  # type: ignore[index]
         logits = output.logits[0, :-1].float()
         total = nn.functional.cross_entropy(logits, labels, reduction="sum", label_smoothing=self.smoothing)

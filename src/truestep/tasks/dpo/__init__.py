@@ -84,7 +84,7 @@ class Dpo(PairTask):
     name = "dpo"
     needs = "--chosen_column and --rejected_column for preferences"
     settings_class = DpoSettings
-    needs_decoder = True
+    needs_decoder = takes_images = True
     learning_rate = 1e-6  # TRL's default
     trial = "truestep.tasks.dpo.trial:DpoTrial"
 

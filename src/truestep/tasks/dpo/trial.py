@@ -24,6 +24,7 @@ from truestep.models.kinds import LANGUAGE_MODEL
 from truestep.tasks.dpo.losses import SFT, PairLoss
 from truestep.tasks.dpo.path import AnswerPath, own_answers
 from truestep.tasks.dpo.reference import Reference, Scores
+from truestep.tasks.images import fit_to_images, sharing_images
 from truestep.tasks.inputs import ORIGINAL, REFERENCE, Models, TaskData
 from truestep.tasks.long_rows import fit_to_long_rows
 from truestep.tasks.pairs.sequences import answer_length, sequences_of
@@ -78,9 +79,9 @@ class DpoTrial(PairTrial, AnsweringTrial):
 
     @override
     def own_loss(self, model: Any, example: Example) -> Any:
-        untrained = self.reference and functools.partial(own_logits, self._untrained)
+        untrained = self.reference and functools.partial(own_logits, self._untrained, images=self.data.images)
         reference = own_answers(untrained, example) if untrained else None
-        own = own_answers(functools.partial(own_logits, model), example)
+        own = own_answers(functools.partial(own_logits, model, images=self.data.images), example)
         lengths = own.new_tensor([list(map(answer_length, sequences_of(example)))])
         return self.pair_loss(own, reference, lengths)[0]
 
@@ -120,6 +121,8 @@ class DpoTrial(PairTrial, AnsweringTrial):
         path = AnswerPath(self._load_reference(self.path.model), self.longest_sequence())
         check = dataclasses.replace(self.check_of(path.model), ranks=self.context.distributed.mesh.sequence)
         choose_path(path, check, packing=True)
+        if self.data.images:
+            fit_to_images(path, check, self.data.images)
         fit_to_long_rows(path, check, state_of(self.context), is_policy=False)
         return path, check, self.shares_prefixes and not objection_to_sharing(path, check)
 
@@ -136,7 +139,7 @@ class DpoTrial(PairTrial, AnsweringTrial):
             if self._load_reference:  # which is whole on each rank, and runs without the engine
                 path, check, shares = self._reference_path
                 run = check.run
-                plain = vars(Planner(self, planner.limits, planner.ranks, lockstep=False, trains=False))
+                plain = vars(sharing_images(Planner(self, planner.limits, planner.ranks, False, trains=False), path))
                 planner = TreePlanner(**plain, path=path, sums_tokens=False) if shares else Planner(**plain)
             for part, own in planner.forward_passes(pairs, path.collate):
                 if own.run:

@@ -61,7 +61,7 @@ class Kto(Sft):
     name = "kto"
     needs = "--task kto for answers that are marked as good or bad"
     settings_class = KtoSettings
-    keeps_reference, takes_texts_too = True, False
+    keeps_reference, takes_texts_too, takes_images = True, False, False
     learning_rate = 1e-6  # TRL's default
     trial = "truestep.tasks.kto.trial:KtoTrial"
 

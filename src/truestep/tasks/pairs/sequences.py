@@ -19,6 +19,7 @@ _FIELDS = ("input_ids", "labels", "token_type_ids")
 def joined(sequences: Sequence[Example]) -> Example:
     parts = {name: [getattr(each, name) for each in sequences] for name in _FIELDS}
     fields: dict[str, Any] = {name: np.concatenate(own) for name, own in parts.items() if own[0] is not None}
+    fields["images"] = {digest: image for each in sequences for digest, image in each.images.items()}
     return Example(**fields, extras={"ends": np.cumsum([len(each.input_ids) for each in sequences], dtype="<i4")})
 
 
@@ -28,14 +29,15 @@ def sequences_of(example: Example) -> list[Example]:
     fields = {name: values for name in _FIELDS if (values := getattr(example, name)) is not None}
     spans = itertools.starmap(slice, itertools.pairwise([0, *ends]))
     seeds = (xxhash.xxh3_64_intdigest(bytes(index), example.seed) for index in itertools.count())
-    return [Example(**{name: values[span] for name, values in fields.items()}, seed=next(seeds)) for span in spans]
+    parts = ({name: values[span] for name, values in fields.items()} for span in spans)
+    return [Example(**own, seed=next(seeds), images=example.images) for own in parts]
 
 
 def stretched(example: Example, tokens: int) -> Example:
     """For a plan of memory: the example with each of its sequences repeated or cut to that length."""
     names = [name for name in _FIELDS if getattr(example, name) is not None]
     longer: list[Any] = [{name: np.resize(getattr(x, name), tokens) for name in names} for x in sequences_of(example)]
-    own = [Example(**fields) for fields in longer]
+    own = [Example(**fields | {"input_ids": fields["input_ids"].clip(0)}) for fields in longer]  # and without images
     return dataclasses.replace(joined(own) if "ends" in example.extras else own[0], target=example.target)
 
 

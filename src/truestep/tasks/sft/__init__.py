@@ -42,6 +42,7 @@ class Sft(CausalLm):
     needs = "--prompt_column and --completion_column for SFT"
     settings_class = SftSettings
     trial = "truestep.tasks.sft.trial:SftTrial"
+    takes_images = True
     reads_plain_text, takes_texts_too, keeps_rows_whole = False, True, True
 
     @override

@@ -89,6 +89,7 @@ def _reference_task(plan: Plan, trial: Any, context: Context) -> dict[str, Any]:
 
     examples = trial.eval_data()
     trial.path.switch("own", packed=False)
+    trial.path.vision = None
     trial.eval_data, trial.collate = lambda: None, lambda alone: _Alone(alone[0])
     trial.loss = lambda model, batch: trial.own_loss(model, batch.example)
     trial.train_step = lambda window: Trial.train_step(trial, window)  # without the metrics of the task's own loss

@@ -1,0 +1,1 @@
+"""Images: from what a row names to pixels, and to the tokens that stand for them."""
