@@ -92,7 +92,10 @@ def image_format(
         tokenizer.chat_template = processor.chat_template
     processor = copy.copy(processor)
     processor.tokenizer = tokenizer
-    return ImageFormat(processor, getattr(config, "image_token_id", None) or processor.image_token_id, max_pixels)
+    images = ImageFormat(processor, getattr(config, "image_token_id", None) or processor.image_token_id, max_pixels)
+    if all(around := [getattr(config, f"vision_{end}_token_id", None) for end in ("start", "end")]):
+        images.inline = images.placeholder.join(tokenizer.convert_ids_to_tokens(around))
+    return images
 
 
 def tokenizer_at(name: str, revision: str | None) -> Any:

@@ -91,7 +91,8 @@ def check_targets(model: Any, settings: ModelSettings) -> None:
 
 def _targets(model: Any, settings: ModelSettings, stated: bool, notify: Callable[[str], None]) -> dict[str, Any]:
     linear = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear)}
-    text = set((model.get_decoder() if loading.is_multimodal(model.config) else model).modules())
+    is_text_alone = loading.is_multimodal(model.config) and settings.freeze_vision_tower
+    text = set((model.get_decoder() if is_text_alone else model).modules())
     excluded = [  # a vision tower's layers. They are frozen, or else quantized and outside the text model
         name
         for name, module in linear.items()

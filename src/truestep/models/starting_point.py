@@ -8,7 +8,7 @@ from typing import Any
 
 from truestep.config.files import read_text
 from truestep.config.job import TokenizerSettings
-from truestep.data.images.format import ImageFormat
+from truestep.data.images.format import ImageFormat, writes_images
 from truestep.data.store.cache import digest
 from truestep.errors import UsageError
 from truestep.models import loading
@@ -61,14 +61,18 @@ class StartingPoint:
     settings: TokenizerSettings = field(default_factory=TokenizerSettings)
     loaded: LoadedModel | None = None
     processor: Any = None  # if one was given in place of a tokenizer
+    states_tokenizer: bool = False  # it is not the model's own, or its processor's
 
     def image_format(self, max_pixels: int | None) -> ImageFormat:
         """From the first processor that lies beside the tokenizer, the adapter or the model."""
         folders = filter(None, [self.settings.tokenizer_name, self.adapter and self.adapter.folder])
         places = [*((str(folder), None) for folder in folders), (self.name, self.revision), self.origin]
         name, revision = next((own for own in places if processor_files(*own)), self.origin)
-        trust, stated = self.settings.trust_remote_code, bool(self.settings.chat_template)
-        processor = self.processor or loading.load_processor(name, self.config, trust, revision)
+        processor = self.processor or loading.load_processor(
+            name, self.config, self.settings.trust_remote_code, revision
+        )
+        has_own = self.states_tokenizer and writes_images(self.tokenizer, str(getattr(processor, "image_token", None)))
+        stated = bool(self.settings.chat_template or has_own)
         return loading.image_format(name, processor, self.tokenizer, self.config, max_pixels, keeps_template=stated)
 
     @property
@@ -102,6 +106,7 @@ def starting_point(
         adapter = Adapter(folder, trust) if (folder := find_adapter(name, revision)) else None
         config = adapter.config if adapter else loading.load_config(name, trust, revision)
     processor = tokenizer if hasattr(tokenizer, "image_processor") else None
+    is_stated = processor is None and bool(tokenizer is not None or settings.tokenizer_name or adapter)
     if tokenizer is not None:
         tokenizer = copy.deepcopy(
             processor.tokenizer if processor else tokenizer
@@ -116,7 +121,7 @@ def starting_point(
     if loaded:
         name, revision = loaded.name, loaded.commit if loaded.name == loaded.origin else None
     name, revision = (adapter.base, adapter.revision) if adapter else (name, revision)
-    return StartingPoint(name, revision, config, tokenizer, adapter, own_tokens, settings, loaded, processor)
+    return StartingPoint(name, revision, config, tokenizer, adapter, own_tokens, settings, loaded, processor, is_stated)
 
 
 def is_template_text(source: str) -> bool:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from truestep.data.readers.table import Row, Table, Tally, excerpt, fold, listin
 from truestep.errors import UsageError
 
 _FORMS = "Give a list of dicts, a DataFrame, a datasets.Dataset or a file's path."
+_IMAGES_ADDRESS = re.compile(r"(<PIL\.[\w.]+ image mode=\S+ size=\w+) at 0x\w+")  # `image_stamps` has their content
 _LONGEST_VECTOR = 2**14  # a longer one of floats is a sound, and stays an array
 
 
@@ -122,7 +124,7 @@ class _GivenRows:
         columns: dict[str, Any] = {}
         for row in self:
             columns |= row
-            digest.update(repr(row).encode())
+            digest.update(_IMAGES_ADDRESS.sub(r"\1", repr(row)).encode())
         return list(columns), digest.hexdigest()
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 
 from truestep.data.example import Example, FilePart, StoredImage, image_ids, images_in
 from truestep.data.images.files import as_png, content_of, decoded, digest_of, pillow
@@ -30,9 +31,10 @@ class ImageFormat:
     def __init__(self, processor: Any, token_id: int, max_pixels: int | None = None) -> None:
         """`token_id` is that of the tokens which an image's features replace."""
         self.tokenizer, self.token_id, self.placeholder = processor.tokenizer, token_id, str(processor.image_token)
+        self.inline = self.placeholder  # with the tokens that a chat template would write around it
         # Threads use this copy, and a tokenizer cannot be used while its settings are changed.
         self._processor = copy.deepcopy(processor)
-        self._sizes: dict[int, tuple[int, int]] = {}  # by digest, so that many questions decode their image once
+        self._sizes: dict[int, tuple[int, int]] = {}  # by content, so that many questions decode their image once
         self._expansions: dict[tuple[int, int], Expansion] = {}
         if max_pixels:
             _limit(self._processor.image_processor, max_pixels)
@@ -61,11 +63,11 @@ class ImageFormat:
         """Decodes an image, to refuse a broken one. Returns what to store of it, its digest and its size."""
         if hasattr(source, "getbands"):
             source = as_png(source)
-        digest = digest_of(content := content_of(source))
-        if digest not in self._sizes:
+        key = xxhash.xxh3_128_intdigest(content := content_of(source))  # two of a million images may share a digest
+        if key not in self._sizes:
             name = f"the image {str(source)!r}" if isinstance(source, Path) else "an image"
-            self._sizes[digest] = decoded(content, name).size
-        return source, digest, self._sizes[digest]
+            self._sizes[key] = decoded(content, name).size
+        return source, digest_of(content), self._sizes[key]
 
     def stored(self, source: Any, digest: int, size: tuple[int, int]) -> StoredImage:
         _, tokens, grid = self.expansion(size)
@@ -126,6 +128,15 @@ class ImageFormat:
             images = [_scaled_down(image, most) for image in images]
         text = self.placeholder * len(images)
         return self._processor(images=[images], text=[text], add_special_tokens=False, return_tensors="pt", **options)
+
+
+def writes_images(tokenizer: Any, placeholder: str) -> bool:
+    """Whether the tokenizer's chat template writes the placeholder for a part that is an image."""
+    turn = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Why?"}]}
+    try:
+        return placeholder in tokenizer.apply_chat_template([turn], tokenize=False)
+    except Exception:  # a template is a program, and can raise anything
+        return False
 
 
 def _read(image: StoredImage) -> Any:

@@ -198,12 +198,21 @@ def class_names_of(dataset: Any) -> dict[str, list[str]]:
 
 
 def undecoded(dataset: Any) -> Any:
-    """Its rows as plain values. No task reads an image or a sound, and decoding one is slow and needs a library."""
+    """Its rows as plain values. Decoding an image or a sound is slow, and needs a library."""
     dataset = dataset.with_format(None)
     for column, kind in dataset.features.items():
-        if getattr(kind, "decode", False) and hasattr(kind, "embed_storage"):
-            dataset = dataset.cast_column(column, dataclasses.replace(kind, decode=False))
+        if (plain := _undecoded(kind)) != kind:
+            dataset = dataset.cast_column(column, plain)
     return dataset
+
+
+def _undecoded(kind: Any) -> Any:
+    if isinstance(kind, dict):
+        return {name: _undecoded(own) for name, own in kind.items()}
+    if hasattr(kind, "feature"):  # a list
+        return dataclasses.replace(kind, feature=_undecoded(kind.feature))
+    decodes = getattr(kind, "decode", False) and hasattr(kind, "embed_storage")
+    return dataclasses.replace(kind, decode=False) if decodes else kind
 
 
 def _split_source(dataset_name: str, split: str, dataset: Any) -> Source:

@@ -15,15 +15,15 @@ _COPIES = "image-files"
 
 
 def noting_images(examples: Iterable[Example], folder: Path) -> Iterator[Example]:
-    starts: dict[int, int] = {}  # by digest
+    starts: dict[int, int] = {}  # by content
     with (folder / _COPIES).open("wb") as copies:
         for example in examples:
             notes = []
-            for digest, (*facts, source) in example.images.items():
-                if isinstance(source, bytes) and digest not in starts:
-                    starts[digest] = copies.tell()
+            for *facts, source in example.images.values():
+                if isinstance(source, bytes) and (key := xxhash.xxh3_128_intdigest(source)) not in starts:
+                    starts[key] = copies.tell()
                     copies.write(source)
-                notes.append([*facts, [starts[digest], len(source)] if isinstance(source, bytes) else str(source)])
+                notes.append([*facts, [starts[key], len(source)] if isinstance(source, bytes) else str(source)])
             group = next(iter(example.images), None) or xxhash.xxh3_64_intdigest(example.input_ids.astype("<i8").data)
             extras = {NOTES: np.frombuffer(json.dumps(notes).encode(), np.uint8), GROUP: np.array([group], "<u8")}
             yield dataclasses.replace(example, extras=example.extras | extras)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,6 +26,7 @@ _SOURCES = ("image", "image_url", "url", "path", "value")  # the keys under whic
 _OF_TOOLS = ("tools", "functions", "tool_calls", "function_call")
 # LLaVA parts its placeholder from the text by a newline. A chat template writes its own, if its model wants one.
 _PLACEHOLDER = re.compile(r"\n<image>\Z|<image>\n?")
+_NAMES_IMAGE = re.compile(r"data:|(?!https?:).*\.(jpe?g|png|webp|gif|bmp|tiff?|p[pg]m|heic|avif)\Z", re.IGNORECASE)
 
 
 def mark(number: int | str = "") -> str:
@@ -91,15 +93,25 @@ def table_with_marks(table: Table) -> Table:
 
 
 def image_stamps(table: Table) -> str | None:
-    """A digest that changes when one of the table's images does, or None if it has none."""
+    """A digest that changes when one of the table's images does, or None if it has none.
+
+    A column of other texts, such as Docker's images or the URLs of products' photos, holds none.
+    """
     stamps, found = xxhash.xxh3_128(), False
     with contextlib.suppress(UsageError):  # a bad row is reported when it is read in earnest
         for row in () if table.documents else map(with_marks, table.read(Tally())):
-            found = found or row.images.asks or bool(row.images.values)
+            found = found or row.images.asks or any(map(_is_image, row.images.values))
+            found = found or bool(
+                row.images.values and IMAGE_MARK.search(json.dumps(row.values, ensure_ascii=False, default=str))
+            )
             for number in range(len(row.images.values)):
                 with contextlib.suppress(UsageError, OSError, ValueError):
                     stamps.update(_stamp(row.images.source(number)).encode())
     return stamps.hexdigest() if found else None
+
+
+def _is_image(value: Any) -> bool:
+    return not isinstance(value, str) or bool(_NAMES_IMAGE.match(value.strip()))
 
 
 def _stamp(source: Any) -> str:
@@ -132,7 +144,8 @@ def numbered(content: Any, row: Row) -> Any:
     roles = [message["role"] for message in content.messages] if isinstance(content, Conversation) else ["user"]
     if not found and not images.has_parts and "user" in roles:
         texts[roles.index("user")] = mark() * images.listed + texts[roles.index("user")]
-    elif found.count("") != images.listed or any(int(number) >= len(images.values) for number in found if number):
+    # A column may repeat the images that the parts hold themselves.
+    elif images.listed not in (found.count(""), len(found)) or any(int(x or -1) >= len(images.values) for x in found):
         counts = f"{plural(found.count(''), 'placeholder')} for {plural(images.listed, 'image')}"
         raise row.error(f"the text has {counts}. Give one for each.")
     numbers = iter(range(images.listed))

@@ -26,6 +26,9 @@ class PromptFormat:
         self._tokenizer = tokenizer
         self.uses_template = bool(tokenizer.chat_template) if use_chat_template is None else use_chat_template
         self._start = start_ids(tokenizer)
+        self.always_starts = (
+            False  # a processor adds the start token that its chat template leaves out, as LLaVA's does
+        )
 
     @functools.cached_property
     def chat(self) -> ChatFormat:
@@ -79,5 +82,5 @@ class PromptFormat:
             labels: list[int] = []
             for segment, piece in zip(segments, pieces, strict=True):
                 labels += piece if segment.labelled else [IGNORED] * len(piece)
-            opening = self._start if start and ids[: len(self._start)] != self._start else []
+            opening = self._start if (start or self.always_starts) and ids[: len(self._start)] != self._start else []
             yield opening + ids, [IGNORED] * len(opening) + labels

@@ -136,7 +136,8 @@ class Vision:
         """A rank without an image makes one up, so that it joins the tower's collectives. No token gets that one."""
         if not images:
             return self._made_up
-        own = window.pixels.get(tuple(image.digest for image in images)) or self.format.pixels(images)
+        take = window.pixels.get if self.is_trained else window.pixels.pop  # a frozen tower needs them only once
+        own = take(tuple(image.digest for image in images), None) or self.format.pixels(images)
         return own.result() if isinstance(own, Future) else own
 
     @functools.cached_property
