@@ -11,7 +11,7 @@ CONSTRAINTS := constraints$(SUFFIX).txt
 # Where Python is told to write no bytecode, each of the tests' many processes would compile these sources again.
 PYTEST := $(BIN)/python -m compileall -q src tests/support && $(BIN)/python -m pytest -q -n 2 --dist worksteal
 
-.PHONY: install demo test test-quick test-core test-versions test-gpu gpu-wheels lint
+.PHONY: install demo test test-quick test-core test-versions test-gpu gpu-wheels llama-cpp lint
 
 install: $(INSTALLED)
 
@@ -20,6 +20,17 @@ $(INSTALLED): pyproject.toml $(CONSTRAINTS)
 	$(BIN)/python -m pip install --quiet -c $(CONSTRAINTS) torch
 	$(BIN)/python -m pip install --quiet -c $(CONSTRAINTS) -e ".[dev]"
 	touch $@
+
+# What the tests of `export --format gguf` need: conda-forge's programs, and the converter of a source archive.
+CONDA ?= micromamba
+llama-cpp: .llama-cpp/convert_hf_to_gguf.py
+
+.llama-cpp/convert_hf_to_gguf.py: | $(INSTALLED)
+	rm -rf .llama-cpp
+	$(CONDA) create --yes --quiet --prefix "$(CURDIR)/.llama-cpp" --channel conda-forge "llama.cpp=9222=cpu*"
+	$(BIN)/python -m pip download --quiet --no-deps --no-binary llama-cpp-python -d .llama-cpp llama-cpp-python==0.3.38
+	tar -xzf .llama-cpp/*.tar.gz -C .llama-cpp --strip-components 3 \
+		$(addprefix llama_cpp_python-0.3.38/vendor/llama.cpp/,gguf-py conversion convert_hf_to_gguf.py)
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py

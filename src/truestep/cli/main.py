@@ -19,10 +19,11 @@ COMMANDS = {
     "plan": "Estimate a job's memory, and find a layout that fits.",
     "verify": "Show that a job takes a plain reference's steps on its layout.",
     "bench": "Time a job on several layouts.",
+    "compare": "Tell whether models are better than their base, on held-out rows.",
     "predict": "Classify a file's rows with a trained model.",
     "generate": "Complete a prompt, or a file's rows, with a language model.",
     "chat": "Talk to a language model in the terminal.",
-    "export": "Write a checkpoint as a model folder.",
+    "export": "Write a checkpoint as a model folder, or as a GGUF file for llama.cpp.",
     "report": "Write a run, or several side by side, as one HTML page.",
     "cache": "Show or clear the tokenized data and compiled code that are kept.",
 }

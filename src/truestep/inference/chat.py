@@ -73,7 +73,9 @@ class Dialogue:
     def attach(self, path: str) -> None:
         """Adds an image to the next message."""
         if self._text.images is None:
-            self._text = self._text_format(images=self._job.source.image_format(self._tokenizer))
+            self._text = self._text_format(
+                images=self._job.source.image_format(self._tokenizer, self._settings.max_pixels)
+            )
         assert self._text.images is not None
         self._images.values.append(path)
         self._images.measure(len(self._images.values) - 1, self._text.images)

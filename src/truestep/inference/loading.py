@@ -63,14 +63,14 @@ class ModelSource:
             return self._adapter.tokenizer()
         return loading.load_tokenizer(self.folder, self.trust_remote_code, self.revision)
 
-    def image_format(self, tokenizer: Any) -> ImageFormat:
+    def image_format(self, tokenizer: Any, max_pixels: int | None = None) -> ImageFormat:
         if not loading.sees_images(self.config):
             raise UsageError(f"{self.name} reads only text. For images, choose a vision-language model.")
         name, revision = self.folder, self.revision
         if self._adapter and not processor_files(name, None):
             name, revision = self._adapter.base, self._adapter.revision
         processor = loading.load_processor(name, self.config, self.trust_remote_code, revision)
-        return loading.image_format(self.name, processor, tokenizer, self.config, None)
+        return loading.image_format(self.name, processor, tokenizer, self.config, max_pixels)
 
     def settings_digest(self, model: Any) -> str:
         """A digest of all that decides the loaded model's outputs besides its weights."""

@@ -34,7 +34,7 @@ def predict(
     engine: EngineSettings,
     files: FileSettings,
     settings: PredictSettings,
-    predictor_for: Callable[[Any], type[Predictor]],
+    predictor_for: Callable[..., type[Predictor]],
     stderr: TextIO,
 ) -> dict[str, Any]:
     assert files.input_file is not None and files.output_file is not None
@@ -46,6 +46,7 @@ def predict(
         kind, reading = predictor_for(config), Reading.of(files, named, bool(settings.label_column) or None)
         reading = dataclasses.replace(reading, has_word_lines=None if kind.reads_word_lines else False)
         table = open_table(files.input_file, reading)
+        kind = predictor_for(config, table)
         predictor, tally, unseen = kind(config, table, settings, notify), table.new_tally(), table.new_tally()
         if settings.top_k and "scores" not in predictor.columns:
             raise UsageError(f"--top_k keeps the highest of a row's scores, and {job.source.name} gives none. Drop it.")

@@ -34,6 +34,11 @@ class Predictor:
     def recognises(cls, config: Any) -> bool:
         return cls.model_kind.describes(config)
 
+    @classmethod
+    def recognises_rows(cls, config: Any, table: Table) -> bool:
+        """Whether the rows call for this predictor, where the model alone does not."""
+        return False
+
     def __init__(self, config: Any, table: Table, settings: PredictSettings, notify: Callable[[str], None]) -> None:
         texts = settings.text_columns
         self.label_column = choose_label_column(table, settings.label_column, texts)

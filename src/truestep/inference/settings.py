@@ -79,6 +79,7 @@ class SamplingSettings(Settings):
     top_p: TopP = setting(1.0, "Sample from the likeliest tokens that hold this much probability.")
     seed: Natural = setting(42, "With a row's number, it decides the row's samples.")
     stop: tuple[str, ...] = setting((), "Texts or special tokens that end a completion, and are left out of it.")
+    max_pixels: Count | None = setting(None, "Scale larger images down to so many pixels. Default: as in training.")
 
     @override
     def _check(self) -> None:
@@ -99,6 +100,7 @@ class GenerateSettings(SamplingSettings):
         None, "Send each prompt through the chat template, as --system does. Default: if truestep trained it so."
     )
     batch_size: Count = setting(8, "Rows that a process completes side by side.")
+    num_return_sequences: Count = setting(1, "Samples for each prompt. Several are written as a list, `completions`.")
     num_beams: Count | None = setting(None, "An encoder-decoder's beams. Default: the model's own, unless sampling.")
 
     @override
@@ -106,6 +108,8 @@ class GenerateSettings(SamplingSettings):
         super()._check()
         if self.chat is False and self.system is not None:
             raise UsageError("--system needs the chat template, and --chat is false. Drop one of them.")
+        if self.num_return_sequences > 1 and not self.temperature:
+            raise UsageError("--num_return_sequences would repeat the one greedy completion. Give --temperature 1.")
         if self.temperature and (self.num_beams or 1) > 1:
             raise UsageError(
                 "--num_beams searches for the likeliest text, and --temperature samples. Drop one of them."

@@ -43,6 +43,11 @@ def takes_prompts_as_turns(tokenizer: Any) -> bool:
     return _AS_TURNS in tokenizer.init_kwargs
 
 
+def prefers_turns(tokenizer: Any) -> bool:
+    """Whether the model has a chat template, and truestep has not trained it on prompts without that."""
+    return takes_prompts_as_turns(tokenizer) or bool(tokenizer.chat_template and SEPARATOR not in tokenizer.init_kwargs)
+
+
 def remember_separator(tokenizer: Any, examples: Examples) -> None:
     """Notes whether a newline comes between prompt and answer in training, so that generation can do the same."""
     for example in itertools.islice(examples, _SEARCHED):
@@ -91,8 +96,9 @@ class TextFormat:
         """`continues` says that a completion is read as the rest of its prompt, and not as a text of its own."""
         self._system, self._continues = system, continues
         self._tokenizer, self.images = tokenizer, images
-        chat = bool(tokenizer.chat_template) if chat is None and images else chat
+        chat = prefers_turns(tokenizer) if chat is None and images else chat
         self._format = PromptFormat(tokenizer, takes_prompts_as_turns(tokenizer) if chat is None else chat)
+        self._format.always_starts = bool(images)
         self._max_new_tokens, self._chat, self._positions = max_new_tokens, chat, position_limit(config)
         self._vocab_size = vocabulary_size(config)
         self._separator = tokenizer.init_kwargs.get(SEPARATOR, "")

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from truestep.checkpoint.engine_state import base_of
 from truestep.config.job import Job
 from truestep.config.layout import Layout
 from truestep.data.readers.table import listing
@@ -91,6 +92,8 @@ def load_for(
                 lora.check_targets(model, settings)
             rows = [] if state.weightless else sorted({*new_tokens, *untrained})
             model = lora.add_adapters(model, settings, new, rows, state.recipe.seed, kind, notify)
+    if is_adapted and data.images and job.run.do_train:
+        _check_adapted_parts(base_of(model), trained_parts, bool(adapter))
     state.cleanup.enter_context(looking_rows_up_directly(model))
     use_example_dropout(model)
     state.cleanup.callback(use_torch_dropout, model)
@@ -210,12 +213,18 @@ def _untrained_tokens(start: StartingPoint, data: PreparedData) -> list[int]:
     return sorted({*data.end_tokens, *(token for text, token in added.items() if text.strip() and text in template)})
 
 
+class AbsentWeights(UsageError):
+    pass
+
+
 def _check_new_weights(model: Any, new: list[str], name: str, trains: bool, notify: Callable[[str], None]) -> None:
     body = {id(parameter) for parameter in model.base_model.parameters()}
     absent = [each for each in new if ".pooler." not in f".{each}"]
     if absent := [each for each in absent if not trains or id(model.get_parameter(each)) in body]:
         remedy = "Check that its files belong to its config.json." if trains else "Train it first."
-        raise UsageError(f"{name} holds no {listing(absent, 3)} of the right shape, so they would be random. {remedy}")
+        raise AbsentWeights(
+            f"{name} holds no {listing(absent, 3)} of the right shape, so they would be random. {remedy}"
+        )
     notify(f"New weights, which {name} does not hold: {listing(new, 4)}.".replace("'", ""))
 
 
@@ -228,15 +237,29 @@ def _trained_parts(job: Job, data: PreparedData) -> list[str]:
     return [_TOWER] * (not tower) + [_PROJECTOR] * (not (tower if projector is None else projector))
 
 
+def _seeing_parameters(model: Any) -> dict[Any, str]:
+    """Each with its part. Qwen keeps its projector inside the tower, as the merger."""
+    tower = {each for name, each in model.get_encoder("image").named_parameters() if "merger" not in name}
+    seeing = (each for module in vision_modules(model) for each in module.parameters(recurse=False))
+    return {each: _TOWER if each in tower else _PROJECTOR for each in seeing}
+
+
+def _check_adapted_parts(model: Any, asked: list[str], is_continued: bool) -> None:
+    """With adapters, the flags cannot thaw a part that has none, nor freeze a stored adapter's part."""
+    found = {part for each, part in _seeing_parameters(model).items() if each.requires_grad}
+    flags = {_TOWER: "--freeze_vision_tower", _PROJECTOR: "--freeze_multi_modal_projector"}
+    if asked and asked[0] not in found:
+        raise UsageError(f"The {asked[0]} gets no adapter, so it cannot be trained. Drop {flags[asked[0]]} false.")
+    if is_continued and (others := sorted(found.difference(asked))):
+        raise UsageError(f"The adapter also trains the {others[-1]}. Give {flags[others[-1]]} false.")
+
+
 def _freeze_all_but_text(model: Any, trained_parts: list[str], notify: Callable[[str], None]) -> None:
     """Freezes a multimodal model's other parts. Text gives them no gradient, and weight decay would shrink them."""
     parts = (model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings())
     trained = {parameter for part in parts if part is not None for parameter in part.parameters()}
     if trained_parts:
-        # Qwen keeps its projector inside the tower, as the merger.
-        tower = {each for name, each in model.get_encoder("image").named_parameters() if "merger" not in name}
-        seeing = {each for module in vision_modules(model) for each in module.parameters(recurse=False)}
-        trained |= {each for each in seeing if (_TOWER if each in tower else _PROJECTOR) in trained_parts}
+        trained |= {each for each, part in _seeing_parameters(model).items() if part in trained_parts}
     for parameter in set(model.parameters()) - trained:
         parameter.requires_grad_(False)
     if len(trained_parts) < 2:

@@ -1,5 +1,6 @@
 """What training would see of the data, as plain values for `truestep data` to print."""
 
+import dataclasses
 import itertools
 import re
 import sys
@@ -11,7 +12,7 @@ import xxhash
 
 from truestep.data.batching.tree import saved_share
 from truestep.data.columns import UnclearTask
-from truestep.data.readers.sources import find_sources
+from truestep.data.readers.sources import Sources, find_sources
 from truestep.data.readers.table import Table, about, excerpt
 from truestep.jobs.images import with_images
 from truestep.jobs.prepare import SplitBuilder, also_in, overlap_note
@@ -25,9 +26,17 @@ _BATCHES = (8, 64)
 _SHOWN_MARK = re.compile(r"(\\ue002|\ue002)\d*(\\ue003|\ue003)")  # an image's mark, also as `repr` spells it
 
 
-def summarize_rows(candidates: Candidates, progress: OnProgress | None = None) -> Summary:
-    """Summarizes the data as far as that is possible without a tokenizer."""
+def summarize_rows(
+    candidates: Candidates, progress: OnProgress | None = None, *, holds_out_test: bool = True
+) -> Summary:
+    """Summarizes the data as far as that is possible without a tokenizer.
+
+    Without `holds_out_test`, a test file that is also among the training files stays there, as in a run without one.
+    """
     settings, sources = candidates.data, find_sources(candidates.data, candidates.reading, need_train=True)
+    if not holds_out_test:
+        trained = find_sources(dataclasses.replace(settings, test_file=None), candidates.reading, need_train=True)
+        sources = Sources(trained.train, sources.validation, sources.test)
     sources = with_images(candidates, sources) or sources
     others = [source.open() for source in sources.train]
     first = others.pop(candidates.lead(sources.train))
@@ -54,13 +63,10 @@ def summarize_rows(candidates: Candidates, progress: OnProgress | None = None) -
     train = [surveyed(table, settings.max_train_samples, True) for table in others]
     validation = [surveyed(source.open(), settings.max_eval_samples, False) for source in sources.validation]
     test = [surveyed(source.open(), None, False) for source in sources.test]
-    trained = (
-        {digest for survey in (found, *(each for each, _ in train)) for digest in _digests(survey)}
-        if validation + test
-        else set()
-    )
-    for survey, outline in validation + test if trained else ():
-        outline["also_in_training"] = count = sum(digest in trained for digest in _digests(survey))
+    trained_on = [found, *(each for each, _ in train)] if validation + test else []
+    seen = {digest for survey in trained_on for digest in _digests(survey)}
+    for survey, outline in validation + test if seen else ():
+        outline["also_in_training"] = count = sum(digest in seen for digest in _digests(survey))
         notices += [about(outline["name"], overlap_note(count, survey.rows, "row"))] if count else []
     return _with_others(summary, *([outline for _, outline in each] for each in (train, validation, test)))
 

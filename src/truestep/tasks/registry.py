@@ -195,7 +195,8 @@ def _as_formerly_chosen(task: Task, schema: Schema) -> Schema:
     )
 
 
-def predictor_for(config: Any) -> Any:
+def predictor_for(config: Any, table: Table | None = None) -> Any:
     """The predictor for a model. If several recognise it, the last in TASKS is the most particular."""
     kinds = [pkgutil.resolve_name(kind.predictor) for kind in task_classes().values() if kind.predictor]
-    return next((kind for kind in reversed(kinds) if kind.recognises(config)), kinds[0])
+    own = [kind for kind in kinds if kind.recognises(config) or (table and kind.recognises_rows(config, table))]
+    return own[-1] if own else kinds[0]

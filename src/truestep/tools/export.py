@@ -29,8 +29,7 @@ def export(
     notify: Callable[[str], None],
     for_trainer: bool = False,
 ) -> Checkpoint:
-    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
-        raise UsageError(f"{folder} exists and is not an empty folder. Name a new one.")
+    refuse_filled(folder)
     checkpoint = checkpoint_to_use(source, notify)
     engines = checkpoint.state["engines"]
     name = name or next(iter(engines))
@@ -55,6 +54,11 @@ def export(
     except (OSError, SafetensorError) as error:
         raise CheckpointError(f"Could not write {folder}: {error}.") from None
     return checkpoint
+
+
+def refuse_filled(folder: Path) -> None:
+    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+        raise UsageError(f"{folder} exists and is not an empty folder. Name a new one.")
 
 
 def _card(checkpoint: Checkpoint, is_adapter: bool) -> bytes:

@@ -1,10 +1,11 @@
 """The step of every `Trial`, a built-in task's and a Trainer script's too. `PlannedSteps.step` has its four stages."""
 
+import contextlib
 import dataclasses
 import functools
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -24,11 +25,12 @@ from truestep.engines.base import Engine, evaluating
 from truestep.engines.device_traits import traits_of
 from truestep.engines.hardware import is_out_of_memory
 from truestep.engines.runtime import Update
-from truestep.errors import RestartNeeded, TrialError, TruestepError, UsageError
+from truestep.errors import Interrupted, RestartNeeded, TrialError, TruestepError, UsageError
+from truestep.loop import signals
 from truestep.loop.context import Context, state_of
 from truestep.loop.means import means_by_name
 from truestep.loop.state import LoopState
-from truestep.loop.steps.evaluation import Evaluation
+from truestep.loop.steps.evaluation import Evaluation, Totals
 from truestep.loop.steps.examples import ExampleSource, epoch_size, is_stream
 from truestep.loop.steps.planner import Planner
 from truestep.loop.steps.preparation import prepare
@@ -195,18 +197,13 @@ class PlannedSteps(StepSource):
 
     def _evaluate(self, one_batch: bool) -> dict[str, Any] | None:
         reducers, data = self._state.reducers, self._eval_data
-        engine = next(iter((self.engines or self._state.engines).values()))
         self._options.before_evaluation(self, data)
         while True:
             parts = (isinstance(data, Mixture) and data.parts) or {"": data}
             stages = {name: self.evaluation_stages(part, one_batch) for name, part in parts.items()}
-            evaluation = Evaluation(self._trial, engine, self._state)
+            evaluation = self._new_evaluation()
             try:
-                with (
-                    reducers.validating(),
-                    evaluating(each.model for each in self._state.engines.values()),
-                    patched(self._state, "is_evaluating", True),
-                ):
+                with self._evaluating():
                     metrics = evaluation.run(stages, one_batch=one_batch)
                     reduced = reducers.reduce(training=False) if metrics else {}
             except Exception as error:
@@ -216,6 +213,27 @@ class PlannedSteps(StepSource):
             else:
                 return metrics and metrics | {f"eval_{name}": value for name, value in reduced.items()}
             torch.cuda.empty_cache()
+
+    def evaluate_parts(self, parts: Iterable[Any]) -> list[Totals]:
+        """Each part's totals. The parts are made of the trial's evaluation data."""
+        self._options.before_evaluation(self, self._eval_data)
+        totals = []
+        with self._evaluating():
+            for part in parts:
+                if not (evaluation := self._new_evaluation()).add(*self.evaluation_stages(part)):
+                    raise Interrupted("The evaluation was stopped by a signal.", signals.received())
+                totals.append(evaluation.totals)
+        return totals
+
+    def _new_evaluation(self) -> Evaluation:
+        return Evaluation(self._trial, next(iter((self.engines or self._state.engines).values())), self._state)
+
+    @contextlib.contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        state = self._state
+        models = (each.model for each in state.engines.values())
+        with state.reducers.validating(), evaluating(models), patched(state, "is_evaluating", True):
+            yield
 
     @override
     def save(self, user_folder: Path) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,7 @@ from truestep.tasks.reward import LABELS, scored_sequences
 from truestep.tasks.reward.trial import RewardPath
 
 _ROUNDING = 1e-5  # two rewards this close are a tie
+_SAMPLES = "completions"  # the column of `generate --num_return_sequences`
 
 
 class RewardPredictor(Predictor):
@@ -37,11 +38,19 @@ class RewardPredictor(Predictor):
     def recognises(cls, config: Any) -> bool:
         return super().recognises(config) and config.id2label == LABELS
 
+    @classmethod
+    @override
+    def recognises_rows(cls, config: Any, table: Table) -> bool:
+        """A reward model from elsewhere is a classifier with one output."""
+        return CLASSIFIER.describes(config) and config.num_labels == 1 and bool(columns.named(table, [_SAMPLES]))
+
     def __init__(self, config: Any, table: Table, settings: PredictSettings, notify: Callable[[str], None]) -> None:
         if settings.label_column is not None:
             raise UsageError("A reward model is scored on a chosen and a rejected answer. Drop --label_column.")
         self.schema = _schema(table, settings.text_columns)
         self.columns = ["chosen_reward", "rejected_reward"] if self.schema.kind == PAIRS else ["reward"]
+        self._ranks_samples = fold(self.schema.target or "") == _SAMPLES
+        self.columns = ["rewards", "chosen", "rejected"] if self._ranks_samples else self.columns
 
     @override
     def record(self, row: Row, tally: Tally) -> Record:
@@ -51,7 +60,13 @@ class RewardPredictor(Predictor):
             return Record(row, [Completion("", read_texts(row, self.schema.inputs)[0])])
         if self.schema.kind == "conversations" and self.schema.target:
             row = self._with_turns(row)
-        return Record(row, [read_exchange(row, self.schema, tally)])
+        if not self._ranks_samples:
+            return Record(row, [read_exchange(row, self.schema, tally)])
+        samples = read_json_cell(row, column := str(self.schema.target), row.values.get(column))
+        if not (isinstance(samples, list) and samples and all(isinstance(sample, str) for sample in samples)):
+            raise row.error(f"{excerpt(column)} holds {excerpt(samples)}. Write it as a list of texts.")
+        rows = (dataclasses.replace(row, values=row.values | {column: sample}) for sample in samples)
+        return Record(row, [read_exchange(own, self.schema, tally) for own in rows], samples)
 
     def _with_turns(self, row: Row) -> Row:
         """The row with its conversation as a list, less any last answer, which the answer's column replaces."""
@@ -67,6 +82,25 @@ class RewardPredictor(Predictor):
         return (joined(sequences) for _, sequences in encoded(records, functools.partial(scored_sequences, encoder)))
 
     @override
+    def examples_by_row(self, records: Iterable[Record], encoder: Encoder) -> Iterator[list[Example]]:
+        if not self._ranks_samples:
+            return super().examples_by_row(records, encoder)
+        by_row = encoded(records, functools.partial(scored_sequences, encoder))
+        return ([joined([sequence]) for sequence in sequences] for _, sequences in by_row)
+
+    @override
+    def read_rows(self, records: Sequence[Record], logits: list[Tensor]) -> Iterator[tuple[list[Any], Any]]:
+        if not self._ranks_samples:
+            yield from super().read_rows(records, logits)
+            return
+        for record, rewards in zip(records, logits, strict=True):
+            answers = [record.target[int(index)] for index in (rewards.argmax(), rewards.argmin())]
+            # The row's own conversation may end in an older answer, so each of these gets the turns before that.
+            if isinstance(turns := record.row.values[self.schema.inputs[0]], list):
+                answers = [[*turns, {"role": "assistant", "content": answer}] for answer in answers]
+            yield [rewards.flatten().tolist(), *answers], 0.0
+
+    @override
     def read(self, logits: Tensor) -> Iterator[tuple[list[Any], float]]:
         return ((rewards, rewards[0] - rewards[-1]) for rewards in logits.tolist())
 
@@ -79,6 +113,8 @@ class RewardPredictor(Predictor):
 
 def _schema(table: Table, texts: tuple[str, ...]) -> Schema:
     """Finds what to score: pairs, a conversation, a prompt and its answer, or one text that holds both."""
+    if not texts and (samples := columns.named(table, [_SAMPLES])) and (prompt := columns.choose_prompt(table)):
+        return dataclasses.replace(prompt, target=samples)
     if not texts and holds_pairs(table):
         return pair_schema(table)
     if not texts or (len(texts) == 1 and columns.holds_conversations(table, texts[0])):

@@ -5,6 +5,7 @@ import hashlib
 from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
+from typing import Any
 
 import jinja2
 
@@ -22,18 +23,24 @@ _SIGNATURE = '<!doctype html>\n<html lang="en" data-generator="truestep report">
 
 def write_report(folders: Sequence[Path], path: Path) -> list[StoredRun]:
     runs = read_runs(folders)
+    write_page(path, render(runs))
+    return runs
+
+
+def write_page(path: Path, page: str | None) -> None:
+    """Without a page, this only refuses a path that could not take one."""
     try:
         target = path.resolve()
         if target.exists() and not _is_report(target):
             raise UsageError(f"{path} exists and is not a truestep report. Name another file with --output_file.")
         target.parent.mkdir(parents=True, exist_ok=True)
-        replace_text(target, render(runs))
+        if page is not None:
+            replace_text(target, page)
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror}. Name another file with --output_file.") from None
-    return runs
 
 
-def render(runs: Sequence[StoredRun]) -> str:
+def filled(template: str, **values: Any) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
@@ -42,11 +49,16 @@ def render(runs: Sequence[StoredRun]) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {"duration": figures.duration, "number": figures.number, "percent": figures.percent}
-    environment.filters["status"] = tables.status
+    environment.filters |= {"status": tables.status, "asked": tables.asked}
+    page = environment.get_template(template).render(signature=_SIGNATURE, **values)
+    return page.encode(errors="backslashreplace").decode()  # a file's name need not be valid Unicode
+
+
+def render(runs: Sequence[StoredRun]) -> str:
     script = resources.files(__package__).joinpath("readout.js").read_text(encoding="utf-8")
     settings = tables.settings(runs)
-    page = environment.get_template("page.html").render(
-        signature=_SIGNATURE,
+    return filled(
+        "page.html",
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         runs=runs,
@@ -59,7 +71,6 @@ def render(runs: Sequence[StoredRun]) -> str:
         settings=settings,
         differing=tables.differing(settings),
     )
-    return page.encode(errors="backslashreplace").decode()  # a file's name need not be valid Unicode
 
 
 def _is_report(path: Path) -> bool:

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import json
 import math
+import os
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ import numpy as np
 
 from truestep.checkpoint.files import read_json_lines
 from truestep.errors import UsageError
-from truestep.loop.record.own_files import ROLLOUTS
+from truestep.loop.record.own_files import ROLLOUTS, SAMPLES
 
 USES = {"eval": "Evaluation", "test": "Test"}  # by the prefix of their files and metrics
 _LARGEST = 1e150  # beyond it a value is as good as infinite, and sums of such would overflow
@@ -54,6 +55,7 @@ class StoredRun:
     results: dict[str, dict[str, Any]]  # of the final model, by prefix
     details: dict[str, dict[str, Any]]
     rollouts: list[dict[str, Any]]  # the latest step's that have a reward, the best first
+    samples: list[list[dict[str, Any]]]  # for each of --sample_prompts: its first and its last line
 
     def __getitem__(self, name: str) -> Series:
         return self.training.get(name, NOTHING)
@@ -74,10 +76,17 @@ def read_runs(folders: Sequence[Path]) -> list[StoredRun]:
     """A run goes by its folder's name, or by its path where two share a name."""
     given = {folder.resolve(): folder for folder in folders}
     names = collections.Counter(path.name for path in given)
-    return [_read_run(folder, path.name if names[path.name] == 1 else str(folder)) for path, folder in given.items()]
+    # A baseline has no steps, so the table of scores is the one place where it meets the runs.
+    has_baseline = any(
+        _record(path).get("status") == "evaluated" for path in given if os.access(path / "run.json", os.R_OK)
+    )
+    return [
+        _read_run(folder, path.name if names[path.name] == 1 else str(folder), has_baseline)
+        for path, folder in given.items()
+    ]
 
 
-def _read_run(folder: Path, name: str) -> StoredRun:
+def _read_run(folder: Path, name: str, needs_scores: bool) -> StoredRun:
     try:
         record = _record(folder)
         if not record:
@@ -85,10 +94,12 @@ def _read_run(folder: Path, name: str) -> StoredRun:
         training, evaluation = _read_metrics(folder / "metrics.jsonl")
         events = list(read_json_lines(folder / "events.jsonl"))
         results, details = _kept(folder, record, "results"), _kept(folder, record, "details")
-        if not (details or "test" in results or record.get("run", {}).get("early_stopping_patience")):
+        stops_early = record.get("run", {}).get("early_stopping_patience")
+        if not (details or "test" in results or stops_early or needs_scores):
             results = {}  # the last evaluation in the summary says enough
         compilation = _object(folder / "compile.json")
-        return StoredRun(name, record, training, evaluation, events, compilation, results, details, _rollouts(folder))
+        texts = _rollouts(folder), _samples(folder)
+        return StoredRun(name, record, training, evaluation, events, compilation, results, details, *texts)
     except OSError as error:
         raise UsageError(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.") from None
 
@@ -97,6 +108,12 @@ def _rollouts(folder: Path) -> list[dict[str, Any]]:
     scored = (line for line in read_json_lines(folder / ROLLOUTS) if isinstance(line.get("reward"), int | float))
     steps = (list(lines) for _, lines in itertools.groupby(scored, lambda line: line["step"]))
     return sorted(itertools.chain(*collections.deque(steps, 1)), key=lambda line: -line["reward"])
+
+
+def _samples(folder: Path) -> list[list[dict[str, Any]]]:
+    lines = (line for line in read_json_lines(folder / SAMPLES) if "completion" in line)
+    steps = [list(own) for _, own in itertools.groupby(lines, lambda line: line["step"])]
+    return list(map(list, zip(*steps[:1], *steps[1:][-1:], strict=False)))
 
 
 def _record(folder: Path) -> dict[str, Any]:

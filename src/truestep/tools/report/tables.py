@@ -35,6 +35,13 @@ def settings(runs: Sequence[StoredRun]) -> Cells:
     return _side_by_side([dict(flattened(settings_in(run.record))) for run in runs])
 
 
+def asked(row: Any) -> str:
+    """A row of --sample_prompts as text."""
+    cells = (row if isinstance(row, dict) else {}).values()
+    turns = (turn for cell in cells for turn in (cell if isinstance(cell, list) else [cell]))
+    return "\n".join(str(turn.get("content", turn) if isinstance(turn, dict) else turn) for turn in turns)
+
+
 def differing(table: Cells) -> Cells:
     return {name: cells for name, cells in table.items() if len(set(cells)) > 1}
 
@@ -70,7 +77,9 @@ def _summary(run: StoredRun, unit: str, has_scores: bool) -> dict[str, str]:
     record, timed = run.record, run["seconds"].finite()
     done, total = int(timed.steps.max(initial=0)), record.get("total_steps")
     rows = {"Steps": f"{done:,} of {total:,}" if total else f"{done:,}"}
-    if run.results and "final_step" in record:
+    if status(run) == "evaluated":
+        rows["Steps"] = "none: a baseline"
+    elif run.results and "final_step" in record:
         rows["Steps"] += ", stopped early" if done < (total or 0) else ""
         rows["Final model"] = f"that of step {record['final_step']:,}"
     if model := record.get("model", {}).get("model_name_or_path"):
@@ -81,6 +90,8 @@ def _summary(run: StoredRun, unit: str, has_scores: bool) -> dict[str, str]:
         rows["Last loss"] = _last(run["loss"])
     shown = [name for name in run.evaluation if (name == "eval_loss" if has_scores else name != "eval_samples")]
     rows |= {f"Last {name}": _last(run.evaluation[name]) for name in shown}
+    if not run.evaluation and "eval_loss" in run.results.get("eval", {}):
+        rows["Last eval_loss"] = number(run.results["eval"]["eval_loss"])
     if skipped := len(run["skipped"].steps):
         rows["Skipped steps"] = f"{skipped:,}, first at step {run['skipped'].steps[0]:,.0f}"
     if (seconds := timed.values.sum()) > 0:

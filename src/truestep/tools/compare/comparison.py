@@ -1,0 +1,200 @@
+"""Scores each model in turn, and sets the runs against the first."""
+
+import contextlib
+import dataclasses
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TextIO
+
+import numpy as np
+
+from truestep.config.job import Job, ReaderSettings
+from truestep.data.columns import choose_prompt, holds_conversations, named
+from truestep.data.readers.names import CHOSEN
+from truestep.data.readers.sources import find_sources
+from truestep.data.readers.table import plural
+from truestep.data.text.image_rows import image_stamps
+from truestep.errors import UsageError
+from truestep.inference.loading import ModelSource, open_model
+from truestep.jobs.images import with_images
+from truestep.jobs.policy import AbsentWeights
+from truestep.jobs.run import open_job_context
+from truestep.loop.context import state_of
+from truestep.loop.record.display import Display
+from truestep.models.kinds import LANGUAGE_MODEL
+from truestep.models.loading import sees_images
+from truestep.tasks.answer_scores import Answer, AnswerRewards, Question, scores_of
+from truestep.tasks.base import Task
+from truestep.tasks.registry import Candidates
+from truestep.tools.compare.answers import Asking
+from truestep.tools.compare.intervals import LEAST_ROWS, Difference, difference, mean_score
+from truestep.tools.compare.losses import TaskScores, task_scores
+from truestep.tools.compare.runs import (
+    common_reference,
+    job_of,
+    overlap_notice,
+    record_of,
+    row_flags,
+    trains_on_rollouts,
+)
+from truestep.tools.compare.settings import AnswerSettings, RowSettings
+
+WIN_RATE = "win_rate"
+
+
+@dataclasses.dataclass
+class ModelResults:
+    name: str
+    task: TaskScores | None = None
+    answers: list[Answer] = dataclasses.field(default_factory=list)
+    by_row: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # the answers' scores. Higher is better
+    differences: list[Difference] = dataclasses.field(default_factory=list)  # from the base
+
+
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+    models: list[ModelResults]  # the base first
+    questions: list[Question]
+    notices: list[str]
+
+
+def compare(
+    names: Sequence[str], rows: RowSettings, reader: ReaderSettings, settings: AnswerSettings, stream: TextIO
+) -> Comparison:
+    display, records, models = Display(stream), list(map(record_of, names)), list(map(ModelResults, names))
+    lead = next((index for index in (*range(1, len(names)), 0) if records[index]), 1)  # whose training sets the format
+    stated = {name: value for name, value in (vars(rows) | vars(reader)).items() if value not in (None, ())}
+    stated |= {"validation_file": stated.pop("test_file"), "do_train": False, "compile": "off", "report_to": "none"}
+    with contextlib.ExitStack() as stack:
+        root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="truestep-compare-")))
+        sources = [stack.enter_context(open_model(name, rows.trust_remote_code, display.notice)) for name in names]
+        stated |= {"model_name_or_path": sources[0].folder, "output_dir": str(root / "rewards")}
+        flags = (row_flags(records[lead]) if rows.task in (None, records[lead].get("task")) else {}) | stated
+        asking = _asking(job_of(flags), sources[lead], rows, flags)
+        changed = [name for name, value in vars(settings).items() if value != getattr(AnswerSettings, name)]
+        if (unused := [name for name in changed if name != "generate"]) and not (asking and settings.generate):
+            raise UsageError(f"--{unused[0]} is for a language model's answers to prompts, and there are none.")
+        task = None
+        if rows.task or not trains_on_rollouts(records[lead]):
+            # Rows that do not suit the run's own task may suit another: conversations, after training on preferences.
+            task, flags = _task_for([flags, stated] if asking else [flags], sources[lead], asking, display)
+        for name, own in zip(names, records, strict=True):
+            if own and (notice := overlap_notice(name, own, flags["validation_file"])):
+                display.notice(notice)
+        if asking and settings.generate:
+            if count := len(asking.too_long(settings.max_new_tokens)):
+                display.notice(f"`stops` leaves out {plural(count, 'row')} with an answer past --max_new_tokens.")
+            with _rewards(job_of(flags), settings, stream) as rewards:
+                _score_answers(models, [source.folder for source in sources], asking, settings, rewards, stream)
+        if task:
+            if task.needs_reference(trains=False):
+                flags["ref_model"] = common_reference(records) or sources[0].folder
+            for number, (model, source) in enumerate(zip(models, sources, strict=True)):
+                own_flags = flags | {"model_name_or_path": source.folder, "output_dir": str(root / str(number))}
+                model.task = _scores(model.name, own_flags, display)
+    for model in models[1:]:
+        model.differences = list(_differences(models[0], model, display))
+        if not model.differences:
+            raise UsageError(
+                f"There is nothing to compare {model.name} by. Give rows with answers, and let it generate."
+            )
+    if (most := max(each.rows for each in models[1].differences)) < LEAST_ROWS:
+        display.notice(f"Warning: nothing can be told from {plural(most, 'row')}. Give {LEAST_ROWS} at the very least.")
+    return Comparison(models, asking.questions if asking and settings.generate else [], display.notices)
+
+
+def _asking(job: Job, trained: ModelSource, rows: RowSettings, flags: Mapping[str, Any]) -> Asking | None:
+    """None unless the models write text, and the rows have prompts."""
+    table = find_sources(job.data, Candidates(job.data, job.task_flags).reading, need_train=False).validation[0].open()
+    config, prompt = trained.config, flags.get("prompt_column")
+    if not (config.is_encoder_decoder and config.architectures and trained.kind is None):
+        if table.documents or not (trained.kind == LANGUAGE_MODEL or (trained.kind is None and sees_images(config))):
+            return None
+        if not choose_prompt(table, prompt):  # pairs may be whole conversations
+            prompt = flags.get("chosen_column") or named(table, CHOSEN)
+            if not (prompt and holds_conversations(table, prompt)):
+                return None
+    answer = flags.get("completion_column") or (
+        None if prompt == flags.get("chosen_column") else flags.get("chosen_column")
+    )
+    rows = dataclasses.replace(rows, prompt_column=prompt, completion_column=answer)
+    has_images = sees_images(config) and bool(image_stamps(table))
+    return Asking(table, rows, trained.tokenizer(), config, job.data.max_pixels, has_images=has_images)
+
+
+def _task_for(
+    choices: list[dict[str, Any]], trained: ModelSource, asking: Asking | None, display: Display
+) -> tuple[Task | None, dict[str, Any]]:
+    """The task whose loss the rows have, and the first of the `choices` of flags that reads them."""
+    refusals = []
+    for flags in choices:
+        job = job_of(flags)
+        candidates = Candidates(job.data, job.task_flags)
+        for task in candidates.tasks:
+            task.config = trained.config
+        sources = find_sources(job.data, candidates.reading, need_train=False)
+        try:
+            task, schema = candidates.choose((with_images(candidates, sources) or sources).validation[0].open())
+        except UsageError as refusal:
+            refusals.append(refusal)
+            continue
+        if asking is None or schema.target or any(question.expected for question in asking.questions):
+            return task, flags
+    if asking is None:
+        raise refusals[0]
+    display.notice(f"There is no loss to compare: {refusals[0] if refusals else 'the rows have no answers.'}")
+    return None, choices[0]
+
+
+def _scores(name: str, flags: dict[str, Any], display: Display) -> TaskScores:
+    try:
+        return task_scores(job_of(flags), display.stream)
+    except AbsentWeights:
+        display.notice(
+            f"{name} has no head for this task, so it is scored with a new one, as at the start of training."
+        )
+        return task_scores(job_of(flags | {"do_train": True, "train_file": flags["validation_file"]}), display.stream)
+
+
+@contextlib.contextmanager
+def _rewards(job: Job, settings: AnswerSettings, stream: TextIO) -> Iterator[list[AnswerRewards | None]]:
+    """The reward functions and the reward model. They are loaded first, so that a wrong name costs no answers."""
+    with open_job_context(job, stream=stream) as context:
+        state_of(context).description["model"] = {"trust_remote_code": job.model.trust_remote_code}
+        named = settings.reward_funcs, [settings.reward_model] if settings.reward_model else []
+        yield [AnswerRewards(own, state_of(context)) if own else None for own in named]
+
+
+def _score_answers(
+    models: list[ModelResults],
+    folders: list[str],
+    asking: Asking,
+    settings: AnswerSettings,
+    rewards: list[AnswerRewards | None],
+    stream: TextIO,
+) -> None:
+    (functions, judge), questions, judged = rewards, asking.questions, list[np.ndarray]()
+    too_long = asking.too_long(settings.max_new_tokens)
+    for model, folder in zip(models, folders, strict=True):
+        model.answers = asking.answers(folder, settings, stream)
+        scores = list(map(scores_of, questions, model.answers))
+        columns = {name: [own[name] for own in scores] for name in scores[0]}
+        columns |= functions(questions, model.answers) if functions else {}
+        model.by_row = {name: np.array(values, float) for name, values in columns.items()}
+        model.by_row["stops"][too_long] = np.nan
+        if judge:
+            judged += map(np.array, judge(questions, model.answers).values())
+            model.by_row[WIN_RATE] = (1 + np.sign(judged[-1] - judged[0])) / 2  # a tie counts half
+
+
+def _differences(base: ModelResults, model: ModelResults, display: Display) -> Iterator[Difference]:
+    if base.task and model.task and np.array_equal(base.task.weights, model.task.weights):
+        for name in (name for name in base.task.scores if name in model.task.scores):
+            yield difference(name, base.task.scores[name], model.task.scores[name])
+    elif model.task:
+        display.notice(f"{model.name} has other tokens for these rows than {base.name}, so its loss is left out.")
+        model.task = None
+    for name, values in base.by_row.items():
+        if not (lacking := np.isnan(values + model.by_row[name])).all():
+            yield difference(name, *(mean_score(own[~lacking]) for own in (values, model.by_row[name])))
