@@ -92,7 +92,8 @@ def compare(
                 flags["ref_model"] = common_reference(records) or sources[0].folder
             for number, (model, source) in enumerate(zip(models, sources, strict=True)):
                 own_flags = flags | {"model_name_or_path": source.folder, "output_dir": str(root / str(number))}
-                model.task = _scores(model.name, own_flags, display)
+                display.line(f"Scoring {model.name}.")
+                model.task = _scores(model.name, own_flags, display, None if number else stream)  # its notices repeat
     for model in models[1:]:
         model.differences = list(_differences(models[0], model, display))
         if not model.differences:
@@ -147,14 +148,14 @@ def _task_for(
     return None, choices[0]
 
 
-def _scores(name: str, flags: dict[str, Any], display: Display) -> TaskScores:
+def _scores(name: str, flags: dict[str, Any], display: Display, stream: TextIO | None) -> TaskScores:
     try:
-        return task_scores(job_of(flags), display.stream)
+        return task_scores(job_of(flags), stream)
     except AbsentWeights:
         display.notice(
             f"{name} has no head for this task, so it is scored with a new one, as at the start of training."
         )
-        return task_scores(job_of(flags | {"do_train": True, "train_file": flags["validation_file"]}), display.stream)
+        return task_scores(job_of(flags | {"do_train": True, "train_file": flags["validation_file"]}), stream)
 
 
 @contextlib.contextmanager
