@@ -18,6 +18,7 @@ class Traits(NamedTuple):
     compiles_head: bool = False  # the passes over a chunk of logits are fused, as they are bound by memory
     norms_by_foreach: bool = False  # one kernel takes the norm of many gradients
     overlaps_gathers: bool = False  # ZeRO-3 gathers the next block's weights while it computes
+    batches_images: bool = False  # a frozen vision tower takes a pass's images together, which needs more memory
     decodes_in_fixed_shapes: bool = False  # few shapes occur, as kernels and graphs are prepared for each
 
 

@@ -13,6 +13,7 @@ from truestep.data.example import Example
 from truestep.data.images.format import ImageFormat
 from truestep.data.text.tokens import tokenize
 from truestep.engines.base import Engine
+from truestep.engines.device_traits import traits_of
 from truestep.engines.hardware import to_device
 from truestep.errors import UsageError
 from truestep.loop.steps.planner import Planner
@@ -30,6 +31,8 @@ def see_images(path: ForwardPath, check: Check, images: ImageFormat, engine: Eng
     vision, ranks = fit_to_images(path, check, images), engine.runtime.ranks
     vision.reduces_together = engine.needs_lockstep and ranks.size > 1
     vision.gathers_with = ranks if engine.shards_weights and ranks.size > 1 else None
+    is_batched = vision.is_trained or vision.gathers_with or traits_of(check.device.type).batches_images
+    vision.one_at_a_time = not is_batched
     engine.cleanup.enter_context(vision.without_dropout())
     if not engine.runtime.layout.dataloader_num_workers:
         cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))

@@ -10,7 +10,8 @@ import numpy as np
 from truestep.data.batching.order import Order, shuffled_by_image
 from truestep.data.example import Example
 
-LEAST_SHARED = 32  # tokens. A shorter start saves less than its attention costs
+LEAST_SHARED = 16  # tokens, so that a template's default system prompt is shared
+_LEAST_SAVED = 0.02  # of all tokens. Less than this does not repay attention over a tree
 _SAMPLED = 512
 
 
@@ -92,7 +93,7 @@ def seems_to_share(data: Any) -> bool:
     """Whether examples share prefixes, judged by the first ones, which may be grouped, and an even sample."""
     rows = np.unique(np.append(np.arange(_SAMPLED), np.linspace(0, len(data) - 1, _SAMPLED)).astype(int))
     examples = [data[row] for row in rows[rows < len(data)].tolist()]
-    return tokens_to_compute(examples) < sum(len(example.input_ids) for example in examples)
+    return tokens_to_compute(examples) < (1 - _LEAST_SAVED) * sum(len(example.input_ids) for example in examples)
 
 
 def saved_share(data: Any, batch_size: int, seed: int) -> float:

@@ -15,6 +15,7 @@ from truestep.api import LIBRARIES
 from truestep.config.job import Job
 from truestep.config.layout import NO_ZERO, Layout
 from truestep.data.batching.window import Role, Window
+from truestep.engines.device_traits import traits_of
 from truestep.engines.internals import cpu_has, tree_leaves
 from truestep.engines.plain import TorchEngine
 from truestep.engines.ranks import NoOtherRanks
@@ -77,6 +78,8 @@ class Trace:
             state.description["shares_prefixes"] = trial.shares_prefixes
         if hasattr(trial.path, "rule"):
             trial.path.rule = dataclasses.replace(trial.path.rule, device_type=device_type)
+        if trial.path.vision and traits_of(device_type).batches_images:
+            trial.path.vision.one_at_a_time = False
         source: Any = step_source(trial, context)
         source.start(None)
         first_rank = NoOtherRanks.first_of(layout.data_parallel_size)

@@ -50,6 +50,7 @@ class Vision:
         self.looks_ahead = False  # an image's tokens also attend to its later ones
         self.reduces_together = False  # every rank's backward pass has to reach the same parameters
         self.gathers_with: Ranks | None = None  # the ranks that hold the tower in shards, and so all run it or none
+        self.one_at_a_time = False  # each image passes the tower alone
         self.threads: Executor | None = None
         self._like: Callable[[Features], Any] | None = None  # puts features into the form that the tower gives
 
@@ -71,10 +72,15 @@ class Vision:
         for batch in batches:
             batch["window"] = window
             new = [image for image in _images_of(batch) if self.is_trained or image.digest not in seen]
-            seen.update(digests := tuple(image.digest for image in new))
-            if decodes and new and digests not in window.pixels:
-                own = self.threads.submit(self.format.pixels, new) if self.threads else self.format.pixels(new)
-                window.pixels[digests] = own
+            seen.update(image.digest for image in new)
+            for group in self._groups(new) if decodes else ():
+                if (digests := tuple(image.digest for image in group)) not in window.pixels:
+                    own = self.threads.submit(self.format.pixels, group) if self.threads else self.format.pixels(group)
+                    window.pixels[digests] = own
+
+    def _groups(self, images: list[StoredImage]) -> list[list[StoredImage]]:
+        """The images of each call of the tower."""
+        return [[image] for image in images] if self.one_at_a_time or not images else [images]
 
     def inputs(self, batch: dict[str, Any], *, packed: bool) -> dict[str, Any]:
         """The batch's inputs as the model takes them, with `image_rows`: each token's row of the features, or -1."""
@@ -117,11 +123,13 @@ class Vision:
 
         def features(*_: Any, **__: Any) -> Any:
             known = dict(window.features)
-            layers = self._through_tower(own_features, self._pixels(window, new), rows.device) if new or is_due else []
-            if new:
-                parts = zip(*(layer.split([image.tokens for image in new]) for layer in layers), strict=True)
-                known |= dict(zip((image.digest for image in new), parts, strict=True))
-                window.features = window.features if self.is_trained else known
+            if is_due and not new:
+                layers = self._through_tower(own_features, self._made_up, rows.device)
+            for group in self._groups(new):
+                layers = self._through_tower(own_features, self._pixels(window, group), rows.device)
+                parts = zip(*(layer.split([image.tokens for image in group]) for layer in layers), strict=True)
+                known |= dict(zip((image.digest for image in group), parts, strict=True))
+            window.features = window.features if self.is_trained else known
             if images:
                 layers = [torch.cat(parts) for parts in zip(*(known[image.digest] for image in images), strict=True)]
             assert self._like is not None
@@ -133,15 +141,13 @@ class Vision:
             yield
 
     def _pixels(self, window: WindowImages, images: list[StoredImage]) -> dict[str, Tensor]:
-        """A rank without an image makes one up, so that it joins the tower's collectives. No token gets that one."""
-        if not images:
-            return self._made_up
         take = window.pixels.get if self.is_trained else window.pixels.pop  # a frozen tower needs them only once
         own = take(tuple(image.digest for image in images), None) or self.format.pixels(images)
         return own.result() if isinstance(own, Future) else own
 
     @functools.cached_property
     def _made_up(self) -> dict[str, Tensor]:
+        """A rank without an image makes one up, so that it joins the tower's collectives. No token gets that one."""
         return self.format.least.pixels([self.format.least.made_up[0]])
 
     def _through_tower(self, features: Callable[..., Any], pixels: dict[str, Tensor], device: torch.device) -> Features:

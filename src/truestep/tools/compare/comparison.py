@@ -53,7 +53,7 @@ class ModelResults:
 
 
 @dataclasses.dataclass(frozen=True)
-class Comparison:
+class ComparedModels:
     models: list[ModelResults]  # the base first
     questions: list[Question]
     notices: list[str]
@@ -61,7 +61,7 @@ class Comparison:
 
 def compare(
     names: Sequence[str], rows: RowSettings, reader: ReaderSettings, settings: AnswerSettings, stream: TextIO
-) -> Comparison:
+) -> ComparedModels:
     display, records, models = Display(stream), list(map(record_of, names)), list(map(ModelResults, names))
     lead = next((index for index in (*range(1, len(names)), 0) if records[index]), 1)  # whose training sets the format
     stated = {name: value for name, value in (vars(rows) | vars(reader)).items() if value not in (None, ())}
@@ -102,7 +102,7 @@ def compare(
             )
     if (most := max(each.rows for each in models[1].differences)) < LEAST_ROWS:
         display.notice(f"Warning: nothing can be told from {plural(most, 'row')}. Give {LEAST_ROWS} at the very least.")
-    return Comparison(models, asking.questions if asking and settings.generate else [], display.notices)
+    return ComparedModels(models, asking.questions if asking and settings.generate else [], display.notices)
 
 
 def _asking(job: Job, trained: ModelSource, rows: RowSettings, flags: Mapping[str, Any]) -> Asking | None:

@@ -29,7 +29,7 @@ class TaskScores:
     describe: Callable[[int], tuple[str, Any]]  # an example's text and its target
 
 
-class _Part(list[Example]):
+class _ScoredTogether(list[Example]):
     @property
     def lengths(self) -> list[int]:
         return [len(example.input_ids) for example in self]
@@ -43,7 +43,9 @@ def task_scores(job: Job, stream: TextIO | None) -> TaskScores:
         count = min(len(examples), _MOST_PARTS)
         if options.evaluation_batch:  # the loss needs several rows at once
             count = min(max(len(examples) // options.evaluation_batch, LEAST_ROWS), max(len(examples) // 2, 1))
-        parts = (_Part(map(examples.__getitem__, range(first, len(examples), count))) for first in range(count))
+        parts = (
+            _ScoredTogether(map(examples.__getitem__, range(first, len(examples), count))) for first in range(count)
+        )
         with state_of(context).display.waiting(f"scoring {len(examples):,} examples"):
             totals = PlannedSteps(trial, state_of(context), options).evaluate_parts(parts)
 

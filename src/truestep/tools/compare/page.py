@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from truestep.tasks.rollouts.rollout import text_of
-from truestep.tools.compare.comparison import Comparison, ModelResults
+from truestep.tools.compare.comparison import ComparedModels, ModelResults
 from truestep.tools.compare.intervals import BETTER, WORSE, overall
 from truestep.tools.report.page import filled
 
@@ -13,7 +13,7 @@ _SHOWN_ROWS = 300
 _SHOWN_CHARACTERS = 3000
 
 
-def page_of(comparison: Comparison, test_file: str) -> str:
+def page_of(comparison: ComparedModels, test_file: str) -> str:
     (base, *runs), questions = comparison.models, comparison.questions
     total = len(questions) or (0 if base.task is None or base.task.losses is None else len(base.task.losses))
     # For each run and row: the change in its answer's scores, and then that in its loss.
@@ -37,6 +37,7 @@ def page_of(comparison: Comparison, test_file: str) -> str:
         runs=[{"verdict": overall(run.differences), "differences": run.differences} for run in runs],
         rows=list(map(shown, order[:_SHOWN_ROWS])),
         total=total,
+        asks=bool(questions),
         notices=comparison.notices,
         test_file=test_file,
     )
