@@ -66,9 +66,9 @@ def test_ranks_get_whole_subtrees_unless_dividing_one_pays():
     assert [computed(sequences, passes) for passes in planned(sequences, 4)] == [600] * 4
 
 
-def test_a_start_of_fewer_than_32_tokens_is_not_shared():
-    assert planned([[1] * 31 + [n, n] for n in range(2, 6)]) is None
-    assert planned([[1] * 32 + [n, n] for n in range(2, 6)]) is not None
+def test_a_start_of_fewer_than_16_tokens_is_not_shared():
+    assert planned([[1] * 15 + [n, n] for n in range(2, 6)]) is None
+    assert planned([[1] * 16 + [n, n] for n in range(2, 6)]) is not None
 
 
 def test_the_work_of_planning_grows_with_the_rows_and_not_with_their_square():

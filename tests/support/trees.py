@@ -15,7 +15,7 @@ def tree_sequences(count, seed, longest=200):
     for _ in range(count):
         parent = draw.choice(sequences) if sequences else tokens(70)
         kind = draw.choice(["branch"] * 4 + ["goes on", "goes on", "twin", "start", "alone"])
-        cut = draw.choice([15, 16, 17, 40, draw.randrange(2, len(parent) + 1)])
+        cut = draw.choice([31, 32, 33, 40, draw.randrange(2, len(parent) + 1)])
         made = {
             "branch": parent[:cut] + tokens(1, 5, 40),
             "goes on": parent + tokens(1, 36),

@@ -142,6 +142,12 @@ def test_runs_on_preferences_are_compared_against_their_start_or_on_other_rows(t
     assert scores["loss"]["base"] > 2 and "exact_match" in scores
 
 
+def test_an_answer_that_is_marked_bad_is_nothing_to_match(tiny_model, tuned, tmp_path):
+    rows = [row | {"label": number % 3 > 0} for number, row in enumerate(TEST)]
+    ((_, scores),), _ = compared(tmp_path, tiny_model("llama"), tuned, rows=rows, max_new_tokens=6)
+    assert (scores["exact_match"]["rows"], scores["exact_match"]["value"]) == (8, 7 / 8)
+
+
 @pytest.mark.quick
 def test_the_interval_is_scipys_paired_bootstrap():
     generator = np.random.default_rng(0)

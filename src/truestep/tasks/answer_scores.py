@@ -2,15 +2,17 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from truestep.data.readers.names import CHOSEN
+from truestep.data.readers.table import fold
 from truestep.data.text.messages import Message
 from truestep.loop.state import LoopState
 from truestep.tasks.grpo import GrpoSettings
 from truestep.tasks.grpo.exact_match import ANSWERS, final_answer
 from truestep.tasks.grpo.rewards import Rewards
+from truestep.tasks.kto import LABELS, VERDICTS
 from truestep.tasks.rollouts.rollout import Rollout
 from truestep.tasks.rollouts.tools import read_turn
 from truestep.tasks.seq2seq.languages import set_languages, write_in_target_language
@@ -30,6 +32,12 @@ class Answer(NamedTuple):
     stops: bool  # by itself, and not at the limit on new tokens
     prompt_ids: list[int]
     ids: list[int]
+
+
+def is_marked_bad(columns: Mapping[str, Any]) -> bool:
+    """Whether the row's answer is one to avoid, so that matching it earns nothing."""
+    marks = (str(value).strip().lower() for name, value in columns.items() if fold(name) in map(fold, LABELS))
+    return any(VERDICTS.get(mark) is False for mark in marks)
 
 
 def prompt_as_trained(tokenizer: Any, trained: Any, generation_config: Any) -> None:

@@ -73,11 +73,11 @@ class TaskTrainer(internals.TrlInternals, hf.Trainer):
         self.has_own_loss = bool(cause)
         if cause:
             self.session.display.notice(f"With {cause}, `compute_loss` is run as it is, and no prefix is shared.")
-        else:
-            self.task = self._task()
         self.images = None
         if internals.has_images(self) and not cause:
             self.images = ImageCollation(self.data_collator, base_of(self.model).config.image_token_id)
+        if not cause:
+            self.task = self._task()
         del self.given  # it holds the rows as they were before TRL prepared them
 
     # What each trainer supplies.

@@ -30,6 +30,7 @@ from truestep.models.forward.split import SplitRow, gathered_rows
 from truestep.models.forward.tiles import tiled_mlps
 from truestep.models.forward.vision import Vision
 from truestep.models.internals import attention_of, set_attention
+from truestep.models.large.quantized import keep_layout
 from truestep.models.loading import sees_images
 
 _NO_LAYER = torch.tensor([-1], device="cpu")
@@ -40,6 +41,7 @@ class ForwardPath(abc.ABC):
 
     def __init__(self, model: Any, max_length: int) -> None:
         self.model = base_of(model)
+        keep_layout(self.model)  # a script may have quantized it
         pad_id = getattr(self.model.config.get_text_config(), "pad_token_id", None) or 0
         self.shape = Shape(packed=False, pad_id=pad_id, max_length=max_length)
         self.shortcut = "own"  # how the head is reached. A subclass has the others

@@ -66,7 +66,13 @@ def settle(model: Any, absent: Collection[str], dtype: torch.dtype) -> None:
             model.set_submodule(name, nn.Linear(*shape, device=model.device, dtype=dtype))
         elif hasattr(layer, "compute_dtype"):
             layer.compute_dtype, layer.compute_type_is_set = dtype, True
-            # Or the first evaluation would repack the weights for a bf16 kernel that has no backward pass.
+    keep_layout(model)
+
+
+def keep_layout(model: Any) -> None:
+    """Or, on some CPUs, the first evaluation would repack the weights for a bf16 kernel that has no backward pass."""
+    for layer in model.modules():
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
             layer.support_avx512bf16_for_cpu = False
 
 

@@ -24,8 +24,8 @@ from truestep.tasks.pairs.sequences import answer_length, encoded
 from truestep.tasks.sft import Sft, SftSettings
 from truestep.tasks.survey import Scan, Survey, count_rows
 
-_LABELS = ("kto_tag", "label", DESIRABLE)
-_VERDICTS = {
+LABELS = ("kto_tag", "label", DESIRABLE)
+VERDICTS = {
     **dict.fromkeys(("true", "yes", "1", "1.0", "good", "desirable"), True),
     **dict.fromkeys(("false", "no", "0", "0.0", "bad", "undesirable"), False),
 }
@@ -72,7 +72,7 @@ class Kto(Sft):
     @override
     def match(self, table: Table) -> Match:
         """SFT is surer of such rows, and learns their good answers. So it takes a flag to choose KTO."""
-        is_judged = super().match(table).certainty and columns.named(table, _LABELS)
+        is_judged = super().match(table).certainty and columns.named(table, LABELS)
         return Match(Certainty.GUESS, "answers with a label") if is_judged else Match()
 
     @override
@@ -81,7 +81,7 @@ class Kto(Sft):
         if holds_pairs(table) and not (own.label_column or own.completion_column):
             return pair_schema(table, self.data.text_columns, own.prompt_column)
         schema = super().schema(table, like)
-        usual = columns.named(table, _LABELS)
+        usual = columns.named(table, LABELS)
         label = columns.find_column(table, own.label_column, "label_column") if own.label_column else usual
         if label is None or schema.kind == "tokens":
             raise UnclearTask(
@@ -137,7 +137,7 @@ class Kto(Sft):
 
 
 def _verdict(row: Row, column: str) -> bool:
-    if (verdict := _VERDICTS.get(str(value := row.values.get(column)).strip().lower())) is None:
+    if (verdict := VERDICTS.get(str(value := row.values.get(column)).strip().lower())) is None:
         raise row.error(f"{excerpt(column)} holds {excerpt(value)}. Give true for a good answer, or false.")
     return verdict
 

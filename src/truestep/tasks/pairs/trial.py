@@ -13,6 +13,8 @@ from truestep.engines.losses import Losses, named_sums
 from truestep.tasks.pairs.sequences import is_tie
 from truestep.tasks.trial import ModelTrial
 
+ROUNDING = 1e-5  # two rewards this close are a tie
+
 
 class PairTrial(ModelTrial):
     # The names of four metrics: the share of pairs ranked right, the mean margin, and the two answers' rewards.
@@ -52,7 +54,7 @@ class PairTrial(ModelTrial):
 
 def _figures(batch: Any) -> Tensor:
     chosen, rejected = batch["rewards"].unbind(1)
-    return torch.stack([chosen > rejected, chosen - rejected, chosen, rejected]).sum(1)
+    return torch.stack([chosen > rejected + ROUNDING, chosen - rejected, chosen, rejected]).sum(1)
 
 
 def equal_on_ties(values: Tensor, batch: Any) -> Tensor:

@@ -23,10 +23,10 @@ from truestep.inference.settings import PredictSettings
 from truestep.models.kinds import CLASSIFIER
 from truestep.tasks.pairs.rows import PAIRS, holds_pairs, pair_schema, read_pair
 from truestep.tasks.pairs.sequences import encoded, joined
+from truestep.tasks.pairs.trial import ROUNDING
 from truestep.tasks.reward import LABELS, scored_sequences
 from truestep.tasks.reward.trial import RewardPath
 
-_ROUNDING = 1e-5  # two rewards this close are a tie
 _SAMPLES = "completions"  # the column of `generate --num_return_sequences`
 
 
@@ -108,7 +108,7 @@ class RewardPredictor(Predictor):
     def metrics(self, values: np.ndarray) -> dict[str, float]:
         if self.schema.kind != PAIRS:
             return {}
-        return {"accuracy": float(np.mean(values > _ROUNDING)), "margin": float(values.mean()), "samples": len(values)}
+        return {"accuracy": float(np.mean(values > ROUNDING)), "margin": float(values.mean()), "samples": len(values)}
 
 
 def _schema(table: Table, texts: tuple[str, ...]) -> Schema:

@@ -14,7 +14,7 @@ from truestep.inference.generate import kind_for
 from truestep.inference.job import open_job
 from truestep.inference.settings import EngineSettings, SamplingSettings
 from truestep.inference.text import TextFormat, prefers_turns
-from truestep.tasks.answer_scores import ANSWER_COLUMNS, Answer, Question, prompt_as_trained
+from truestep.tasks.answer_scores import ANSWER_COLUMNS, Answer, Question, is_marked_bad, prompt_as_trained
 from truestep.tasks.rollouts.rollout import text_of
 from truestep.tools.compare.settings import AnswerSettings, RowSettings
 
@@ -26,7 +26,7 @@ class Asking:
         self, table: Table, rows: RowSettings, trained: Any, config: Any, max_pixels: int | None, *, has_images: bool
     ) -> None:
         self._table, self._rows, self._trained = table, rows, trained
-        self._has_images, self._max_pixels = has_images, max_pixels
+        self.has_images, self._max_pixels = has_images, max_pixels
         marked, text = table_with_marks(table) if has_images else table, TextFormat(trained, config, 1)
         self._schema = text.schema(marked, rows.prompt_column)
         usual = (*ANSWER_COLUMNS, *(target for _, target in names.SOURCE_PAIRS if text.source))
@@ -34,6 +34,10 @@ class Asking:
         column = column or (None if rows.prompt_column == named(table, usual) else named(table, usual))
         own = itertools.islice(marked, rows.max_eval_samples)
         self.questions = [_question(row, self._schema, column, text) for row in own]
+        self.has_answers = any(question.expected for question in self.questions)
+        for row, question in enumerate(self.questions):
+            if is_marked_bad({name: value for name, value in question.columns.items() if name != column}):
+                self.questions[row] = Question(question.prompt, question.tools, None, question.columns)
 
     def too_long(self, most_tokens: int) -> list[int]:
         """The rows whose own answers would be cut off too."""
@@ -45,7 +49,7 @@ class Asking:
         with open_job(engine, kind_for, stream, "Lower --batch_size.") as job:
             tokenizer, tally = job.source.tokenizer(), self._table.new_tally()
             prompt_as_trained(tokenizer, self._trained, (model := job.load_model()).core.generation_config)
-            images = job.source.image_format(tokenizer, self._max_pixels) if self._has_images else None
+            images = job.source.image_format(tokenizer, self._max_pixels) if self.has_images else None
             chat = prefers_turns(tokenizer)
             text = TextFormat(tokenizer, job.source.config, settings.max_new_tokens, chat=chat, images=images)
             rows = itertools.islice(self._table, len(self.questions))

@@ -31,6 +31,7 @@ from truestep.tools.compare.answers import Asking
 from truestep.tools.compare.intervals import LEAST_ROWS, Difference, difference, mean_score
 from truestep.tools.compare.losses import TaskScores, task_scores
 from truestep.tools.compare.runs import (
+    OF_ANY_TASK,
     common_reference,
     job_of,
     overlap_notice,
@@ -72,13 +73,18 @@ def compare(
         stated |= {"model_name_or_path": sources[0].folder, "output_dir": str(root / "rewards")}
         flags = (row_flags(records[lead]) if rows.task in (None, records[lead].get("task")) else {}) | stated
         asking = _asking(job_of(flags), sources[lead], rows, flags)
+        if not (asking and asking.has_images):
+            flags.pop("max_pixels", None)
+        elsewhere = {name: flags[name] for name in OF_ANY_TASK if name in flags} | stated
+        if records[lead].get("data", {}).get("tools"):
+            display.notice(f"Warning: {names[lead]} was trained with --tools, which are neither offered nor run here.")
         changed = [name for name, value in vars(settings).items() if value != getattr(AnswerSettings, name)]
         if (unused := [name for name in changed if name != "generate"]) and not (asking and settings.generate):
             raise UsageError(f"--{unused[0]} is for a language model's answers to prompts, and there are none.")
         task = None
         if rows.task or not trains_on_rollouts(records[lead]):
             # Rows that do not suit the run's own task may suit another: conversations, after training on preferences.
-            task, flags = _task_for([flags, stated] if asking else [flags], sources[lead], asking, display)
+            task, flags = _task_for([flags, elsewhere] if asking else [flags], sources[lead], asking, display)
         for name, own in zip(names, records, strict=True):
             if own and (notice := overlap_notice(name, own, flags["validation_file"])):
                 display.notice(notice)
@@ -93,7 +99,12 @@ def compare(
             for number, (model, source) in enumerate(zip(models, sources, strict=True)):
                 own_flags = flags | {"model_name_or_path": source.folder, "output_dir": str(root / str(number))}
                 display.line(f"Scoring {model.name}.")
-                model.task = _scores(model.name, own_flags, display, None if number else stream)  # its notices repeat
+                try:
+                    model.task = _scores(model.name, own_flags, display, None if number else stream)  # notices repeat
+                except UsageError as refusal:
+                    if not model.answers:
+                        raise
+                    display.notice(f"The loss of {model.name} is left out: {refusal}")
     for model in models[1:]:
         model.differences = list(_differences(models[0], model, display))
         if not model.differences:
@@ -140,7 +151,7 @@ def _task_for(
         except UsageError as refusal:
             refusals.append(refusal)
             continue
-        if asking is None or schema.target or any(question.expected for question in asking.questions):
+        if asking is None or schema.target or asking.has_answers:
             return task, flags
     if asking is None:
         raise refusals[0]
@@ -155,7 +166,7 @@ def _scores(name: str, flags: dict[str, Any], display: Display, stream: TextIO |
         display.notice(
             f"{name} has no head for this task, so it is scored with a new one, as at the start of training."
         )
-        return task_scores(job_of(flags | {"do_train": True, "train_file": flags["validation_file"]}), stream)
+        return task_scores(job_of(flags | {"do_train": True, "train_file": flags["validation_file"]}), None)
 
 
 @contextlib.contextmanager
@@ -193,7 +204,7 @@ def _differences(base: ModelResults, model: ModelResults, display: Display) -> I
     if base.task and model.task and np.array_equal(base.task.weights, model.task.weights):
         for name in (name for name in base.task.scores if name in model.task.scores):
             yield difference(name, base.task.scores[name], model.task.scores[name])
-    elif model.task:
+    elif base.task and model.task:
         display.notice(f"{model.name} has other tokens for these rows than {base.name}, so its loss is left out.")
         model.task = None
     for name, values in base.by_row.items():

@@ -14,6 +14,7 @@ from truestep.loop.record.own_files import read_record
 from truestep.tasks.registry import Candidates, task_classes
 from truestep.tasks.rollouts import PromptTask
 
+OF_ANY_TASK = ("max_seq_length", "max_pixels", "use_chat_template")
 _OF_THE_ROWS = ("text_columns", "max_seq_length", "max_pixels", "task_name")
 
 
@@ -36,6 +37,8 @@ def row_flags(record: Mapping[str, Any]) -> dict[str, Any]:
     own = vars(task_classes()[record["task"]].settings_class()) if record else {}
     names = [name for name in stated if name in _OF_THE_ROWS or (name in own and issubclass(homes[name], TaskSettings))]
     flags = {name: stated[name] for name in names if stated[name] not in (None, []) and name != "ref_model"}
+    if "use_chat_template" in own and "use_chat_template" not in stated:  # a release without that flag used none
+        flags["use_chat_template"] = False
     return flags | ({"task": record["task"]} if record else {})
 
 

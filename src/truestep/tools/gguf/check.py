@@ -46,10 +46,12 @@ class Agreement:
     largest_divergence: float
 
 
-def serve(server: Server, prompts: Sequence[CheckedPrompt], tokenizer: Any, ends: Sequence[int]) -> list[Served]:
+def serve(
+    server: Server, prompts: Sequence[CheckedPrompt], tokenizer: Any, ends: Sequence[int], *, is_sample: bool
+) -> list[Served]:
     """Fails on a wrong template, and on an end token at which llama.cpp would go on."""
     reads_alike = [_reads_alike(server, prompt, tokenizer) for prompt in prompts]
-    if reads_alike.count(False) > _MOST_RETOKENIZED * len(prompts):
+    if not is_sample and reads_alike.count(False) > _MOST_RETOKENIZED * len(prompts):
         ours = prompts[reads_alike.index(False)].ids
         theirs = _tokens_of(server, prompts[reads_alike.index(False)])[1]
         at = next((at for at, (a, b) in enumerate(zip(theirs, ours, strict=False)) if a != b), len(ours) - 1)

@@ -34,6 +34,7 @@ from truestep.tools.gguf.prompts import CheckedPrompt, check_prompts
 
 FILE = "model.gguf"
 _BEFORE_QUANTIZING = 2  # prompts, on which a fault of the conversion is told from what quantizing loses
+_MOST_STAGES = 10
 _MUCH_DIVERGENCE = 0.2  # nats a token
 
 
@@ -104,7 +105,7 @@ def export_gguf(
                     served = {}
                     for each, own in checks.items():
                         with tools.serving(aside / each, capacity, options) as server:
-                            served[each] = serve(server, own, tokenizer, ends)
+                            served[each] = serve(server, own, tokenizer, ends, is_sample=each != kind)
                     model = source.model(torch.float32, torch.device("cpu"), LANGUAGE_MODEL).eval()
                     all_ends = {*ends, *token_set(model.generation_config.eos_token_id)}
                     for each, own in checks.items():
@@ -163,7 +164,11 @@ def _staged(source: ModelSource, aside: Path, record: dict[str, Any], display: D
     else:
         saving.write_model(source.model(torch.float32, torch.device("cpu")), staged, torch.float32, lambda: None)
     # transformers no longer saves SentencePiece's own file, from which the converter reads some vocabularies.
-    base = record.get("base_model") or source.folder
+    for _ in range(_MOST_STAGES):  # a run's base may be another run
+        base = record.get("base_model") or source.folder
+        if not (earlier := read_record(Path(base))).get("base_model"):
+            break
+        record = earlier
     pieces = file_at(base, "tokenizer.model", record.get("model_commit"))
     if pieces and not (staged / pieces.name).exists() and len(load_tokenizer(base, trust)) == len(source.tokenizer()):
         shutil.copyfile(pieces, staged / "tokenizer.model")
