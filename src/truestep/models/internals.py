@@ -1,4 +1,4 @@
-"""Every use of transformers' and peft's private names, and of their process-wide switches."""
+"""Every use of transformers' private names, and of its process-wide switches."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -148,28 +148,3 @@ class _Reopened:
 
     def __exit__(self, *_: object) -> None:
         pass
-
-
-def lean_lora(model: Any) -> contextlib.AbstractContextManager[None]:
-    """Has a plain LoRA layer make two tensors of its output's size, where peft's makes four.
-
-    That saves passes over memory, and the holes which the dropped tensors leave in glibc's heap.
-    """
-    if not hasattr(model, "peft_config"):
-        return contextlib.nullcontext()
-    from peft.tuners.lora import Linear
-
-    pefts_forward = Linear.forward
-
-    def forward(layer: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        names = layer.active_adapters
-        is_plain = len(names) == 1 and names[0] in layer.lora_A and not layer.lora_variant
-        if torch.compiler.is_compiling() or args or kwargs or layer.disable_adapters or layer.merged or not is_plain:
-            return pefts_forward(layer, x, *args, **kwargs)
-        result, down, up = layer.base_layer(x), layer.lora_A[name := names[0]], layer.lora_B[name]
-        low = down(layer.lora_dropout[name](layer._cast_input_dtype(x, down.weight.dtype)))
-        change = up(low * layer.scaling[name]) if up.bias is None else up(low) * layer.scaling[name]
-        in_place = change.dtype == result.dtype and not change._is_view()
-        return change.add_(result) if in_place else (result + change).to(result.dtype)
-
-    return patched(Linear, "forward", forward)

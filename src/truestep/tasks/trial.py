@@ -30,7 +30,6 @@ from truestep.models.forward.dropout import plain_masks
 from truestep.models.forward.neftune import noisy_embeddings
 from truestep.models.forward.paths import ForwardPath
 from truestep.models.forward.probe import check_masks, choose_path, skips_layers
-from truestep.models.internals import lean_lora
 from truestep.models.kinds import ModelKind
 from truestep.tasks.images import own_inputs, see_images, sharing_images
 from truestep.tasks.inputs import Models, TaskData
@@ -82,7 +81,6 @@ class ModelTrial(Trial, abc.ABC):
         context = self.context
         factories = (context.recipe_optimizer, context.recipe_scheduler) if self.data.train is not None else ()
         engine = context.wrap(model, *factories, tokenizer=self.data.images or self.tokenizer)
-        engine.cleanup.enter_context(lean_lora(model))
         if self.takes_noise and context.recipe.neftune_noise_alpha:
             state_of(context).recipe_fields_used.add("neftune_noise_alpha")
             engine.cleanup.enter_context(noisy_embeddings(model, context.recipe.neftune_noise_alpha))
