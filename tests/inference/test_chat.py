@@ -150,3 +150,8 @@ def test_generate_opens_each_conversation_with_the_system_message(tmp_path):
     assert found == [own_answer(folder, [opening, *turns]) for opening in (SYSTEM, other)]
     assert any("a system message of its own" in notice for notice in summary["notices"])
     assert run_command("generate", **job, prompt="w7")["completion"].strip() == own_answer(folder, [SYSTEM, turns[0]])
+
+
+def test_max_pixels_is_refused_for_a_model_that_reads_only_text(tiny_model, capfd):
+    assert main(["chat", str(tiny_model("llama")), "--max_pixels", "100"]) == 2
+    assert "reads only text" in capfd.readouterr().err

@@ -57,6 +57,8 @@ class Dialogue:
         self._text_format = functools.partial(TextFormat, tokenizer, config, settings.max_new_tokens, **options)
         self._tokenizer, self._text = tokenizer, self._text_format()
         self._images, self._attached = RowImages([], 0, Path()), list[int]()  # all so far, and the next message's
+        if settings.max_pixels:  # which a model that reads only text refuses
+            self._text = self._text_format(images=job.source.image_format(tokenizer, settings.max_pixels))
         for path in settings.image:
             self.attach(path)
         self._positions = position_limit(config)
@@ -73,9 +75,7 @@ class Dialogue:
     def attach(self, path: str) -> None:
         """Adds an image to the next message."""
         if self._text.images is None:
-            self._text = self._text_format(
-                images=self._job.source.image_format(self._tokenizer, self._settings.max_pixels)
-            )
+            self._text = self._text_format(images=self._job.source.image_format(self._tokenizer))
         assert self._text.images is not None
         self._images.values.append(path)
         self._images.measure(len(self._images.values) - 1, self._text.images)
