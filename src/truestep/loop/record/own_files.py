@@ -110,3 +110,8 @@ def files_in(folder: Path) -> list[str]:
 
 def _delete(path: Path) -> None:
     shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+
+
+def read_models_record(folder: Path) -> dict[str, Any]:
+    """The record of the run that trained a model, whose folder may be one of that run's checkpoints."""
+    return read_record(folder) or (read_record(folder.parent) if folder.name.startswith("checkpoint-") else {})

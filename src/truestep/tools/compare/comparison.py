@@ -89,10 +89,13 @@ def compare(
             if own and (notice := overlap_notice(name, own, flags["validation_file"])):
                 display.notice(notice)
         if asking and settings.generate:
-            if count := len(asking.too_long(settings.max_new_tokens)):
-                display.notice(f"`stops` leaves out {plural(count, 'row')} with an answer past --max_new_tokens.")
+            if too_long := asking.too_long(settings.max_new_tokens):
+                count = plural(len(too_long), "row")
+                display.notice(f"`stops` leaves out {count} with an answer past --max_new_tokens.")
             with _rewards(job_of(flags), settings, stream) as rewards:
                 _score_answers(models, [source.folder for source in sources], asking, settings, rewards, stream)
+            for model in models:
+                model.by_row["stops"][too_long] = np.nan
         if task:
             if task.needs_reference(trains=False):
                 flags["ref_model"] = common_reference(records) or sources[0].folder
@@ -187,14 +190,12 @@ def _score_answers(
     stream: TextIO,
 ) -> None:
     (functions, judge), questions, judged = rewards, asking.questions, list[np.ndarray]()
-    too_long = asking.too_long(settings.max_new_tokens)
     for model, folder in zip(models, folders, strict=True):
         model.answers = asking.answers(folder, settings, stream)
         scores = list(map(scores_of, questions, model.answers))
         columns = {name: [own[name] for own in scores] for name in scores[0]}
         columns |= functions(questions, model.answers) if functions else {}
         model.by_row = {name: np.array(values, float) for name, values in columns.items()}
-        model.by_row["stops"][too_long] = np.nan
         if judge:
             judged += map(np.array, judge(questions, model.answers).values())
             model.by_row[WIN_RATE] = (1 + np.sign(judged[-1] - judged[0])) / 2  # a tie counts half

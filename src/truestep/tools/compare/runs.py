@@ -10,7 +10,7 @@ from truestep.config.stated import Stated
 from truestep.errors import UsageError
 from truestep.jobs.flags import job_flags
 from truestep.jobs.summary import summarize_rows
-from truestep.loop.record.own_files import read_record
+from truestep.loop.record.own_files import read_models_record
 from truestep.tasks.registry import Candidates, task_classes
 from truestep.tasks.rollouts import PromptTask
 
@@ -19,9 +19,8 @@ _OF_THE_ROWS = ("text_columns", "max_seq_length", "max_pixels", "task_name")
 
 
 def record_of(name: str) -> dict[str, Any]:
-    """The record of the run that trained a model, whose folder may be one of that run's checkpoints."""
-    path = Path(name)
-    record = read_record(path) or (read_record(path.parent) if path.name.startswith("checkpoint-") else {})
+    """Empty unless one of the tasks has trained the model."""
+    record = read_models_record(Path(name))
     return record if record.get("task") in task_classes() and record.get("status") != "evaluated" else {}
 
 

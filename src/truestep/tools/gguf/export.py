@@ -19,7 +19,7 @@ from truestep.errors import CheckpointError, UsageError
 from truestep.inference.decoding.sampling import token_set
 from truestep.inference.loading import ModelSource, open_model
 from truestep.loop.record.display import Display
-from truestep.loop.record.own_files import read_record
+from truestep.loop.record.own_files import read_models_record, read_record
 from truestep.models import saving
 from truestep.models.adapters import adapter_in
 from truestep.models.kinds import LANGUAGE_MODEL
@@ -75,7 +75,7 @@ def export_gguf(
 ) -> Exported:
     refuse_filled(folder)
     display, path = Display(stream), Path(name)
-    record = read_record(path) or (read_record(path.parent) if path.name.startswith("checkpoint-") else {})
+    record = read_models_record(path)
     with open_model(name, trust_remote_code, display.notice) as source:
         source.require(LANGUAGE_MODEL)
         if is_multimodal(source.config):
