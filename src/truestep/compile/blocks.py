@@ -38,14 +38,15 @@ class BlockForward:
         # Unbound, so that all blocks of a class share one graph, and a deep copy runs its own weights.
         self.function: Callable[..., Any] = getattr(block.forward, "__func__", _call_own_forward)
         self.stays_eager = False
-        self.longest_compiled: int | None = None  # on a row of more tokens the block runs eagerly
+        self.compiled_lengths: range | None = None  # for a block that gets one row: on others it runs eagerly
         self.while_recomputing: Any = contextlib.nullcontext()  # the context that the forward pass ran in
         self.own_forward = vars(block).get("forward")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         owner = self if self.function is _call_own_forward else self.block
 
-        stays_eager = self.stays_eager or bool(self.longest_compiled and args[0].shape[-2] > self.longest_compiled)
+        lengths = self.compiled_lengths if args and not torch.compiler.is_compiling() else None
+        stays_eager = self.stays_eager or (lengths is not None and args[0].shape[-2] not in lengths)
         halves = None if stays_eager or torch.compiler.is_compiling() else self.compiler.halves
         is_eager = stays_eager or (halves is not None and not halves.compiles(self))
 

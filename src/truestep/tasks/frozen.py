@@ -6,7 +6,6 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from truestep.data.batching.window import MicroBatch, Role
@@ -56,7 +55,7 @@ class FrozenModel:
                 elif each.role == Role.EXAMPLES:
                     each.batch["frozen"] = run(functools.partial(output, each.batch))
                 elif self._is_policy and self._trial.engine.shards_weights:  # another rank may have examples here
-                    idle = to_device(idle_batch(path, np.array([1, 2])), self._check.device)
+                    idle = to_device(idle_batch(path), self._check.device)
                     run(functools.partial(run_prefix, path, idle, opens=True))
                 self._trial.engine.runtime.note_progress()
 

@@ -30,8 +30,6 @@ from truestep.models.forward.prefixes import (
 )
 from truestep.models.forward.probe import made_up_examples, outputs_of
 
-_IDLE = np.array([1, 2])
-
 
 def objection_to_sharing(path: ForwardPath, check: Check) -> str | None:
     """The start-up check: a tree on an open prefix has to give what its sequences give in a plain pack."""
@@ -124,5 +122,5 @@ class TreePlanner(Planner):
                 batch = prefix_batch(self.path, own[0].input_ids[: each.stop], each.start, labelled)
                 batch["images"] = own[0].images
             else:
-                batch = idle_batch(self.path, _IDLE)
+                batch = idle_batch(self.path)
             yield MicroBatch(batch, len(own) if each.role == Role.EXAMPLES else 0, each.role)

@@ -4,6 +4,7 @@ import abc
 import contextlib
 import dataclasses
 import inspect
+import sys
 import types
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -33,6 +34,7 @@ from truestep.models.internals import attention_of, set_attention
 from truestep.models.large.quantized import keep_layout
 from truestep.models.loading import sees_images
 
+IDLE = np.array([1, 2])  # the tokens of a pass that only lets its rank join the others' collectives
 _NO_LAYER = torch.tensor([-1], device="cpu")
 
 
@@ -118,6 +120,10 @@ class ForwardPath(abc.ABC):
         for hook in self._hooks:
             hook.remove()
         self._hooks = self._take_shortcut() + self._rope.install()
+        # Each of these would get a graph of its own: a row of one token, an idle pass, and each number of tiles.
+        lengths = range(len(IDLE) + 1, (self.tile_tokens or sys.maxsize - 1) + 1) if packed else None
+        for forward in (block.forward for block in self.blocks if isinstance(block.forward, BlockForward)):
+            forward.compiled_lengths = lengths
         if packed and self.tile_tokens:
             (tiles := contextlib.ExitStack()).enter_context(tiled_mlps(self.blocks, self.tile_tokens))
             self._hooks.append(types.SimpleNamespace(remove=tiles.close))

@@ -13,7 +13,7 @@ from truestep.data.example import IGNORED, Example
 from truestep.kernels.cuda_attention import lay_in_rows
 from truestep.kernels.open_prefixes import OpenPrefixes
 from truestep.kernels.tree_attention import TreeIndex
-from truestep.models.forward.paths import ForwardPath
+from truestep.models.forward.paths import IDLE, ForwardPath
 
 Batch = dict[str, Any]
 
@@ -57,7 +57,7 @@ def prefix_batch(path: ForwardPath, ids: np.ndarray, start: int, labelled: Seque
     return with_merged_targets(batch, start) | laid_out | {"start": start}
 
 
-def idle_batch(path: ForwardPath, ids: np.ndarray) -> Batch:
+def idle_batch(path: ForwardPath, ids: np.ndarray = IDLE) -> Batch:
     """A batch that has nothing to learn."""
     nothing = torch.zeros(0, dtype=torch.int64)
     return ForwardPath.collate(path, [Example(ids)]) | {"labelled": nothing, "targets": nothing}

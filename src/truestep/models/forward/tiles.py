@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from truestep.compile.blocks import BlockForward
 from truestep.kernels.dropout import drawing_by_tile
 from truestep.patching import patched
 
@@ -25,8 +24,6 @@ def tiled_mlps(blocks: Sequence[Any], tokens: int) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for block, mlp in ((block, mlp) for block in blocks if (mlp := mlp_of(block))):
             stack.enter_context(patched(mlp, "forward", functools.partial(_in_tiles, mlp.forward, block, tokens)))
-            if isinstance(block.forward, BlockForward):  # a graph would be compiled for each number of tiles
-                stack.enter_context(patched(block.forward, "longest_compiled", tokens))
         yield
 
 
