@@ -214,3 +214,24 @@ def test_samples_that_a_reward_model_ranks_are_pairs_to_train_on(tiny_model, tmp
     assert "dpo with" in train(model_name_or_path=base, **job)
     code, output = try_command("generate", model_name_or_path=base, prompt="w1", num_return_sequences=2)
     assert code == 2 and "Give --temperature 1" in output
+
+
+def test_the_test_file_is_read_by_its_own_flags_when_it_is_looked_for_in_training(tiny_model, tuned, tmp_path):
+    (rows := tmp_path / "test.txt").write_text(
+        "prompt~completion\n" + "".join(f"w{n} w90~w1 w2\n" for n in range(39, 51))
+    )
+    given = flags(test_file=rows, file_format="csv", delimiter="~", generate=False, output_file=tmp_path / "page.html")
+    (outcome,) = try_ranks(1, main, ["compare", str(tiny_model("llama")), str(tuned), *given])
+    assert "3 of the 12 test rows are also in the training data" in outcome.output, outcome.output
+
+
+def test_an_encoder_decoders_rouge_is_that_of_its_own_evaluation(tmp_path):
+    base, rows = words.save_model(tmp_path / "m", "t5"), words.pairs(14, 1)
+    files = {"train_file": write_rows(tmp_path / "a.jsonl", rows), "validation_file": tmp_path / "a.jsonl"}
+    job = {"max_steps": 12, "learning_rate": 0.02, "predict_with_generate": True}
+    train(model_name_or_path=base, output_dir=tmp_path / "run", **files, **job)
+    ((_, scores),), _ = compared(
+        tmp_path, base, tmp_path / "run", rows=rows, predict_with_generate=True, generate=False
+    )
+    expected = json.loads((tmp_path / "run/eval_results.json").read_text())["eval_rouge1"]
+    assert scores["rouge1"]["value"] == pytest.approx(expected) and expected > 0

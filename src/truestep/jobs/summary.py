@@ -1,10 +1,9 @@
 """What training would see of the data, as plain values for `truestep data` to print."""
 
-import dataclasses
 import itertools
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ import xxhash
 
 from truestep.data.batching.tree import saved_share
 from truestep.data.columns import UnclearTask
-from truestep.data.readers.sources import Sources, find_sources
+from truestep.data.readers.sources import Source, Sources, find_sources
 from truestep.data.readers.table import Table, about, excerpt
 from truestep.jobs.images import with_images
 from truestep.jobs.prepare import SplitBuilder, also_in, overlap_note
@@ -27,16 +26,14 @@ _SHOWN_MARK = re.compile(r"(\\ue002|\ue002)\d*(\\ue003|\ue003)")  # an image's m
 
 
 def summarize_rows(
-    candidates: Candidates, progress: OnProgress | None = None, *, holds_out_test: bool = True
+    candidates: Candidates, progress: OnProgress | None = None, *, tested: Sequence[Source] = ()
 ) -> Summary:
     """Summarizes the data as far as that is possible without a tokenizer.
 
-    Without `holds_out_test`, a test file that is also among the training files stays there, as in a run without one.
+    `tested` are test files that the run did not know of, so they stay among its training files if they are there.
     """
     settings, sources = candidates.data, find_sources(candidates.data, candidates.reading, need_train=True)
-    if not holds_out_test:
-        trained = find_sources(dataclasses.replace(settings, test_file=None), candidates.reading, need_train=True)
-        sources = Sources(trained.train, sources.validation, sources.test)
+    sources = Sources(sources.train, sources.validation, [*sources.test, *tested])
     sources = with_images(candidates, sources) or sources
     others = [source.open() for source in sources.train]
     first = others.pop(candidates.lead(sources.train))

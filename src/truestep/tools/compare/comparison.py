@@ -12,7 +12,7 @@ import numpy as np
 from truestep.config.job import Job, ReaderSettings
 from truestep.data.columns import choose_prompt, holds_conversations, named
 from truestep.data.readers.names import CHOSEN
-from truestep.data.readers.sources import find_sources
+from truestep.data.readers.sources import Source, find_sources
 from truestep.data.readers.table import plural
 from truestep.data.text.image_rows import image_stamps
 from truestep.errors import UsageError
@@ -47,6 +47,7 @@ WIN_RATE = "win_rate"
 @dataclasses.dataclass
 class ModelResults:
     name: str
+    folder: str
     task: TaskScores | None = None
     answers: list[Answer] = dataclasses.field(default_factory=list)
     by_row: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # the answers' scores. Higher is better
@@ -63,66 +64,58 @@ class ComparedModels:
 def compare(
     names: Sequence[str], rows: RowSettings, reader: ReaderSettings, settings: AnswerSettings, stream: TextIO
 ) -> ComparedModels:
-    display, records, models = Display(stream), list(map(record_of, names)), list(map(ModelResults, names))
+    display, records = Display(stream), list(map(record_of, names))
     lead = next((index for index in (*range(1, len(names)), 0) if records[index]), 1)  # whose training sets the format
     stated = {name: value for name, value in (vars(rows) | vars(reader)).items() if value not in (None, ())}
     stated |= {"validation_file": stated.pop("test_file"), "do_train": False, "compile": "off", "report_to": "none"}
     with contextlib.ExitStack() as stack:
         root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="truestep-compare-")))
         sources = [stack.enter_context(open_model(name, rows.trust_remote_code, display.notice)) for name in names]
+        models = [ModelResults(name, source.folder) for name, source in zip(names, sources, strict=True)]
         stated |= {"model_name_or_path": sources[0].folder, "output_dir": str(root / "rewards")}
-        flags = (row_flags(records[lead]) if rows.task in (None, records[lead].get("task")) else {}) | stated
-        asking = _asking(job_of(flags), sources[lead], rows, flags)
-        if not (asking and asking.has_images):
-            flags.pop("max_pixels", None)
-        elsewhere = {name: flags[name] for name in OF_ANY_TASK if name in flags} | stated
+        task, asking, flags = _how_to_score(records[lead], sources[lead], rows, stated, display)
+        asking = asking if settings.generate else None
+        changed = (name for name, value in vars(settings).items() if value != getattr(AnswerSettings, name))
+        if not asking and (unused := next((name for name in changed if name != "generate"), None)):
+            raise UsageError(f"--{unused} is for a language model's answers to prompts, and there are none.")
         if records[lead].get("data", {}).get("tools"):
             display.notice(f"Warning: {names[lead]} was trained with --tools, which are neither offered nor run here.")
-        changed = [name for name, value in vars(settings).items() if value != getattr(AnswerSettings, name)]
-        if (unused := [name for name in changed if name != "generate"]) and not (asking and settings.generate):
-            raise UsageError(f"--{unused[0]} is for a language model's answers to prompts, and there are none.")
-        task = None
-        if rows.task or not trains_on_rollouts(records[lead]):
-            # Rows that do not suit the run's own task may suit another: conversations, after training on preferences.
-            task, flags = _task_for([flags, elsewhere] if asking else [flags], sources[lead], asking, display)
         for name, own in zip(names, records, strict=True):
-            if own and (notice := overlap_notice(name, own, flags["validation_file"])):
+            if own and (notice := overlap_notice(name, own, _test_files(job_of(flags)))):
                 display.notice(notice)
-        if asking and settings.generate:
-            if too_long := asking.too_long(settings.max_new_tokens):
-                count = plural(len(too_long), "row")
-                display.notice(f"`stops` leaves out {count} with an answer past --max_new_tokens.")
-            with _rewards(job_of(flags), settings, stream) as rewards:
-                _score_answers(models, [source.folder for source in sources], asking, settings, rewards, stream)
-            for model in models:
-                model.by_row["stops"][too_long] = np.nan
+        if asking:
+            _score_answers(models, asking, job_of(flags), settings, display, stream)
         if task:
             if task.needs_reference(trains=False):
                 flags["ref_model"] = common_reference(records) or sources[0].folder
-            for number, (model, source) in enumerate(zip(models, sources, strict=True)):
-                own_flags = flags | {"model_name_or_path": source.folder, "output_dir": str(root / str(number))}
-                display.line(f"Scoring {model.name}.")
-                try:
-                    model.task = _scores(model.name, own_flags, display, None if number else stream)  # notices repeat
-                except UsageError as refusal:
-                    if not model.answers:
-                        raise
-                    display.notice(f"The loss of {model.name} is left out: {refusal}")
-    for model in models[1:]:
-        model.differences = list(_differences(models[0], model, display))
-        if not model.differences:
-            raise UsageError(
-                f"There is nothing to compare {model.name} by. Give rows with answers, and let it generate."
-            )
-    if (most := max(each.rows for each in models[1].differences)) < LEAST_ROWS:
-        display.notice(f"Warning: nothing can be told from {plural(most, 'row')}. Give {LEAST_ROWS} at the very least.")
-    return ComparedModels(models, asking.questions if asking and settings.generate else [], display.notices)
+            _score_task(models, flags, root, display, stream)
+    _set_against_base(models, display)
+    return ComparedModels(models, asking.questions if asking else [], display.notices)
+
+
+def _how_to_score(
+    record: Mapping[str, Any], trained: ModelSource, rows: RowSettings, stated: dict[str, Any], display: Display
+) -> tuple[Task | None, Asking | None, dict[str, Any]]:
+    """The task whose loss the rows have, their questions, and the flags that read them as the `trained` run did."""
+    flags = (row_flags(record) if rows.task in (None, record.get("task")) else {}) | stated
+    asking = _asking(job_of(flags), trained, rows, flags)
+    if not (asking and asking.has_images):
+        flags.pop("max_pixels", None)
+    if trains_on_rollouts(record) and not rows.task:
+        return None, asking, flags
+    # Rows that do not suit the run's own task may suit another: conversations, after training on preferences.
+    elsewhere = {name: flags[name] for name in OF_ANY_TASK if name in flags} | stated
+    task, flags = _task_for([flags, elsewhere] if asking else [flags], trained, asking, display)
+    return task, asking, flags
+
+
+def _test_files(job: Job) -> list[Source]:
+    return find_sources(job.data, Candidates(job.data, job.task_flags).reading, need_train=False).validation
 
 
 def _asking(job: Job, trained: ModelSource, rows: RowSettings, flags: Mapping[str, Any]) -> Asking | None:
     """None unless the models write text, and the rows have prompts."""
-    table = find_sources(job.data, Candidates(job.data, job.task_flags).reading, need_train=False).validation[0].open()
-    config, prompt = trained.config, flags.get("prompt_column")
+    table, config, prompt = _test_files(job)[0].open(), trained.config, flags.get("prompt_column")
     if not (config.is_encoder_decoder and config.architectures and trained.kind is None):
         if table.documents or not (trained.kind == LANGUAGE_MODEL or (trained.kind is None and sees_images(config))):
             return None
@@ -162,6 +155,20 @@ def _task_for(
     return None, choices[0]
 
 
+def _score_task(
+    models: list[ModelResults], flags: dict[str, Any], root: Path, display: Display, stream: TextIO
+) -> None:
+    for number, model in enumerate(models):
+        own_flags = flags | {"model_name_or_path": model.folder, "output_dir": str(root / str(number))}
+        display.line(f"Scoring {model.name}.")
+        try:
+            model.task = _scores(model.name, own_flags, display, None if number else stream)  # notices repeat
+        except UsageError as refusal:
+            if not model.answers:
+                raise
+            display.notice(f"The loss of {model.name} is left out: {refusal}")
+
+
 def _scores(name: str, flags: dict[str, Any], display: Display, stream: TextIO | None) -> TaskScores:
     try:
         return task_scores(job_of(flags), stream)
@@ -182,23 +189,33 @@ def _rewards(job: Job, settings: AnswerSettings, stream: TextIO) -> Iterator[lis
 
 
 def _score_answers(
-    models: list[ModelResults],
-    folders: list[str],
-    asking: Asking,
-    settings: AnswerSettings,
-    rewards: list[AnswerRewards | None],
-    stream: TextIO,
+    models: list[ModelResults], asking: Asking, job: Job, settings: AnswerSettings, display: Display, stream: TextIO
 ) -> None:
-    (functions, judge), questions, judged = rewards, asking.questions, list[np.ndarray]()
-    for model, folder in zip(models, folders, strict=True):
-        model.answers = asking.answers(folder, settings, stream)
-        scores = list(map(scores_of, questions, model.answers))
-        columns = {name: [own[name] for own in scores] for name in scores[0]}
-        columns |= functions(questions, model.answers) if functions else {}
-        model.by_row = {name: np.array(values, float) for name, values in columns.items()}
-        if judge:
-            judged += map(np.array, judge(questions, model.answers).values())
-            model.by_row[WIN_RATE] = (1 + np.sign(judged[-1] - judged[0])) / 2  # a tie counts half
+    questions, judged = asking.questions, list[np.ndarray]()
+    if too_long := asking.too_long(settings.max_new_tokens):
+        display.notice(f"`stops` leaves out {plural(len(too_long), 'row')} with an answer past --max_new_tokens.")
+    with _rewards(job, settings, stream) as (functions, judge):
+        for model in models:
+            model.answers = asking.answers(model.folder, settings, stream)
+            scores = list(map(scores_of, questions, model.answers))
+            columns = {name: [own[name] for own in scores] for name in scores[0]}
+            columns |= functions(questions, model.answers) if functions else {}
+            model.by_row = {name: np.array(values, float) for name, values in columns.items()}
+            model.by_row["stops"][too_long] = np.nan
+            if judge:
+                judged += map(np.array, judge(questions, model.answers).values())
+                model.by_row[WIN_RATE] = (1 + np.sign(judged[-1] - judged[0])) / 2  # a tie counts half
+
+
+def _set_against_base(models: list[ModelResults], display: Display) -> None:
+    for model in models[1:]:
+        model.differences = list(_differences(models[0], model, display))
+        if not model.differences:
+            raise UsageError(
+                f"There is nothing to compare {model.name} by. Give rows with answers, and let it generate."
+            )
+    if (most := max(each.rows for each in models[1].differences)) < LEAST_ROWS:
+        display.notice(f"Warning: nothing can be told from {plural(most, 'row')}. Give {LEAST_ROWS} at the very least.")
 
 
 def _differences(base: ModelResults, model: ModelResults, display: Display) -> Iterator[Difference]:

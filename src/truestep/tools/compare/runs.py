@@ -7,6 +7,7 @@ from typing import Any
 from truestep.config.job import Job, ReaderSettings, TaskSettings
 from truestep.config.resolve import resolve_job
 from truestep.config.stated import Stated
+from truestep.data.readers.sources import Source
 from truestep.errors import UsageError
 from truestep.jobs.flags import job_flags
 from truestep.jobs.summary import summarize_rows
@@ -54,19 +55,19 @@ def job_of(flags: Mapping[str, Any]) -> Job:
     return resolve_job(stated, None)
 
 
-def overlap_notice(name: str, record: Mapping[str, Any], test_file: str) -> str | None:
+def overlap_notice(name: str, record: Mapping[str, Any], tested: Sequence[Source]) -> str | None:
     data = record.get("data", {})
     flags = {
         flag: data[flag]
         for flag in ("train_file", "max_train_samples", *vars(ReaderSettings()))
         if data.get(flag) is not None
     }
-    flags |= row_flags(record) | {"task": record["task"], "test_file": test_file}
+    flags |= row_flags(record) | {"task": record["task"]}
     try:
         if "train_file" not in flags:
             raise UsageError("it had no --train_file.")
         job = job_of(flags)
-        summary = summarize_rows(Candidates(job.data, job.task_flags), holds_out_test=False)
+        summary = summarize_rows(Candidates(job.data, job.task_flags), tested=tested)
         if "test" not in summary:
             raise UsageError(summary["notices"][-1])
     except UsageError as error:
