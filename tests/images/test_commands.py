@@ -109,10 +109,11 @@ def test_data_shows_the_images(tmp_path, vlm, capsys):
     assert "7, of which 3 are distinct" in shown
 
 
-def test_verify_takes_images(tmp_path, vlm, capsys):
+def test_verify_takes_images(tmp_path, vlm, capsys, monkeypatch):
+    monkeypatch.setenv("TRUESTEP_CACHE", str(tmp_path / "cache"))  # or the reference might not be computed at all
     path = write_rows(tmp_path / "rows.jsonl", as_rows(tmp_path, ASKED, pairs=True))
     job = {"model_name_or_path": vlm("gemma3"), "train_file": path, "global_batch_size": 4, "compile": "off"}
-    assert main(["verify", *flags(**job | OPTIMIZERS["sgd"] | THAWED)]) == 0, capsys.readouterr()
+    assert main(["verify", *flags(**job | OPTIMIZERS["sgd"] | THAWED)]) == 0, capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("family", "recipe"), [("smolvlm", THAWED), ("qwen3", THAWED), ("gemma3", {})])

@@ -89,7 +89,8 @@ def _reference_task(plan: Plan, trial: Any, context: Context) -> dict[str, Any]:
 
     examples = trial.eval_data()
     trial.path.switch("own", packed=False)
-    trial.path.vision = None
+    if trial.path.vision:  # the reference's batches are single examples, which share no image
+        trial.path.vision.share = lambda *_, **__: None
     trial.eval_data, trial.collate = lambda: None, lambda alone: _Alone(alone[0])
     trial.loss = lambda model, batch: trial.own_loss(model, batch.example)
     trial.train_step = lambda window: Trial.train_step(trial, window)  # without the metrics of the task's own loss
