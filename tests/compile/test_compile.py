@@ -170,6 +170,22 @@ def fit_with_a_failing_backend(*args, **options):
     return fit(*args, **options)
 
 
+def fit_compiled_on_one_rank(*args, **options):
+    from truestep.compile.compiler import Compiler
+
+    if torch.distributed.get_rank() == 0:
+        Compiler.call = lambda _, function, *args, **kwargs: function(*args, **kwargs)
+    return fit(*args, **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("stage", [2, 3])
+def test_zero_pairs_an_eager_ranks_gradients_with_a_compiled_ranks(tmp_path, stage):
+    layout = {"zero_stage": stage, "compile": "aot_eager"}
+    run_ranks(2, fit_compiled_on_one_rank, tmp_path, layout, recipe={"shuffle": False})
+    assert_same_weights(final_weights(tmp_path), toy.reference()[0])
+
+
 def test_when_compiling_fails_auto_goes_on_and_a_named_backend_does_not(tmp_path):
     layout = LAYOUTS["zero3"][1] | {"compile": "auto"}
     run_ranks(2, fit_with_a_failing_backend, tmp_path / "auto", layout, recipe={"shuffle": False})

@@ -29,6 +29,7 @@ CASES = [
     ("gpt_neox", 3, "zero3-offload", ALONE),
     ("mixtral", 2, "fsdp", FEW),
     ("granite", 3, "fsdp", ALONE | COMPILED | {"dataloader_num_workers": 1}),
+    ("llama", 2, "zero2", FEW | COMPILED),  # with idle passes, beside which ZeRO adds up gradients by their order
 ]
 
 

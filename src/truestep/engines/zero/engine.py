@@ -68,6 +68,8 @@ class ZeroEngine(Engine):
             self.loss_scaler = internals.ZeroLossScaler(self.deepspeed)
         if self.optimizer is not None and self.stage == 3 and self.blocks:
             internals.reduce_by_parameter(self.deepspeed)
+        if self.optimizer is not None and self.needs_lockstep and runtime.ranks.size > 1 and runtime.compiler.backend:
+            self.cleanup.enter_context(internals.reducing_in_fixed_order(self.deepspeed, self.blocks))
         self._restore_master_weights(unrounded)
 
     def _width(self) -> int:

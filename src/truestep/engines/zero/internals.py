@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import deepspeed
@@ -174,6 +174,47 @@ def reduce_by_parameter(engine: Any) -> None:
     for parameter in engine.module.parameters():
         vars(parameter).pop("ds_z3_leaf_module", None)
     optimizer.create_reduce_and_remove_grad_hooks()
+
+
+@contextlib.contextmanager
+def reducing_in_fixed_order(engine: Any, blocks: Sequence[nn.Module]) -> Iterator[None]:
+    """Holds a block's gradients back, and hands them to ZeRO in an order that all ranks share.
+
+    ZeRO pairs up the ranks' gradients by the order in which they arrive. A compiled block gives them in another order
+    than an eager one, and a rank may run a block eagerly on its own: for its row's length, or as compiling has failed.
+    """
+    optimizer, held = engine.optimizer, dict[int, tuple[Any, ...]]()
+    reduce, finish = (
+        optimizer.reduce_ready_partitions_and_remove_grads,
+        optimizer.independent_gradient_partition_epilogue,
+    )
+    trained = [[id(each) for each in block.parameters() if each.requires_grad] for block in blocks]
+    block_of = {parameter: own for own in trained for parameter in own}
+
+    def release() -> None:
+        for parameter in reversed(block_of[next(iter(held))]) if held else ():
+            if arguments := held.pop(parameter, None):
+                reduce(*arguments)
+
+    def arrive(parameter: Any, *group: int) -> None:
+        block = block_of.get(id(parameter))
+        if held and block is not block_of[next(iter(held))]:  # the last block has parameters that went unused
+            release()
+        if block is None:
+            return reduce(parameter, *group)
+        held[id(parameter)] = parameter, *group
+        if len(held) == len(block):
+            release()
+
+    def release_and_finish() -> None:
+        release()
+        finish()
+
+    with (
+        patched(optimizer, "reduce_ready_partitions_and_remove_grads", arrive),
+        patched(optimizer, "independent_gradient_partition_epilogue", release_and_finish),
+    ):
+        yield
 
 
 def take_shard_in(parameter: Any, dtype: torch.dtype) -> None:
