@@ -26,6 +26,7 @@ from truestep.engines.internals import (
 )
 from truestep.engines.ranks import Ranks, join_ranks
 from truestep.errors import TrialError, naming_arguments
+from truestep.kernels.matmul import fastest_matmuls
 from truestep.launch.environment import is_restart, read_placement
 from truestep.launch.failures import reporting_failures
 from truestep.loop import signals
@@ -129,6 +130,7 @@ def process_settings(state: LoopState) -> Iterator[None]:
             unmap_freed_blocks(2**18)  # holes in a CPU's heap would take up all that these save
         if device.type == "cuda" and tf32 is not None:
             stack.enter_context(allowing_tf32(tf32))
+        stack.enter_context(fastest_matmuls(device, state.compiler, state.notice))
         if device.type == "cpu" and state.layout.mixed_precision == "bf16" and not cpu_has("bf16"):
             stack.enter_context(multiplying_bf16_in_fp32())
         if state.layout.mixed_precision != "no" and "transformers" in sys.modules:

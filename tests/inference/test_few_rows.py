@@ -13,7 +13,7 @@ from truestep.kernels import few_rows
 @pytest.mark.parametrize("bias", [False, True])
 @torch.no_grad()
 def test_every_tile_shape_equals_torch(bias):
-    for rows, columns, depth in itertools.product([1, 2, 3, 4, 7, 64, 65], [1, 3, 50], [8, 72]):
+    for rows, columns, depth in itertools.product([1, 2, 3, 4, 7, 64, 65], [1, 3, 50], [8, 72, 80]):
         layer, strided = nn.Linear(depth, columns, bias), torch.randn(1, depth, rows).mT
         expected = layer(strided)
         with few_rows.few_rows_kernel(layer, pytest.fail):

@@ -6,7 +6,7 @@ import functools
 import re
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -77,20 +77,32 @@ def allowing_tf32(allowed: bool) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def multiplying_bf16_in_fp32() -> Iterator[None]:
-    """Multiplies bf16 matrices in fp32. Without bf16 instructions, torch also sums in fp32, but 20 times slower."""
+def replacing_cpu_kernels(replacements: Mapping[str, Callable[..., Tensor | None]]) -> Iterator[None]:
+    """Puts functions before aten's CPU kernels, by name. Where one returns None, torch's own kernel runs."""
 
-    def widened(original: Any, keys: Any, *tensors: Tensor, **options: Any) -> Tensor:
-        if any(each.dtype != torch.bfloat16 for each in tensors):
-            return original.call_boxed(keys, *tensors, **options)
-        return original.call_boxed(keys, *(each.float() for each in tensors), **options).bfloat16()
+    @torch._disable_dynamo  # around a graph break, Dynamo would trace into the dispatcher
+    def call(replacement: Callable[..., Tensor | None], original: Any, keys: Any, *args: Any, **kwargs: Any) -> Tensor:
+        result = replacement(*args, **kwargs)
+        return original.call_boxed(keys, *args, **kwargs) if result is None else result
 
     with torch.library._scoped_library("aten", "IMPL") as library:
         with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden
-            for name in ("mm", "addmm", "bmm"):
-                original = torch.library.get_kernel(f"aten::{name}", "CPU")
-                library.impl(name, functools.partial(widened, original), "CPU", with_keyset=True, allow_override=True)
+            for name, replacement in replacements.items():
+                kernel = functools.partial(call, replacement, torch.library.get_kernel(f"aten::{name}", "CPU"))
+                library.impl(name, kernel, "CPU", with_keyset=True, allow_override=True)
         yield
+
+
+def multiplying_bf16_in_fp32() -> contextlib.AbstractContextManager[None]:
+    """Multiplies bf16 matrices in fp32. Without bf16 instructions, torch also sums in fp32, but 20 times slower."""
+
+    def widened(product: Callable[..., Tensor], *tensors: Tensor, **options: Any) -> Tensor | None:
+        if any(each.dtype != torch.bfloat16 for each in tensors):
+            return None
+        return product(*(each.float() for each in tensors), **options).bfloat16()
+
+    names = "mm", "addmm", "bmm"
+    return replacing_cpu_kernels({name: functools.partial(widened, getattr(torch, name)) for name in names})
 
 
 @contextlib.contextmanager

@@ -24,6 +24,7 @@ from truestep.inference.loading import ModelSource, fingerprint, open_model
 from truestep.inference.output import Output, Result
 from truestep.inference.placed import PlacedModel
 from truestep.inference.settings import EngineSettings, FileSettings
+from truestep.kernels.matmul import fastest_matmuls
 from truestep.loop import signals
 from truestep.loop.record.display import Display
 from truestep.models.kinds import ModelKind
@@ -46,6 +47,7 @@ def open_job(
         compiler = Compiler(Layout(compile=settings.compile), ranks.device, display.notice)
         with (
             contextlib.closing(compiler),
+            fastest_matmuls(ranks.device, compiler, display.notice),
             open_model(
                 settings.model_name_or_path, settings.trust_remote_code, display.notice, settings.model_revision
             ) as source,
