@@ -99,7 +99,13 @@ class PlannedSteps(StepSource):
         self._evaluation_cap: int | None = None
         self._step_start = (0, 0)
         self._largest: int | None = None  # the step's `Window.largest`, which is halved if memory runs out
-        self.global_batch_size = state.recipe.global_batch_size or _implied_examples(state.layout, options.group_size)
+        stated = state.recipe.global_batch_size or state.layout.implied_batch_size
+        self.global_batch_size, rest = divmod(stated, options.group_size)
+        if rest and state.recipe.global_batch_size is None:  # once a run has begun, its recipe counts prompts
+            raise UsageError(
+                f"A step's {stated} completions are no multiple of a prompt's {options.group_size}. Ranks that share a "
+                "row count as one, so raise --gradient_accumulation_steps."
+            )
 
     def step(self, number: int) -> dict[str, Any]:
         """Takes one optimizer step, and returns its metrics."""
@@ -140,8 +146,9 @@ class PlannedSteps(StepSource):
         if (data := _checked(self._trial.train_data(), "train_data")) is None:
             raise TrialError("`train_data` returned None. Return a dataset or an iterable.")
         self._train_data = data
-        derived, kept = self.global_batch_size, stored.state["recipe"]["global_batch_size"] if stored else None
-        self.global_batch_size = state.recipe.global_batch_size or kept or derived
+        derived = layout.implied_batch_size // self._options.group_size
+        kept = stored.state["recipe"]["global_batch_size"] if stored else None
+        self.global_batch_size = (state.recipe.global_batch_size or 0) // self._options.group_size or kept or derived
         if state.recipe.global_batch_size is None and self.global_batch_size != derived:
             state.notice(f"Keeping the run's global batch of {kept}, though this layout alone would give {derived}.")
         elif state.recipe.global_batch_size is None and not stored and self._options.announces_batch:
@@ -368,16 +375,6 @@ class PlannedSteps(StepSource):
 
     def _unit(self, data: Any) -> str:
         return "tokens" if hasattr(data, "lengths") or self._options.finds_lengths else "examples"
-
-
-def _implied_examples(layout: Layout, group_size: int) -> int:
-    examples, rest = divmod(layout.implied_batch_size, group_size)
-    if rest:
-        raise UsageError(
-            f"A step's {layout.implied_batch_size} completions are no multiple of a prompt's {group_size}. Ranks that "
-            "share a row count as one, so raise --gradient_accumulation_steps."
-        )
-    return examples
 
 
 def _checked(data: Any, method: str) -> Any:
