@@ -1,6 +1,7 @@
 """What is compiled, the choice of `auto`, and the account of it."""
 
 import copy
+import os
 import random
 
 import pytest
@@ -10,7 +11,7 @@ from torch import nn
 from tests.support import toy
 from tests.support.jobs import flags, read_json
 from tests.support.models import token_rows, write_rows
-from tests.support.ranks import run_ranks, try_ranks
+from tests.support.ranks import keep_the_chief_eager, run_ranks, try_ranks
 from tests.support.reference import assert_same_weights
 from tests.support.toy import LAYOUTS, ToyTrial, final_weights, fit
 from truestep import Layout
@@ -170,19 +171,51 @@ def fit_with_a_failing_backend(*args, **options):
     return fit(*args, **options)
 
 
-def fit_compiled_on_one_rank(*args, **options):
-    from truestep.compile.compiler import Compiler
+class Scaled(toy.Block):
+    def forward(self, hidden, scale):
+        return hidden + self.down(self.up(hidden).tanh() * scale)
 
-    if torch.distributed.get_rank() == 0:
-        Compiler.call = lambda _, function, *args, **kwargs: function(*args, **kwargs)
+
+class Sharing(toy.Net):
+    """Its blocks share a weight, and are handed another."""
+
+    def __init__(self, dropout):
+        super().__init__()
+        self.blocks, self.scale = nn.ModuleList(Scaled(dropout) for _ in range(3)), nn.Parameter(torch.ones(5))
+        self.blocks[2].down.weight = self.blocks[0].down.weight
+
+    def forward(self, ids):
+        hidden = self.embedding(ids)
+        for block in self.blocks:
+            hidden = block(hidden, self.scale)
+        return self.head(self.mix(hidden))
+
+
+def fit_compiled_on_one_rank(net, *args, **options):
+    toy.Net = net
+    keep_the_chief_eager()
     return fit(*args, **options)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("stage", [2, 3])
-def test_zero_pairs_an_eager_ranks_gradients_with_a_compiled_ranks(tmp_path, stage):
+@pytest.mark.parametrize(("stage", "net"), [(2, toy.Net), (3, toy.Net), (2, Sharing)])
+def test_zero_pairs_an_eager_ranks_gradients_with_a_compiled_ranks(tmp_path, monkeypatch, stage, net):
     layout = {"zero_stage": stage, "compile": "aot_eager"}
-    run_ranks(2, fit_compiled_on_one_rank, tmp_path, layout, recipe={"shuffle": False})
+    run_ranks(2, fit_compiled_on_one_rank, net, tmp_path, layout, recipe={"shuffle": False})
+    monkeypatch.setattr(toy, "Net", net)
+    assert_same_weights(final_weights(tmp_path), toy.reference()[0])
+
+
+def fit_without_a_compiler_on_one_rank(*args, **options):
+    if torch.distributed.get_rank() == 1:
+        os.environ["CXX"] = os.environ["CC"] = "no-such-compiler"
+    return fit(*args, **options)
+
+
+def test_auto_runs_eagerly_everywhere_if_one_host_has_no_compiler(tmp_path):
+    layout = {"zero_stage": 2, "compile": "auto"}
+    run_ranks(2, fit_without_a_compiler_on_one_rank, tmp_path, layout, recipe={"shuffle": False})
+    assert read_json(tmp_path / "compile.json")["backend"] is None
     assert_same_weights(final_weights(tmp_path), toy.reference()[0])
 
 

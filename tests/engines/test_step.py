@@ -106,7 +106,8 @@ class OneRow(Rows):
 
 def test_bf16_gradients_add_up_in_fp32(tmp_path):
     """In bf16, 256 + 1 is 256."""
-    layouts = each_with(mixed_precision="bf16", per_device_train_batch_size=1)
+    overlapping = {"deepspeed": {"zero_optimization": {"stage": 1, "overlap_comm": True}}, "compile": "auto"}
+    layouts = each_with(TWO_RANKS | {"overlapping": overlapping}, mixed_precision="bf16", per_device_train_batch_size=1)
     options = {"trial": OneRow, "trial_options": {"slopes": [256, 256] + [1] * 12 + [0, 0]}, "steps": 1}
     run_ranks(2, fit_each, tmp_path, layouts, recipe=IN_ORDER | {"global_batch_size": 16}, **options)
     moved = {name: final_weights(tmp_path / name)["weight"][0].item() for name in layouts}

@@ -15,7 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import truestep.hf
 from tests.hf import scripts
 from tests.hf.scripts import LAYOUTS, assert_same, build, causal, outcome, sequences
-from tests.support.ranks import run_ranks
+from tests.support.ranks import keep_the_chief_eager, run_ranks
 from truestep.cli.main import main
 from truestep.errors import UsageError
 from truestep.hf import arguments
@@ -195,6 +195,9 @@ def test_evaluation_alone_by_batch_and_without_labels(tmp_path):
 
 def used_around_training(library, folder, layout):
     split = {"per_device_train_batch_size": 4, **LAYOUTS[layout]} if library == "truestep" else {}
+    if split and layout == "zero3":  # what keeps the ranks' gradients in order has to outlast the first call
+        split["torch_compile_backend"] = "aot_eager"
+        keep_the_chief_eager()
     trainer, script = build(library, causal, folder, folder / library, **split)
     before = trainer.evaluate()["eval_loss"]
     trainer.train()

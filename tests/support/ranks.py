@@ -109,3 +109,13 @@ def _rank(rank, size, folder, environment, call):
             pickle.loads(exact := pickle.dumps((None, error)))
             result = exact
     (folder / f"{rank}.pickle").write_bytes(result)
+
+
+def keep_the_chief_eager():
+    """Call it on each rank. The others compile as their layout says."""
+    import torch.distributed as dist
+
+    from truestep.compile.compiler import Compiler
+
+    if dist.is_initialized() and dist.get_rank() == 0:
+        Compiler.call = lambda _, function, *args, **kwargs: function(*args, **kwargs)

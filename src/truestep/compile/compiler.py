@@ -26,6 +26,7 @@ class Compiler:
         self.failure: str | None = None
         self.seconds = 0.0
         self.reasons: list[str] = []
+        self.needs: list[Callable[[], contextlib.AbstractContextManager[Any]]] = []  # process-wide settings
         self._notify = notify
         self._shield = stop_signals_blocked if device.type == "cpu" else contextlib.nullcontext
         self._options: dict[str, Any] = {"fullgraph": layout.compile_fullgraph, "dynamic": layout.compile_dynamic}
@@ -91,10 +92,6 @@ class Compiler:
             "reasons": list(dict.fromkeys(self.reasons + breaks + recompiles)),
         }
 
-    def until_closed(self, setting: contextlib.AbstractContextManager[Any]) -> None:
-        """Keeps a process-wide setting that compiling needs."""
-        self._settings.enter_context(setting)
-
     def close(self) -> None:
         """Gives the process its own settings back. The next compiled call takes them again."""
         self._settings.close()
@@ -103,7 +100,8 @@ class Compiler:
     def _start(self) -> None:
         from truestep.compile import internals  # imported late, because importing Dynamo takes a second
 
-        self.until_closed(internals.compile_settings())
+        for setting in (*self.needs, internals.compile_settings):
+            self._settings.enter_context(setting())
         self._has_settings, self._errors = True, internals.CompileError
         self._findings = self._findings or internals.Findings()
 

@@ -57,7 +57,7 @@ class Engine(abc.ABC):
         self.runner = Runner(model, runtime)
         self.cleanup = contextlib.ExitStack()  # undoes what others have done to the model for this engine
         self.blocks = find_blocks(model)
-        self._patched_blocks = contextlib.ExitStack()
+        self._patches = contextlib.ExitStack()  # the engine's own, which outlast a script's single call
         self._prepare_blocks(trains=optimizer is not None)
         if not runtime.layout.master_weights:
             optimizer_setup.narrow_weights(model)
@@ -176,7 +176,7 @@ class Engine(abc.ABC):
 
     def close(self) -> None:
         self.cleanup.close()
-        self._patched_blocks.close()
+        self._patches.close()
         if self.lockstep:
             self.lockstep.close()
 
@@ -271,7 +271,7 @@ class Engine(abc.ABC):
             stand_in = BlockForward(block, compiler, recompute=recompute)
             if layout.activation_offloading:
                 stand_in.keeping_inputs = offloading_inputs
-            self._patched_blocks.enter_context(patched(block, "forward", stand_in))
+            self._patches.enter_context(patched(block, "forward", stand_in))
 
     def adopt_scheduler(self, scheduler: Any) -> None:
         self.scheduler = scheduler

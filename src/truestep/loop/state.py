@@ -48,6 +48,9 @@ class LoopState:
         self.stderr = 2  # the descriptor that reaches the user, also while the libraries' output goes to a log
         self.reducers = Reducers(ranks)
         self.compiler = Compiler(layout, ranks.device, display.notice)
+        if self.compiler.is_auto and ranks.max([self.compiler.backend is None])[0] and self.compiler.backend:
+            self.compiler.backend = None
+            display.notice("Not compiling: another host has no compiler.")
         self.runtime = Runtime(ranks, layout, self.compiler, recipe.seed, recipe.max_grad_norm, display.notice)
         self.runtime.around_filler = self.reducers.ignoring
         self.cleanup = contextlib.ExitStack()  # closed when `init` ends

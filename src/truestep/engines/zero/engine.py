@@ -61,15 +61,15 @@ class ZeroEngine(Engine):
             internals.step_weights_in_place(self.deepspeed)
         self.parameters = dict(self.model.named_parameters())
         if runtime.compiler.backend:
-            runtime.compiler.until_closed(internals.traceable())
+            runtime.compiler.needs.append(internals.traceable)
         if self.optimizer is not None and sums_on_host(runtime.layout):
-            self.cleanup.enter_context(internals.summing_gradients_on_host(self.deepspeed))
+            self._patches.enter_context(internals.summing_gradients_on_host(self.deepspeed))
         if self.optimizer is not None and runtime.dtype == torch.float16:
             self.loss_scaler = internals.ZeroLossScaler(self.deepspeed)
         if self.optimizer is not None and self.stage == 3 and self.blocks:
             internals.reduce_by_parameter(self.deepspeed)
         if self.optimizer is not None and self.needs_lockstep and runtime.ranks.size > 1 and runtime.compiler.backend:
-            self.cleanup.enter_context(internals.reducing_in_fixed_order(self.deepspeed, self.blocks))
+            self._patches.enter_context(internals.reducing_in_fixed_order(self.deepspeed, self.blocks))
         self._restore_master_weights(unrounded)
 
     def _width(self) -> int:

@@ -1,5 +1,6 @@
 """Every use of DeepSpeed's private names. The checkpoint tests fail on every stage if one of them changes."""
 
+import collections
 import contextlib
 import functools
 import math
@@ -183,31 +184,43 @@ def reducing_in_fixed_order(engine: Any, blocks: Sequence[nn.Module]) -> Iterato
     ZeRO pairs up the ranks' gradients by the order in which they arrive. A compiled block gives them in another order
     than an eager one, and a rank may run a block eagerly on its own: for its row's length, or as compiling has failed.
     """
-    optimizer, held = engine.optimizer, dict[int, tuple[Any, ...]]()
+    optimizer, held, late = engine.optimizer, dict[int, tuple[Any, ...]](), dict[int, tuple[Any, ...]]()
+    if not hasattr(optimizer, "reduce_ready_partitions_and_remove_grads"):  # stage 1 in bf16 reduces flat buffers
+        yield
+        return
     reduce, finish = (
         optimizer.reduce_ready_partitions_and_remove_grads,
         optimizer.independent_gradient_partition_epilogue,
     )
-    trained = [[id(each) for each in block.parameters() if each.requires_grad] for block in blocks]
-    block_of = {parameter: own for own in trained for parameter in own}
+    trained = [id(each) for each in engine.module.parameters() if each.requires_grad]
+    inside = [[id(each) for each in block.parameters() if each.requires_grad] for block in set(blocks)]
+    in_blocks = collections.Counter(key for own in inside for key in own)
+    owned = [[key for key in own if in_blocks[key] == 1] for own in inside]
+    block_of = {key: own for own in owned for key in own}
+    has_reached_blocks = False
 
-    def release() -> None:
-        for parameter in reversed(block_of[next(iter(held))]) if held else ():
-            if arguments := held.pop(parameter, None):
+    def release(waiting: dict[int, tuple[Any, ...]], order: list[int]) -> None:
+        for key in reversed(order):
+            if arguments := waiting.pop(key, None):
                 reduce(*arguments)
 
     def arrive(parameter: Any, *group: int) -> None:
-        block = block_of.get(id(parameter))
-        if held and block is not block_of[next(iter(held))]:  # the last block has parameters that went unused
-            release()
-        if block is None:
-            return reduce(parameter, *group)
-        held[id(parameter)] = parameter, *group
+        nonlocal has_reached_blocks
+        has_reached_blocks |= (key := id(parameter)) in in_blocks
+        if (block := block_of.get(key)) is None:
+            # A weight that blocks share or are handed arrives amid one block's gradients, at no fixed place.
+            return late.update({key: (parameter, *group)}) if has_reached_blocks else reduce(parameter, *group)
+        if held and block is not (last := block_of[next(iter(held))]):  # some of its parameters went unused
+            release(held, last)
+        held[key] = parameter, *group
         if len(held) == len(block):
-            release()
+            release(held, block)
 
     def release_and_finish() -> None:
-        release()
+        nonlocal has_reached_blocks
+        release(held, trained)
+        release(late, trained)
+        has_reached_blocks = False
         finish()
 
     with (
