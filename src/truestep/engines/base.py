@@ -79,6 +79,8 @@ class Engine(abc.ABC):
         self.parameters = dict(model.named_parameters())
         if self.relay:
             self.relay.attach(self.shards())
+        if self.relay and not self.shards_optimizer:
+            self._patches.callback(self.relay.detach)
         self.replica = (runtime.ranks.rank, runtime.ranks.size)
         self._has_buffers = bool(buffers(model))
         runtime.trained += self.trained
@@ -173,6 +175,13 @@ class Engine(abc.ABC):
     def state_dict(self) -> dict[str, Tensor]:
         """The plain model's whole state on the CPU, with the master weights if any. Every rank must call it."""
         return whole_state(self.model, self.shards(), self.runtime.ranks, self.parameters)
+
+    def take_changed_weights(self) -> None:  # noqa: B027
+        """After a script has written to its model, for an engine that keeps the weights a second time."""
+
+    def release(self) -> None:
+        """Closes the engine, and leaves the model for another one."""
+        self.close()
 
     def close(self) -> None:
         self.cleanup.close()

@@ -1,7 +1,9 @@
 """Every use of the private names of transformers' Trainer and its arguments."""
 
 import contextlib
+import copy
 import functools
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -117,6 +119,22 @@ def forget_own_scheduler(trainer: Any) -> None:
     """Drops the last call's scheduler. Each call of `train` makes its own, unless the script gave one."""
     if trainer._created_lr_scheduler:
         trainer.lr_scheduler, trainer._created_lr_scheduler = None, False
+
+
+def note_own_scheduler(trainer: Any) -> None:
+    trainer._created_lr_scheduler = True
+
+
+@contextlib.contextmanager
+def uncounted(trainer: Any) -> Iterator[None]:
+    """TRL's losses add to the next log's metrics at each call."""
+    kept = copy.deepcopy(
+        {name: own for name, own in vars(trainer).items() if name in ("_metrics", "_total_train_tokens")}
+    )
+    try:
+        yield
+    finally:
+        vars(trainer).update(kept)
 
 
 def find_device_again(args: Any) -> None:

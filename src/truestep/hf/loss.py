@@ -112,7 +112,11 @@ def rehearsal(trainer: Any) -> Iterator[Callable[[float], None]]:
         trainer.state.max_steps, trainer.state.num_train_epochs = steps, math.ceil(steps / per_epoch)
         trainer.state.global_step, trainer.state.epoch = int(share * steps), int(share * steps) / per_epoch
 
-    with patched(trainer.callback_handler, "callbacks", []), patched(trainer, "state", state):
+    with (
+        patched(trainer.callback_handler, "callbacks", []),
+        patched(trainer, "state", state),
+        internals.uncounted(trainer),
+    ):
         yield go_to
 
 

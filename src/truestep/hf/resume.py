@@ -127,6 +127,11 @@ class ScriptResumption(Resumption):
                 f"An epoch had {round(step / stored.epoch)} steps in {theirs.path}, and has {per_epoch} here. Keep the "
                 "data, and the product of the processes, per_device_train_batch_size and gradient_accumulation_steps."
             )
+        if step % self._source.repeats:
+            raise UsageError(
+                f"{theirs.path} lies between two steps on the same rollouts, which TRL does not save. Resume from a "
+                f"checkpoint whose step is a multiple of num_iterations, {self._source.repeats}."
+            )
         lost = theirs.load(self._trainer.session.engine, self._trainer.session.parameter_groups)
         self._source.go_to(*(divmod(step, per_epoch) if per_epoch else _place_in_stream(stored)))
         state.step = state.progress.good_step = step

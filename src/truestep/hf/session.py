@@ -1,6 +1,7 @@
 """A Trainer's place among the ranks, and its model on an engine for the length of a call."""
 
 import contextlib
+import functools
 import itertools
 import sys
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from truestep.api import new_state, process_settings
 from truestep.checkpoint.engine_state import is_adapter
+from truestep.config.recipe import OPTIMIZER_FIELDS
 from truestep.data.batching.seeds import keeping_generators
 from truestep.engines.base import Engine
 from truestep.engines.ranks import join_ranks
@@ -28,6 +30,7 @@ from truestep.loop.record.display import Display
 from truestep.patching import patched
 
 _NARROW = (torch.bfloat16, torch.float16)
+_RELEASE = "truestep_release"  # an attribute of each parameter that ZeRO holds between calls, to take it from there
 
 
 class Session:
@@ -38,6 +41,7 @@ class Session:
         self._size, self._gpus = placement.world_size if placement else 1, internals.gpus_of_one_process(args)
         self.layout = arguments.resolve(args, self._size, **own_settings).layout
         self.is_sharded = self.layout.engine != "torch"
+        self._shards_weights = self.layout.engine == "fsdp" or self.layout.zero_stage == 3
         with join_ranks(args.ddp_timeout, on_cpu=args.use_cpu) as self.ranks:
             self.display = Display(sys.stdout if self.ranks.is_chief else None)
         if args.device.type != self.ranks.device.type:
@@ -54,6 +58,8 @@ class Session:
         self.calls = itertools.count()  # counts the calls of `evaluate` and `predict` outside training
         self.may_cut_short = False  # the evaluation in progress is the loop's own
         self._is_open = False
+        self._between_calls = contextlib.ExitStack()
+        self._made_optimizer: Any = None  # as opposed to one that the script gave
         self._narrow: dict[str, torch.dtype] = {}  # the parameters that the script gave in 16 bits
 
     @property
@@ -68,10 +74,11 @@ class Session:
                 yield self.context
             return
         with reporting_failures(), keeping_generators(self.ranks.device), contextlib.ExitStack() as stack:
-            if self.context is not None and self.engine.model is not trainer.model:
-                self._close()
+            self._between_calls.close()
+            self._follow_script(trainer)
             context = self._reopen(trainer, trains) if self.context else self._open(trainer, trains, stack)
             state = state_of(context)
+            stack.callback(lambda: self._between_calls.enter_context(state.compiler.paused()))
             stack.callback(state.compiler.close)
             stack.enter_context(process_settings(state))
             stack.callback(self.engine.cleanup.close)
@@ -82,6 +89,11 @@ class Session:
         """The model's state in the types that it was given in. Of a sharded model only the chief gets it."""
         if not self.is_sharded:
             return self._as_given(trainer.model.state_dict()) if self._is_open else trainer.model.state_dict()
+        if not self._is_open:
+            self._follow_script(trainer)
+        if self.context is None and self.layout.zero_stage != 3:
+            whole = functools.cache(lambda x: (x.full_tensor().cpu() if isinstance(x, DTensor) else x).detach())
+            return {name: whole(each) for name, each in trainer.model.state_dict(keep_vars=True).items()}  # ties stay
         if self.context is None:  # it may have been built in shards
             with self.opened(trainer, trains=False):
                 pass
@@ -114,7 +126,7 @@ class Session:
         if is_regrouped or (self.is_sharded and wanted != trained):
             raise UsageError(
                 "What trains has changed in the middle of the run. That works only without ZeRO and FSDP, for "
-                "parameters that the optimizer has held from the start. Or use a Trainer for each stage."
+                "parameters that the optimizer has held from the start. On ZeRO, use a Trainer for each stage."
             )
         if wanted - trained:
             self.display.notice("Warning: parameters were unfrozen that the optimizer does not hold, so they stay.")
@@ -137,10 +149,16 @@ class Session:
 
     def _open(self, trainer: Any, trains: bool, stack: contextlib.ExitStack) -> Context:
         model, resolved = trainer.model, self._resolve(trainer)
+        # An engine that shards is made once, so an evaluation before training has to make the optimizer too.
+        may_train = trainer.train_dataset is not None and any(each.requires_grad for each in model.parameters())
+        trains = trains or (self.is_sharded and may_train)
+        is_kept = self._shards_weights or (self.is_sharded and trains)
+        for parameter in model.parameters() if trains or is_kept else ():
+            getattr(parameter, _RELEASE, lambda: None)()  # from an earlier Trainer
         if trainer.is_model_parallel or any(isinstance(each, DTensor) for each in model.parameters()):
             raise UsageError(
                 "The model is already spread over devices. Load it without device_map or a distributed config, "
-                "and give TrainingArguments `fsdp` or `deepspeed`."
+                "and give TrainingArguments `fsdp` or `deepspeed`. After FSDP, save the model and load it again."
             )
         state = new_state(resolved.recipe, resolved.layout, self.ranks, self._folder(trainer.args), self.display)
         context = Context(state)
@@ -148,23 +166,46 @@ class Session:
         self._narrow = {name: each.dtype for name, each in named.items() if each.dtype in _NARROW}
         trained = {each.dtype for each in named.values() if each.requires_grad}
         state.final_dtype = trained.pop() if len(trained) == 1 else torch.float32
-        if not self.is_sharded:
-            stack.callback(_narrow_again, [(named[name], dtype) for name, dtype in self._narrow.items()])
+        if not self._shards_weights:
+            narrow = [(named[name], dtype) for name, dtype in self._narrow.items()]
+            (state.cleanup if is_kept else stack).callback(_narrow_again, narrow)
+        if not is_kept:
             stack.callback(self._close)
         flags = [(each, each.requires_grad) for each in model.parameters()]
-        # An engine that shards is made once, so an evaluation before training has to make the optimizer too.
-        if trains or (self.is_sharded and trainer.train_dataset is not None):
+        if trains:
             self._wrap_for_training(trainer, context)
         else:
             context.wrap(model)
-        self.context = context
-        for parameter, was_trained in () if self.is_sharded else flags:
+        self.context, self._opened_with = context, _lasting_settings(resolved)
+        for parameter, was_trained in () if is_kept else flags:
             parameter.requires_grad_(was_trained and (not trains or parameter.requires_grad))
-        if trains and not self.is_sharded:  # the engine froze the parameters that the optimizer does not hold
-            stack.callback(_unfreeze, [each for each, was_trained in flags if was_trained and not each.requires_grad])
+        # The engine froze the parameters that the optimizer does not hold.
+        state.cleanup.callback(
+            _unfreeze, [each for each, was_trained in flags if was_trained and not each.requires_grad]
+        )
         if resolved.layout.engine == "fsdp":
             _gather_on_any_call(self.engine)
+        elif is_kept:
+            release = functools.partial(self._release, trainer)
+            for parameter in model.parameters():
+                setattr(parameter, _RELEASE, release)
+                state.cleanup.callback(delattr, parameter, _RELEASE)
         return context
+
+    def _follow_script(self, trainer: Any) -> None:
+        """Between two calls a script may load other weights, or replace its model, as when it merges an adapter."""
+        if self.context is not None and self.engine.model is not trainer.model:
+            self._release(trainer)
+        elif self.context is not None:
+            self.engine.take_changed_weights()
+
+    def _release(self, trainer: Any) -> None:
+        """An optimizer that has been sharded is of no use to another engine."""
+        self.engine.release()
+        self._close()
+        if trainer.optimizer is self._made_optimizer:
+            trainer.optimizer = None
+            internals.forget_own_scheduler(trainer)
 
     def _reopen(self, trainer: Any, trains: bool) -> Context:
         assert self.context is not None
@@ -172,7 +213,13 @@ class Session:
         if trains and self.engine.optimizer is None:
             raise UsageError("The model was sharded for evaluation alone. Give the Trainer its train_dataset first.")
         if trains:
-            state.recipe, state.folder = self._resolve(trainer).recipe, self._folder(trainer.args)
+            now = _lasting_settings(resolved := self._resolve(trainer))
+            if changed := [name for name in now if now[name] != self._opened_with[name]]:
+                raise UsageError(
+                    f"{', '.join(changed)} cannot change once a call has put the model on ZeRO or FSDP. "
+                    "Set the arguments before the first call of evaluate or train."
+                )
+            state.recipe, state.folder = resolved.recipe, self._folder(trainer.args)
             state.total_steps = None
         return self.context
 
@@ -188,11 +235,13 @@ class Session:
         self._group_count = len(optimizer.param_groups)
 
     def _optimizer(self, trainer: Any, context: Context) -> torch.optim.Optimizer:
-        if trainer.optimizer is None and self.resolved.has_recipe_optimizer:
+        given = trainer.optimizer
+        if given is None and self.resolved.has_recipe_optimizer:
             trainer.optimizer = context.recipe_optimizer(trainer.model)
         else:
             made = trainer.create_optimizer()
             trainer.optimizer = trainer.optimizer or made
+        self._made_optimizer = self._made_optimizer if given else trainer.optimizer
         names = {parameter: name for name, parameter in trainer.model.named_parameters()}
         self.parameter_groups = [
             [names.get(p, "") for p in group["params"]] for group in trainer.optimizer.param_groups
@@ -203,6 +252,12 @@ class Session:
         if self.context is not None:
             state_of(self.context).cleanup.close()
         self.context = None
+
+
+def _lasting_settings(resolved: arguments.Resolved) -> dict[str, Any]:
+    """Those that an engine and its optimizer take when they are made."""
+    names = "seed", "max_grad_norm", *OPTIMIZER_FIELDS
+    return vars(resolved.layout) | {name: getattr(resolved.recipe, name) for name in names}
 
 
 def _unfreeze(parameters: list[nn.Parameter]) -> None:

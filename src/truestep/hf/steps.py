@@ -137,7 +137,7 @@ class ScriptSteps(PlannedSteps):
         """Besides a Trial's methods, `trial` has `step_options` and `inputs_seen`."""
         super().__init__(trial, state_of(context), trial.step_options())
         self._trainer, self.trial, self._ignore_keys = trainer, trial, ignore_keys
-        self.evaluates = trainer.eval_dataset is not None
+        self.evaluates, self.repeats = trainer.eval_dataset is not None, self._options.repeats
 
     @override
     def start(self, stored: Checkpoint | None) -> None:

@@ -185,6 +185,7 @@ class Trainer(internals.TrainerInternals):
     def _scheduler(self, context: Context, optimizer: Any) -> Any:
         if self.lr_scheduler is None and self.session.resolved.has_recipe_schedule:
             self.lr_scheduler = context.recipe_scheduler(optimizer)
+            internals.note_own_scheduler(self)
         elif (given := self.lr_scheduler) is None or type(self).create_scheduler is not Trainer.create_scheduler:
             made = self.create_scheduler(num_training_steps=context.total_steps)
             self.lr_scheduler = self.lr_scheduler or made or given

@@ -60,19 +60,16 @@ def prompt_ids(trainer: Any, prompt: Any) -> list[int] | None:
     return None if images else ids
 
 
+def tool_result_ids(trainer: Any, results: list[Any]) -> list[int]:
+    return trainer._get_tool_suffix_ids(results)
+
+
 def add_metrics(trainer: Any, metrics: Mapping[str, float], *, trains: bool) -> None:
     """TRL's `log` gives each one's mean since the last line, and the latest count of tokens."""
     lists = trainer._metrics["train" if trains else "eval"]
     lists.pop("num_tokens", None)
     for name, value in metrics.items():
         lists[name].append(value)
-
-
-def forget_metrics(trainer: Any) -> None:
-    """Drops what the start-up check's calls of TRL's own loss have counted."""
-    trainer._total_train_tokens = 0
-    for lists in trainer._metrics.values():
-        lists.clear()
 
 
 def add_completion(trainer: Any, prompt: Any, completion: Any, advantage: Any, rewards: Mapping[str, Any]) -> None:

@@ -128,9 +128,7 @@ class TaskTrainer(internals.TrlInternals, hf.Trainer):
                 "LogCompletionsCallback generates on each rank alone, which a sharded model cannot. Drop it."
             )
         if self.has_own_loss:
-            trial = super()._trial_to_train(context, loader)
-            internals.forget_metrics(self)
-            return trial
+            return super()._trial_to_train(context, loader)
         stream = ExampleStream(loader.dataset, self.example) if is_stream(loader.dataset) else None
         train = stream.start() if stream else self._examples(loader.dataset, self._order_of(loader))
         names = self.eval_dataset if isinstance(self.eval_dataset, dict) else [None] * (self.eval_dataset is not None)

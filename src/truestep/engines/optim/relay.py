@@ -61,6 +61,13 @@ class OptimizerRelay(Optimizer):
                 start = self._optimizer.defaults["initial_accumulator_value"]
                 self._optimizer.state[tensor].update(step=torch.zeros(()), sum=torch.full_like(tensor, start))
 
+    def detach(self) -> None:
+        """Gives the optimizer its own parameters back, with their state, where no engine has cut them up."""
+        for group, own in zip(self._optimizer.param_groups, self.param_groups, strict=True):
+            for stand_in, parameter in zip(group["params"], own["params"], strict=True):
+                self._optimizer.state[parameter] = self._optimizer.state.pop(stand_in, {})
+            group["params"] = list(own["params"])
+
     def shards(self) -> Iterator[Shard]:
         """The state of this rank's parameters, for checkpoints."""
         for name, tensor in self._own.items():

@@ -114,6 +114,27 @@ class ZeroEngine(Engine):
                 shard.weights.detach()[span.offset : span.offset + span.length].copy_(own)
 
     @override
+    def take_changed_weights(self) -> None:
+        def copies(*, writing: bool) -> Iterator[tuple[Tensor, Tensor]]:
+            for shard in self.shards(writing=writing):
+                for span in shard.spans if shard.state is not None and shard.holds_weights else []:
+                    parameter: Any = self.parameters[span.name]
+                    held = parameter.ds_tensor if self.stage == 3 else parameter.detach().flatten()[span.start :]
+                    master = shard.weights.detach().flatten()[span.offset :][: span.length]
+                    yield master, held[: span.length].to(master.device)
+
+        if self.optimizer is None or self.stage == 0 or not self.shards_stay_valid:
+            return
+        has_changed = not all(torch.equal(master.to(held.dtype), held) for master, held in copies(writing=False))
+        for master, held in copies(writing=True) if self.runtime.ranks.max([has_changed])[0] else ():
+            master.copy_(torch.where(master.to(held.dtype) == held, master, held))
+
+    @override
+    def release(self) -> None:
+        super().release()
+        self.deepspeed.destroy()  # or its hooks would go on taking the gradients
+
+    @override
     def _micro_step(self, objective: Callable[[nn.Module], Tensor], *, last: bool) -> None:
         self.deepspeed.set_gradient_accumulation_boundary(last)
         if self.stage == 1 and last and not self.needs_lockstep:

@@ -209,7 +209,10 @@ def reducing_in_fixed_order(engine: Any, blocks: Sequence[nn.Module]) -> Iterato
         has_reached_blocks |= (key := id(parameter)) in in_blocks
         if (block := block_of.get(key)) is None:
             # A weight that blocks share or are handed arrives amid one block's gradients, at no fixed place.
-            return late.update({key: (parameter, *group)}) if has_reached_blocks else reduce(parameter, *group)
+            late[key] = parameter, *group
+            if not has_reached_blocks:
+                release(late, [key])
+            return
         if held and block is not (last := block_of[next(iter(held))]):  # some of its parameters went unused
             release(held, last)
         held[key] = parameter, *group
