@@ -19,6 +19,7 @@ from truestep.cli.main import main
 from truestep.data.text.preamble import Need, with_current_preamble, with_preamble
 from truestep.data.text.template import PLAIN_TEMPLATE, ChatTemplate
 from truestep.tools.gguf.llama_cpp import LlamaCpp
+from truestep.tools.gguf.modelfile import modelfile
 
 CHECKOUT = Path(__file__).parents[2] / ".llama-cpp"
 needs_llama_cpp = pytest.mark.skipif(not (CHECKOUT / "convert_hf_to_gguf.py").exists(), reason="run make llama-cpp")
@@ -103,6 +104,22 @@ def test_a_damaged_template_fails_the_check_and_leaves_nothing(run, tmp_path, da
     code, output = try_export(model, quantize="f32", output_dir=tmp_path / "out")
     assert code != 0 and "has failed its check, so none is written" in output and message in output, output
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
+@needs_llama_cpp
+def test_an_end_token_that_llama_cpp_passes_fails_the_check(run, tmp_path):
+    model = shutil.copytree(run.parent / "base", tmp_path / "model")
+    transformers.GenerationConfig(eos_token_id=list(range(2, 200))).save_pretrained(model)
+    code, output = try_export(model, quantize="f32", output_dir=tmp_path / "out")
+    assert code != 0 and "llama.cpp goes on after" in output and not (tmp_path / "out").exists(), output
+
+
+@pytest.mark.quick
+def test_the_modelfile_has_the_templates_text_or_no_template():
+    text = modelfile("a.gguf", letter_tokenizer(template("smollm2")), [2], is_chat=True)
+    assert r'{{ if $last }}{{ "<|im_end|>\n<|im_start|>assistant\n" }}' in text
+    forgetful = letter_tokenizer("{{ messages[-1].content }}")
+    assert modelfile("a.gguf", forgetful, [2], is_chat=True) == 'FROM ./a.gguf\nPARAMETER stop "</s>"\n'
 
 
 @pytest.mark.quick

@@ -121,7 +121,9 @@ def agreement(
         every = logits.double().log_softmax(-1).cpu()
         matches.append((every.argmax(-1) == torch.tensor(own.tokens)).tolist())
         divergences += [_divergence(ours, theirs) for ours, theirs in zip(every, own.likeliest, strict=True) if theirs]
-        same_stop += ends.isdisjoint(own.tokens[:-1]) and own.stops == (own.tokens[-1] in ends)
+        if passed := [token for token in own.tokens[: -1 if own.stops else None] if token in ends]:
+            raise CheckFailed(f"llama.cpp goes on after {tokenizer.decode(passed[:1])!r}, where the model stops")
+        same_stop += own.stops == (own.tokens[-1] in ends)
         if own.stops and own.tokens[-1] not in {*ends, *tokenizer.added_tokens_decoder}:
             raise CheckFailed(f"llama.cpp stops at {tokenizer.decode(own.tokens[-1:])!r}, where the model goes on")
     mean = math.fsum(divergences) / max(len(divergences), 1)

@@ -85,6 +85,8 @@ def export_gguf(
         prompts = check_prompts(tokenizer, record, check_file, most_prompts, longest, display.notice)
         is_chat = any("messages" in prompt.request for prompt in prompts)
         ends, options = _end_tokens(tokenizer, is_chat), _server_options(tokenizer, is_chat)
+        if "\nTEMPLATE " not in (for_ollama := modelfile(FILE, tokenizer, ends, is_chat=is_chat)):
+            display.notice("Warning: the chat template cannot be written for Ollama. Add a TEMPLATE to the Modelfile.")
         capacity = max(len(prompt.ids) for prompt in prompts) + 2 * NEW_TOKENS
         try:
             folder.resolve().parent.mkdir(parents=True, exist_ok=True)
@@ -111,7 +113,7 @@ def export_gguf(
                     for each, own in checks.items():
                         found = agreement(model, tokenizer, own, served[each], all_ends, is_exact=each == whole)
                 (finished := aside / "finished").mkdir()
-                (finished / "Modelfile").write_text(modelfile(FILE, tokenizer, ends, is_chat=is_chat), encoding="utf-8")
+                (finished / "Modelfile").write_text(for_ollama, encoding="utf-8")
                 (aside / kind).rename(finished / FILE)
                 finished.replace(folder)
         except (CheckFailed, Refused) as failure:
@@ -122,6 +124,8 @@ def export_gguf(
         display.notice(
             f"Warning: {kind} changes this model's predictions much. Choose a wider --quantize, such as q8_0."
         )
+    if early := found.prompts - found.same_stop:
+        display.notice(f"Warning: llama.cpp ends {early} of the answers at a special token at which the model goes on.")
     if any("tools" in prompt.request for prompt in prompts):
         display.notice("The Modelfile has no tools. For those, use llama-server.")
     command = shlex.join(["llama-server", "--model", str(folder / FILE), "--jinja", *options])

@@ -14,10 +14,11 @@ _MARK = "\ue000"
 def modelfile(file: str, tokenizer: Any, ends: Sequence[int], *, is_chat: bool) -> str:
     template = _go_template(tokenizer) if is_chat else "{{ .Prompt }}"
     stops = (f"PARAMETER stop {json.dumps(tokenizer.decode([end]), ensure_ascii=False)}\n" for end in ends)
-    return f'FROM ./{file}\nTEMPLATE """{template}"""\n{"".join(stops)}'
+    stated = f'TEMPLATE """{template}"""\n' if template else ""
+    return f"FROM ./{file}\n{stated}{''.join(stops)}"
 
 
-def _go_template(tokenizer: Any) -> str:
+def _go_template(tokenizer: Any) -> str | None:
     """It writes a system turn, questions and answers. The text between them is taken from the Jinja template."""
     jinja = ChatTemplate(tokenizer)
     start = tokenizer.decode(start_ids(tokenizer))  # Ollama adds that itself
@@ -29,7 +30,9 @@ def _go_template(tokenizer: Any) -> str:
         quoted = (re.sub(r'\\"(?=.)', r"\\x22", json.dumps(gap, ensure_ascii=False)) for gap in found)
         return [f"{{{{ {gap} }}}}" for gap in quoted] if len(found) == len(roles) + 1 else []
 
-    opening, before_answer, before_question, cue = gaps("user", "assistant", "user")
+    if not (between := gaps("user", "assistant", "user")):  # the template drops, repeats or refuses earlier turns
+        return None
+    opening, before_answer, before_question, cue = between
     before_system, after_system, _ = gaps("system", "user") or (opening, '{{ "\\n\\n" }}', "")
     return (
         f"{{{{ if .System }}}}{before_system}{{{{ .System }}}}{after_system}{{{{ else }}}}{opening}{{{{ end }}}}"
