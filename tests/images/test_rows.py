@@ -108,8 +108,12 @@ def test_every_spelling_gives_what_the_processor_gives(folder, vlm, family):
             assert data.images.tokenizer.decode(example.labels[example.labels >= 0]) == f"{answer}</s>"
 
 
-def test_images_without_a_placeholder_open_the_first_question(folder, vlm):
-    rows = [{"question": "what", "answer": "cat", "image": "pictures/0.png"}]
+@pytest.mark.parametrize("column", ["image", "Photo"])
+def test_images_without_a_placeholder_open_the_first_question(folder, vlm, column):
+    rows = [{"question": "what", "answer": "cat", column: "http://127.0.0.1:9/4711"}]
+    with pytest.raises(UsageError, match="is a URL, and none is fetched"):
+        prepared(vlm("llava"), write_rows(folder / "rows.jsonl", rows))
+    rows[0][column] = "pictures/0.png"
     data = prepared(vlm("llava"), write_rows(folder / "rows.jsonl", rows))
     expected = inputs_of(processor_of("llava"), *ASKED[0])["input_ids"]
     assert np.array_equal(data.images.own_inputs(data.train[0])["input_ids"], expected)
@@ -126,10 +130,17 @@ def test_images_load_as_a_person_sees_them():
         "cmyk": saved(upright.convert("CMYK"), "JPEG"),
         "transparent": saved(hidden),
         "palette": saved(upright.convert("P"), "GIF", transparency=255),
-        "16 bits": saved(Image.fromarray(np.asarray(upright).astype(np.uint16) * 256 + 255)),
+        "16 bits": saved(deep := Image.fromarray(np.asarray(upright).astype(np.uint16) * 256 + 255)),
+        "16 bits as PGM": saved(deep, "PPM"),
+        "32 bits": saved(upright.convert("I"), "TIFF"),
     }
     for name, content in files.items():
         assert np.abs(np.asarray(decoded(content), int) - np.asarray(upright)[..., None]).max() < 8, name
+
+
+def test_an_image_of_no_known_scale_is_refused():
+    with pytest.raises(UsageError, match="values from 0 to 1, of no known scale"):
+        decoded(saved(Image.fromarray(np.eye(8, dtype=np.float32)), "TIFF"))
 
 
 def claiming(width, height):

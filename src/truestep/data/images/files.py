@@ -76,9 +76,12 @@ def decoded(content: Any, name: str = "the image") -> Any:
         image = library.Image.open(io.BytesIO(content), formats=_FORMATS) if isinstance(content, bytes) else content
         if image.width * image.height > MAX_IMAGE_PIXELS:
             raise UsageError(too_large)
+        has_16_bits = image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")
         image = library.ImageOps.exif_transpose(image)
-        if image.mode.startswith("I;16"):  # a conversion would cut such a scan's values off at 255
+        if has_16_bits:  # a conversion would cut such a scan's values off at 255
             image = image.convert("I").point(lambda value: value / 256)
+        elif image.mode in ("I", "F") and not ((ends := image.getextrema())[0] >= 0 and 1 < ends[1] <= 255):
+            raise UsageError(f"{name} has values from {ends[0]:g} to {ends[1]:g}, of no known scale. Save it as a PNG.")
         if image.has_transparency_data:
             image = library.Image.alpha_composite(library.Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image.convert("RGB")

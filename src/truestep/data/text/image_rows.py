@@ -20,13 +20,13 @@ from truestep.errors import UsageError
 
 Exchange = str | Completion | Conversation
 
-_COLUMNS = ("image", "images", "image_path", "image_paths", "image_url", "image_urls")
+_COLUMNS = ("image", "images", "image_path", "image_paths", "image_url", "image_urls", "img", "photo", "picture")
 _PARTS = ("image", "image_url", "input_image")
 _SOURCES = ("image", "image_url", "url", "path", "value")  # the keys under which such a part holds its image
 _OF_TOOLS = ("tools", "functions", "tool_calls", "function_call")
 # LLaVA parts its placeholder from the text by a newline. A chat template writes its own, if its model wants one.
 _PLACEHOLDER = re.compile(r"\n<image>\Z|<image>\n?")
-_NAMES_IMAGE = re.compile(r"data:|(?!https?:).*\.(jpe?g|png|webp|gif|bmp|tiff?|p[pg]m|heic|avif)\Z", re.IGNORECASE)
+_NAMES_IMAGE = re.compile(r"data:|https?://|.*\.(jpe?g|png|webp|gif|bmp|tiff?|p[pg]m|heic|avif)\Z", re.IGNORECASE)
 
 
 def mark(number: int | str = "") -> str:
@@ -95,7 +95,7 @@ def table_with_marks(table: Table) -> Table:
 def image_stamps(table: Table) -> str | None:
     """A digest that changes when one of the table's images does, or None if it has none.
 
-    A column of other texts, such as Docker's images or the URLs of products' photos, holds none.
+    A column of other texts, such as Docker's images, holds none.
     """
     stamps, found = xxhash.xxh3_128(), False
     with contextlib.suppress(UsageError):  # a bad row is reported when it is read in earnest
