@@ -12,9 +12,9 @@ import transformers
 from tests.inference.commands import own_completions, read_rows, run_command, try_command
 from tests.report.test_report import Page, report
 from tests.support import words
-from tests.support.chat import TOOLS, assistant, call
+from tests.support.chat import TOOLS, assistant, call, template, tokenizer_for, user
 from tests.support.jobs import flags, train
-from tests.support.models import text_rows, write_rows
+from tests.support.models import save_tiny_model, text_rows, write_rows
 from tests.support.pairs import answer_log_probability, pair_rows, score
 from tests.support.ranks import try_ranks
 from tests.support.rollouts import REWARD, grpo_job, prompt_rows
@@ -144,8 +144,23 @@ def test_runs_on_preferences_are_compared_against_their_start_or_on_other_rows(t
 
 def test_an_answer_that_is_marked_bad_is_nothing_to_match(tiny_model, tuned, tmp_path):
     rows = [row | {"label": number % 3 > 0} for number, row in enumerate(TEST)]
-    ((_, scores),), _ = compared(tmp_path, tiny_model("llama"), tuned, rows=rows, max_new_tokens=6)
-    assert (scores["exact_match"]["rows"], scores["exact_match"]["value"]) == (8, 7 / 8)
+    for task, expected in (("kto", (8, 7 / 8)), (None, (12, 11 / 12))):  # to SFT such a label means nothing
+        ((_, scores),), _ = compared(tmp_path, tiny_model("llama"), tuned, rows=rows, max_new_tokens=6, task=task)
+        assert (scores["exact_match"]["rows"], scores["exact_match"]["value"]) == expected
+
+
+def test_a_run_on_rollouts_is_asked_as_it_was_trained(tmp_path):
+    tokenizer = tokenizer_for(template("qwen3_5_think"), ["<|im_start|>", "<|im_end|>"])
+    base = save_tiny_model(tmp_path / "base", "llama", vocab_size=len(tokenizer), max_position_embeddings=2048)
+    tokenizer.save_pretrained(base)
+    train(**grpo_job(tmp_path, base, max_steps=1, learning_rate=0, use_chat_template=False))
+    rows = prompt_rows(2)
+    compared(tmp_path, base, tmp_path / "run", rows=rows, max_new_tokens=6)
+    page = Page(tmp_path / "page.html").text
+    assert all(each.strip() in page for each in own_completions(base, [row["prompt"] for row in rows], 6))
+    rows = [{"messages": [user("Oslo?"), call("Oslo")], "tools": TOOLS}]  # which this template writes as XML
+    ((_, scores),), found = compared(tmp_path, base, base, rows=rows, max_new_tokens=2)
+    assert "valid_tool_calls" not in scores and any("Tool calls are not scored" in each for each in found["notices"])
 
 
 @pytest.mark.quick

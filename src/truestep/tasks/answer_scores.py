@@ -9,15 +9,17 @@ from truestep.data.readers.names import CHOSEN
 from truestep.data.readers.table import fold
 from truestep.data.text.messages import Message
 from truestep.loop.state import LoopState
+from truestep.tasks.base import Task
 from truestep.tasks.grpo import GrpoSettings
 from truestep.tasks.grpo.exact_match import ANSWERS, final_answer
 from truestep.tasks.grpo.rewards import Rewards
-from truestep.tasks.kto import LABELS, VERDICTS
+from truestep.tasks.kto import LABELS, VERDICTS, Kto
 from truestep.tasks.rollouts.rollout import Rollout
 from truestep.tasks.rollouts.tools import read_turn
 from truestep.tasks.seq2seq.languages import set_languages, write_in_target_language
 
 ANSWER_COLUMNS = (*ANSWERS, *CHOSEN)
+SCORES_OF_CALLS = ("valid_tool_calls", "matching_tool_calls")
 
 
 class Question(NamedTuple):
@@ -34,9 +36,10 @@ class Answer(NamedTuple):
     ids: list[int]
 
 
-def is_marked_bad(columns: Mapping[str, Any]) -> bool:
-    """Whether the row's answer is one to avoid, so that matching it earns nothing."""
-    marks = (str(value).strip().lower() for name, value in columns.items() if fold(name) in map(fold, LABELS))
+def is_marked_bad(columns: Mapping[str, Any], task: Task | None) -> bool:
+    """Whether the row's answer is one to avoid, so that matching it earns nothing. Only KTO reads a `label` so."""
+    names = {*LABELS, task.settings.label_column or ""} if isinstance(task, Kto) else set(LABELS) - {"label"}
+    marks = (str(value).strip().lower() for name, value in columns.items() if fold(name) in map(fold, names))
     return any(VERDICTS.get(mark) is False for mark in marks)
 
 

@@ -43,6 +43,12 @@ def read_turn(text: str) -> Message:
     return {"role": "assistant", "content": content} | ({"tool_calls": calls} if calls else {})
 
 
+def writes_json_calls(chat: ChatFormat) -> bool:
+    """Whether `read_turn` finds the calls that the template writes."""
+    segments = chat.prompt(Conversation([QUESTION, CALL, RESULT], TOOLS, (1,)))
+    return "tool_calls" in read_turn("".join(segment.text for segment in segments if segment.labelled))
+
+
 class Toolbox:
     def __init__(self, functions: Sequence[Callable[..., Any]], tokenizer: Any, seconds: float) -> None:
         self._functions = {function.__name__: function for function in functions}
@@ -50,8 +56,7 @@ class Toolbox:
         self._tokenizer, self._seconds = tokenizer, seconds
         if len(self._functions) < len(functions):
             raise UsageError("Two of --tools have the same name, so the model could not choose. Rename one.")
-        segments = self._chat.prompt(Conversation([QUESTION, CALL, RESULT], TOOLS, (1,)))
-        if "tool_calls" not in read_turn("".join(segment.text for segment in segments if segment.labelled)):
+        if not writes_json_calls(self._chat):
             raise UsageError(
                 "--tools reads calls that are written as JSON, and the chat template writes them in another way. "
                 "Give another --chat_template, or run the tools in a --rollout_func."

@@ -12,6 +12,7 @@ from typing_extensions import override
 
 from truestep.data.batching.window import MicroBatch, Window
 from truestep.data.example import IGNORED, Example
+from truestep.data.text.prompts import SEPARATOR
 from truestep.engines.agreement import failing_together
 from truestep.loop.context import Context, state_of
 from truestep.loop.record.own_files import ROLLOUTS
@@ -144,6 +145,8 @@ class RolloutTrial(AnsweringTrial):
     @override
     def describe_model(self, config: Any) -> None:
         """The prompts are joined to their completions as the model's earlier training left it."""
+        if self.data.train is not None and self.settings.use_chat_template is False:
+            self.tokenizer.init_kwargs.setdefault(SEPARATOR, "")  # by which others know not to use the template
 
     @override
     def longest_sequence(self) -> int:

@@ -6,6 +6,7 @@ from typing import Any, TextIO
 from truestep.data.columns import Schema, find_column, named
 from truestep.data.readers import names
 from truestep.data.readers.table import Row, Table, Tally
+from truestep.data.text.chat import ChatFormat
 from truestep.data.text.image_rows import table_with_marks
 from truestep.data.text.messages import IMAGE_MARK, Conversation, Message, read_conversation
 from truestep.data.text.records import read_cell, read_prompt, with_prompt_as_turns
@@ -15,7 +16,9 @@ from truestep.inference.job import open_job
 from truestep.inference.settings import EngineSettings, SamplingSettings
 from truestep.inference.text import TextFormat, prefers_turns
 from truestep.tasks.answer_scores import ANSWER_COLUMNS, Answer, Question, is_marked_bad, prompt_as_trained
+from truestep.tasks.base import Task
 from truestep.tasks.rollouts.rollout import text_of
+from truestep.tasks.rollouts.tools import writes_json_calls
 from truestep.tools.compare.settings import AnswerSettings, RowSettings
 
 
@@ -35,14 +38,22 @@ class Asking:
         own = itertools.islice(marked, rows.max_eval_samples)
         self.questions = [_question(row, self._schema, column, text) for row in own]
         self.has_answers = any(question.expected for question in self.questions)
-        for row, question in enumerate(self.questions):
-            if is_marked_bad({name: value for name, value in question.columns.items() if name != column}):
-                self.questions[row] = Question(question.prompt, question.tools, None, question.columns)
+        self._answer_column, self.max_new_tokens = column, 256
+        self.reads_calls = True  # every model that has answered writes its tool calls as JSON
 
-    def too_long(self, most_tokens: int) -> list[int]:
+    def drop_bad_answers(self, task: Task | None) -> int:
+        """Returns how many rows mark their own answer as one to avoid."""
+        marks = ({k: v for k, v in each.columns.items() if k != self._answer_column} for each in self.questions)
+        bad = [row for row, columns in enumerate(marks) if is_marked_bad(columns, task)]
+        for row in bad:
+            prompt, tools, _, columns = self.questions[row]
+            self.questions[row] = Question(prompt, tools, None, columns)
+        return len(bad)
+
+    def too_long(self) -> list[int]:
         """The rows whose own answers would be cut off too."""
         texts = (text_of([each.expected]) if each.expected else "" for each in self.questions)
-        return [row for row, text in enumerate(texts) if len(self._trained.tokenize(text)) >= most_tokens]
+        return [row for row, text in enumerate(texts) if len(self._trained.tokenize(text)) >= self.max_new_tokens]
 
     def answers(self, name: str, settings: AnswerSettings, stream: TextIO) -> list[Answer]:
         engine = EngineSettings(model_name_or_path=name, trust_remote_code=self._rows.trust_remote_code)
@@ -51,11 +62,13 @@ class Asking:
             prompt_as_trained(tokenizer, self._trained, (model := job.load_model()).core.generation_config)
             images = job.source.image_format(tokenizer, self._max_pixels) if self.has_images else None
             chat = prefers_turns(tokenizer)
-            text = TextFormat(tokenizer, job.source.config, settings.max_new_tokens, chat=chat, images=images)
+            if any(each.tools or "tool_calls" in (each.expected or {}) for each in self.questions):
+                self.reads_calls &= writes_json_calls(ChatFormat(tokenizer))
+            text = TextFormat(tokenizer, job.source.config, self.max_new_tokens, chat=chat, images=images)
             rows = itertools.islice(self._table, len(self.questions))
             requests = [text.request(index, row, self._schema, tally) for index, row in enumerate(rows)]
             capacity = max(request.length + request.limit for request in requests)
-            sampling = SamplingSettings(max_new_tokens=settings.max_new_tokens)
+            sampling = SamplingSettings(max_new_tokens=self.max_new_tokens)
             with model.decoding() as generator, job.display.progress("answers", 0, len(requests)):
                 completer = Completer(job, generator, text, sampling, capacity, len(requests), settings.batch_size)
                 for finished in completer.steps(requests):

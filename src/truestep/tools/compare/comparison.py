@@ -24,7 +24,7 @@ from truestep.loop.context import state_of
 from truestep.loop.record.display import Display
 from truestep.models.kinds import LANGUAGE_MODEL
 from truestep.models.loading import sees_images
-from truestep.tasks.answer_scores import Answer, AnswerRewards, Question, scores_of
+from truestep.tasks.answer_scores import SCORES_OF_CALLS, Answer, AnswerRewards, Question, scores_of
 from truestep.tasks.base import Task
 from truestep.tasks.registry import Candidates
 from truestep.tools.compare.answers import Asking
@@ -84,6 +84,10 @@ def compare(
             if own and (notice := overlap_notice(name, own, _test_files(job_of(flags)))):
                 display.notice(notice)
         if asking:
+            if bad := asking.drop_bad_answers(task):
+                display.notice(f"The answers of {plural(bad, 'row')} are marked as bad, and are nothing to match.")
+            limits = (own.get("data", {}).get("max_completion_length") or 0 for own in records)
+            asking.max_new_tokens = settings.max_new_tokens or max(asking.max_new_tokens, *limits)
             _score_answers(models, asking, job_of(flags), settings, display, stream)
         if task:
             if task.needs_reference(trains=False):
@@ -192,7 +196,7 @@ def _score_answers(
     models: list[ModelResults], asking: Asking, job: Job, settings: AnswerSettings, display: Display, stream: TextIO
 ) -> None:
     questions, judged = asking.questions, list[np.ndarray]()
-    if too_long := asking.too_long(settings.max_new_tokens):
+    if too_long := asking.too_long():
         display.notice(f"`stops` leaves out {plural(len(too_long), 'row')} with an answer past --max_new_tokens.")
     with _rewards(job, settings, stream) as (functions, judge):
         for model in models:
@@ -205,6 +209,10 @@ def _score_answers(
             if judge:
                 judged += map(np.array, judge(questions, model.answers).values())
                 model.by_row[WIN_RATE] = (1 + np.sign(judged[-1] - judged[0])) / 2  # a tie counts half
+    if not asking.reads_calls:
+        display.notice("Tool calls are not scored, as a model's chat template does not write them as JSON.")
+        for model in models:
+            model.by_row = {name: values for name, values in model.by_row.items() if name not in SCORES_OF_CALLS}
 
 
 def _set_against_base(models: list[ModelResults], display: Display) -> None:

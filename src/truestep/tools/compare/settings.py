@@ -33,7 +33,9 @@ class AnswerSettings(Settings):
     """The answers, which are greedy."""
 
     generate: bool = setting(True, "Let language models answer the prompts, and score that too.")
-    max_new_tokens: Count = setting(256, "New tokens in an answer at most.")
+    max_new_tokens: Count | None = setting(
+        None, "New tokens in an answer at most. Default: 256, or more if a run on rollouts had more."
+    )
     batch_size: Count = setting(16, "Rows that are answered side by side.")
     reward_funcs: tuple[LocalPath, ...] = setting((), "Also score the answers by these, as train takes them.")
     reward_model: LocalPath | None = setting(None, "Also give each run's win rate over the base, by this reward model.")
