@@ -145,10 +145,19 @@ def test_a_killed_run_resumes_on_another_layout(tmp_path, model, monkeypatch, tw
         ("mistral", {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "beta": 0.5}, {"gradient_accumulation_steps": 4}),
         ("llama", {"top_p": 0.6}, ZERO_3 | {"ds3_gather_for_generation": False}),
         ("llama", {"beta": 0.3, "num_iterations": 2}, FSDP | {"ranks": 4, "micro_batch_tokens": 50}),
+        ("llama", {}, ZERO_3 | {"ranks": 4, "ds3_gather_for_generation": False}),
         ("bloom", {"temperature": 1.3}, FSDP),
         ("bloom", {}, ZERO_3 | {"ds3_gather_for_generation": False}),
     ],
-    ids=["soft cap", "cut-offs", "no gathering", "fewer prompts than ranks", "padded", "padded, no gathering"],
+    ids=[
+        "soft cap",
+        "cut-offs",
+        "no gathering",
+        "fewer prompts than ranks",
+        "idle ranks",
+        "padded",
+        "padded, no gathering",
+    ],
 )
 def test_the_trainer_has_the_samplers_distribution(tmp_path, architecture, recipe, layout):
     model = with_many_ends(save_tiny_model(tmp_path / "model", architecture))

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from tests.support.hub import start_hub
 from tests.support.jobs import flags, read_json, read_steps, train
 from tests.support.models import WORDS, make_tokenizer, token_rows, write_rows
+from tests.support.pairs import pair_rows
 from tests.support.ranks import run_ranks
 from tests.support.reference import assert_same_weights
 from tests.support.rollouts import SGD, load
@@ -64,6 +65,16 @@ def test_a_recipe_of_trls_trains_on_its_mixture(tmp_path, tiny_model, monkeypatc
     assert sum(step["examples"] for step in read_steps(tmp_path / "run")) == 12 + 6
     assert read_json(tmp_path / "run/eval_results.json")["eval_samples"] == 4
     assert read_json(tmp_path / "run/adapter_config.json")["r"] == 16
+
+
+def test_trls_file_for_preferences_has_no_dropout_in_its_adapters(tmp_path, tiny_model):
+    recipe = {"model_name_or_path": str(tiny_model("llama")), "use_peft": True, "task": "dpo", "max_steps": 3}
+    recipe |= {"train_file": str(write_rows(tmp_path / "a.jsonl", pair_rows(9))), "learning_rate": 0.01}
+    for name, rate in (("none", 0), ("half", 0.5)):
+        (file := tmp_path / "a.yaml").write_text(yaml.safe_dump(recipe | {"lora_dropout": rate}))
+        assert run_ranks(1, main, ["train", str(file), "--compile", "off", "--output_dir", str(tmp_path / name)]) == [0]
+    none, half = ([step["loss"] for step in read_steps(tmp_path / name)] for name in ("none", "half"))
+    assert half == pytest.approx(none, rel=1e-5) and none[0] != none[2]
 
 
 def test_an_adapter_on_the_hub_is_trained_further(tmp_path, tiny_model):

@@ -176,6 +176,10 @@ def test_what_cannot_work_is_refused(tmp_path, model, changes, message):  # noqa
         ("<answer>\n1,5\n</answer>", "15", 0),
         (r"#### So: \boxed{\frac{\sqrt{3}}{2}}.", r"<answer>\frac{\sqrt{3}}{2}</answer>", 1),
         ("", None, None),
+        ("NYC", ["New York", "NYC"], 1),
+        ("4", [4], 1),
+        ("4", [4, 5], 0),
+        ("[4, 5]", [4, 5], 1),
     ],
 )
 def test_exact_match(completion, answer, reward):

@@ -5,9 +5,12 @@ import math
 import pytest
 import torch
 import transformers
+from trl.chat_template_utils import add_response_schema
 
+from tests.support.chat import template, tokenizer_for
 from tests.support.ranks import run_ranks
 from tests.support.rollouts import GROUP, by_step, high_words, load, plain_grpo, read_rollouts, with_many_ends
+from tests.tasks.test_rewards import calling_model, divide, results
 from tests.trl_scripts.scripts import LAYOUTS, STOCK_ZERO_3, Script, asked, build, lora, outcome, prompt, save_models
 from truestep.errors import UsageError
 
@@ -85,3 +88,33 @@ def test_on_given_rollouts_the_weights_and_logs_are_trls(tmp_path, folder):
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5)
     assert not math.isnan(ours["history"][0]["rewards/other/mean"])
     assert (tmp_path / "truestep/completions/completions_00003.parquet").exists()
+
+
+def with_tools(folder):
+    tokenizer = calling_model(folder / "llama")
+    tokenizer.chat_template += "{{ mood if add_generation_prompt }}"
+    tokenizer.response_template = add_response_schema(tokenizer_for(template("qwen3"), [])).response_template
+    given = {"reward_funcs": results, "tools": [divide], "processing_class": tokenizer}
+    script = Script("GRPO", lambda _: {"prompt": [{"role": "user", "content": "Well?"}]}, CONFIG)
+    more = {"max_completion_length": 300, "max_steps": 1, "chat_template_kwargs": {"mood": "Calmly:"}}
+    build("truestep", script, folder, folder / "run", given, **more, eval_strategy="no").train()
+    lines = (line for line in read_rollouts(folder / "run") if "completion_mask" in line)
+    return [tokenizer.decode(line["completion_ids"]) for line in lines]
+
+
+def test_the_templates_options_hold_after_a_tools_result(tmp_path):
+    texts = run_ranks(1, with_tools, tmp_path)[0]
+    cues = [text.count("</tool_response><|im_end|>\n<|im_start|>assistant\nCalmly:") for text in texts]
+    assert any(cues) and cues == [text.count("<|im_start|>assistant") for text in texts]
+
+
+def resumed_from_trl(folder, output):
+    script, more = Script("GRPO", row, CONFIG), {"num_iterations": 2, "eval_strategy": "no", "max_steps": 2}
+    for library, start in (("trl", None), ("truestep", str(output / "checkpoint-1"))):
+        saves = {"save_strategy": "steps", "save_steps": 1}
+        build(library, script, folder, output, {"reward_funcs": high_words}, **more, **saves).train(start)
+
+
+def test_trls_checkpoint_in_the_middle_of_a_round_is_refused(tmp_path, folder):
+    with pytest.raises(UsageError, match="a multiple of num_iterations, 2"):
+        run_ranks(1, resumed_from_trl, folder, tmp_path)

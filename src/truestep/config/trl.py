@@ -79,6 +79,8 @@ def translated(given: dict[str, Any], stated: Stated, origin: Callable[[str], st
     if "use_peft" not in own and own.get("lora_r"):
         stated.problems.append(f"{origin('lora_r')} has no effect in TRL without use_peft. Set that to true or false.")
     _translate_lora(own)
+    if given.get("disable_dropout"):
+        own.pop("lora_dropout", None)
     if "reward_funcs" in own or "reward_model_name_or_path" in own:
         functions = [*_listed(own.pop("reward_model_name_or_path", None)), *_listed(own.get("reward_funcs"))]
         own["reward_funcs"] = [f"trl.rewards.{name}" if name in _TRLS_REWARDS else name for name in functions]

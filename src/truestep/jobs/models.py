@@ -29,6 +29,7 @@ from truestep.models.kinds import ModelKind
 from truestep.models.origin import commit_of, weights_fingerprint
 from truestep.models.starting_point import StartingPoint
 from truestep.tasks.inputs import REFERENCE, TEACHER, Models
+from truestep.tasks.rollouts import PromptTask
 from truestep.version import VERSION
 
 # These settings cannot move the outputs. They name files whose content counts instead, shape a new adapter that adds
@@ -83,7 +84,8 @@ def models_for(
         versions = [VERSION, *map(metadata.version, ("torch", "transformers", "peft"))]
         return [files, code, adapter, changes, settings, in_effect, versions, data.images and data.images.settings]
 
-    adapter_dropout = bool(job.model.lora_dropout and job.run.do_train)
+    is_switched_off = job.is_trls and not isinstance(data.task, PromptTask)  # as TRL does for preferences
+    adapter_dropout = bool(job.model.lora_dropout and job.run.do_train and not is_switched_off)
     return Models(
         start.config, start.tokenizer, load_policy, frozen, identity, cache_key, start.revision, adapter_dropout
     )

@@ -40,6 +40,8 @@ class TrlGrpoTrial(TrlTrial, GrpoTrial):
     def __init__(self, *arguments: Any) -> None:
         self._unlogged: list[Rollout] = []
         super().__init__(*arguments)
+        if toolbox := self.drawer.toolbox:  # TRL has its own template for results, and passes it chat_template_kwargs
+            toolbox.ids_after = lambda turn, results: internals.tool_result_ids(self.trainer, results)  # type: ignore[method-assign]
 
     @override
     def prepare(self, examples: list[Any]) -> list[Any]:
@@ -158,6 +160,8 @@ class GRPOTrainer(TaskTrainer, trl.GRPOTrainer, hf.Trainer):
                 uncorrected = {} if args.vllm_importance_sampling_correction else {"logprobs": None}
                 return {**function(prompts, self), **uncorrected}
 
+            if args.vllm_importance_sampling_clip_max is None:  # which is no limit in TRL
+                flags["vllm_importance_sampling_clip_max"] = torch.finfo().max
             return flags | {"rollout_func": draw}
         unused = ("vllm_", *["num_generations_eval"] * (self.eval_dataset is None))
         return {name: value for name, value in flags.items() if not name.startswith(unused)}

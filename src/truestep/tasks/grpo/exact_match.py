@@ -18,9 +18,15 @@ def exact_match(completions: list[Any], **columns: Any) -> list[float | None]:
     if (answers := next((by_name[name] for name in ANSWERS if name in by_name), None)) is None:
         raise ValueError("the row has no column named answer")
     return [
-        None if answer in (None, "") else float(final_answer(completion) == final_answer(answer))
+        None if answer in (None, "", []) else float(final_answer(completion) in map(final_answer, _choices(answer)))
         for completion, answer in zip(completions, answers, strict=True)
     ]
+
+
+def _choices(answer: Any) -> list[Any]:
+    """A list of texts names several right answers. Any other list is one: turns, or numbers in their order."""
+    is_listed = isinstance(answer, list) and (len(answer) == 1 or all(isinstance(each, str) for each in answer))
+    return [answer, *answer] if is_listed else [answer]
 
 
 def final_answer(value: Any) -> str | decimal.Decimal:

@@ -50,7 +50,7 @@ class Drawer:
             watch=(lambda request, _: self._read(request.tokens)[1]) if stop else None,
         )
         tools = [load_function(name, "--tools") for name in settings.tools or ()]
-        self._toolbox = Toolbox(tools, tokenizer, settings.function_timeout) if tools else None
+        self.toolbox = Toolbox(tools, tokenizer, settings.function_timeout) if tools else None
         name = getattr(settings, "rollout_func", None)
         self._function = name and load_function(name, "--rollout_func")
 
@@ -82,10 +82,10 @@ class Drawer:
                 rollout.floors += [each.floor for each in request.draws]
                 rollout.log_masses += [each.log_mass for each in request.draws]
                 rollout.entropy = (rollout.entropy or 0.0) + sum(each.entropy for each in request.draws)
-            if self._toolbox is None or turn == self._settings.max_tool_calling_iterations:
+            if self.toolbox is None or turn == self._settings.max_tool_calling_iterations:
                 return
             with failing_together(self._ranks):
-                rollouts = self._answer_calls(self._toolbox, rollouts)
+                rollouts = self._answer_calls(self.toolbox, rollouts)
             if not self._ranks.max([len(rollouts)])[0]:
                 return
 
@@ -106,7 +106,7 @@ class Drawer:
         if isinstance(rollout.prompt, str):
             rollout.completion = text
         else:
-            turn = read_turn(text) if self._toolbox and has_ended else {"role": "assistant", "content": text}
+            turn = read_turn(text) if self.toolbox and has_ended else {"role": "assistant", "content": text}
             rollout.completion = [*(rollout.completion or []), turn]
 
     def _answer_calls(self, toolbox: Toolbox, rollouts: list[Rollout]) -> list[Rollout]:
