@@ -36,6 +36,15 @@ def in_stages(library, layout, folder):
     return [*losses, scorer.evaluate()["eval_loss"]], saved(first)
 
 
+def frozen_after_a_baseline(library, layout, folder):
+    first = trainer_on(library, layout, folder)
+    type(first)(first.model, first.args, first.data_collator, eval_dataset=first.eval_dataset).evaluate()
+    first.model.model.layers[0].requires_grad_(False)
+    first.evaluate()
+    first.train()
+    return saved(first)
+
+
 def merged(library, layout, folder):
     def with_adapter(folder):
         script = causal(folder)
@@ -61,7 +70,14 @@ def reloaded(library, layout, folder):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("script", "layout"),
-    [(in_stages, "zero2"), (in_stages, "zero3"), (merged, "zero2"), (merged, "fsdp"), (reloaded, "zero2")],
+    [
+        (in_stages, "zero2"),
+        (in_stages, "zero3"),
+        (frozen_after_a_baseline, "zero3"),
+        (merged, "zero2"),
+        (merged, "fsdp"),
+        (reloaded, "zero2"),
+    ],
 )
 def test_a_sharded_trainer_follows_what_the_script_does_to_its_model(tmp_path, script, layout):
     theirs = run_ranks(1, script, "transformers", layout, tmp_path)[0]

@@ -113,7 +113,7 @@ def test_images_without_a_placeholder_open_the_first_question(folder, vlm, colum
     rows = [{"question": "what", "answer": "cat", column: "http://127.0.0.1:9/4711"}]
     with pytest.raises(UsageError, match="is a URL, and none is fetched"):
         prepared(vlm("llava"), write_rows(folder / "rows.jsonl", rows))
-    rows[0][column] = "pictures/0.png"
+    rows = [({"picture": "by Ada"} if column == "image" else {}) | rows[0] | {column: "pictures/0.png"}]
     data = prepared(vlm("llava"), write_rows(folder / "rows.jsonl", rows))
     expected = inputs_of(processor_of("llava"), *ASKED[0])["input_ids"]
     assert np.array_equal(data.images.own_inputs(data.train[0])["input_ids"], expected)

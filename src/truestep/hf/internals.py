@@ -128,9 +128,9 @@ def note_own_scheduler(trainer: Any) -> None:
 @contextlib.contextmanager
 def uncounted(trainer: Any) -> Iterator[None]:
     """TRL's losses add to the next log's metrics at each call."""
-    kept = copy.deepcopy(
-        {name: own for name, own in vars(trainer).items() if name in ("_metrics", "_total_train_tokens")}
-    )
+    is_trls = any(kind.__module__.startswith("trl.") for kind in type(trainer).__mro__)
+    names = vars(trainer).keys() & ("_metrics", "_total_train_tokens") if is_trls else ()
+    kept = {name: copy.deepcopy(getattr(trainer, name)) for name in names}
     try:
         yield
     finally:

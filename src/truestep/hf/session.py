@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
+from typing_extensions import override
 
 from truestep.api import new_state, process_settings
 from truestep.checkpoint.engine_state import is_adapter
@@ -31,6 +32,14 @@ from truestep.patching import patched
 
 _NARROW = (torch.bfloat16, torch.float16)
 _RELEASE = "truestep_release"  # an attribute of each parameter that ZeRO holds between calls, to take it from there
+
+
+class _Unpickled(functools.partial[None]):
+    """A script may pickle its parameters, whose attributes then go along."""
+
+    @override
+    def __reduce__(self) -> Any:
+        return functools.partial, (int,)
 
 
 class Session:
@@ -133,6 +142,7 @@ class Session:
 
     def _resolve(self, trainer: Any) -> arguments.Resolved:
         dtypes = {parameter.dtype for parameter in trainer.model.parameters()}
+        dtypes |= {*self._narrow.values()} if self.context else set()  # the engine may have widened them
         is_narrow = (
             self.ranks.device.type == "cuda" and torch.bfloat16 in dtypes and torch.cuda.is_bf16_supported(False)
         )
@@ -177,16 +187,14 @@ class Session:
         else:
             context.wrap(model)
         self.context, self._opened_with = context, _lasting_settings(resolved)
-        for parameter, was_trained in () if is_kept else flags:
+        for parameter, was_trained in () if is_kept and trains else flags:
             parameter.requires_grad_(was_trained and (not trains or parameter.requires_grad))
-        # The engine froze the parameters that the optimizer does not hold.
-        state.cleanup.callback(
-            _unfreeze, [each for each, was_trained in flags if was_trained and not each.requires_grad]
-        )
+        if trains and not is_kept:  # the engine froze the parameters that the optimizer does not hold
+            stack.callback(_unfreeze, [each for each, was_trained in flags if was_trained and not each.requires_grad])
         if resolved.layout.engine == "fsdp":
             _gather_on_any_call(self.engine)
         elif is_kept:
-            release = functools.partial(self._release, trainer)
+            release = _Unpickled(self._release, trainer)
             for parameter in model.parameters():
                 setattr(parameter, _RELEASE, release)
                 state.cleanup.callback(delattr, parameter, _RELEASE)
@@ -201,6 +209,8 @@ class Session:
 
     def _release(self, trainer: Any) -> None:
         """An optimizer that has been sharded is of no use to another engine."""
+        if self._is_open:
+            raise UsageError("Another Trainer is at work on this model. In a callback, call that one's `evaluate`.")
         self.engine.release()
         self._close()
         if trainer.optimizer is self._made_optimizer:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,8 @@ from truestep.errors import UsageError
 
 Exchange = str | Completion | Conversation
 
-_COLUMNS = ("image", "images", "image_path", "image_paths", "image_url", "image_urls", "img", "photo", "picture")
+_COLUMNS = ("image", "images", "image_path", "image_paths", "image_url", "image_urls")
+_RARER_COLUMNS = ("img", "photo", "picture")  # beside one of the others, such a column is more likely a caption
 _PARTS = ("image", "image_url", "input_image")
 _SOURCES = ("image", "image_url", "url", "path", "value")  # the keys under which such a part holds its image
 _OF_TOOLS = ("tools", "functions", "tool_calls", "function_call")
@@ -74,13 +75,19 @@ def _is_given(value: Any) -> bool:
     return bool(value.strip()) if isinstance(value, str) else not (value is None or isinstance(value, float))
 
 
+def _image_columns(columns: Collection[str]) -> list[str]:
+    usual, rarer = ([each for each in columns if fold(each) in names] for names in (_COLUMNS, _RARER_COLUMNS))
+    return usual or rarer
+
+
 def with_marks(row: Row) -> Row:
-    cells = [row.values[column] for column in row.values if fold(column) in _COLUMNS]
+    of_images = _image_columns(row.values)
+    cells = [row.values[column] for column in of_images]
     lists = ([cell] if (own := as_list(cell)) is None else own for cell in cells)
     listed = next(filter(None, (list(filter(_is_given, own)) for own in lists)), [])
     images = RowImages(listed, len(listed), Path(row.file).parent if Path(row.file).is_file() else Path())
     texts = {}
-    for column in (column for column in row.values if fold(column) not in _COLUMNS):
+    for column in (column for column in row.values if column not in of_images):
         texts[column] = row.values[column]
         with contextlib.suppress(UsageError):  # the task reports such a cell, if it reads it
             texts[column] = read_cell(row, column)
@@ -88,7 +95,7 @@ def with_marks(row: Row) -> Row:
 
 
 def table_with_marks(table: Table) -> Table:
-    columns = [column for column in table.columns if fold(column) not in _COLUMNS]
+    columns = [column for column in table.columns if column not in _image_columns(table.columns)]
     return dataclasses.replace(table, columns=columns, read=lambda tally: map(with_marks, table.read(tally)))
 
 
@@ -111,7 +118,7 @@ def image_stamps(table: Table) -> str | None:
 
 
 def _is_image(value: Any) -> bool:
-    return not isinstance(value, str) or bool(_NAMES_IMAGE.match(value.strip()))
+    return bool(_NAMES_IMAGE.match(value.strip())) if isinstance(value, str) else not isinstance(value, int)
 
 
 def _stamp(source: Any) -> str:

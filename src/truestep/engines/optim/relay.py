@@ -63,7 +63,7 @@ class OptimizerRelay(Optimizer):
 
     def detach(self) -> None:
         """Gives the optimizer its own parameters back, with their state, where no engine has cut them up."""
-        for group, own in zip(self._optimizer.param_groups, self.param_groups, strict=True):
+        for group, own in zip(self._optimizer.param_groups, self.param_groups, strict=False):
             for stand_in, parameter in zip(group["params"], own["params"], strict=True):
                 self._optimizer.state[parameter] = self._optimizer.state.pop(stand_in, {})
             group["params"] = list(own["params"])
