@@ -242,8 +242,9 @@ def test_the_test_file_is_read_by_its_own_flags_when_it_is_looked_for_in_trainin
 
 def test_an_encoder_decoders_rouge_is_that_of_its_own_evaluation(tmp_path):
     base, rows = words.save_model(tmp_path / "m", "t5"), words.pairs(14, 1)
+    rows = [row | {"target": f"{rows[0]['target']} {row['target']}"} for row in rows]  # a start that is soon learned
     files = {"train_file": write_rows(tmp_path / "a.jsonl", rows), "validation_file": tmp_path / "a.jsonl"}
-    job = {"max_steps": 12, "learning_rate": 0.02, "predict_with_generate": True}
+    job = {"max_steps": 30, "learning_rate": 0.02, "predict_with_generate": True, "generation_max_length": 8}
     train(model_name_or_path=base, output_dir=tmp_path / "run", **files, **job)
     ((_, scores),), _ = compared(
         tmp_path, base, tmp_path / "run", rows=rows, predict_with_generate=True, generate=False

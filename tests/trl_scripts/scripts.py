@@ -124,6 +124,18 @@ EVERY_LOSS = [
     "sppo_hard", "apo_zero", "apo_down", "discopop",
 ]  # fmt: skip
 WEIGHTS = [0.01 if name in ("ipo", "sppo_hard") else 0.2 + number / 20 for number, name in enumerate(EVERY_LOSS)]
+
+
+def prompt_tuning():
+    torch.manual_seed(0)
+    return peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+
+
+def changed_in_memory(folder):
+    (model := loaded(folder, "llama")).model.norm.weight.data *= 2
+    return {"model": model}
+
+
 SCRIPTS = {
     "sft": Script("SFT", text, {"max_length": 50}),
     "sft, lora": Script("SFT", completion, more=lambda _: {"peft_config": lora(), "compute_metrics": likeliest}),
@@ -135,7 +147,9 @@ SCRIPTS = {
     ),
     "sft, experts": Script("SFT", text, {"router_aux_loss_coef": 0.5}, lambda at: {"model": str(at / "mixtral")}),
     "sft, dft": Script("SFT", completion, {"loss_type": "dft"}),
+    "sft, prompt tuning": Script("SFT", completion, more=lambda _: {"peft_config": prompt_tuning()}),
     "dpo": Script("DPO", pair, {"max_length": 55}),
+    "dpo, precomputed": Script("DPO", pair, {"precompute_ref_log_probs": True}, changed_in_memory),
     "dpo, lora": Script("DPO", implicit_pair, more=lambda _: {"peft_config": lora()}),
     "dpo, every loss": Script(
         "DPO",

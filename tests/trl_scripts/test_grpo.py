@@ -1,5 +1,6 @@
 """A GRPO script: TRL's steps on given rollouts, and the same rollouts on every layout."""
 
+import datetime
 import math
 
 import pytest
@@ -88,6 +89,38 @@ def test_on_given_rollouts_the_weights_and_logs_are_trls(tmp_path, folder):
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5)
     assert not math.isnan(ours["history"][0]["rewards/other/mean"])
     assert (tmp_path / "truestep/completions/completions_00003.parquet").exists()
+
+
+def seen_by_functions(library, folder, output):
+    seen = []
+
+    def generated(prompts, trainer):
+        seen.append(trainer.model.generation_config.eos_token_id)
+        return made_up(prompts, trainer)
+
+    def dated(day, completion_ids, **_):
+        seen.extend(day)
+        return list(map(len, completion_ids))
+
+    def dated_row(draw):
+        turns = [turn | {"tool_calls": None} for turn in asked(draw)]
+        return {"prompt": turns, "day": datetime.date(2020, 1, 1) + datetime.timedelta(draw.randrange(999))}
+
+    script, given = Script("GRPO", dated_row, CONFIG), {"reward_funcs": dated, "rollout_func": generated}
+    more = {"max_steps": -1, "per_device_train_batch_size": 8 * GROUP, "eval_strategy": "no"}
+    build(library, script, folder, output, given, **more).train()
+    return seen
+
+
+def test_functions_see_trls_rows_in_trls_order_over_two_epochs(tmp_path, folder):
+    theirs, ours = (run_ranks(1, seen_by_functions, name, folder, tmp_path / name)[0] for name in ("trl", "truestep"))
+    assert ours == theirs and theirs[0]
+
+
+def test_without_vllm_the_loss_has_no_cut_off_as_in_trl(tmp_path, folder):
+    found = run_ranks(1, run, "truestep", folder, tmp_path, top_k=5, eval_strategy="no", max_steps=2)[0]["weights"]
+    expected = plain_grpo(load(folder / "llama"), read_rollouts(tmp_path)).state_dict()
+    torch.testing.assert_close(found, {name: expected[name] for name in found})
 
 
 def with_tools(folder):

@@ -9,7 +9,7 @@ from tests.support.ranks import run_ranks
 from tests.trl_scripts.scripts import ACCUMULATING, LAYOUTS, SCRIPTS, build, outcome, run, save_models
 
 # TRL's own loss counts its metrics on each rank's micro-batches, and on the start-up check's.
-LOSSES_ONLY = ("sft, dft", "reward, own loss")
+LOSSES_ONLY = ("sft, dft", "sft, prompt tuning", "reward, own loss")
 # An evaluation's loss has no term that balances experts here, and no padding is counted among the tokens.
 OTHERWISE = {"sft, experts": ("eval_loss", "eval_aux_loss"), "sft, packing": ("num_tokens", "eval_num_tokens")}
 ON_RANKS = {
@@ -59,7 +59,9 @@ def resumed(name, folder, output, checkpoint, **arguments):
     return outcome(trainer)
 
 
-@pytest.mark.parametrize(("first", "name"), [("truestep", "dpo"), ("trl", "dpo, lora")])
+@pytest.mark.parametrize(
+    ("first", "name"), [("truestep", "dpo"), ("trl", "dpo, lora"), ("truestep", "kto"), ("trl", "sft, lora")]
+)
 def test_a_run_resumes_on_another_layout_also_from_trls_checkpoint(tmp_path, folder, expected, first, name):
     run_ranks(1, run, first, [name], folder, tmp_path, save_strategy="steps", save_steps=1)
     checkpoint = str(tmp_path / name / "checkpoint-1")

@@ -95,6 +95,24 @@ def test_what_cannot_work_is_refused_before_training(tmp_path, folder):
         assert cause in message and "--" not in message
 
 
+def with_a_later_collator(library, folder, output):
+    trainer = build(library, "sft", folder, output, eval_strategy="no")
+    collate = trainer.data_collator
+
+    def without_the_first_labels(rows):
+        (batch := collate(rows))["labels"][:, :3] = -100
+        return batch
+
+    trainer.data_collator = without_the_first_labels
+    trainer.train()
+    return outcome(trainer)["weights"]
+
+
+def test_a_collator_that_is_set_on_the_finished_trainer_is_used(tmp_path, folder):
+    theirs, ours = (run_ranks(1, with_a_later_collator, x, folder, tmp_path / x)[0] for x in ("trl", "truestep"))
+    torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=1e-5)
+
+
 def own_script(name, folder, output, words):
     """Runs the script that TRL installs, with the one line changed."""
     source = Path(trl.__file__).with_name("scripts").joinpath(f"{name.lower()}.py").read_text()

@@ -3,12 +3,14 @@
 import dataclasses
 import functools
 import inspect
+import json
 import math
 import statistics
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import trl
 from torch import nn
@@ -16,10 +18,11 @@ from trl.chat_template_utils import parse_response
 from typing_extensions import override
 
 from truestep import hf
+from truestep.checkpoint.engine_state import base_of
 from truestep.data.batching.window import Window
 from truestep.data.example import Example
 from truestep.errors import UsageError
-from truestep.hf.order import Order, shuffled
+from truestep.hf.order import Order
 from truestep.loop.means import means_by_name
 from truestep.loop.steps.examples import is_stream
 from truestep.loop.steps.planned import StepOptions
@@ -34,19 +37,31 @@ from truestep.trl.trainer import TaskTrainer
 from truestep.trl.trial import TrlTrial
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PromptWithObjects(Example):
+    objects: dict[str, Any]  # the row's values that JSON cannot hold, such as dates
+
+
 class TrlGrpoTrial(TrlTrial, GrpoTrial):
     measures_tokens = False  # the sampler knows the entropy
 
     def __init__(self, *arguments: Any) -> None:
         self._unlogged: list[Rollout] = []
         super().__init__(*arguments)
+        self.cuts_off &= self.trainer.args.use_vllm  # only then has TRL's loss the sampler's top_k and top_p
         if toolbox := self.drawer.toolbox:  # TRL has its own template for results, and passes it chat_template_kwargs
             toolbox.ids_after = lambda turn, results: internals.tool_result_ids(self.trainer, results)  # type: ignore[method-assign]
 
     @override
     def prepare(self, examples: list[Any]) -> list[Any]:
-        self._started = time.perf_counter()
+        self._started, self._objects = time.perf_counter(), {int(each.target): each.objects for each in examples}
         return super().prepare(examples)
+
+    @override
+    def score(self, rollouts: list[Rollout]) -> None:
+        for rollout in rollouts:
+            rollout.columns = rollout.columns | self._objects[rollout.row]
+        super().score(rollouts)
 
     @override
     def compare(self, rollouts: list[Rollout]) -> None:
@@ -99,6 +114,13 @@ def _share_of_alike(rollouts: list[Rollout]) -> float:
     return statistics.fmean(not any(each.advantage for each in group) for group in groups)
 
 
+def _is_json(value: Any) -> bool:
+    try:
+        return bool(json.dumps(value))
+    except TypeError:
+        return False
+
+
 def _without_nan(rewards: Any) -> Any:
     if isinstance(rewards, str) or not isinstance(rewards, Iterable):
         return rewards
@@ -125,7 +147,13 @@ class GRPOTrainer(TaskTrainer, trl.GRPOTrainer, hf.Trainer):
 
     @override
     def _order_of(self, loader: Any) -> Order | None:
-        return shuffled(self.args.seed) if self.args.shuffle_dataset else None
+        def order(rows: int, epoch: int) -> np.ndarray:
+            generator = torch.Generator().manual_seed(self.args.seed)  # TRL seeds it once for all epochs
+            for _ in range(epoch):
+                torch.randperm(rows, generator=generator)
+            return torch.randperm(rows, generator=generator).numpy()
+
+        return order if self.args.shuffle_dataset else None
 
     @override
     def refuse_arguments(self) -> None:
@@ -154,11 +182,13 @@ class GRPOTrainer(TaskTrainer, trl.GRPOTrainer, hf.Trainer):
         if args.loss_type == "bnpo":  # which is dapo in one batch
             flags["loss_type"] = "dapo"
         if function := self.rollout_func:
+            stored = base_of(self.model).generation_config  # which is blank while rollouts are drawn
 
             @functools.wraps(function)
             def draw(prompts: list[Any], _: Any) -> Any:
                 uncorrected = {} if args.vllm_importance_sampling_correction else {"logprobs": None}
-                return {**function(prompts, self), **uncorrected}
+                with patched(base_of(self.model), "generation_config", stored):
+                    return {**function(prompts, self), **uncorrected}
 
             if args.vllm_importance_sampling_clip_max is None:  # which is no limit in TRL
                 flags["vllm_importance_sampling_clip_max"] = torch.finfo().max
@@ -171,12 +201,21 @@ class GRPOTrainer(TaskTrainer, trl.GRPOTrainer, hf.Trainer):
         tokenizer = internals.tokenizer_of(self)
         parses = any(getattr(tokenizer, f"response_{name}", None) for name in ("template", "schema"))
 
+        def parsed(prompt: Any, turns: Any, ids: list[int]) -> Any:
+            if isinstance(turns, str):
+                return turns
+            options: Any = {"prefix": internals.prompt_ids(self, prompt), "tools": self.tools}
+            if len(turns) == 1:
+                return [parse_response(tokenizer, ids, **options)]
+            texts = (tokenizer.encode(each["content"], add_special_tokens=False) for each in turns)
+            return [
+                turn | parse_response(tokenizer, own, **options) if own and turn["role"] == "assistant" else turn
+                for turn, own in zip(turns, texts, strict=True)
+            ]
+
         def call(**given: Any) -> Any:
-            rows = zip(given["prompts"], given["completions"], given["completion_ids"], strict=True)
-            for prompt, turns, ids in rows if parses else ():
-                if not isinstance(turns, str) and len(turns) == 1:
-                    options: Any = {"prefix": internals.prompt_ids(self, prompt), "tools": self.tools}
-                    turns[0] = parse_response(tokenizer, ids, **options)
+            rows = given["prompts"], given["completions"], given["completion_ids"]
+            given["completions"] = list(map(parsed, *rows)) if parses else rows[1]
             rewards = function(**given | {"trainer_state": self.state})
             return _awaited_without_nan(rewards) if inspect.isawaitable(rewards) else _without_nan(rewards)
 
@@ -204,7 +243,8 @@ class GRPOTrainer(TaskTrainer, trl.GRPOTrainer, hf.Trainer):
             raise UsageError(f"Row {number} has images, and rollouts read only text. Keep TRL's trainer for those.")
         if not 0 < len(ids) < (position_limit(self.model.config) or math.inf):
             raise UsageError(f"The prompt of row {number} has {len(ids):,} tokens, which the model cannot complete.")
-        return prompt_example(ids, row["prompt"], row, number)
+        objects = {name: value for name, value in row.items() if not _is_json(value)}
+        return PromptWithObjects(**vars(prompt_example(ids, row["prompt"], row, number)), objects=objects)
 
     @override
     def readable(self, rows: Any) -> Any:

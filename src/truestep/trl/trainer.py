@@ -1,7 +1,9 @@
 """What the five trainers share. TRL prepares the model and the rows, and a built-in task trains on them."""
 
 import contextlib
+import copy
 import dataclasses
+import functools
 import inspect
 import sys
 from collections.abc import Callable
@@ -10,6 +12,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 import trl
+from torch import nn
 from torch.utils.data import ConcatDataset
 from transformers.trainer_utils import EvalLoopOutput
 from trl.trainer.utils import use_adapter
@@ -38,7 +41,7 @@ from truestep.trl.images import ImageCollation
 from truestep.trl.trial import TrlTrial
 
 _OWN_SETTINGS = ("master_weights", "mlp_tile_tokens", "sequence_parallel_size", "shard_size")  # further arguments
-_LOSS_METHODS = frozenset(["compute_loss", "prediction_step"])
+_LOSS_METHODS = frozenset(["compute_loss", "prediction_step", "_prepare_inputs"])
 
 
 class TaskTrainer(internals.TrlInternals, hf.Trainer):
@@ -68,16 +71,16 @@ class TaskTrainer(internals.TrlInternals, hf.Trainer):
         self._trial_in_use: TrlTrial | None = None
         for notice in notices:
             self.session.display.notice(notice)
-        if (cause := self.beyond_the_task()) and not self.runs_own_losses:
-            raise UsageError(f"{library.__name__} cannot have {cause} here. Drop that, or keep TRL's trainer.")
-        self.has_own_loss = bool(cause)
-        if cause:
-            self.session.display.notice(f"With {cause}, `compute_loss` is run as it is, and no prefix is shared.")
-        self.images = None
-        if internals.has_images(self) and not cause:
+        self._trls_collator = None if given.get("data_collator") else self.data_collator
+        self.has_own_loss, self.images = False, None
+        self._choose_loss()
+        if internals.has_images(self) and not self.has_own_loss:
             self.images = ImageCollation(self.data_collator, base_of(self.model).config.image_token_id)
-        if not cause:
+        if not self.has_own_loss:
             self.task = self._task()
+        # With this setting TRL's reference is the model as it was given, which may differ from its files.
+        if self._loaders and not loads and getattr(stated, "precompute_ref_log_probs", False):
+            self._keep_as_reference()
         del self.given  # it holds the rows as they were before TRL prepared them
 
     # What each trainer supplies.
@@ -100,7 +103,13 @@ class TaskTrainer(internals.TrlInternals, hf.Trainer):
     def beyond_the_task(self) -> str | None:
         """What the script asks for that the task has no place for."""
         causes = {f"a {name} of your own": name in self._overridden() for name in _LOSS_METHODS}
-        causes |= {f"a {name}": self.given.get(name) is not None for name in ("data_collator", "compute_loss_func")}
+        causes["a data_collator"] = self.data_collator is not self._trls_collator
+        causes["a compute_loss_func"] = self.compute_loss_func is not None
+        causes['"loss" in include_for_metrics'] = "loss" in self.args.include_for_metrics
+        causes["an adapter that needs peft's own forward"] = any(
+            each.is_prompt_learning or getattr(each, "alora_invocation_tokens", None)
+            for each in getattr(self.model, "peft_config", {}).values()
+        )
         model = base_of(self.model)
         places_features = hasattr(model.base_model, "get_image_features") and hasattr(model.config, "image_token_id")
         takes_images = self.task_class.takes_images and places_features and sees_images(model.config)
@@ -127,6 +136,8 @@ class TaskTrainer(internals.TrlInternals, hf.Trainer):
             raise UsageError(
                 "LogCompletionsCallback generates on each rank alone, which a sharded model cannot. Drop it."
             )
+        collator = getattr(loader.collate_fn, "data_collator", loader.collate_fn)  # transformers may have wrapped it
+        self._choose_loss(None if collator is self.data_collator else "a loader with its own collate_fn")
         if self.has_own_loss:
             return super()._trial_to_train(context, loader)
         stream = ExampleStream(loader.dataset, self.example) if is_stream(loader.dataset) else None
@@ -151,6 +162,7 @@ class TaskTrainer(internals.TrlInternals, hf.Trainer):
         metric_key_prefix: str = "eval",
     ) -> EvalLoopOutput:
         given = (dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix)
+        self._choose_loss()
         if self.has_own_loss:
             return super().evaluation_loop(*given)
         with self.session.opened(self, trains=False) as context:
@@ -181,6 +193,24 @@ class TaskTrainer(internals.TrlInternals, hf.Trainer):
             logits = model(**given, use_cache=False).logits
         return None, logits, inputs.get("labels", inputs["input_ids"] if logits.dim() == 3 else None)
 
+    def _choose_loss(self, cause: str | None = None) -> None:
+        """Is called again before each use, as a script may set a collator or a loss on the finished trainer."""
+        if self.has_own_loss or not (cause := self.beyond_the_task() or cause):
+            return
+        if not self.runs_own_losses:
+            raise UsageError(f"{type(self).__name__} cannot have {cause} here. Drop that, or keep TRL's trainer.")
+        self.has_own_loss, self.images = True, None
+        self.session.display.notice(f"With {cause}, `compute_loss` is run as it is, and no prefix is shared.")
+
+    def _keep_as_reference(self) -> None:
+        if any(hasattr(each, "ds_tensor") for each in self.model.parameters()):
+            self.session.display.notice("The reference is loaded from the model's files. For another, give ref_model.")
+            return
+        on_host = {id(each): nn.Parameter(each.detach().to("cpu", copy=True)) for each in self.model.parameters()}
+        for module in (kept := copy.deepcopy(self.model, on_host)).modules():
+            vars(module).pop("forward", None)  # TRL's replacement would go on calling the policy
+        self._loaders[0] = functools.partial(copy.deepcopy, kept)
+
     def _task(self) -> Task:
         flags = self.task_flags()
         with naming_arguments(dict.fromkeys(vars(self.task_class.settings_class()), False)):
@@ -196,7 +226,8 @@ class TaskTrainer(internals.TrlInternals, hf.Trainer):
         model, tokenizer = self.model, internals.tokenizer_of(self)
         balance = self.router_aux_loss_coef if getattr(self, "aux_loss_enabled", False) else 0.0
         context.recipe = dataclasses.replace(context.recipe, router_aux_loss_coef=balance)
-        longest = getattr(self.args, "max_length", None) or position_limit(model.config) or sys.maxsize
+        is_cut = not (getattr(self.args, "dataset_kwargs", None) or {}).get("skip_prepare_dataset")
+        longest = (is_cut and getattr(self.args, "max_length", None)) or position_limit(model.config) or sys.maxsize
         images = self.images.format if self.images else None
         data = TaskData(task=self.task, max_length=longest, train=train, eval=evaluated, images=images)
         # TRL keeps a copy of an adapter that the script brings, as the reference.

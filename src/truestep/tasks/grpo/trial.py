@@ -28,7 +28,7 @@ class GrpoTrial(RolloutTrial):
             raise UsageError("--num_generations_eval needs evaluation data. Give that, or drop it.")
         self.rewards = Rewards(data.task.settings.resolved(), state_of(context))
         super().__init__(context, models, data)
-        self._cuts_off = bool(self.settings.top_k or self.settings.top_p < 1)
+        self.cuts_off = bool(self.settings.top_k or self.settings.top_p < 1)
         if self.settings.beta and data.train is not None:
             self.frozen = FrozenModel(self, models.frozen[REFERENCE])
 
@@ -83,7 +83,7 @@ class GrpoTrial(RolloutTrial):
         batch = super().collate(examples)
         if None in batch["rollouts"]:  # a start-up check's prompts
             return batch
-        inputs = PolicyInputs.of(examples, cuts_off=self._cuts_off)
+        inputs = PolicyInputs.of(examples, cuts_off=self.cuts_off)
         return batch | {"policy": inputs, "floors": inputs.floors}
 
     @override
@@ -140,7 +140,7 @@ class GrpoTrial(RolloutTrial):
 
     @override
     def own_loss(self, model: Any, example: Any) -> Tensor:
-        given = to_device(PolicyInputs.of([example], cuts_off=self._cuts_off), model.device)
+        given = to_device(PolicyInputs.of([example], cuts_off=self.cuts_off), model.device)
         reference = self.own_log_probabilities(self.frozen.own_logits(example), example, None) if self.frozen else None
         now = self.own_log_probabilities(own_logits(model, example), example, given.floors)
         if self.starts_round:

@@ -71,9 +71,7 @@ def example_of(rollout: Rollout, weight: float, factor: float = 1.0) -> RolloutE
 
 def text_of(content: str | list[Message]) -> str:
     def turn(message: Message) -> str:
-        calls = [
-            f"{each['function']['name']}({each['function']['arguments']})" for each in message.get("tool_calls", ())
-        ]
+        calls = [f"{x['function']['name']}({x['function']['arguments']})" for x in message.get("tool_calls") or ()]
         return " ".join(filter(None, [message["content"], *calls])) if calls else message["content"]
 
     if isinstance(content, str):
