@@ -45,6 +45,15 @@ def frozen_after_a_baseline(library, layout, folder):
     return saved(first)
 
 
+def part_then_whole(library, layout, folder):
+    first = trainer_on(library, layout, folder)
+    first.optimizer = torch.optim.SGD(first.model.model.layers[1].parameters(), lr=0.1)
+    first.evaluate()
+    first.train()
+    (second := type(first)(first.model, first.args, first.data_collator, first.train_dataset)).train()
+    return saved(second)
+
+
 def merged(library, layout, folder):
     def with_adapter(folder):
         script = causal(folder)
@@ -74,6 +83,7 @@ def reloaded(library, layout, folder):
         (in_stages, "zero2"),
         (in_stages, "zero3"),
         (frozen_after_a_baseline, "zero3"),
+        (part_then_whole, "zero2"),
         (merged, "zero2"),
         (merged, "fsdp"),
         (reloaded, "zero2"),

@@ -85,7 +85,7 @@ class Session:
         with reporting_failures(), keeping_generators(self.ranks.device), contextlib.ExitStack() as stack:
             self._between_calls.close()
             self._follow_script(trainer)
-            context = self._reopen(trainer, trains) if self.context else self._open(trainer, trains, stack)
+            context = self._reopen(trainer, trains, stack) if self.context else self._open(trainer, trains, stack)
             state = state_of(context)
             stack.callback(lambda: self._between_calls.enter_context(state.compiler.paused()))
             stack.callback(state.compiler.close)
@@ -189,8 +189,9 @@ class Session:
         self.context, self._opened_with = context, _lasting_settings(resolved)
         for parameter, was_trained in () if is_kept and trains else flags:
             parameter.requires_grad_(was_trained and (not trains or parameter.requires_grad))
-        if trains and not is_kept:  # the engine froze the parameters that the optimizer does not hold
-            stack.callback(_unfreeze, [each for each, was_trained in flags if was_trained and not each.requires_grad])
+        # The engine froze the parameters that the optimizer does not hold.
+        self._left_out = [each for each, was_trained in flags if was_trained and not each.requires_grad]
+        stack.callback(_unfreeze, self._left_out)
         if resolved.layout.engine == "fsdp":
             _gather_on_any_call(self.engine)
         elif is_kept:
@@ -217,9 +218,12 @@ class Session:
             trainer.optimizer = None
             internals.forget_own_scheduler(trainer)
 
-    def _reopen(self, trainer: Any, trains: bool) -> Context:
+    def _reopen(self, trainer: Any, trains: bool, stack: contextlib.ExitStack) -> Context:
         assert self.context is not None
         state = state_of(self.context)
+        for parameter in (each for each in self._left_out if each.requires_grad):
+            parameter.requires_grad_(False)
+            stack.callback(parameter.requires_grad_, True)
         if trains and self.engine.optimizer is None:
             raise UsageError("The model was sharded for evaluation alone. Give the Trainer its train_dataset first.")
         if trains:

@@ -104,8 +104,8 @@ class TaskTrainer(internals.TrlInternals, hf.Trainer):
         """What the script asks for that the task has no place for."""
         causes = {f"a {name} of your own": name in self._overridden() for name in _LOSS_METHODS}
         causes["a data_collator"] = self.data_collator is not self._trls_collator
-        causes["a compute_loss_func"] = self.compute_loss_func is not None
-        causes['"loss" in include_for_metrics'] = "loss" in self.args.include_for_metrics
+        causes["a compute_loss_func"] = callable(self.compute_loss_func)  # TRL may put a text there
+        causes['"loss" in include_for_metrics'] = bool(self.compute_metrics and "loss" in self.args.include_for_metrics)
         causes["an adapter that needs peft's own forward"] = any(
             each.is_prompt_learning or getattr(each, "alora_invocation_tokens", None)
             for each in getattr(self.model, "peft_config", {}).values()
@@ -203,7 +203,7 @@ class TaskTrainer(internals.TrlInternals, hf.Trainer):
         self.session.display.notice(f"With {cause}, `compute_loss` is run as it is, and no prefix is shared.")
 
     def _keep_as_reference(self) -> None:
-        if any(hasattr(each, "ds_tensor") for each in self.model.parameters()):
+        if getattr(self.model, "is_quantized", False) or any(hasattr(x, "ds_tensor") for x in self.model.parameters()):
             self.session.display.notice("The reference is loaded from the model's files. For another, give ref_model.")
             return
         on_host = {id(each): nn.Parameter(each.detach().to("cpu", copy=True)) for each in self.model.parameters()}
@@ -226,7 +226,9 @@ class TaskTrainer(internals.TrlInternals, hf.Trainer):
         model, tokenizer = self.model, internals.tokenizer_of(self)
         balance = self.router_aux_loss_coef if getattr(self, "aux_loss_enabled", False) else 0.0
         context.recipe = dataclasses.replace(context.recipe, router_aux_loss_coef=balance)
-        is_cut = not (getattr(self.args, "dataset_kwargs", None) or {}).get("skip_prepare_dataset")
+        is_cut = (
+            stream or self.images or not (getattr(self.args, "dataset_kwargs", None) or {}).get("skip_prepare_dataset")
+        )
         longest = (is_cut and getattr(self.args, "max_length", None)) or position_limit(model.config) or sys.maxsize
         images = self.images.format if self.images else None
         data = TaskData(task=self.task, max_length=longest, train=train, eval=evaluated, images=images)
