@@ -33,7 +33,7 @@ def job_for(folder, model, **changes):
     return job | SGD | {"output_dir": folder / "run"} | changes
 
 
-def plain_loss(model, reference, rows):
+def plain_loss(model, reference, rows, back=lambda _: 1):
     def gain(row, other):
         prompt, answer = (make_tokenizer()(text).input_ids for text in (row["prompt"], other["completion"] + " </s>"))
         ids = torch.tensor(prompt + answer)
@@ -42,7 +42,7 @@ def plain_loss(model, reference, rows):
         )
         return (own - theirs.detach())[len(prompt) - 1 :].sum()
 
-    kl = torch.stack([gain(row, rows[n - 1]) for n, row in enumerate(rows)]).mean().detach().clamp(min=0)
+    kl = torch.stack([gain(row, rows[n - back(n)]) for n, row in enumerate(rows)]).mean().detach().clamp(min=0)
     margins = [(BETA * (gain(row, row) - kl), row["label"]) for row in rows]
     return sum(1 - x.sigmoid() if good else BAD_WEIGHT * x.sigmoid() for x, good in margins) / len(rows), kl.item()
 
@@ -106,3 +106,17 @@ def test_a_row_without_a_verdict_is_refused(tmp_path, tiny_model, row, message):
 def test_verify_covers_it(tmp_path, tiny_model):
     job = job_for(tmp_path, tiny_model("llama"), output_dir=None, compile="off")
     assert run_ranks(1, main, ["verify", *flags(**job)]) == [0]
+
+
+def test_a_pairs_answers_are_held_out_together_and_are_not_each_others_mismatch(tmp_path, tiny_model):
+    rows = judged_rows(12)
+    rows = [row | {"prompt": rows[n - n % 2]["prompt"], "label": n % 2 == 0} for n, row in enumerate(rows)]
+    files = dict.fromkeys(("train_file", "validation_file"), write_rows(tmp_path / "pairs.jsonl", rows))
+    train(**job_for(tmp_path, tiny_model("llama"), **files))
+    trained, reference = load(tmp_path / "run"), load(tiny_model("llama"))
+    loss, kl = plain_loss(trained, reference, rows, lambda n: 1 + n % 2)
+    assert kl != plain_loss(trained, reference, rows)[1]
+    assert read_json(tmp_path / "run/eval_results.json")["eval_loss"] == pytest.approx(loss.item(), rel=1e-5)
+    split = {"validation_file": None, "validation_split_percentage": 25, "output_dir": tmp_path / "split"}
+    train(**job_for(tmp_path, tiny_model("llama"), **files) | split)
+    assert read_json(tmp_path / "split/eval_results.json")["eval_samples"] in (2, 4)

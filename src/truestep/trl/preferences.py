@@ -130,6 +130,10 @@ class RewardTrainer(TaskTrainer, trl.RewardTrainer, hf.Trainer):
 
 class TrlKtoTrial(TrlTrial, KtoTrial):
     @override
+    def donors(self, examples: list[Example]) -> list[Example]:
+        return [examples[-1], *examples[:-1]]
+
+    @override
     def measure(self, batch: Any) -> None:
         if "rewards" in batch:
             _measure_answers(self.means, batch, batch["is_desirable"])

@@ -5,12 +5,14 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Literal
 
+import numpy as np
+import xxhash
 from typing_extensions import override
 
 from truestep.config.fields import LocalPath, NonNegative, Positive, setting
 from truestep.data import columns
 from truestep.data.columns import Schema, UnclearTask
-from truestep.data.example import Example
+from truestep.data.example import GROUP, IGNORED, Example
 from truestep.data.readers.table import Row, Table, Tally, excerpt, listing
 from truestep.data.store.token_store import TokenStore
 from truestep.data.text.encode import Encoder
@@ -114,7 +116,8 @@ class Kto(Sft):
             for sequence, is_desirable in zip(sequences, record.target, strict=True):
                 if answer_length(sequence):
                     kept += 1
-                    yield dataclasses.replace(sequence, target=int(is_desirable))
+                    group = {GROUP: np.array([prompt_digest(sequence)], np.uint64)}
+                    yield dataclasses.replace(sequence, target=int(is_desirable), extras=group)
         if not kept:
             raise UsageError(f"{scan.table.name}: no answer begins within {encoder.max_length:,} tokens. Raise that.")
 
@@ -134,6 +137,10 @@ class Kto(Sft):
     def column_flags(self, schema: Schema) -> dict[str, Any]:
         named = {} if schema.kind == PAIRS else super().column_flags(schema)
         return named | {"label_column": schema.extras.get(DESIRABLE)} | self.settings.resolved()
+
+
+def prompt_digest(example: Example) -> int:
+    return xxhash.xxh3_64_intdigest(example.input_ids[: np.argmax(example.labels != IGNORED)].tobytes())
 
 
 def _verdict(row: Row, column: str) -> bool:

@@ -18,6 +18,7 @@ from truestep.models.kinds import LANGUAGE_MODEL
 from truestep.tasks.dpo.path import AnswerPath, own_answers
 from truestep.tasks.frozen import FrozenModel
 from truestep.tasks.inputs import REFERENCE, Models, TaskData
+from truestep.tasks.kto import prompt_digest
 from truestep.tasks.pairs.sequences import joined, sequences_of
 from truestep.tasks.sft.trial import AnsweringTrial
 from truestep.tasks.trial import own_logits
@@ -42,13 +43,21 @@ class KtoTrial(AnsweringTrial):
         """Gives each example the reference's log-probability of its answer, and the batch's KL term."""
         own, kl = list(map(self._cut, examples)), 0.0
         if self.settings["loss_type"] == "kto":  # the divergence is taken on answers to other prompts
-            others = list(map(self._cut, map(_with_answer_of, examples, [examples[-1], *examples[:-1]])))
+            others = list(map(self._cut, map(_with_answer_of, examples, self.donors(examples))))
             reference = self._answers(self.frozen, list(map(joined, zip(own, others, strict=True))))
             kl = max((self._answers(self._policy, others)[:, 0] - reference[:, 1]).mean(), 0.0)
         else:
             reference = self._answers(self.frozen, own)
         extras = ({"reference": np.array([value, kl])} for value in reference[:, 0])
         return [dataclasses.replace(each, extras=next(extras)) for each in own]
+
+    def donors(self, examples: list[Example]) -> list[Example]:
+        """For each example, the nearest one before it with another prompt. A pair's two answers are neighbours."""
+        prompts, donors = list(map(prompt_digest, examples)), []
+        for row, own in enumerate(prompts):
+            earlier = (other for other in range(row - 1, row - len(prompts), -1) if prompts[other] != own)
+            donors.append(examples[next(earlier, row - 1)])
+        return donors
 
     def _cut(self, example: Example) -> Example:
         ids, labels, most = example.input_ids, example.labels, self.data.max_length
