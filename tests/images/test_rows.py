@@ -119,6 +119,21 @@ def test_images_without_a_placeholder_open_the_first_question(folder, vlm, colum
     assert np.array_equal(data.images.own_inputs(data.train[0])["input_ids"], expected)
 
 
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"texts": [{"user": "what", "assistant": "cat", "source": "The Cauldron"}]},
+        {"question": "what", "answer": ["cat"]},
+        {"question": "what", "answer": "cat", "type": "image"},
+    ],
+    ids=str,
+)
+def test_public_data_sets_habits(folder, vlm, row):
+    data = prepared(vlm("llava"), write_rows(folder / "rows.jsonl", [row | {"images": ["pictures/0.png"]}] * 2))
+    expected = inputs_of(processor_of("llava"), *ASKED[0])["input_ids"]
+    assert np.array_equal(data.images.own_inputs(data.train[0])["input_ids"], expected)
+
+
 def test_images_load_as_a_person_sees_them():
     upright = Image.fromarray(np.kron([[0, 255], [255, 255], [0, 0]], np.ones((16, 16))).astype(np.uint8))
     exif = Image.Exif()
@@ -181,9 +196,12 @@ def test_a_bad_row_is_refused_by_its_number(folder, vlm, change, flags, message)
 
 def test_other_tasks_and_models_refuse_images(folder, vlm, tiny_model):
     path = write_rows(folder / "rows.jsonl", [{"prompt": "a", "completion": "b", "image": "pictures/0.png"}])
-    for model, flags in ((tiny_model("llama"), {}), (vlm("llava"), {"task": "kto"}), (vlm("llava"), {"task": "grpo"})):
+    for model, flags in ((tiny_model("llama"), {}), (vlm("llava"), {"task": "kto"})):
         with pytest.raises(UsageError, match=r"'image' holds images.*need a vision-language model"):
             prepared(model, path, **flags)
+    for flags in ({}, {"prompt_column": "prompt"}):
+        with pytest.raises(UsageError, match=r"'image' holds images.*grpo reads no images"):
+            prepared(vlm("llava"), path, task="grpo", **flags)
     with pytest.raises(UsageError, match="--max_pixels is for images"):
         prepared(vlm("llava"), write_rows(path, [{"prompt": "a", "completion": "b"}]), max_pixels=99)
 

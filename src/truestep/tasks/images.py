@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from truestep.compile.blocks import BlockForward
 from truestep.data.example import Example
 from truestep.data.images.format import ImageFormat
 from truestep.data.text.tokens import tokenize
@@ -20,7 +21,7 @@ from truestep.loop.steps.planner import Planner
 from truestep.models.forward.check import Check
 from truestep.models.forward.paths import ForwardPath
 from truestep.models.forward.probe import LABELLED_TOKENS, choose_path, made_up_examples
-from truestep.models.forward.vision import Vision
+from truestep.models.forward.vision import Vision, vision_modules
 from truestep.patching import patched
 
 _MOST_THREADS = 8
@@ -33,6 +34,10 @@ def see_images(path: ForwardPath, check: Check, images: ImageFormat, engine: Eng
     vision.gathers_with = ranks if engine.shards_weights and ranks.size > 1 else None
     is_batched = vision.is_trained or vision.gathers_with or traits_of(check.device.type).batches_images
     vision.one_at_a_time = not is_batched
+    if hasattr(path.model.base_model, "get_rope_index"):  # such a tower would compile anew for each size of image
+        for module in vision_modules(path.model):
+            if isinstance(module.forward, BlockForward):
+                module.forward.stays_eager = True
     engine.cleanup.enter_context(vision.without_dropout())
     if not engine.runtime.layout.dataloader_num_workers:
         cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))

@@ -35,6 +35,7 @@ class Mismatch(NamedTuple):
     cause: str
     remedy: str
     is_final: bool = False  # naming the task does not lift it
+    is_media: bool = False
 
 
 def mismatch_of_rows(table: Table, schema: Schema | None, asked: Collection[str]) -> Mismatch | None:
@@ -152,9 +153,9 @@ def _media(table: Table, rows: list[Row], schema: Schema | None, asked: Collecti
                 continue
         if _mostly(_is_media(value) or _is_signal(value, column) for value in values):
             is_final = not is_chosen or (column in used and not isinstance(values[0], str))
-            cause, remedy, _ = _files_as_text(f"{excerpt(column)} holds", values[0])
+            cause, remedy, *_ = _files_as_text(f"{excerpt(column)} holds", values[0])
             alone = ". For a text alone, give --task and name its columns" if is_final and column not in used else ""
-            return Mismatch(cause, remedy + alone, is_final)
+            return Mismatch(cause, remedy + alone, is_final, is_media=True)
     return None
 
 

@@ -91,7 +91,16 @@ def with_marks(row: Row) -> Row:
         texts[column] = row.values[column]
         with contextlib.suppress(UsageError):  # the task reports such a cell, if it reads it
             texts[column] = read_cell(row, column)
-    return dataclasses.replace(row, values=images.marked(texts), images=images)
+    marked = {name: own if name in _OF_TOOLS else images.marked(_as_turns(own)) for name, own in texts.items()}
+    return dataclasses.replace(row, values=marked, images=images)
+
+
+def _as_turns(value: Any) -> Any:
+    """The Cauldron and FineVision list each question with its answer."""
+    roles = "user", "assistant"
+    if not (isinstance(value, list) and all(isinstance(each, dict) and each.keys() >= {*roles} for each in value)):
+        return value
+    return [{"role": role, "content": each[role]} for each in value for role in roles]
 
 
 def table_with_marks(table: Table) -> Table:

@@ -16,6 +16,7 @@ from truestep.data.store.token_store import TokenStore
 from truestep.data.text.records import Record
 from truestep.errors import UsageError
 from truestep.tasks.base import Match, Task
+from truestep.tasks.mismatches import Mismatch
 from truestep.tasks.rollouts.functions import Function, load_function, name_of
 from truestep.tasks.rollouts.prompts import PromptEncoder, read_row
 from truestep.tasks.rollouts.tools import schema_of
@@ -89,6 +90,15 @@ class PromptTask(Task):
     @override
     def read_model(self, config: Any, revision: str | None) -> None:
         self.model_settings = [schema_of(load_function(name, "--tools")) for name in self.settings.tools or ()]
+
+    @override
+    def refuse_unless_named(self, table: Table, mismatch: Mismatch | None) -> list[str]:
+        """--task is how these tasks are always chosen, so it is no consent to questions without their images."""
+        if mismatch and mismatch.is_media:
+            mismatch = Mismatch(
+                mismatch.cause, f"{self.name} reads no images. For the text alone, remove that column", True
+            )
+        return super().refuse_unless_named(table, mismatch)
 
     @override
     def match(self, table: Table) -> Match:
