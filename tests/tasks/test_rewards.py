@@ -4,6 +4,7 @@ import asyncio
 import json
 import math
 import re
+import shutil
 import time
 
 import pytest
@@ -176,6 +177,11 @@ def test_what_cannot_work_is_refused(tmp_path, model, changes, message):  # noqa
         ("<answer>\n1,5\n</answer>", "15", 0),
         (r"#### So: \boxed{\frac{\sqrt{3}}{2}}.", r"<answer>\frac{\sqrt{3}}{2}</answer>", 1),
         ("", None, None),
+        (r"\boxed{\$70,\!000}", "#### 70000", 1),
+        (r"\boxed{1{,}000 \text{ dollars}}", "1000", 1),
+        ("#### $18", 18, 1),
+        (r"\boxed{\text{red}}", r"\text{blue}", 0),
+        ("Answer: 3 is wrong.\n**Answer:** 34", "34", 1),
         ("NYC", ["New York", "NYC"], 1),
         ("4", [4], 1),
         ("4", [4, 5], 0),
@@ -184,6 +190,26 @@ def test_what_cannot_work_is_refused(tmp_path, model, changes, message):  # noqa
 )
 def test_exact_match(completion, answer, reward):
     assert exact_match([completion], Answer=[answer], prompts=["?"]) == [reward]
+
+
+def test_exact_match_reads_verls_rows_and_misses_their_answers_before_training(tmp_path, model):  # noqa: F811
+    assert exact_match(["7", "8"], reward_model=[{"ground_truth": "7", "style": "rule"}] * 2) == [1, 0]
+    rows = write_rows(tmp_path / "a.jsonl", [{"prompt": [{"role": "user", "content": "w1"}], "key": 7}])
+    code, output = try_train(**grpo_job(tmp_path, model, reward_funcs="exact_match") | {"train_file": rows})
+    assert code == 2 and "exact_match needs the right answers" in output
+
+
+def test_a_reward_model_from_elsewhere_reads_through_its_template(tmp_path, model, tiny_model):  # noqa: F811
+    scorer, tokenizer = shutil.copytree(tiny_model("llama", labels=1), tmp_path / "scorer"), make_tokenizer()
+    tokenizer.chat_template = "{% for each in messages %}w7 w8 {{ each.content }} </s> {% endfor %}"
+    tokenizer.chat_template += "{{ 'w7 w8 ' if add_generation_prompt }}"
+    tokenizer.save_pretrained(scorer)
+    train(**grpo_job(tmp_path, model, reward_funcs=scorer, max_steps=1))
+    scoring = transformers.AutoModelForSequenceClassification.from_pretrained(scorer)
+    for line in read_rollouts(tmp_path / "run"):
+        turns = [{"role": "user", "content": line["prompt"]}, {"role": "assistant", "content": line["completion"]}]
+        ids = tokenizer.apply_chat_template(turns, return_tensors="pt")["input_ids"]
+        assert line["reward"] == pytest.approx(scoring(ids).logits.item(), abs=1e-5)
 
 
 def environment(prompts, trainer):

@@ -193,6 +193,12 @@ def test_tool_calls(expected, function, is_valid, matches):
     np.testing.assert_equal([scores["valid_tool_calls"], scores["matching_tool_calls"]], [is_valid, matches])
 
 
+def test_any_of_a_rows_answers_matches(tiny_model, tuned, tmp_path):
+    rows = [{"prompt": row["prompt"], "answer": ["w9", "w1 w2"]} for row in TEST[:3]]
+    ((_, scores),), _ = compared(tmp_path, tiny_model("llama"), tuned, rows=rows, max_new_tokens=6)
+    assert scores["exact_match"]["value"] == 1
+
+
 def test_settings_for_answers_are_refused_where_there_are_none(tiny_model, tmp_path):
     code, output = try_compare(tmp_path, *[tiny_model("llama")] * 2, rows=TEST, generate=False, reward_funcs=REWARD)
     assert code == 2 and "--reward_funcs is for a language model's answers" in output

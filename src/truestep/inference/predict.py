@@ -22,7 +22,7 @@ from truestep.inference.output import Result
 from truestep.inference.predictor import Predictor
 from truestep.inference.rendering import Renderer
 from truestep.inference.settings import EngineSettings, FileSettings, PredictSettings
-from truestep.inference.text import takes_prompts_as_turns
+from truestep.inference.text import scores_turns
 from truestep.models.forward.probe import choose_path
 from truestep.models.positions import DEFAULT_MAX_LENGTH, resolve_max_length
 
@@ -62,7 +62,10 @@ def predict(
         if not settings.max_seq_length:
             # The start-up check costs as much as the longest row allowed, and a row has no more tokens than bytes.
             max_length = min(predictor.longest_row(config, tokenizer), DEFAULT_MAX_LENGTH + longest)
-        vocab_size, as_turns = config.get_text_config().vocab_size, takes_prompts_as_turns(tokenizer)
+        vocab_size, as_turns = (
+            config.get_text_config().vocab_size,
+            scores_turns(tokenizer, is_own=kind.recognises(config)),
+        )
         encoder = kind.encoder_class(tokenizer, max_length, vocab_size, tally, use_chat_template=as_turns)
         renderer = Renderer(Path(files.output_file), table.columns, predictor.columns, notify)
         model, device = job.load_model(writes_rows=True), job.ranks.device

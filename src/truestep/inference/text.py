@@ -48,6 +48,11 @@ def prefers_turns(tokenizer: Any) -> bool:
     return takes_prompts_as_turns(tokenizer) or bool(tokenizer.chat_template and SEPARATOR not in tokenizer.init_kwargs)
 
 
+def scores_turns(tokenizer: Any, *, is_own: bool) -> bool:
+    """A reward model from elsewhere that has a chat template has been trained through it."""
+    return takes_prompts_as_turns(tokenizer) or bool(tokenizer.chat_template and not is_own)
+
+
 def remember_separator(tokenizer: Any, examples: Examples) -> None:
     """Notes whether a newline comes between prompt and answer in training, so that generation can do the same."""
     for example in itertools.islice(examples, _SEARCHED):

@@ -27,6 +27,7 @@ class Question(NamedTuple):
     tools: list[Any] | None
     expected: Message | None  # the row's own answer
     columns: dict[str, Any]
+    others: Sequence[str] = ()  # further right answers
 
 
 class Answer(NamedTuple):
@@ -56,7 +57,9 @@ def scores_of(question: Question, answer: Answer) -> dict[str, float]:
     calls = read_turn(answer.text).get("tool_calls", []) if wanted or question.tools else []
     is_text = expected is not None and not wanted
     return {
-        "exact_match": final_answer(answer.text) == final_answer([expected]) if is_text else math.nan,
+        "exact_match": final_answer(answer.text) in map(final_answer, [[expected], *question.others])
+        if is_text
+        else math.nan,
         "valid_tool_calls": bool(calls) and all(_is_valid(x, question.tools) for x in calls) if wanted else math.nan,
         # Where tools are offered and the row's answer calls none, a match is to call none.
         "matching_tool_calls": _spelt(calls) == _spelt(wanted or [])

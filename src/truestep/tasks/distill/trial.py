@@ -53,7 +53,8 @@ class DistillTrial(RolloutTrial):
         def of_rows(rows: slice) -> Tensor:
             if whole is not None:
                 return self._normalised(whole[rows])
-            return self._normalised(path.rule.apply_(path.model.get_output_embeddings()(batch["frozen"][rows]).float()))
+            head = path.model.get_output_embeddings()  # CUDA's autocast leaves a LayerNorm's output in fp32
+            return self._normalised(path.rule.apply_(head(batch["frozen"][rows].to(head.weight.dtype)).float()))
 
         return of_rows
 

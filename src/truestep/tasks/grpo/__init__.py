@@ -10,8 +10,9 @@ from truestep.config.fields import Count, LocalPath, NonNegative, Positive, sett
 from truestep.data import columns
 from truestep.data.columns import Schema
 from truestep.data.readers.table import Table, listing
+from truestep.data.text.records import ends_unanswered
 from truestep.errors import UsageError
-from truestep.tasks.grpo.exact_match import ANSWERS, exact_match
+from truestep.tasks.grpo.exact_match import ANSWERS, VERLS, exact_match
 from truestep.tasks.rollouts import PromptTask, RolloutSettings
 from truestep.tasks.rollouts.functions import Function, GivenFunction
 
@@ -112,8 +113,9 @@ class Grpo(PromptTask):
     @override
     def schema(self, table: Table, like: Schema | None) -> Schema:
         schema = super().schema(table, like)
-        needs_answers = any(map(is_built_in, self.settings.reward_funcs or ())) and schema.kind != "conversations"
-        if needs_answers and not columns.named(table, ANSWERS):
+        has_answers = schema.kind == "conversations" and not ends_unanswered(table, schema.inputs[0])
+        has_answers |= bool(columns.named(table, (*ANSWERS, VERLS)))
+        if any(map(is_built_in, self.settings.reward_funcs or ())) and not has_answers:
             raise UsageError(
                 f"{table.name}: exact_match needs the right answers, and the columns are {listing(table.columns)}. "
                 "Name theirs answer."

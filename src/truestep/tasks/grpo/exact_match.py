@@ -8,13 +8,20 @@ from typing import Any
 from truestep.data.readers.table import fold
 
 ANSWERS = ("answer", "ground_truth", "solution", "target", "reference", "completion", "output", "response", "label")
+VERLS = "reward_model"  # the column in which data for verl keeps its `ground_truth`
 _MARKED = re.compile(r"####(.*)|<answer>((?s:.*?))</answer>")
+_STATED = re.compile(r"^\W*(?:final )?answer\W*?:[ *]*(.+?)[ *]*$", re.IGNORECASE | re.MULTILINE)
+_DECORATION = re.compile(r"\\?[$%]|\\[!, ]|[{}](?=,)|(?<=,)[{}]|\\text\{[a-z .]*\}")  # around a number
 _NUMBER = re.compile(r"[-+]?(\d+|\d{1,3}(,\d{3})+)(\.\d*)?")
 
 
 def exact_match(completions: list[Any], **columns: Any) -> list[float | None]:
     """1 or 0 for each completion, or None where its row has no answer."""
     by_name = {fold(name): values for name, values in columns.items()}
+    if nested := by_name.get(VERLS):
+        by_name.setdefault(
+            "ground_truth", [own.get("ground_truth") if isinstance(own, dict) else own for own in nested]
+        )
     if (answers := next((by_name[name] for name in ANSWERS if name in by_name), None)) is None:
         raise ValueError("the row has no column named answer")
     return [
@@ -30,12 +37,13 @@ def _choices(answer: Any) -> list[Any]:
 
 
 def final_answer(value: Any) -> str | decimal.Decimal:
-    """The last boxed answer, else the last marked one, else all after any reasoning. A number counts by its value."""
+    """The last boxed answer, else the last marked or stated one, else all after any reasoning, or its value."""
     is_turns = isinstance(value, list) and value and isinstance(value[-1], dict)
     text = str(value[-1].get("content") if is_turns else value).rpartition("</think>")[2]
     marked = _MARKED.findall(text)
-    text = (_last_boxed(text) or ("".join(marked[-1]) if marked else text)).strip()
-    return decimal.Decimal(text.replace(",", "")) if _NUMBER.fullmatch(text) else text
+    text = (_last_boxed(text) or ("".join(marked[-1]) if marked else [text, *_STATED.findall(text)][-1])).strip()
+    bare = _DECORATION.sub("", text).strip()
+    return decimal.Decimal(bare.replace(",", "")) if _NUMBER.fullmatch(bare) else text
 
 
 def _last_boxed(text: str) -> str | None:

@@ -12,14 +12,14 @@ from truestep.data.text.messages import Conversation
 from truestep.data.text.records import Completion, Record
 from truestep.errors import UsageError
 from truestep.inference.loading import open_model
-from truestep.inference.text import takes_prompts_as_turns
+from truestep.inference.text import scores_turns
 from truestep.loop.state import LoopState
 from truestep.models.forward.check import Check
 from truestep.models.forward.probe import choose_path, outputs_of
 from truestep.models.kinds import CLASSIFIER
 from truestep.models.loading import vocabulary_size
 from truestep.models.positions import longest_readable
-from truestep.tasks.reward import scored_sequences
+from truestep.tasks.reward import LABELS, scored_sequences
 from truestep.tasks.reward.trial import RewardPath
 from truestep.tasks.trial import set_padding
 
@@ -33,7 +33,7 @@ class RewardModel:
                 raise UsageError(f"--reward_funcs {name} is no model with one score. Train one with --task reward.")
             set_padding(config, tokenizer)
             model = source.model(None, device, CLASSIFIER).to(device).eval()
-        limit, as_turns = longest_readable(config, tokenizer), takes_prompts_as_turns(tokenizer)
+        limit, as_turns = longest_readable(config, tokenizer), scores_turns(tokenizer, is_own=config.id2label == LABELS)
         self._name, self._path = name, RewardPath(model, limit)
         self._encoder = Encoder(tokenizer, limit, vocabulary_size(config), Tally(), use_chat_template=as_turns)
         eager = Compiler(Layout(compile="off"), device, state.notice)

@@ -46,7 +46,7 @@ class Asking:
         marks = ({k: v for k, v in each.columns.items() if k != self._answer_column} for each in self.questions)
         bad = [row for row, columns in enumerate(marks) if is_marked_bad(columns, task)]
         for row in bad:
-            prompt, tools, _, columns = self.questions[row]
+            prompt, tools, _, columns, _ = self.questions[row]
             self.questions[row] = Question(prompt, tools, None, columns)
         return len(bad)
 
@@ -79,14 +79,16 @@ class Asking:
 
 def _question(row: Row, schema: Schema, column: str | None, text: TextFormat) -> Question:
     expected = _expected(row, column) if column else None
+    cell = read_cell(row, column) if column else None
+    others = [each for each in cell[1:] if isinstance(each, str)] if isinstance(cell, list) else []
     if text.source:
-        return Question(text.source.read(row, schema, Tally()), None, expected, row.values)
+        return Question(text.source.read(row, schema, Tally()), None, expected, row.values, others)
     if not isinstance(prompt := read_prompt(with_prompt_as_turns(row, schema), schema), Conversation):
-        return Question(IMAGE_MARK.sub("<image>", prompt), None, expected, row.values)
+        return Question(IMAGE_MARK.sub("<image>", prompt), None, expected, row.values, others)
     turns = [turn | {"content": IMAGE_MARK.sub("<image>", turn["content"])} for turn in prompt.messages]
     if turns[-1]["role"] == "assistant":
         expected = turns.pop()
-    return Question(turns, prompt.tools, expected, row.values)
+    return Question(turns, prompt.tools, expected, row.values, others)
 
 
 def _expected(row: Row, column: str) -> Message | None:
