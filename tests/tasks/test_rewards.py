@@ -178,7 +178,11 @@ def test_what_cannot_work_is_refused(tmp_path, model, changes, message):  # noqa
         (r"#### So: \boxed{\frac{\sqrt{3}}{2}}.", r"<answer>\frac{\sqrt{3}}{2}</answer>", 1),
         ("", None, None),
         (r"\boxed{\$70,\!000}", "#### 70000", 1),
-        (r"\boxed{1{,}000 \text{ dollars}}", "1000", 1),
+        (r"\boxed{1{,}000}", "1000", 1),
+        (r"\boxed{2\text{ million}}", "2", 0),
+        (r"\boxed{1\,2}", "12", 0),
+        ("**Answer:**\nLondon", "**Answer:**\nParis", 0),
+        ("**Answer:**\n42", 42, 1),
         ("#### $18", 18, 1),
         (r"\boxed{\text{red}}", r"\text{blue}", 0),
         ("Answer: 3 is wrong.\n**Answer:** 34", "34", 1),
@@ -194,6 +198,7 @@ def test_exact_match(completion, answer, reward):
 
 def test_exact_match_reads_verls_rows_and_misses_their_answers_before_training(tmp_path, model):  # noqa: F811
     assert exact_match(["7", "8"], reward_model=[{"ground_truth": "7", "style": "rule"}] * 2) == [1, 0]
+    assert exact_match(["7"], reward_model=["its name"], solution=["7"]) == [1]
     rows = write_rows(tmp_path / "a.jsonl", [{"prompt": [{"role": "user", "content": "w1"}], "key": 7}])
     code, output = try_train(**grpo_job(tmp_path, model, reward_funcs="exact_match") | {"train_file": rows})
     assert code == 2 and "exact_match needs the right answers" in output

@@ -228,7 +228,8 @@ class Session:
             raise UsageError("The model was sharded for evaluation alone. Give the Trainer its train_dataset first.")
         if trains:
             now = _lasting_settings(resolved := self._resolve(trainer))
-            if changed := [name for name in now if now[name] != self._opened_with[name]]:
+            changed = [name for name in now if now[name] != self._opened_with[name]]
+            if changed := changed + ["trainer.optimizer"] * (trainer.optimizer is not self.engine.optimizer):
                 raise UsageError(
                     f"{', '.join(changed)} cannot change once a call has put the model on ZeRO or FSDP. "
                     "Set the arguments before the first call of evaluate or train."

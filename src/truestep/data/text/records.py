@@ -189,14 +189,14 @@ def read_exchange(row: Row, schema: Schema, tally: Tally) -> Completion | Conver
         assert isinstance(conversation, Conversation)
         return conversation
     prompt, answer = _value(row, schema.inputs[0]), _value(row, schema.target)
+    if isinstance(answer, list) and len(answer) == 1 and isinstance(answer[0], str):  # as in ChartQA
+        row = dataclasses.replace(row, values=row.values | {schema.target: answer[0]})
     if isinstance(prompt, list):
         answer = read_cell(row, schema.target)
         turn = answer if isinstance(answer, dict) else {"role": "assistant", "content": answer}
         reply = answer if isinstance(answer, list) else [turn]
         return _conversation(row, schema, prompt + reply, taught_from=0 if _history(row, schema) else len(prompt))
-    is_listed = isinstance(answer, list) and len(answer) == 1 and isinstance(answer[0], str)  # as in ChartQA
-    text = answer[0] if is_listed else _text(row, schema.target)
-    completion = Completion(str(read_prompt(row, schema)), text, turns=prompt_turns(row, schema))
+    completion = Completion(str(read_prompt(row, schema)), _text(row, schema.target), turns=prompt_turns(row, schema))
     if not completion.prompt.strip() or not completion.answer.strip():
         tally.add("kept with an empty prompt or completion", row)
     return completion

@@ -10,18 +10,16 @@ from truestep.data.readers.table import fold
 ANSWERS = ("answer", "ground_truth", "solution", "target", "reference", "completion", "output", "response", "label")
 VERLS = "reward_model"  # the column in which data for verl keeps its `ground_truth`
 _MARKED = re.compile(r"####(.*)|<answer>((?s:.*?))</answer>")
-_STATED = re.compile(r"^\W*(?:final )?answer\W*?:[ *]*(.+?)[ *]*$", re.IGNORECASE | re.MULTILINE)
-_DECORATION = re.compile(r"\\?[$%]|\\[!, ]|[{}](?=,)|(?<=,)[{}]|\\text\{[a-z .]*\}")  # around a number
-_NUMBER = re.compile(r"[-+]?(\d+|\d{1,3}(,\d{3})+)(\.\d*)?")
+_STATED = re.compile(r"^[^\w\n]*(?:final )?answer[^\w\n:]*:[\s*]*([^\s*].*)", re.IGNORECASE | re.MULTILINE)
+_THOUSANDS = re.compile(r",\\!|\{,\}|\\,")  # as LaTeX writes that comma
+_NUMBER = re.compile(r"(?:\\?\$)?([-+]?(?:\d+|\d{1,3}(?:,\d{3})+)(?:\.\d*)?)(?:\\?%|\$)?")
 
 
 def exact_match(completions: list[Any], **columns: Any) -> list[float | None]:
     """1 or 0 for each completion, or None where its row has no answer."""
     by_name = {fold(name): values for name, values in columns.items()}
-    if nested := by_name.get(VERLS):
-        by_name.setdefault(
-            "ground_truth", [own.get("ground_truth") if isinstance(own, dict) else own for own in nested]
-        )
+    if (nested := by_name.get(VERLS)) and all(isinstance(each, dict) for each in nested):
+        by_name.setdefault("ground_truth", [each.get("ground_truth") for each in nested])
     if (answers := next((by_name[name] for name in ANSWERS if name in by_name), None)) is None:
         raise ValueError("the row has no column named answer")
     return [
@@ -41,9 +39,10 @@ def final_answer(value: Any) -> str | decimal.Decimal:
     is_turns = isinstance(value, list) and value and isinstance(value[-1], dict)
     text = str(value[-1].get("content") if is_turns else value).rpartition("</think>")[2]
     marked = _MARKED.findall(text)
-    text = (_last_boxed(text) or ("".join(marked[-1]) if marked else [text, *_STATED.findall(text)][-1])).strip()
-    bare = _DECORATION.sub("", text).strip()
-    return decimal.Decimal(bare.replace(",", "")) if _NUMBER.fullmatch(bare) else text
+    stated = [text, *(each.rstrip(" *") for each in _STATED.findall(text))][-1]
+    text = (_last_boxed(text) or ("".join(marked[-1]) if marked else stated)).strip()
+    number = _NUMBER.fullmatch(_THOUSANDS.sub(",", text))
+    return decimal.Decimal(number[1].replace(",", "")) if number else text
 
 
 def _last_boxed(text: str) -> str | None:
