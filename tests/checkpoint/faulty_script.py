@@ -33,6 +33,8 @@ class Faulty(ToyTrial):
             and self.context.distributed.rank == 1
             and len(batch["ids"]) > 2
         ):
+            while not (FOLDER / "checkpoint-2").exists():  # it is committed in the background, and the steps are short
+                time.sleep(0.01)
             torch.empty(2**60, dtype=torch.uint8)
         return super().loss(model, batch)
 
