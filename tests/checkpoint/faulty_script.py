@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 import truestep
+from tests.support.ranks import finish_saving
 from tests.support.toy import ToyTrial, fit
 
 FOLDER, FAULT = Path(sys.argv[1]), sys.argv[2]
@@ -33,8 +34,7 @@ class Faulty(ToyTrial):
             and self.context.distributed.rank == 1
             and len(batch["ids"]) > 2
         ):
-            while not (FOLDER / "checkpoint-2").exists():  # it is committed in the background, and the steps are short
-                time.sleep(0.01)
+            finish_saving()
             torch.empty(2**60, dtype=torch.uint8)
         return super().loss(model, batch)
 

@@ -15,7 +15,7 @@ import torch
 import truestep
 from tests.support import toy
 from tests.support.jobs import read_json, read_steps
-from tests.support.ranks import run_ranks, try_ranks
+from tests.support.ranks import finish_saving, run_ranks, try_ranks
 from tests.support.reference import assert_same_weights
 from tests.support.toy import ToyTrial, final_weights, fit
 from truestep import Batch
@@ -80,6 +80,7 @@ class TroubleInSave(ToyTrial):
 
     def state_dict(self):
         if self.context.step == 4 and self.context.distributed.rank == 1:
+            finish_saving()
             if self.trouble == "exit":
                 os._exit(3)
             signal.signal(signal.SIGXFSZ, signal.SIG_IGN)

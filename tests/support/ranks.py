@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import pickle
 import tempfile
+import threading
 import time
 import traceback
 from dataclasses import dataclass
@@ -119,3 +120,10 @@ def keep_the_chief_eager():
 
     if dist.is_initialized() and dist.get_rank() == 0:
         Compiler.call = lambda _, function, *args, **kwargs: function(*args, **kwargs)
+
+
+def finish_saving():
+    """Call it before a planned death. A tiny model's steps can outrun the checkpoint that is written meanwhile."""
+    for thread in threading.enumerate():
+        if thread.name == "checkpoint":
+            thread.join()

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 from tests.support.jobs import always_sharded, read_lines, read_steps, train, try_train
 from tests.support.models import make_tokenizer, save_tiny_model, write_rows
+from tests.support.ranks import finish_saving
 from tests.support.reference import assert_same_weights
 from tests.support.rollouts import (
     ENDS,
@@ -114,6 +115,7 @@ def test_every_layout_draws_the_same_rollouts(tmp_path, model, twenty_steps, lay
 def killing(trainer_state, **columns):
     """Dies after generating, and before the update."""
     if str(trainer_state.global_step) == os.environ.get("DIES_AFTER"):
+        finish_saving()
         os.kill(os.getpid(), signal.SIGKILL)
     return high_words(**columns)
 
