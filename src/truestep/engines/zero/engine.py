@@ -19,6 +19,7 @@ from truestep.engines.runtime import Runtime
 from truestep.engines.state import Shard, full_shape
 from truestep.engines.zero import internals
 from truestep.engines.zero.config import deepspeed_config, sums_on_host
+from truestep.engines.zero.gradient_order import reducing_in_fixed_order
 from truestep.errors import UsageError
 from truestep.patching import patched
 
@@ -69,7 +70,7 @@ class ZeroEngine(Engine):
         if self.optimizer is not None and self.stage == 3 and self.blocks:
             internals.reduce_by_parameter(self.deepspeed)
         if self.optimizer is not None and self.needs_lockstep and runtime.ranks.size > 1 and runtime.compiler.backend:
-            self._patches.enter_context(internals.reducing_in_fixed_order(self.deepspeed, self.blocks))
+            self._patches.enter_context(reducing_in_fixed_order(self.deepspeed, self.blocks))
         self._restore_master_weights(unrounded)
 
     def _width(self) -> int:
