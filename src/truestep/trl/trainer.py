@@ -102,7 +102,7 @@ class TaskTrainer(internals.TrlInternals, hf.Trainer):
 
     def beyond_the_task(self) -> str | None:
         """What the script asks for that the task has no place for."""
-        causes = {f"a {name} of your own": name in self._overridden() for name in _LOSS_METHODS}
+        causes = {f"a {name} of your own": True for name in _LOSS_METHODS & self._overridden()}
         causes["a data_collator"] = self.data_collator is not self._trls_collator
         causes["a compute_loss_func"] = callable(self.compute_loss_func)  # TRL may put a text there
         causes['"loss" in include_for_metrics'] = bool(self.compute_metrics and "loss" in self.args.include_for_metrics)

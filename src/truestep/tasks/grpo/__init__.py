@@ -95,6 +95,12 @@ def is_built_in(name: str) -> bool:
     return name in BUILT_IN and not isinstance(name, GivenFunction)
 
 
+def _has_answers(table: Table, schema: Schema) -> bool:
+    if columns.named(table, (*ANSWERS, VERLS)):
+        return True
+    return schema.kind == "conversations" and not ends_unanswered(table, schema.inputs[0])
+
+
 class Grpo(PromptTask):
     name = "grpo"
     needs = "--reward_funcs to learn from rewards"
@@ -113,9 +119,7 @@ class Grpo(PromptTask):
     @override
     def schema(self, table: Table, like: Schema | None) -> Schema:
         schema = super().schema(table, like)
-        has_answers = schema.kind == "conversations" and not ends_unanswered(table, schema.inputs[0])
-        has_answers |= bool(columns.named(table, (*ANSWERS, VERLS)))
-        if any(map(is_built_in, self.settings.reward_funcs or ())) and not has_answers:
+        if any(map(is_built_in, self.settings.reward_funcs or ())) and not _has_answers(table, schema):
             raise UsageError(
                 f"{table.name}: exact_match needs the right answers, and the columns are {listing(table.columns)}. "
                 "Name theirs answer."

@@ -78,8 +78,8 @@ class Asking:
 
 
 def _question(row: Row, schema: Schema, column: str | None, text: TextFormat) -> Question:
-    expected = _expected(row, column) if column else None
     cell = read_cell(row, column) if column else None
+    expected = _expected(row, cell)
     others = [each for each in cell[1:] if isinstance(each, str)] if isinstance(cell, list) else []
     if text.source:
         return Question(text.source.read(row, schema, Tally()), None, expected, row.values, others)
@@ -91,8 +91,7 @@ def _question(row: Row, schema: Schema, column: str | None, text: TextFormat) ->
     return Question(turns, prompt.tools, expected, row.values, others)
 
 
-def _expected(row: Row, column: str) -> Message | None:
-    value = read_cell(row, column)
+def _expected(row: Row, value: Any) -> Message | None:
     if isinstance(value, list) and value:
         value = value[-1] if isinstance(value[-1], dict) else value[0]  # the last of some turns, or the first reference
     if isinstance(value, dict):
